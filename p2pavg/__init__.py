@@ -1,0 +1,27 @@
+"""Fault-tolerant peer-to-peer averaging of PyTorch tensors.
+
+Names are imported on first use, so that a seed or a diagnosis never pays for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+# Each public name and the module that has it. Type checkers need it below too: `from module import X as X`.
+_EXPORTS: dict[str, str] = {}
+
+__all__ = sorted(_EXPORTS)  # noqa: PLE0605
+
+if TYPE_CHECKING:
+    pass
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _EXPORTS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(_EXPORTS[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_EXPORTS})
