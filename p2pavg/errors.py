@@ -1,0 +1,74 @@
+"""The ways to fail, and the words that name a lost peer's fault."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    """Why a peer was left out of a round."""
+
+    LEFT = "left"
+    DISCONNECTED = "disconnected"
+    UNRESPONSIVE = "unresponsive"
+    STRAGGLER = "straggler"
+    UNREACHABLE = "unreachable"
+    SCHEMA_MISMATCH = "schema_mismatch"
+    NON_FINITE = "non_finite"
+    CANCELLED = "cancelled"
+    STALE = "stale"
+
+
+class DialFailure(StrEnum):
+    """Why an address gave no connection."""
+
+    REFUSED = "refused"
+    UNREACHABLE = "unreachable"
+    UNRESOLVED = "unresolved"
+    SILENT = "silent"
+    CLOSED = "closed"
+    NOT_P2PAVG = "not_p2pavg"
+    WRONG_VERSION = "wrong_version"
+    WRONG_PEER = "wrong_peer"
+    WRONG_KEY = "wrong_key"
+    DUPLICATE_IDENTITY = "duplicate_identity"
+    BUSY = "busy"
+    SELF = "self"
+
+
+class P2PAvgError(Exception):
+    """The base of this library's own errors."""
+
+
+class ShutdownError(P2PAvgError, RuntimeError):
+    """The object was shut down, never started, or belongs to the parent of a forked process."""
+
+
+class ListenError(P2PAvgError, OSError):
+    """A local address can't be listened on."""
+
+
+class NetworkError(P2PAvgError):
+    """Talking to a peer failed. The fault is the peer's or the network's, never the caller's."""
+
+
+class DialError(NetworkError):
+    def __init__(self, failure: DialFailure, detail: str) -> None:
+        super().__init__(failure, detail)
+        self.failure = failure
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+class ConnectionLostError(NetworkError):
+    """An open connection closed, was reset, or gave no answer in time."""
+
+
+class ProtocolError(NetworkError):
+    """A peer sent something malformed, or past a limit."""
+
+
+class RemoteError(NetworkError):
+    """A peer understood a request and refused it. Handlers raise it to send their reason."""

@@ -1,0 +1,1 @@
+"""The transport: identities, addresses, the handshake, frames, RPC, liveness and lanes."""

@@ -1,0 +1,117 @@
+"""Addresses, in the subset of libp2p's multiaddr text that names a TCP port."""
+
+from __future__ import annotations
+
+import functools
+import ipaddress
+import logging
+import re
+from collections.abc import Iterable
+from typing import Literal, cast
+
+import msgspec
+
+from p2pavg.net.identity import PeerID
+
+logger = logging.getLogger(__name__)
+
+HostKind = Literal["ip4", "ip6", "dns", "dns4", "dns6"]
+_MULTIADDR = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/([^/]+)(?:/(?:p2p|ipfs)/([^/]+))?")
+_HOST_PORT = re.compile(r"(?:tcp://)?(?:\[([^\]/]+)\]|([^:/\[\]]+)):([^:/]+)(?:/p2p/([^/]+))?")
+_OTHER_TRANSPORT = re.compile(r"/(udp|quic|quic-v1|ws|wss|p2p-circuit|webtransport)(/|$)")
+_HOST_NAME = re.compile(r"(?=.{1,253}\Z)\w[\w-]{0,62}(\.\w[\w-]{0,62})*\.?", re.ASCII)
+_FORMS = "/ip4/HOST/tcp/PORT/p2p/ID or HOST:PORT"
+
+
+class Address(msgspec.Struct, frozen=True, array_like=True):
+    kind: HostKind
+    host: str
+    port: int
+    peer_id: PeerID | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise ValueError(f"port {self.port} is not between 0 and 65535")
+        if self.kind.startswith("ip"):
+            if kind_of(self.host) != self.kind:
+                raise ValueError(f"{self.host[:80]!r} is not an IPv{self.kind[2]} address")
+        elif not _HOST_NAME.fullmatch(self.host) or self.host.replace(".", "").isdigit():
+            raise ValueError(f"{self.host[:80]!r} is neither an IP address nor a host name")
+
+    @classmethod
+    def of(cls, host: str, port: int, peer_id: PeerID | None = None) -> Address:
+        return cls(kind_of(host), host, port, peer_id)
+
+    @classmethod
+    def parse(cls, text: str) -> Address:
+        bare = text.strip().rstrip("/")
+        try:
+            if match := _MULTIADDR.fullmatch(bare):
+                kind, host, port, peer = match.groups()
+            elif match := _HOST_PORT.fullmatch(bare):
+                host, port, peer = match[1] or match[2], match[3], match[4]
+                kind = kind_of(host)
+            else:
+                raise ValueError("only TCP is spoken" if _OTHER_TRANSPORT.search(bare) else f"expected {_FORMS}")
+            if not (port.isascii() and port.isdigit() and len(port) < 10):
+                raise ValueError(f"{port[:20]!r} is not a port number")
+            return cls(cast("HostKind", kind), host, int(port), PeerID.from_base58(peer) if peer else None)
+        except ValueError as error:
+            raise ValueError(f"bad address {text[:200]!r}: {error}") from None
+
+    def with_peer(self, peer_id: PeerID | None) -> Address:
+        return Address(self.kind, self.host, self.port, peer_id)
+
+    @property
+    def is_loopback(self) -> bool:
+        ip = _ip(self.host)
+        return ip.is_loopback if ip else self.host.lower().rstrip(".") == "localhost"
+
+    @property
+    def is_wildcard(self) -> bool:
+        ip = _ip(self.host)
+        return ip is not None and ip.is_unspecified
+
+    def __str__(self) -> str:
+        return f"/{self.kind}/{self.host}/tcp/{self.port}" + (f"/p2p/{self.peer_id}" if self.peer_id else "")
+
+    def __repr__(self) -> str:
+        return repr(str(self))  # so that a printed list can be pasted back as initial peers
+
+
+def kind_of(host: str) -> HostKind:
+    ip = _ip(host)
+    return "dns" if ip is None else "ip4" if ip.version == 4 else "ip6"
+
+
+@functools.lru_cache(maxsize=4096)
+def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return None if "%" in host else ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def parse_addresses(given: object) -> tuple[Address, ...]:
+    """Read addresses as people pass them: one or many, with commas, spaces or quotes, or as a pasted Python list.
+
+    Repeats are dropped. An address of another transport is skipped with a warning if a TCP one stands beside it.
+    """
+    if given is None:
+        return ()
+    items = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    texts = (item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items)
+    words = [word for text in texts for word in _words(text)]
+    skipped = [word for word in words if _OTHER_TRANSPORT.search(word)]
+    if len(skipped) == len(words):
+        skipped = []
+    for word in skipped:
+        logger.warning("Skipping the address %s: only TCP is spoken", word)
+    return tuple(dict.fromkeys(Address.parse(word) for word in words if word not in skipped))
+
+
+def _words(text: str) -> list[str]:
+    words = re.split("[\\s,;'\"`()<>\u2018\u2019\u201c\u201d\ufeff]+", re.sub(r"<Multiaddr\b", " ", text))
+    # Brackets belong to a list, except the pair around an IPv6 host.
+    words = [re.sub(r"^\[+(?![0-9a-fA-F:.]+\]:)|\]+$", "", word) for word in words]
+    return [word for word in words if word]

@@ -1,0 +1,167 @@
+"""Frames over a stream: a kind, a length, and a body sealed with AES-GCM under a counter nonce."""
+
+from __future__ import annotations
+
+import hmac
+import math
+import struct
+
+import trio
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from p2pavg.errors import ProtocolError
+from p2pavg.net.environment import Environment, Stream
+from p2pavg.net.noise import TAG_SIZE
+from p2pavg.net.pulse import Pulse
+from p2pavg.net.wire import MAX_MESSAGE
+
+HEADER = struct.Struct(">BI")
+MESSAGE = 0  # the kind of frame that holds msgpack; lanes define others
+MAX_FRAME = MAX_MESSAGE
+# TLS 1.3 allows an AES-GCM key about 360 GiB in 2**24.5 records. A frame counts as at least a KiB here.
+REKEY_BYTES = 16 << 30
+READ_AHEAD = 4096
+
+
+class Cipher:
+    """One direction's key and counter. Both ends rekey after the same frame, so nothing announces it."""
+
+    def __init__(self, secret: bytes, key_size: int) -> None:
+        self._secret, self._key_size = secret, key_size
+        self._rekey()
+
+    def _rekey(self) -> None:
+        self._aead = AESGCM(hmac.digest(self._secret, b"key", "sha256")[: self._key_size])
+        self._secret = hmac.digest(self._secret, b"next", "sha256")
+        self._frames = self._bytes = 0
+
+    def next(self, size: int) -> tuple[AESGCM, bytes]:
+        """The key and nonce for the next frame, whose body has `size` bytes."""
+        if self._bytes >= REKEY_BYTES:
+            self._rekey()
+        self._frames += 1
+        self._bytes += max(size, 1024)
+        return self._aead, self._frames.to_bytes(12)
+
+
+class Channel:
+    """One task may send while another receives. A cancelled send or receive leaves it unusable."""
+
+    def __init__(self, stream: Stream, env: Environment, pulse: Pulse) -> None:
+        self.stream = stream
+        self.heard = pulse.now()  # when a byte last arrived
+        self.moved = -math.inf  # when a frame that took several reads or writes last advanced
+        self._env, self._pulse = env, pulse
+        self._sending: Cipher | None = None
+        self._receiving: Cipher | None = None
+        self._ahead = b""
+        self._header = b""
+        self._outgoing = self._incoming = memoryview(b"")
+
+    def protect(self, sending: Cipher | None, receiving: Cipher | None) -> None:
+        self._sending, self._receiving = sending, receiving
+
+    def close(self) -> None:
+        self.stream.close()
+
+    def seal(self, body: bytes, kind: int = MESSAGE) -> bytes:
+        """Make a whole frame. Frames must be written in the order in which they were sealed."""
+        header = HEADER.pack(kind, len(body))
+        if self._sending is None:
+            return header + body
+        aead, nonce = self._sending.next(len(body))
+        return header + aead.encrypt(nonce, body, header)
+
+    async def send(self, body: bytes, kind: int = MESSAGE) -> None:
+        await self.write(self.seal(body, kind))
+
+    async def send_bulk(self, body: memoryview, kind: int) -> None:
+        """Send a big frame, with no allocation and no copy but the cipher's."""
+        header = HEADER.pack(kind, len(body))
+        if self._sending is None:
+            await self.write(header)
+            await self.write(body)
+        else:
+            size = HEADER.size + len(body) + TAG_SIZE
+            if len(self._outgoing) < size:
+                self._outgoing = memoryview(bytearray(size))
+            frame = self._outgoing[:size]
+            frame[: HEADER.size] = header
+            aead, nonce = self._sending.next(len(body))
+            await self._env.compute(size, aead.encrypt_into, nonce, body, header, frame[HEADER.size :])
+            await self.write(frame)
+        await trio.lowlevel.checkpoint()
+
+    async def next_frame(self, limit: int = MAX_FRAME) -> tuple[int, int]:
+        """Return the next frame's kind and size. `read_body` or `read_body_into` must follow."""
+        self._header = await self.read(HEADER.size)
+        kind, size = HEADER.unpack(self._header)
+        if size > limit:
+            raise ProtocolError(f"a frame of {size} bytes is over the limit of {limit}")
+        return kind, size
+
+    async def read_body(self, size: int) -> bytes:
+        if self._receiving is None:
+            return await self.read(size)
+        aead, nonce = self._receiving.next(size)
+        try:
+            return aead.decrypt(nonce, await self.read(size + TAG_SIZE), self._header)
+        except InvalidTag:
+            raise ProtocolError("a frame was damaged on its way") from None
+
+    async def read_body_into(self, body: memoryview) -> None:
+        if self._receiving is None:
+            await self._read_into(body)
+            return
+        size = len(body) + TAG_SIZE
+        if len(self._incoming) < size:
+            self._incoming = memoryview(bytearray(size))
+        sealed = self._incoming[:size]
+        await self._read_into(sealed)
+        aead, nonce = self._receiving.next(len(body))
+        try:
+            await self._env.compute(size, aead.decrypt_into, nonce, sealed, self._header, body)
+        except InvalidTag:
+            raise ProtocolError("a frame was damaged on its way") from None
+
+    async def receive(self, limit: int = MAX_FRAME) -> bytes:
+        """Read one frame that holds a message."""
+        kind, size = await self.next_frame(limit)
+        if kind != MESSAGE:
+            raise ProtocolError(f"a frame of kind {kind} came where a message was due")
+        return await self.read_body(size)
+
+    async def write(self, data: bytes | memoryview) -> None:
+        sent = self.stream.try_send(data)
+        while sent < len(data):
+            await self.stream.wait_writable()
+            sent += self.stream.try_send(memoryview(data)[sent:])
+            self.moved = self._pulse.now()
+
+    async def read(self, size: int) -> bytes:
+        """Memory grows with the bytes that arrive, not with the size that a peer claims."""
+        if len(self._ahead) < size:
+            pieces, have = [self._ahead], len(self._ahead)
+            while have < size:
+                # Waiting first saves a call that would mostly find nothing, and gives other tasks their turn.
+                await self.stream.wait_readable()
+                if piece := self.stream.try_receive(min(size - have + READ_AHEAD, 1 << 20)):
+                    self.heard = self._pulse.now()
+                    pieces.append(piece)
+                    have += len(piece)
+                    if size > HEADER.size:
+                        self.moved = self.heard
+            self._ahead = b"".join(pieces)
+        data, self._ahead = self._ahead[:size], self._ahead[size:]
+        return data
+
+    async def _read_into(self, buffer: memoryview) -> None:
+        have = min(len(self._ahead), len(buffer))
+        buffer[:have], self._ahead = self._ahead[:have], self._ahead[have:]
+        while have < len(buffer):
+            if count := self.stream.try_receive_into(buffer[have:]):
+                self.heard = self._pulse.now()
+                have += count
+            if have < len(buffer):
+                await self.stream.wait_readable()

@@ -1,0 +1,67 @@
+"""What protocol code takes from the outside world, so that a simulator can stand in for it."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from p2pavg.net.address import Address
+
+T = TypeVar("T")
+
+
+class Stream(Protocol):
+    """A non-blocking byte stream. Once it is reset, or closed at either end, its methods raise ConnectionLostError."""
+
+    @property
+    def remote_ip(self) -> str: ...
+
+    def try_send(self, data: bytes | memoryview) -> int:
+        """Return how many bytes were taken; 0 means to wait."""
+
+    def try_receive(self, limit: int) -> bytes:
+        """Return what has arrived; nothing means to wait."""
+
+    def try_receive_into(self, buffer: memoryview) -> int: ...
+
+    async def wait_writable(self) -> None: ...
+
+    async def wait_readable(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Listener(Protocol):
+    @property
+    def port(self) -> int: ...
+
+    async def accept(self) -> Stream: ...
+
+    def close(self) -> None: ...
+
+
+class Environment(Protocol):
+    """Deadlines come from trio's clock. Sockets, randomness, the time of day and threads come from here."""
+
+    @property
+    def rng(self) -> random.Random: ...
+
+    def wall_time(self) -> float: ...
+
+    def local_ips(self) -> list[str]:
+        """This host's addresses, those most likely to be reachable first and loopback last."""
+
+    async def listen(self, address: Address) -> Listener:
+        """Raises ListenError."""
+
+    async def connect(self, address: Address) -> Stream:
+        """Raises DialError. The caller bounds the wait."""
+
+    def listen_same_host(self, name: str) -> Listener | None:
+        """Listen for processes of this host and user alone, where the system can."""
+
+    async def connect_same_host(self, name: str) -> Stream | None: ...
+
+    async def compute(self, size: float, function: Callable[..., T], *args: object) -> T:
+        """Call a function that works through `size` bytes without the GIL, on a worker thread if that pays."""

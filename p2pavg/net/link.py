@@ -1,0 +1,196 @@
+"""What this node knows of one run of a peer, across connections, and whether it is alive.
+
+    goodbye                                         left, at once and for good
+    its address answers with another incarnation    disconnected, at once and for good
+    no connection, and a redial is refused          disconnected, at once
+    no connection for `peer_timeout`                disconnected, or unreachable if there never was one
+    an open connection, or a port that accepts      no fault; `silence` says for how long it has been frozen
+
+Heartbeats and redials run only while somebody watches the link. Any new connection clears its fault.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+import trio
+
+from p2pavg.errors import DialError, DialFailure, Reason
+from p2pavg.net.address import Address
+from p2pavg.net.connection import Connection, Control, Ping, Pong
+from p2pavg.net.pulse import Pulse
+from p2pavg.net.tasks import Signal
+from p2pavg.net.wire import Contact
+
+HEARTBEATS_PER_TIMEOUT = 5
+FIRST_REDIAL = 0.05
+_PROVES_ABSENCE = (DialFailure.REFUSED, DialFailure.WRONG_PEER, DialFailure.NOT_P2PAVG, DialFailure.SELF)
+
+
+class Fault(NamedTuple):
+    reason: Reason
+    detail: str
+
+
+class Link:
+    def __init__(
+        self,
+        contact: Contact,
+        pulse: Pulse,
+        peer_timeout: float,
+        nursery: trio.Nursery,
+        dial: Callable[[Link], Awaitable[object]],
+    ) -> None:
+        self.contact = contact
+        self.connections: list[Connection] = []  # two only for a moment, when both ends dialled at once
+        self.fault: Fault | None = None
+        self.ended = False  # this run of the peer is over
+        self.address: Address | None = None  # where a dial last reached it
+        self.remote_ip: str | None = None
+        self.rtt: float | None = None
+        self.clock_offset = 0.0  # its time of day less ours
+        self.resets = 0  # connections and lanes that broke
+        self.changed = Signal()
+        self._pulse, self._peer_timeout, self._nursery, self._dial = pulse, peer_timeout, nursery, dial
+        self._watchers: dict[Callable[[], None], None] = {}
+        self._heard = self._down_since = pulse.now()
+        self._pinged = -math.inf
+        self._redialling = False
+        self._dial_error: DialError | None = None
+
+    @property
+    def connection(self) -> Connection | None:
+        return self.connections[-1] if self.connections else None
+
+    @property
+    def addresses(self) -> list[Address]:
+        """Where to dial it, the last address that worked first."""
+        known = self.contact.addresses
+        if self.address is not None and not self.address.is_loopback:
+            known = tuple(address for address in known if not address.is_loopback)  # those would be our own ports
+        return list(dict.fromkeys([self.address, *known] if self.address else known))
+
+    @property
+    def watched(self) -> bool:
+        return bool(self._watchers)
+
+    @property
+    def silence(self) -> float:
+        return self._pulse.now() - max([self._heard, *(each.channel.heard for each in self.connections)])
+
+    def hear(self, when: float) -> None:
+        """Count bytes that came another way, such as a lane, as a sign of life."""
+        self._heard = max(self._heard, when)
+
+    def send(self, message: Control) -> None:
+        """Send if there is a connection. Watchers learn of the next one, and may send again."""
+        if self.connections:
+            self.connections[-1].send(message)
+
+    def watch(self, on_change: Callable[[], None]) -> None:
+        """Keep a connection open, and call `on_change` when it, the contact or the fault changes."""
+        if not self._watchers:
+            self._heard = self._down_since = self._pulse.now()
+            if not self.ended:
+                self.fault = None
+            self._pulse.add(self._tick)
+        self._watchers[on_change] = None
+        self._keep_connected()
+
+    def unwatch(self, on_change: Callable[[], None]) -> None:
+        self._watchers.pop(on_change, None)
+        if not self._watchers:
+            self._pulse.remove(self._tick)
+
+    def ping(self) -> None:
+        self._pinged = self._pulse.now()
+        self.send(Ping(trio.current_time()))
+
+    def on_pong(self, pong: Pong, wall_time: float) -> None:
+        rtt = trio.current_time() - pong.sent
+        if 0 <= rtt < self._peer_timeout / HEARTBEATS_PER_TIMEOUT:  # a longer one measures a stall
+            self.rtt, self.clock_offset = rtt, pong.wall_time + rtt / 2 - wall_time
+        self.changed.notify()
+
+    def attach(self, connection: Connection, contact: Contact) -> None:
+        self.connections.append(connection)
+        self.remote_ip = connection.channel.stream.remote_ip
+        self.fault, self.ended, self._dial_error = None, False, None
+        self.update(contact)
+
+    def detach(self, connection: Connection) -> None:
+        self.connections.remove(connection)
+        self.hear(connection.channel.heard)
+        self._down_since = self._pulse.now()
+        if not connection.retired:
+            self.resets += 1
+        self._announce()
+        self._keep_connected()
+
+    def update(self, contact: Contact) -> None:
+        self.contact = contact
+        self._announce()
+        self._keep_connected()
+
+    def end(self, reason: Reason, detail: str) -> None:
+        for connection in self.connections:
+            connection.retired = True
+            connection.close(detail)
+        if not self.ended:
+            self.ended, self.fault = True, Fault(reason, detail)
+            self._announce()
+
+    def _announce(self) -> None:
+        self.changed.notify()
+        for on_change in list(self._watchers):
+            on_change()
+
+    def _tick(self, now: float) -> None:
+        if self.connections:
+            interval, silence = self._peer_timeout / HEARTBEATS_PER_TIMEOUT, self.silence
+            # Our own pings also keep the round-trip time fresh, so some go out however much the peer talks.
+            if now - self._pinged >= (interval if silence >= interval else 10 * interval):
+                self.ping()
+            if silence >= self._peer_timeout:
+                self._keep_connected()
+        elif self.fault is None and now - self._down_since >= self._peer_timeout:
+            if self._dial_error is None or self._dial_error.failure is not DialFailure.SILENT:
+                why = f" ({self._dial_error})" if self._dial_error else ""
+                self._fail(f"no connection to it for {self._peer_timeout:g} s{why}")
+
+    def _fail(self, detail: str) -> None:
+        never_met = self.remote_ip is None and not (self._dial_error and self._dial_error.failure in _PROVES_ABSENCE)
+        self.fault = Fault(Reason.UNREACHABLE if never_met else Reason.DISCONNECTED, detail)
+        self._announce()
+
+    def _needs_dial(self) -> bool:
+        # A silent connection may be one that a NAT forgot, so a fresh one is tried beside it.
+        broken = not self.connections or self.silence >= self._peer_timeout
+        return broken and self.watched and not self.ended and bool(self.addresses)
+
+    def _keep_connected(self) -> None:
+        if not self._redialling and self._needs_dial():
+            self._redialling = True
+            self._nursery.start_soon(self._redial)
+
+    async def _redial(self) -> None:
+        pause = FIRST_REDIAL
+        try:
+            while self._needs_dial():
+                try:
+                    await self._dial(self)
+                except DialError as error:
+                    self._on_dial_error(error)
+                await trio.sleep(pause)
+                pause = min(2 * pause, self._peer_timeout / HEARTBEATS_PER_TIMEOUT)
+        finally:
+            self._redialling = False
+
+    def _on_dial_error(self, error: DialError) -> None:
+        self._dial_error = error
+        if error.failure in _PROVES_ABSENCE and self.fault is None and self._needs_dial():
+            for connection in self.connections:
+                connection.close(str(error))
+            self._fail(f"its process is gone ({error})")

@@ -1,0 +1,316 @@
+"""A node: this peer's end of the network, and its links to the others."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import trio
+from msgspec.structs import replace
+
+from p2pavg.errors import ConnectionLostError, DialFailure, ProtocolError, Reason
+from p2pavg.net.address import Address, kind_of
+from p2pavg.net.channel import Channel
+from p2pavg.net.connection import Bye, Connection, Control, Ping, Pong, Update
+from p2pavg.net.dialler import Dialled, Dialler
+from p2pavg.net.environment import Environment
+from p2pavg.net.handshake import Handshaker, Hello, Purpose, Refusal
+from p2pavg.net.identity import Identity, PeerID
+from p2pavg.net.lanes import Lanes, same_host_name
+from p2pavg.net.link import Link
+from p2pavg.net.pulse import Pulse
+from p2pavg.net.rpc import Rpc
+from p2pavg.net.server import Server
+from p2pavg.net.tasks import open_tasks
+from p2pavg.net.wire import MAX_ADDRESSES, Contact, Method, Request, Response
+
+logger = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 2048  # control connections; past it the idlest unwatched one makes way
+MAX_LANES_SERVED = 2048
+MAX_LINKS = 2 * MAX_CONNECTIONS
+IDLE_SECONDS = 60.0
+FORGET_SECONDS = 3600.0
+SWEEP_SECONDS = 5.0
+RIVAL_SECONDS = 2.0  # how long an identity's holder has to show that it is alive
+GOODBYE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class NodeConfig:
+    identity: Identity
+    name: str
+    listen: tuple[Address, ...] = ()  # none makes a client
+    announce: tuple[Address, ...] = ()  # by default, those listened on
+    psk: bytes | None = None
+    peer_timeout: float = 15.0
+    same_host_lanes: bool = True
+
+
+class Node:
+    def __init__(self, config: NodeConfig, env: Environment, nursery: trio.Nursery) -> None:
+        self.config, self.env, self.peer_timeout = config, env, config.peer_timeout
+        self.peer_id = config.identity.peer_id
+        self.contact = Contact(self.peer_id, env.rng.getrandbits(62), config.name, ())
+        self.listening: tuple[Address, ...] = ()  # with their real ports
+        self.own_addresses: tuple[Address, ...] = ()  # the announced ones, or else those of our interfaces
+        self.links: dict[tuple[PeerID, int], Link] = {}  # by peer id and incarnation
+        # Called when a link connects, disconnects, says goodbye or changes its contact.
+        self.link_listeners: list[Callable[[Link], None]] = []
+        self.contact_listeners: list[Callable[[], None]] = []  # called when our own contact changes
+        self.pulse = Pulse(config.peer_timeout)
+        self.rpc = Rpc(nursery)
+        handshaker = Handshaker(config.identity, config.psk, env)
+        self.dialler = Dialler(env, self.pulse, handshaker, self._hello, 2 / 3 * config.peer_timeout)
+        self.lanes = Lanes(env, self.pulse, self.dialler, same_host=config.same_host_lanes)
+        self._server = Server(env, self.pulse, handshaker, config.peer_timeout, self._admit, self._serve)
+        self._nursery = nursery
+        self._latest: dict[PeerID, Link] = {}  # the run of each peer that connected last
+        self._connections: dict[Connection, Link] = {}
+        self._dialling: dict[Link, trio.Event] = {}
+        self._lanes_served = 0
+        self._swept = self.pulse.now()
+
+    def link(self, contact: Contact) -> Link:
+        """The link to this very run of a peer. Nothing is dialled until it is watched or called."""
+        key = (contact.peer_id, contact.incarnation)
+        if (link := self.links.get(key)) is None:
+            link = self.links[key] = Link(contact, self.pulse, self.peer_timeout, self._nursery, self._dial_link)
+        elif not link.connections and contact.dialable and contact != link.contact:
+            link.update(contact)
+        return link
+
+    def connected(self, peer_id: PeerID) -> Link | None:
+        link = self._latest.get(peer_id)
+        return link if link and link.connections else None
+
+    def set_addresses(self, addresses: Sequence[Address]) -> None:
+        """Tell the others where to dial this peer. With none it is a client."""
+        contact = replace(self.contact, addresses=tuple(each.with_peer(None) for each in addresses[:MAX_ADDRESSES]))
+        if contact != self.contact:
+            self.contact = contact
+            for connection in self._connections:
+                connection.send(Update(contact))
+            for listener in list(self.contact_listeners):
+                listener()
+
+    async def dial(self, address: Address, timeout: float | None = None) -> Link:
+        """Connect to whoever listens at `address`. Raises DialError."""
+        if address.peer_id and (link := self.connected(address.peer_id)):
+            return link
+        return self._adopt(await self.dialler.dial(address, Purpose.CONTROL, timeout))
+
+    async def connect(self, contact: Contact) -> Link:
+        """A connected link to the peer, in whichever incarnation is running. Raises DialError."""
+        link = self.connected(contact.peer_id)
+        if link and (link.contact.incarnation == contact.incarnation or link.silence < self.peer_timeout):
+            return link
+        return await self._dial_link(self.link(contact))
+
+    async def call(
+        self, contact: Contact, method: Method[Request, Response], request: Request, timeout: float
+    ) -> Response:
+        """Connect if need be, and call. Raises NetworkError. The time counts from when a long message last moved."""
+        connection: Connection | None = None
+        with self.pulse.patience(timeout, lambda: connection.channel.moved if connection else -math.inf):
+            for retries_left in (2, 1, 0):
+                connection = (await self.connect(contact)).connections[-1]
+                connection.used = self.pulse.now()
+                try:
+                    return await self.rpc.call(connection, method, request)
+                except ConnectionLostError:
+                    if not retries_left:
+                        raise
+        if connection and not self._connections.get(connection, self.link(contact)).watched:
+            if self.pulse.now() - connection.channel.heard >= timeout and not self.rpc.is_busy(connection):
+                connection.retire()  # it may be one that a NAT forgot; the next call dials afresh
+        raise ConnectionLostError(f"no answer in {timeout:g} s")
+
+    async def _dial_link(self, link: Link) -> Link:
+        """Concurrent callers share one dial."""
+        if under_way := self._dialling.get(link):
+            await under_way.wait()
+            if found := self.connected(link.contact.peer_id):
+                return found
+        self._dialling[link] = done = trio.Event()
+        try:
+            found = self._adopt(await self.dialler.race(link.addresses, link.contact.peer_id, Purpose.CONTROL))
+        finally:
+            if self._dialling.get(link) is done:
+                del self._dialling[link]
+            done.set()
+        if found is not link:
+            link.end(Reason.DISCONNECTED, "it has restarted")
+        return found
+
+    def _hello(self, purpose: Purpose) -> Hello:
+        return Hello(self.contact, purpose, self.env.wall_time())
+
+    async def _admit(self, hello: Hello) -> Hello | Refusal:
+        contact = hello.contact
+        if contact.peer_id == self.peer_id and contact.incarnation == self.contact.incarnation:
+            return Refusal(DialFailure.SELF, "that is this peer's own address")
+        if rival := await self._find_rival(contact):
+            detail = f"the identity of {contact} is in use by {rival}, which is alive; give each peer its own file"
+            return Refusal(DialFailure.DUPLICATE_IDENTITY, detail)
+        if hello.purpose is Purpose.CONTROL and not self._make_room():
+            return Refusal(DialFailure.BUSY, f"{self.contact} is at its limit of {MAX_CONNECTIONS} connections")
+        if hello.purpose is Purpose.LANE and self._lanes_served >= MAX_LANES_SERVED:
+            return Refusal(DialFailure.BUSY, f"{self.contact} is at its limit of {MAX_LANES_SERVED} lanes")
+        return self._hello(hello.purpose)
+
+    async def _find_rival(self, contact: Contact) -> Contact | None:
+        """Another live holder of the identity that `contact` has."""
+        if contact.peer_id == self.peer_id:
+            return self.contact
+        holder = self.connected(contact.peer_id)
+        if holder is None or holder.contact.incarnation == contact.incarnation:
+            return None
+        asked = self.pulse.now()
+        holder.ping()
+        with self.pulse.patience(min(RIVAL_SECONDS, self.peer_timeout / 3)):
+            while holder.connections:
+                await holder.changed.wait()
+                if holder.connections and holder.connections[-1].channel.heard >= asked:
+                    return holder.contact
+        holder.end(Reason.DISCONNECTED, "it has restarted")
+        return None
+
+    def _make_room(self) -> bool:
+        if sum(not each.closed for each in self._connections) < MAX_CONNECTIONS:
+            return True
+        spare = [each for each, link in self._connections.items() if not link.watched and not each.closed]
+        if spare:
+            min(spare, key=lambda each: max(each.used, each.channel.heard)).retire()
+        return bool(spare)
+
+    async def _serve(self, channel: Channel, hello: Hello) -> None:
+        if hello.purpose is Purpose.CONTROL:
+            await self._run(*self._attach(channel, hello))
+        elif hello.purpose is Purpose.LANE:
+            self._lanes_served += 1
+            try:
+                await self.lanes.serve(self.link(hello.contact), channel)
+            finally:
+                self._lanes_served -= 1
+
+    def _adopt(self, dialled: Dialled) -> Link:
+        self._make_room()
+        self.link(dialled.hello.contact).address = dialled.address
+        link, connection = self._attach(dialled.channel, dialled.hello)
+        self._nursery.start_soon(self._run, link, connection)
+        return link
+
+    def _attach(self, channel: Channel, hello: Hello) -> tuple[Link, Connection]:
+        link, connection = self.link(hello.contact), Connection(channel, self._nursery)
+        earlier = self._latest.get(hello.contact.peer_id)
+        if earlier and earlier is not link and not earlier.connections:
+            earlier.end(Reason.DISCONNECTED, "it has restarted")
+        self._latest[hello.contact.peer_id], self._connections[connection] = link, link
+        if self.contact.addresses != self.own_addresses:
+            connection.send(Update(self.contact))  # it may have changed since our hello
+        if link.rtt is None:
+            link.clock_offset = hello.wall_time - self.env.wall_time()
+        link.attach(connection, hello.contact)
+        self._tell_listeners(link)
+        return link, connection
+
+    async def _run(self, link: Link, connection: Connection) -> None:
+        await connection.run(functools.partial(self._on_message, link, connection))
+        logger.debug("A connection to %s ended: %s", link.contact, connection.closed)
+        del self._connections[connection]
+        self.rpc.on_closed(connection)
+        link.detach(connection)
+        self._tell_listeners(link)
+
+    def _tell_listeners(self, link: Link) -> None:
+        for listener in list(self.link_listeners):
+            listener(link)
+
+    def _on_message(self, link: Link, connection: Connection, message: Control) -> None:
+        match message:
+            case Ping():
+                connection.send(Pong(message.sent, self.env.wall_time()))
+            case Pong():
+                link.on_pong(message, self.env.wall_time())
+            case Update(contact):
+                if (contact.peer_id, contact.incarnation) != (link.contact.peer_id, link.contact.incarnation):
+                    raise ProtocolError("it sent another peer's contact as its own")
+                link.update(contact)
+                self._tell_listeners(link)
+            case Bye(leaving=True):
+                link.end(Reason.LEFT, "it shut down")
+            case Bye():
+                connection.retired = True
+                connection.close("it was no longer needed")
+            case _:
+                self.rpc.on_message(link, connection, message)
+
+    def _sweep(self, now: float) -> None:
+        if now - self._swept < SWEEP_SECONDS:
+            return
+        self._swept = now
+        self.lanes.sweep(now)
+        for connection, link in self._connections.items():
+            idle = now - max(connection.used, connection.channel.heard) > IDLE_SECONDS and not link.watched
+            # Only the lower id picks between two connections, or each end could close a different one.
+            spare = connection is not link.connection and self.peer_id < link.contact.peer_id
+            if (idle or spare) and not connection.closed and not self.rpc.is_busy(connection):
+                connection.retire()
+        for key, link in list(self.links.items()):
+            if not link.connections and not link.watched:
+                if len(self.links) > MAX_LINKS or link.silence > FORGET_SECONDS:
+                    del self.links[key]
+                    if self._latest.get(key[0]) is link:
+                        del self._latest[key[0]]
+
+    async def _start(self, listeners: ExitStack, accepting: trio.Nursery) -> None:
+        for address in self.config.listen:
+            listener = await self.env.listen(address)
+            listeners.callback(listener.close)
+            self.listening += (replace(address, port=listener.port, peer_id=None),)
+            accepting.start_soon(self._server.run, listener, self._nursery, False)
+        if self.listening and self.config.same_host_lanes:
+            if local := self.env.listen_same_host(same_host_name(self.contact)):
+                listeners.callback(local.close)
+                accepting.start_soon(self._server.run, local, self._nursery, True)
+        self.set_addresses((self.config.announce or self._interfaces()) if self.listening else ())
+        self.own_addresses = self.contact.addresses
+        self.pulse.add(self._sweep)
+
+    def _interfaces(self) -> list[Address]:
+        addresses = []
+        for address in self.listening:
+            hosts = self.env.local_ips() if address.is_wildcard else []
+            addresses += [replace(address, host=ip) for ip in hosts if kind_of(ip) == address.kind] or [address]
+        return sorted(addresses, key=lambda address: address.is_loopback)
+
+    async def _say_goodbye(self) -> None:
+        for link in self.links.values():
+            link.ended = True  # no more redials
+        for connection in self._connections:
+            connection.send(Bye(leaving=True))
+        with trio.move_on_after(GOODBYE_SECONDS):
+            for link in list(self._connections.values()):
+                while link.connections:  # the other end closes when it has read the goodbye
+                    await link.changed.wait()
+
+
+@asynccontextmanager
+async def open_node(config: NodeConfig, env: Environment) -> AsyncIterator[Node]:
+    """Raises ListenError. Leaving the block says goodbye to every connected peer, unless it was cancelled."""
+    async with open_tasks() as nursery:
+        node = Node(config, env, nursery)
+        nursery.start_soon(node.pulse.run)
+        try:
+            with ExitStack() as listeners:
+                async with open_tasks() as accepting:
+                    await node._start(listeners, accepting)
+                    yield node
+        finally:
+            node.lanes.sweep(math.inf)
+            await node._say_goodbye()

@@ -1,0 +1,256 @@
+"""The real environment: the operating system's sockets, clock, randomness and threads."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import ipaddress
+import logging
+import os
+import random
+import socket
+import struct
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+import psutil
+import trio
+
+from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ListenError
+from p2pavg.net.address import Address
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+BACKLOG = 1024
+SAME_HOST_BUFFER = 4 << 20
+ATTEMPT_TIMEOUT = 2.0  # for one of a name's IP addresses, while others are left to try
+_FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
+_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _own(sock: socket.socket) -> socket.socket:
+    _sockets.add(sock)
+    sock.setblocking(False)
+    return sock
+
+
+def _close(sock: socket.socket) -> None:
+    if sock.fileno() >= 0:
+        trio.lowlevel.notify_closing(sock)
+        sock.close()
+
+
+def _give_up_inherited_sockets() -> None:
+    """A forked child that kept them would make a dead parent look alive."""
+    for sock in list(_sockets):
+        sock.close()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_give_up_inherited_sockets)
+
+
+def _lost(error: OSError) -> ConnectionLostError:
+    return ConnectionLostError((error.strerror or str(error)).lower())
+
+
+class SocketStream:
+    """Plain non-blocking calls, not trio's socket: each of its checkpoints would cost a turn at the GIL."""
+
+    def __init__(self, sock: socket.socket, remote_ip: str) -> None:
+        self._socket = sock
+        self.remote_ip = remote_ip
+        with contextlib.suppress(OSError):  # a connection that is reset already fails at its first use
+            if sock.family in _FAMILIES.values():
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            else:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SAME_HOST_BUFFER)
+
+    def try_send(self, data: bytes | memoryview) -> int:
+        try:
+            return self._socket.send(data, getattr(socket, "MSG_NOSIGNAL", 0))
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            raise _lost(error) from None
+
+    def try_receive(self, limit: int) -> bytes:
+        try:
+            if data := self._socket.recv(limit):
+                return data
+        except BlockingIOError:
+            return b""
+        except OSError as error:
+            raise _lost(error) from None
+        raise ConnectionLostError("closed by the other end")
+
+    def try_receive_into(self, buffer: memoryview) -> int:
+        try:
+            if count := self._socket.recv_into(buffer):
+                return count
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            raise _lost(error) from None
+        raise ConnectionLostError("closed by the other end")
+
+    async def wait_writable(self) -> None:
+        try:
+            await trio.lowlevel.wait_writable(self._descriptor())
+        except trio.ClosedResourceError:
+            raise ConnectionLostError("closed at this end") from None
+
+    async def wait_readable(self) -> None:
+        try:
+            await trio.lowlevel.wait_readable(self._descriptor())
+        except trio.ClosedResourceError:
+            raise ConnectionLostError("closed at this end") from None
+
+    def _descriptor(self) -> int:
+        if (descriptor := self._socket.fileno()) < 0:
+            raise ConnectionLostError("closed at this end")
+        return descriptor
+
+    def close(self) -> None:
+        _close(self._socket)
+
+
+class SocketListener:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._tcp = sock.family in _FAMILIES.values()
+        self.port: int = sock.getsockname()[1] if self._tcp else 0
+
+    async def accept(self) -> SocketStream:
+        while True:
+            await trio.lowlevel.wait_readable(self._socket)
+            try:
+                sock, remote = self._socket.accept()
+            except OSError as error:  # all others concern one connection, which was lost while it queued
+                if error.errno in _EXHAUSTED:
+                    logger.warning("Can't accept connections: %s. Raise `ulimit -n`", error.strerror)
+                    await trio.sleep(1)
+                continue
+            if self._tcp or _is_same_user(sock):
+                return SocketStream(_own(sock), remote[0].partition("%")[0] if self._tcp else "127.0.0.1")
+            sock.close()
+
+    def close(self) -> None:
+        _close(self._socket)
+
+
+def _is_same_user(sock: socket.socket) -> bool:
+    _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(uid == os.geteuid())
+
+
+async def _resolve(address: Address) -> list[tuple[socket.AddressFamily, str]]:
+    family = _FAMILIES.get(address.kind[-1], socket.AF_UNSPEC)
+    if address.kind.startswith("ip"):
+        return [(family, address.host)]
+    found = await trio.socket.getaddrinfo(address.host, address.port, family, socket.SOCK_STREAM)
+    return sorted(dict.fromkeys((entry[0], str(entry[4][0])) for entry in found), key=lambda entry: entry[0])
+
+
+async def _connect(family: socket.AddressFamily, ip: str, port: int) -> SocketStream:
+    sock = _own(socket.socket(family))
+    try:
+        code = sock.connect_ex((ip, port))
+        if code in (errno.EINPROGRESS, errno.EWOULDBLOCK):
+            await trio.lowlevel.wait_writable(sock)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if not code and sock.getsockname() == sock.getpeername():
+            code = errno.ECONNREFUSED  # TCP lets a socket connect to itself where nobody listens
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        _close(sock)
+        raise
+    return SocketStream(sock, ip)
+
+
+class System:
+    def __init__(self) -> None:
+        self.rng: random.Random = random.SystemRandom()
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        # With few cores a thread adds no speed, so only work that would delay heartbeats goes there.
+        self._inline_limit = 512 << 10 if cores >= 4 else 16 << 20
+
+    def wall_time(self) -> float:
+        return time.time()
+
+    def local_ips(self) -> list[str]:
+        ranked = {}
+        for interface, entries in psutil.net_if_addrs().items():
+            for entry in entries:
+                if entry.family in _FAMILIES.values():
+                    ip = ipaddress.ip_address(entry.address.partition("%")[0])
+                    if not ip.is_link_local:
+                        bridge = interface.startswith(("docker", "br-", "virbr", "cni"))
+                        ranked[str(ip)] = (ip.is_loopback, bridge, ip.version, not ip.is_global)
+        return sorted(ranked, key=ranked.__getitem__)
+
+    async def listen(self, address: Address) -> SocketListener:
+        try:
+            family, ip = (await _resolve(address))[0]
+            return SocketListener(_own(socket.create_server((ip, address.port), family=family, backlog=BACKLOG)))
+        except OSError as error:
+            advice = {
+                errno.EADDRINUSE: "the port is in use; choose another, or 0 for any free one",
+                errno.EADDRNOTAVAIL: "this machine has no such address; listen on 0.0.0.0 and announce this one",
+            }
+            raise ListenError(f"can't listen on {address}: {advice.get(error.errno or 0, error.strerror)}") from None
+
+    async def connect(self, address: Address) -> SocketStream:
+        try:
+            *others, last = await _resolve(address)
+        except OSError as error:
+            raise DialError(DialFailure.UNRESOLVED, f"the host name doesn't resolve ({error.strerror})") from None
+        refused = False
+        try:
+            for family, ip in others:
+                try:
+                    with trio.move_on_after(ATTEMPT_TIMEOUT):
+                        return await _connect(family, ip, address.port)
+                except OSError as error:
+                    refused |= isinstance(error, ConnectionRefusedError)
+            return await _connect(*last, address.port)
+        except OSError as error:
+            if refused or isinstance(error, ConnectionRefusedError):
+                raise DialError(DialFailure.REFUSED, "connection refused: nothing listens on that port") from None
+            raise DialError(DialFailure.UNREACHABLE, str(_lost(error))) from None
+
+    def listen_same_host(self, name: str) -> SocketListener | None:
+        # Linux's abstract sockets leave no file behind, and reach no further than the network namespace.
+        if sys.platform != "linux":
+            return None
+        sock = _own(socket.socket(socket.AF_UNIX))
+        try:
+            sock.bind(f"\0{name}")
+            sock.listen(BACKLOG)
+        except OSError:
+            sock.close()
+            return None
+        return SocketListener(sock)
+
+    async def connect_same_host(self, name: str) -> SocketStream | None:
+        if sys.platform != "linux":
+            return None
+        try:
+            sock = _own(socket.socket(socket.AF_UNIX))
+        except OSError:
+            return None
+        if sock.connect_ex(f"\0{name}") == 0 and _is_same_user(sock):
+            return SocketStream(sock, "127.0.0.1")
+        sock.close()
+        return None
+
+    async def compute(self, size: float, function: Callable[..., T], *args: object) -> T:
+        if size < self._inline_limit:
+            return function(*args)
+        return await trio.to_thread.run_sync(function, *args)

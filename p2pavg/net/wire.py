@@ -1,0 +1,82 @@
+"""Typed msgpack: every message from a peer is checked against its declared type as it is decoded."""
+
+from __future__ import annotations
+
+import functools
+from typing import Annotated, Any, Generic, TypeVar, cast
+
+import msgspec
+
+from p2pavg.errors import ProtocolError
+from p2pavg.net.address import Address
+from p2pavg.net.identity import PeerID
+
+T = TypeVar("T")
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+MAX_MESSAGE = 32 << 20
+MAX_ADDRESSES = 16
+MAX_NAME = 128
+MAX_TEXT = 2000
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
+Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME)]
+Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
+Finite = Annotated[float, msgspec.Meta(ge=-1.7e308, le=1.7e308)]
+NonNegative = Annotated[float, msgspec.Meta(ge=0, le=1.7e308)]
+
+
+class Message(msgspec.Struct, frozen=True, array_like=True):
+    """Fields travel by position. A later version may append fields with defaults, which this one skips."""
+
+
+class Contact(Message, frozen=True):
+    """One run of a peer, and where to dial it. A client has no addresses."""
+
+    peer_id: PeerID
+    incarnation: Count
+    name: Name
+    addresses: Annotated[tuple[Address, ...], msgspec.Meta(max_length=MAX_ADDRESSES)]
+
+    @property
+    def dialable(self) -> bool:
+        return bool(self.addresses)
+
+    def __str__(self) -> str:
+        return label(self.name, self.peer_id)
+
+
+class Method(Generic[Request, Response]):
+    """The name and types of a remote call. Its handler may run twice for one call, after a reset."""
+
+    def __init__(self, name: str, request: type[Request], response: type[Response]) -> None:
+        self.name, self.request, self.response = name, request, response
+
+
+def printable(text: str) -> str:
+    """Another peer's words, made safe for a log line or a terminal, and short enough to be passed on."""
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return text if len(text) <= MAX_TEXT else text[: MAX_TEXT - 3] + "..."
+
+
+def label(name: str, peer_id: PeerID) -> str:
+    """How messages refer to a peer. Names need not be unique, so the end of its id follows."""
+    return f"{printable(name)} (..{str(peer_id)[-6:]})"
+
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+def decode(data: bytes | bytearray | memoryview | msgspec.Raw, kind: type[T]) -> T:
+    try:
+        message: T = _decoder(cast("Any", kind)).decode(data)
+    except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError, OverflowError) as error:
+        raise ProtocolError(f"malformed message: {printable(str(error))}") from None
+    return message
+
+
+@functools.cache
+def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind)

@@ -1,0 +1,197 @@
+"""The one background trio thread, and the bridge that blocking callers use.
+
+The thread starts on first use and serves every DHT and averager in the process. A forked child forgets it, and
+starts its own if it needs one.
+"""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, TypeVar
+
+import trio
+
+from p2pavg.errors import ShutdownError
+
+T = TypeVar("T")
+
+EXIT_TIMEOUT = 3.0  # how long the interpreter's exit waits for the thread, once the exit hooks have run
+
+
+class Future(concurrent.futures.Future[T]):
+    """A future that asyncio and trio can await, and whose callbacks stay off the network thread."""
+
+    def _invoke_callbacks(self) -> None:
+        invoke: Callable[[], None] = super()._invoke_callbacks  # type: ignore[misc]
+        if self._done_callbacks and Runtime.is_own_thread():  # type: ignore[attr-defined]
+            trio.lowlevel.start_thread_soon(invoke, lambda _: None, name="p2pavg callbacks")
+        else:
+            invoke()
+
+    def resolve(self, result: T) -> None:
+        """Set the result, unless a cancel came first."""
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            self.set_result(result)
+
+    def reject(self, error: BaseException) -> None:
+        """Set the exception, unless a cancel came first."""
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            self.set_exception(error)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if trio.lowlevel.in_trio_task():
+            return self._wait_in_trio().__await__()
+        import asyncio
+
+        return asyncio.wrap_future(self).__await__()
+
+    async def _wait_in_trio(self) -> T:
+        done, token = trio.Event(), trio.lowlevel.current_trio_token()
+
+        def wake(_: object) -> None:
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(done.set)
+
+        self.add_done_callback(wake)
+        try:
+            await done.wait()
+        except trio.Cancelled:
+            self.cancel()
+            raise
+        return self.result()
+
+
+class _Task(Future[T]):
+    """The future of a coroutine on the network thread. Cancelling one cancels the other."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        self._runtime = runtime
+        self._scope = trio.CancelScope()
+
+    def cancel(self) -> bool:
+        cancelled = super().cancel()
+        if cancelled:
+            with contextlib.suppress(ShutdownError):
+                self._runtime.call_soon(self._scope.cancel)
+        return cancelled
+
+    async def run(self, function: Callable[..., Awaitable[T]], args: tuple[object, ...]) -> None:
+        try:
+            with self._scope:
+                self.resolve(await function(*args))
+        except Exception as error:
+            self.reject(error)
+        finally:
+            if not self.done():
+                self.reject(ShutdownError("the interpreter is exiting"))
+
+
+class Runtime:
+    _instance: Runtime | None = None
+    _creating = threading.Lock()
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._exit_hooks: dict[Callable[[], object], None] = {}
+        self._started: concurrent.futures.Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]]
+        self._started = concurrent.futures.Future()
+        self._thread = threading.Thread(target=self._run_thread, name="p2pavg", daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def get(cls) -> Runtime:
+        with cls._creating:
+            if cls._instance is None:
+                cls._instance = cls()
+            return cls._instance
+
+    @classmethod
+    def is_own_thread(cls) -> bool:
+        return cls._instance is not None and threading.current_thread() is cls._instance._thread
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, whose thread didn't come along."""
+        return self._pid != os.getpid()
+
+    def call_soon(self, function: Callable[..., object], *args: object) -> None:
+        """Run a quick function that never raises on the network thread. Calls keep their order."""
+        if self.inherited:
+            raise ShutdownError("this object belongs to the parent process; make a new one after a fork")
+        try:
+            self._started.result()[0].run_sync_soon(function, *args)
+        except trio.RunFinishedError:
+            raise ShutdownError("the interpreter is exiting") from None
+
+    def submit(self, function: Callable[..., Awaitable[T]], *args: object) -> Future[T]:
+        """Start `function(*args)` on the network thread."""
+        task: _Task[T] = _Task(self)
+
+        def start() -> None:
+            try:
+                self._started.result()[1].start_soon(task.run, function, args)
+            except RuntimeError:
+                task.reject(ShutdownError("the interpreter is exiting"))
+
+        self.call_soon(start)
+        return task
+
+    def run(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
+        """Run `function(*args)` on the network thread and wait for it. Ctrl-C cancels it."""
+        if self.is_own_thread():
+            raise RuntimeError("a blocking p2pavg call was made on p2pavg's network thread")
+        task = self.submit(function, *args)
+        try:
+            return task.result()
+        finally:
+            task.cancel()
+
+    def on_exit(self, hook: Callable[[], object]) -> None:
+        """Have the interpreter's exit call `hook`, which must be bounded. The newest hook runs first."""
+        self._exit_hooks[hook] = None
+
+    def forget(self, hook: Callable[[], object]) -> None:
+        self._exit_hooks.pop(hook, None)
+
+    def _run_thread(self) -> None:
+        try:
+            trio.run(self._serve)
+        except Exception as error:
+            if self._started.done():
+                raise
+            self._started.set_exception(error)
+
+    async def _serve(self) -> None:
+        async with trio.open_nursery() as nursery:
+            self._started.set_result((trio.lowlevel.current_trio_token(), nursery))
+            await trio.sleep_forever()
+
+    def _exit(self) -> None:
+        # A daemon thread that is killed inside native code can abort the process, so ours is ended first.
+        with contextlib.suppress(KeyboardInterrupt, ShutdownError):
+            while self._exit_hooks:
+                self._exit_hooks.popitem()[0]()
+        with contextlib.suppress(KeyboardInterrupt, ShutdownError):
+            self.call_soon(self._started.result()[1].cancel_scope.cancel)
+            self._thread.join(EXIT_TIMEOUT)
+
+    @classmethod
+    def _at_exit(cls) -> None:
+        if cls._instance is not None:
+            cls._instance._exit()
+
+    @classmethod
+    def _after_fork(cls) -> None:
+        cls._instance, cls._creating = None, threading.Lock()
+
+
+atexit.register(Runtime._at_exit)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=Runtime._after_fork)

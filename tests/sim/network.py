@@ -1,0 +1,260 @@
+"""An in-memory network of hosts under trio's virtual clock. A `Host` is a p2pavg `Environment`.
+
+Streams behave like TCP: ordered, with a bounded window, and bytes sent into a partition arrive when it heals.
+"""
+
+import itertools
+import math
+import random
+from collections import deque
+
+import trio
+
+from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ListenError
+from p2pavg.net.tasks import Signal
+
+WINDOW = 1 << 20
+SEGMENT = 16 << 10  # on a link with a rate, bytes arrive in pieces of this size
+EPOCH = 1_800_000_000.0
+EOF_MARK, RESET_MARK = "closed by the other end", "connection reset by peer"
+
+
+class Network:
+    def __init__(self, seed=0, latency=0.005):
+        self.rng = random.Random(seed)
+        self.latency = latency  # one way
+        self.hosts = {}
+        self.delays = {}  # (source ip, target ip) -> latency
+        self.blocked = set()  # (source ip, target ip)
+        self.streams = {}
+        self.changed = Signal()
+        self.on_send = None  # called with (stream, byte count) before bytes leave; it may break things
+        self._numbers = itertools.count(1)
+
+    def add_host(self, *, dialable=True):
+        number = next(self._numbers)
+        host = Host(self, f"10.0.{number // 250}.{number % 250 + 1}", dialable)
+        self.hosts[host.ip] = host
+        return host
+
+    def delay(self, source, target):
+        return 0.0 if source is target else self.delays.get((source.ip, target.ip), self.latency)
+
+    def passes(self, source, target):
+        return (source.ip, target.ip) not in self.blocked
+
+    def block(self, sources, targets, *, both_ways=True):
+        for source, target in itertools.product(sources, targets):
+            if source is not target:
+                self.blocked.add((source.ip, target.ip))
+                if both_ways:
+                    self.blocked.add((target.ip, source.ip))
+
+    def heal(self):
+        self.blocked.clear()
+        self.changed.notify()
+        for stream in list(self.streams):
+            stream.release()
+
+    def reset(self, one, other=None):
+        """Reset every connection between two hosts, or all of one host's."""
+        for stream in list(one.streams):
+            if other in (None, stream.peer.host):
+                stream.reset()
+
+
+class Host:
+    def __init__(self, network, ip, dialable):
+        self.network, self.ip = network, ip
+        self.dialable = dialable  # otherwise inbound connections are dropped, as by a NAT
+        self.rng = random.Random(network.rng.getrandbits(64))
+        self.clock_skew = 0.0
+        self.rate = math.inf  # bytes a second, each way
+        self.forwarded = {}  # outside port -> listening port
+        self.listeners = {}
+        self.streams = {}
+        self.bytes_sent = 0
+        self.busy_until = {"up": 0.0, "down": 0.0}
+        self._ports = itertools.count(40000)
+
+    def wall_time(self):
+        return EPOCH + trio.current_time() + self.clock_skew
+
+    def local_ips(self):
+        return [self.ip, "127.0.0.1"]
+
+    async def listen(self, address):
+        port = address.port or next(self._ports)
+        if port in self.listeners:
+            raise ListenError(f"can't listen on {address}: the port is in use")
+        self.listeners[port] = Listener(self, port, loopback_only=address.is_loopback)
+        return self.listeners[port]
+
+    async def connect(self, address):
+        network = self.network
+        if address.kind.startswith("dns") and not address.is_loopback:
+            raise DialError(DialFailure.UNRESOLVED, "the host name doesn't resolve")
+        target = self if address.is_loopback else network.hosts.get(address.host)
+        while target is None or not (target is self or self._reaches(target)):
+            await network.changed.wait()
+        await trio.sleep(network.delay(self, target) + network.delay(target, self))
+        listener = target.listeners.get(target.forwarded.get(address.port, address.port))
+        if listener is None or (listener.loopback_only and not address.is_loopback):
+            raise DialError(DialFailure.REFUSED, "connection refused: nothing listens on that port")
+        ours = Stream(self, "127.0.0.1" if address.is_loopback else target.ip)
+        theirs = Stream(target, "127.0.0.1" if address.is_loopback else self.ip)
+        ours.peer, theirs.peer = theirs, ours
+        listener.backlog.append(theirs)
+        listener.arrived.notify()
+        return ours
+
+    def _reaches(self, target):
+        return target.dialable and self.network.passes(self, target) and self.network.passes(target, self)
+
+    def listen_same_host(self, name):
+        return None
+
+    async def connect_same_host(self, name):
+        return None
+
+    async def compute(self, size, function, *args):
+        return function(*args)
+
+    def close_sockets(self):
+        """What the kernel does when a process dies."""
+        for each in [*self.listeners.values(), *self.streams]:
+            each.close()
+
+
+class Listener:
+    def __init__(self, host, port, loopback_only):
+        self.host, self.port, self.loopback_only = host, port, loopback_only
+        self.backlog = deque()
+        self.arrived = Signal()
+
+    async def accept(self):
+        await trio.lowlevel.checkpoint()
+        while not self.backlog:
+            await self.arrived.wait()
+        return self.backlog.popleft()
+
+    def close(self):
+        if self.host.listeners.get(self.port) is self:
+            del self.host.listeners[self.port]
+        while self.backlog:
+            self.backlog.popleft().close()
+
+
+class Stream:
+    def __init__(self, host, remote_ip):
+        self.host, self.remote_ip, self.peer = host, remote_ip, None
+        self.closed = False
+        self.received = 0
+        self._inbox = deque()  # [arrival time, bytes or a mark]
+        self._held = []  # sent into a partition
+        self._unread = 0  # bytes that we sent and the peer hasn't taken
+        self._changed = Signal()
+        host.streams[self] = host.network.streams[self] = None
+
+    def try_send(self, data):
+        if self.host.network.on_send:
+            self.host.network.on_send(self, len(data))
+        self._check_open()
+        if self.peer.closed:
+            return len(data)
+        count = min(len(data), WINDOW - self._unread)
+        self._unread += count
+        self.host.bytes_sent += count
+        step = SEGMENT if min(self.host.rate, self.peer.host.rate) < math.inf else WINDOW
+        for start in range(0, count, step):
+            self._transmit(bytes(data[start : min(start + step, count)]))
+        return count
+
+    def _transmit(self, item):
+        network, source, target = self.host.network, self.host, self.peer.host
+        if self._held or not network.passes(source, target):
+            self._held.append(item)
+            return
+        arrival = trio.current_time()
+        for host, way in ((source, "up"), (target, "down")):
+            # Small messages skip the queue, as they do under fair queueing.
+            if host.rate < math.inf and len(item) > 1024:
+                host.busy_until[way] = max(host.busy_until[way], trio.current_time()) + len(item) / host.rate
+                arrival = max(arrival, host.busy_until[way])
+        self.peer._inbox.append([arrival + network.delay(source, target), item])
+        if len(self.peer._inbox) == 1:
+            self.peer._changed.notify()
+
+    def release(self):
+        held, self._held = self._held, []
+        for item in held:
+            self._transmit(item)
+        if self.closed:
+            self.host.network.streams.pop(self, None)
+
+    def try_receive(self, limit):
+        self._check_open()
+        data, now = b"", trio.current_time()
+        while len(data) < limit and self._inbox and self._inbox[0][0] <= now:
+            entry = self._inbox[0]
+            if isinstance(entry[1], str):
+                if not data:
+                    raise ConnectionLostError(entry[1])
+                break
+            room = limit - len(data)
+            data += entry[1][:room]
+            entry[1] = entry[1][room:]
+            if not entry[1]:
+                self._inbox.popleft()
+        if data:
+            self.received += len(data)
+            if self.peer._unread == WINDOW:
+                self.peer._changed.notify()
+            self.peer._unread -= len(data)
+        return data
+
+    def try_receive_into(self, buffer):
+        data = self.try_receive(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    async def wait_readable(self):
+        if self._inbox and self._inbox[0][0] <= trio.current_time():
+            await trio.lowlevel.checkpoint()
+        while not self.closed and not (self._inbox and self._inbox[0][0] <= trio.current_time()):
+            if self._inbox:
+                with trio.move_on_at(self._inbox[0][0]):
+                    await self._changed.wait()
+            else:
+                await self._changed.wait()
+        self._check_open()
+
+    async def wait_writable(self):
+        await trio.lowlevel.checkpoint()
+        while not self.closed and not self.peer.closed and self._unread == WINDOW:
+            await self._changed.wait()
+        self._check_open()
+
+    def _check_open(self):
+        if self.closed:
+            raise ConnectionLostError(self.closed)
+
+    def close(self):
+        if not self.closed:
+            self._transmit(EOF_MARK)
+            self._end("closed at this end")
+
+    def reset(self):
+        """Both ends fail at once, and what was on its way is lost."""
+        for end in (self, self.peer):
+            end._held.clear()
+            end._end(RESET_MARK)
+
+    def _end(self, why):
+        self.closed = self.closed or why
+        self._inbox.clear()
+        self.host.streams.pop(self, None)
+        if not self._held:
+            self.host.network.streams.pop(self, None)
+        self._changed.notify()
+        self.peer._changed.notify()
