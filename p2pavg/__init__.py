@@ -9,12 +9,24 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 # Each public name and the module that has it. Type checkers need it below too: `from module import X as X`.
-_EXPORTS: dict[str, str] = {}
+_EXPORTS: dict[str, str] = {
+    "DHT": "p2pavg.dht",
+    "DHTExpiration": "p2pavg.dht",
+    "PeerID": "p2pavg.dht",
+    "ValueWithExpiration": "p2pavg.dht",
+    "get_dht_time": "p2pavg.dht",
+    "log_visible_maddrs": "p2pavg.dht",
+}
 
 __all__ = sorted(_EXPORTS)  # noqa: PLE0605
 
 if TYPE_CHECKING:
-    pass
+    from p2pavg.dht import DHT as DHT
+    from p2pavg.dht import DHTExpiration as DHTExpiration
+    from p2pavg.dht import PeerID as PeerID
+    from p2pavg.dht import ValueWithExpiration as ValueWithExpiration
+    from p2pavg.dht import get_dht_time as get_dht_time
+    from p2pavg.dht import log_visible_maddrs as log_visible_maddrs
 else:
 
     def __getattr__(name: str) -> object:

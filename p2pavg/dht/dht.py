@@ -1,0 +1,210 @@
+"""The blocking DHT class."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import Literal, Self, TypeVar, overload
+
+from p2pavg.dht.kademlia import Kademlia, open_kademlia
+from p2pavg.dht.legacy import check_options
+from p2pavg.dht.messages import MAX_CONTACTS
+from p2pavg.dht.settings import build_config, check_count, check_number, read_initial_peers, report_exposure
+from p2pavg.dht.user_values import DHTExpiration, ValueWithExpiration, from_records, to_record
+from p2pavg.net.address import Address, parse_addresses
+from p2pavg.net.identity import PeerID
+from p2pavg.net.system import System
+from p2pavg.net.values import pack
+from p2pavg.runtime import Future
+from p2pavg.service import Service
+
+T = TypeVar("T")
+Addresses = str | Address | Iterable[object] | None
+logger = logging.getLogger(__name__)
+
+STOP_SECONDS = 3.0
+
+
+class DHT:
+    """A peer's place in the network, and a table of expiring records that all peers share.
+
+    Any number of threads and averagers may use one. See docs/dht.md for the arguments.
+    """
+
+    def __init__(
+        self,
+        initial_peers: Addresses = None,
+        *,
+        start: bool = True,
+        await_ready: bool = True,
+        host_maddrs: Addresses = None,
+        announce_maddrs: Addresses = None,
+        identity_path: str | os.PathLike[str] | None = None,
+        client_mode: bool = False,
+        startup_timeout: float = 60,
+        ensure_bootstrap_success: bool = True,
+        bucket_size: int = 20,
+        num_replicas: int = 5,
+        name: str | None = None,
+        swarm_key: str | bytes | None = None,
+        peer_timeout: float = 15,
+        same_host_lanes: bool = True,
+        **hivemind_options: object,
+    ) -> None:
+        check_options("DHT", hivemind_options)
+        self.initial_peers = read_initial_peers(initial_peers)
+        self._bucket_size = check_count("bucket_size", bucket_size, MAX_CONTACTS)
+        self._num_replicas = check_count("num_replicas", num_replicas, MAX_CONTACTS)
+        self._startup_timeout = check_number("startup_timeout", startup_timeout, 0.0, math.inf)
+        self._insist = bool(ensure_bootstrap_success)
+        self._config = build_config(
+            self.initial_peers,
+            host_maddrs=host_maddrs,
+            announce_maddrs=announce_maddrs,
+            identity_path=identity_path,
+            client_mode=client_mode,
+            name=name,
+            swarm_key=swarm_key,
+            peer_timeout=peer_timeout,
+            same_host_lanes=same_host_lanes,
+        )
+        self._kademlia: Kademlia | None = None
+        self._service: Service[Kademlia] = Service("DHT", self._open, stop_timeout=STOP_SECONDS)
+        if start:
+            self.run_in_background(await_ready)
+
+    @property
+    def peer_id(self) -> PeerID:
+        return self._config.identity.peer_id
+
+    @property
+    def client_mode(self) -> bool:
+        """Whether others can't dial this peer: by choice, or because dial-back failed."""
+        return not (self._kademlia.node.contact.dialable if self._kademlia else self._config.listen)
+
+    def run_in_background(self, await_ready: bool = True, timeout: float | None = None) -> None:
+        """Start a DHT that was made with `start=False`. Harmless twice."""
+        self._service.start()
+        if await_ready:
+            try:
+                self.wait_until_ready(timeout)
+            except TimeoutError:
+                raise
+            except BaseException:  # after Ctrl-C in the constructor, nobody has the object to shut it down
+                self.shutdown()
+                raise
+
+    def wait_until_ready(self, timeout: float | None = None) -> None:
+        """Wait for start-up, and raise what it raised. A TimeoutError leaves it running."""
+        self._service.wait(timeout)
+
+    @overload
+    def store(
+        self,
+        key: object,
+        value: object,
+        expiration_time: DHTExpiration,
+        subkey: object = None,
+        return_future: Literal[False] = False,
+    ) -> bool: ...
+
+    @overload
+    def store(
+        self,
+        key: object,
+        value: object,
+        expiration_time: DHTExpiration,
+        subkey: object = None,
+        *,
+        return_future: Literal[True],
+    ) -> Future[bool]: ...
+
+    def store(
+        self,
+        key: object,
+        value: object,
+        expiration_time: DHTExpiration,
+        subkey: object = None,
+        return_future: bool = False,
+    ) -> bool | Future[bool]:
+        """Store `value` until `expiration_time`, a time from `get_dht_time()`.
+
+        Return False if it has expired, the key has a value that expires later, or no holder took it.
+        """
+        name, record = pack(key), to_record(value, expiration_time, subkey)
+        return self._call(lambda kademlia: kademlia.store(name, record), return_future)
+
+    @overload
+    def get(
+        self, key: object, latest: bool = False, return_future: Literal[False] = False
+    ) -> ValueWithExpiration | None: ...
+
+    @overload
+    def get(
+        self, key: object, latest: bool = False, *, return_future: Literal[True]
+    ) -> Future[ValueWithExpiration | None]: ...
+
+    def get(
+        self, key: object, latest: bool = False, return_future: bool = False
+    ) -> ValueWithExpiration | Future[ValueWithExpiration | None] | None:
+        """The key's value, or `{subkey: ValueWithExpiration}` as its value. Nothing is cached, so it is the latest."""
+        name = pack(key)
+
+        async def read(kademlia: Kademlia) -> ValueWithExpiration | None:
+            return from_records(await kademlia.get(name))
+
+        return self._call(read, return_future)
+
+    def get_visible_maddrs(self, latest: bool = False) -> list[Address]:
+        """Addresses to give other peers as `initial_peers`, the likeliest to work first. A client has none."""
+        return [address.with_peer(self.peer_id) for address in self._service.wait().node.contact.addresses]
+
+    def is_alive(self) -> bool:
+        return self._service.alive
+
+    def shutdown(self) -> None:
+        """Stop this DHT, after the averagers that use it. Bounded, and harmless twice."""
+        self._service.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def __repr__(self) -> str:
+        return f"DHT(name={self._config.name!r}, peer_id={self.peer_id})"
+
+    def _call(self, function: Callable[[Kademlia], Awaitable[T]], return_future: bool) -> T | Future[T]:
+        return self._service.submit(function) if return_future else self._service.run(function)
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[Kademlia]:
+        async with open_kademlia(
+            self._config,
+            System(),
+            self.initial_peers,
+            bucket_size=self._bucket_size,
+            num_replicas=self._num_replicas,
+            startup_timeout=self._startup_timeout,
+            ensure_bootstrap_success=self._insist,
+        ) as self._kademlia:
+            report_exposure(self._config, self._kademlia.node.listening)
+            yield self._kademlia
+
+
+def log_visible_maddrs(visible_maddrs: Addresses, only_p2p: bool = False) -> None:
+    """Log one line that ends with the first address, for people and launch scripts to copy.
+
+    `only_p2p` is accepted for Hivemind's callers; an id alone can't be dialled here.
+    """
+    addresses = parse_addresses(visible_maddrs)
+    if not addresses:
+        logger.info("This peer is a client, so others can't use it as an initial peer")
+        return
+    logger.info("Running a DHT instance. Others can join it with --initial-peers %s", addresses[0])
+    if addresses[1:]:
+        logger.info("Its other addresses: %s", " ".join(map(str, addresses[1:])))

@@ -1,0 +1,146 @@
+"""This node as a holder of records: it takes them in, and sees that the nodes nearest to each key have them.
+
+- When a contact arrives or is lost, or this node stops being a holder, each record goes to whoever is newly among
+  its `num_replicas` nearest.
+- A record that is news goes on to those of its nearest that the sender didn't list.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import trio
+
+from p2pavg.dht.contacts import Contacts
+from p2pavg.dht.messages import MAX_BATCH, MAX_CONTACTS, STORE, Entry, Key, Outcome, Receipt, Space, Store
+from p2pavg.dht.records import Held, Now, RecordStore, localize
+from p2pavg.dht.routing import nearest, position
+from p2pavg.net.identity import PeerID
+from p2pavg.net.link import Link
+from p2pavg.net.tasks import Signal
+from p2pavg.net.wire import Contact
+
+BATCH_BYTES = 256 << 10  # heartbeats and lookups queue behind a batch
+KEYS_A_TURN = 256
+FAREWELL_SECONDS = 0.5
+
+
+@dataclass
+class _Outbox:
+    """What one contact is still to be sent. It refers to records in the store, whose limits bound it too."""
+
+    contact: Contact
+    items: dict[tuple[Key, bytes], tuple[Held, tuple[PeerID, ...]]] = field(default_factory=dict)
+
+
+class Holder:
+    def __init__(self, contacts: Contacts, nursery: trio.Nursery, num_replicas: int) -> None:
+        self.stores = {space: RecordStore() for space in Space}
+        self._contacts, self._nursery, self._num_replicas = contacts, nursery, num_replicas
+        self._node, self._table = contacts.node, contacts.table
+        self._outboxes: dict[PeerID, _Outbox] = {}
+        self._supplied = self._candidates(leaving=False)  # the holders as of the last hand-over
+        self._stale = self._busy = self._leaving = False
+        self._changed = Signal()
+        contacts.arrival_listeners.append(self._on_arrival)
+        contacts.loss_listeners.append(self._on_change)
+        self._node.contact_listeners.append(self._on_change)
+        self._node.rpc.serve(STORE, self._serve_store)
+
+    def now(self) -> Now:
+        return Now(self._node.env.wall_time(), trio.current_time())
+
+    def put(self, entry: Entry) -> Receipt:
+        if self._leaving or not self._node.contact.dialable:
+            return Receipt(Outcome.REFUSED, "it is a client or is leaving, and takes no records")
+        now = self.now()
+        receipt = self.stores[entry.key.space].put(entry.key, entry.record, now)
+        if receipt.outcome is Outcome.STORED:
+            holders = self._holders(entry.key, self._candidates(leaving=False))
+            if missed := [each for each in holders if each.peer_id not in entry.holders]:
+                told = dict.fromkeys([*entry.holders, *(each.peer_id for each in holders)])
+                self._send(missed, entry.key, [Held.of(entry.record, now)], tuple(told)[-MAX_CONTACTS:])
+        return receipt
+
+    def is_holder(self, key: Key) -> bool:
+        """As far as the routing table tells."""
+        return self._node.contact in self._holders(key, self._candidates(leaving=False))
+
+    def sweep(self) -> None:
+        for store in self.stores.values():
+            store.sweep(self.now())
+
+    async def run(self) -> None:
+        while True:
+            while not self._stale:
+                await self._changed.wait()
+            self._stale, self._busy, began = False, True, trio.current_time()
+            await self._hand_over()
+            self._busy = False
+            self._changed.notify()
+            await trio.sleep(2 * (trio.current_time() - began))  # a full store under churn must not take a whole core
+
+    async def leave(self) -> None:
+        """Pass the records on to those who hold them next, as far as a moment allows."""
+        self._leaving = True
+        self._on_change()
+        with trio.move_on_after(FAREWELL_SECONDS):
+            while self._stale or self._busy or self._outboxes.keys() - self._contacts.silent.keys():
+                await self._changed.wait()
+
+    async def _serve_store(self, link: Link, request: Store) -> list[Receipt]:
+        self._contacts.hear(link)
+        lead = request.wall_time - self._node.env.wall_time()
+        return [
+            self.put(Entry(entry.key, localize(entry.record, lead, link.clock_offset), entry.holders))
+            for entry in request.entries
+        ]
+
+    def _on_arrival(self, contact: Contact, returned: bool) -> None:
+        self._supplied.pop(position(contact.peer_id), None)  # it may have come and gone between two hand-overs
+        self._on_change()
+
+    def _on_change(self) -> None:
+        self._stale = True
+        self._changed.notify()
+
+    def _candidates(self, *, leaving: bool) -> dict[int, Contact]:
+        own = self._node.contact
+        return self._table.by_position | ({self._table.position: own} if own.dialable and not leaving else {})
+
+    def _holders(self, key: Key, candidates: dict[int, Contact]) -> list[Contact]:
+        return [candidates[place] for place in nearest(candidates, key.position, self._num_replicas)]
+
+    async def _hand_over(self) -> None:
+        before, after = self._supplied, self._candidates(leaving=self._leaving)
+        self._supplied = dict(after)
+        for count, key in enumerate([key for store in self.stores.values() for key in store.keys], 1):
+            store, holders = self.stores[key.space], self._holders(key, after)
+            had = [each.peer_id for each in self._holders(key, before)]
+            if new := [each for each in holders if each.peer_id not in had]:
+                self._send(new, key, store.held(key, self.now()), tuple(each.peer_id for each in holders))
+            if holders and not self._node.contact.dialable and self._table.position not in after:
+                store.discard(key)
+            if count % KEYS_A_TURN == 0:
+                await trio.lowlevel.checkpoint()
+
+    def _send(self, receivers: list[Contact], key: Key, records: list[Held], holders: tuple[PeerID, ...]) -> None:
+        for contact in receivers:
+            if contact.peer_id == self._node.peer_id:
+                continue
+            if (outbox := self._outboxes.get(contact.peer_id)) is None:
+                outbox = self._outboxes[contact.peer_id] = _Outbox(contact)
+                self._nursery.start_soon(self._deliver, outbox)
+            outbox.items.update({(key, held.record.subkey): (held, holders) for held in records})
+
+    async def _deliver(self, outbox: _Outbox) -> None:
+        # A contact that is lost meanwhile gets everything anew when it returns.
+        while outbox.items and (contact := self._table.get(outbox.contact.peer_id)):
+            now, entries, size = self.now(), list[Entry](), 0
+            while outbox.items and len(entries) < MAX_BATCH and size < BATCH_BYTES:
+                (key, _), (held, holders) = outbox.items.popitem()
+                entries.append(Entry(key, held.at(now), holders))
+                size += held.record.size
+            await self._contacts.call(contact, STORE, Store(entries, now.wall))
+        del self._outboxes[outbox.contact.peer_id]
+        self._changed.notify()

@@ -1,0 +1,162 @@
+"""Initial peers, which are kept connected for life, and the wait at start-up.
+
+Start-up ends when one initial peer has been reached and a probe brings no news. A node may start alone if it has no
+initial peers, is one of them itself, or was told not to insist; it first gives each of the others one try.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import trio
+
+from p2pavg.dht.contacts import Contacts
+from p2pavg.dht.merge import Merger
+from p2pavg.errors import DialError, DialFailure, P2PAvgError
+from p2pavg.net.address import Address
+from p2pavg.net.link import Link
+
+logger = logging.getLogger(__name__)
+
+REPORT_SECONDS = 10.0
+FIRST_REDIAL = 0.1
+LONGEST_REDIAL = 5.0
+INTRODUCTIONS = 2  # other initial peers that are told of one that was reached
+_NEEDS_A_PERSON = (
+    DialFailure.WRONG_KEY,
+    DialFailure.WRONG_VERSION,
+    DialFailure.WRONG_PEER,
+    DialFailure.NOT_P2PAVG,
+    DialFailure.DUPLICATE_IDENTITY,
+)
+
+
+class JoinError(P2PAvgError, RuntimeError):
+    """Start-up failed: no initial peer was reached, or another live peer has this one's identity."""
+
+
+@dataclass
+class InitialPeer:
+    """An address that was given, and what came of the last try."""
+
+    address: Address
+    link: Link | None = None  # while it is connected
+    error: DialError | None = None
+    is_self: bool = False
+
+    @property
+    def outcome(self) -> str:
+        if self.is_self:
+            return "this peer itself"
+        return f"connected to {self.link.contact}" if self.link else str(self.error or "no answer yet")
+
+    def __str__(self) -> str:
+        return f"{self.address}: {self.outcome}"
+
+
+class Joiner:
+    def __init__(self, contacts: Contacts, merger: Merger, addresses: Sequence[Address]) -> None:
+        self._contacts, self._merger, self._node = contacts, merger, contacts.node
+        self._changed = merger.changed  # start-up waits on both
+        self._started = self._alone = False
+        self.initial_peers = [InitialPeer(address, is_self=self._is_own(address)) for address in addresses]
+
+    def start(self, nursery: trio.Nursery) -> None:
+        for peer in self.initial_peers:
+            nursery.start_soon(self._keep, peer)
+
+    def probe(self, link: Link) -> None:
+        self._merger.probe(link.contact, urgent=True)
+        # Nobody probes through a client, so it has to tell its initial peers of each other.
+        others = [peer.link.contact for peer in self.initial_peers if peer.link and peer.link is not link]
+        live = [each for each in others if not self._contacts.is_doubtful(each)]
+        self._merger.send_meet(link.contact, live[:INTRODUCTIONS])
+
+    async def wait(self, timeout: float, *, insist: bool) -> None:
+        """Raises JoinError."""
+        began = trio.current_time()
+        with trio.move_on_after(timeout):
+            while not self._is_over(insist):
+                with trio.move_on_after(REPORT_SECONDS) as report:
+                    while not self._is_over(insist):
+                        await self._changed.wait()
+                if report.cancelled_caught:
+                    waited = trio.current_time() - began
+                    logger.warning("Still joining after %.0f s. Initial peers: %s", waited, self._outcomes("; "))
+        self._started = True
+        if self._contacts.duplicate:
+            raise JoinError(f"can't join: {self._contacts.duplicate}")
+        if self._merger.settled or any(peer.link for peer in self.initial_peers) or not self._others():
+            return
+        if self._must_reach_one(insist):
+            raise JoinError(f"no initial peer was reached in {timeout:g} s:\n  " + self._outcomes("\n  "))
+        self._alone = True
+        level = logging.INFO if insist else logging.WARNING  # the first of peers that list each other is always alone
+        logger.log(level, "Starting alone, and joining once an initial peer answers. %s", self._outcomes("; "))
+
+    def _others(self) -> list[InitialPeer]:
+        return [peer for peer in self.initial_peers if not peer.is_self]
+
+    def _must_reach_one(self, insist: bool) -> bool:
+        return insist and 0 < len(self._others()) == len(self.initial_peers)
+
+    def _is_over(self, insist: bool) -> bool:
+        if self._contacts.duplicate:
+            return True
+        if any(peer.link for peer in self.initial_peers):
+            return self._merger.settled
+        return not self._must_reach_one(insist) and (self._merger.settled or all(p.error for p in self._others()))
+
+    def _outcomes(self, separator: str) -> str:
+        return separator.join(map(str, self._others()))
+
+    def _is_own(self, address: Address) -> bool:
+        # An announced address often can't be dialled from inside, so the handshake alone wouldn't tell.
+        return address.with_peer(None) in self._node.own_addresses
+
+    async def _keep(self, peer: InitialPeer) -> None:
+        pause = FIRST_REDIAL
+        while not peer.is_self:
+            began = trio.current_time()
+            try:
+                link = await self._node.dial(peer.address)
+            except DialError as error:
+                self._on_error(peer, error)
+            else:
+                await self._hold(peer, link)
+                if trio.current_time() - began > LONGEST_REDIAL:
+                    pause = FIRST_REDIAL
+            await trio.sleep(pause * self._node.env.rng.uniform(0.5, 1.0))
+            pause = min(1.5 * pause, LONGEST_REDIAL if self._started else 1.0)
+
+    async def _hold(self, peer: InitialPeer, link: Link) -> None:
+        def on_change() -> None:
+            self._contacts.check(link)
+
+        if self._alone:
+            self._alone = False
+            logger.info("Reached the initial peer %s, and joining its network", link.contact)
+        peer.link, peer.error = link, None
+        link.watch(on_change)
+        try:
+            self.probe(link)
+            while link.connections and not link.ended:
+                await link.changed.wait()
+        finally:
+            link.unwatch(on_change)
+            peer.link = None
+        peer.error = DialError(DialFailure.CLOSED, link.fault.detail if link.fault else "the connection ended")
+        self._changed.notify()
+
+    def _on_error(self, peer: InitialPeer, error: DialError) -> None:
+        repeated, peer.error = peer.error is not None and peer.error.failure is error.failure, error
+        duplicate = error.failure is DialFailure.DUPLICATE_IDENTITY
+        if duplicate:
+            self._contacts.duplicate = error
+        elif error.failure is DialFailure.SELF or peer.address.peer_id == self._node.peer_id:
+            peer.is_self, peer.error = True, None
+        if peer.error and error.failure in _NEEDS_A_PERSON and not repeated and (self._started or not duplicate):
+            logger.warning("Can't use the initial peer %s", peer)
+        self._changed.notify()

@@ -1,0 +1,111 @@
+"""Asks several contacts at once without waiting for the silent ones, and runs lookups that way."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Generic, NamedTuple
+
+import trio
+
+from p2pavg.dht.contacts import Contacts
+from p2pavg.dht.lookup import Lookup
+from p2pavg.dht.messages import FIND, Find, Record, Space
+from p2pavg.dht.records import localize
+from p2pavg.net.tasks import Signal
+from p2pavg.net.wire import Contact, Method, Request, Response
+
+UNANSWERED = 6  # times the usual patience, while nobody has answered: the delay may be at our end
+LOOKUP_SECONDS = 20.0
+
+
+class Poll(Generic[Request, Response]):
+    """A call that is passed over goes on in `nursery`, so that the contact's late answer or failure is noted."""
+
+    def __init__(
+        self, contacts: Contacts, nursery: trio.Nursery, method: Method[Request, Response], *, answered: bool
+    ) -> None:
+        self._contacts, self._nursery, self._method = contacts, nursery, method
+        self._answered = answered
+        self._pulse = contacts.node.pulse
+        self._open: dict[Contact, tuple[float, float]] = {}  # when each was asked, and our patience with it
+        self._results: deque[tuple[Contact, Response | None]] = deque()
+        self._changed = Signal()
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._open or self._results)
+
+    def ask(self, contact: Contact, request: Request, extra_seconds: float = 0.0) -> None:
+        self._open[contact] = (self._pulse.now() + extra_seconds, self._contacts.patience(contact))
+        self._nursery.start_soon(self._call, contact, request)
+
+    async def next(self) -> tuple[Contact, Response | None]:
+        """The next contact to answer, fail or be passed over."""
+        while not self._results:
+            contact = min(self._open, key=self._due)
+            if (wait := self._due(contact) - self._pulse.now()) < 1e-3:
+                del self._open[contact]
+                self._contacts.silent[contact.peer_id] = contact.incarnation
+                return contact, None
+            with trio.move_on_after(wait):
+                await self._changed.wait()
+        return self._results.popleft()
+
+    def _due(self, contact: Contact) -> float:
+        asked, patience = self._open[contact]
+        link = self._contacts.node.connected(contact.peer_id)
+        moved = link.connections[-1].channel.moved if link else -math.inf
+        return max(asked, moved) + patience * (1 if self._answered else UNANSWERED)
+
+    async def _call(self, contact: Contact, request: Request) -> None:
+        response = await self._contacts.call(contact, self._method, request)
+        if self._open.pop(contact, None):
+            self._answered |= response is not None
+            self._results.append((contact, response))
+            self._changed.notify()
+
+
+class Findings(NamedTuple):
+    answered: list[Contact]  # nearest first
+    records: list[Record]  # every copy, on our clock
+
+
+async def look_up(
+    contacts: Contacts,
+    nursery: trio.Nursery,
+    target: int,
+    width: int,
+    start: Iterable[Contact],
+    *,
+    space: Space | None = None,
+    answered: bool = False,
+    skip: Callable[[Contact], bool] = lambda _: False,
+) -> Findings:
+    """Find the `width` peers nearest to `target`, and their records in `space`.
+
+    `answered` says that this node's own answer counts as one. Contacts that `skip` picks count as found unasked.
+    """
+    node, request = contacts.node, Find(target.to_bytes(32), space)
+    lookup, poll = Lookup(target, width), Poll(contacts, nursery, FIND, answered=answered)
+    records: list[Record] = []
+    lookup.offer(start)
+    with node.pulse.patience(LOOKUP_SECONDS):
+        while not lookup.done:
+            for contact in lookup.next_questions():
+                poll.ask(contact, request)
+            contact, found = await poll.next()
+            if found is None:
+                lookup.on_failure(contact)
+                continue
+            lookup.on_answer(contact)
+            heard_of = [contacts.table.get(each.peer_id) or each for each in found.contacts if each.dialable]
+            heard_of = [each for each in heard_of if each.peer_id != node.peer_id and not contacts.is_doubtful(each)]
+            lookup.offer(filter(skip, heard_of), answered=True)
+            lookup.offer(heard_of)
+            if found.records:
+                link = node.connected(contact.peer_id)
+                lead, measured = found.wall_time - node.env.wall_time(), link.clock_offset if link else 0.0
+                records += [localize(record, lead, measured) for record in found.records]
+    return Findings(lookup.found, records)

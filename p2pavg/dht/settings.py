@@ -1,0 +1,136 @@
+"""Checks a DHT's arguments, and turns them and the environment variables into a node's configuration."""
+
+from __future__ import annotations
+
+import logging
+import numbers
+import os
+import socket
+from collections.abc import Sequence
+
+from p2pavg.net.address import Address, parse_addresses
+from p2pavg.net.identity import Identity, load_identity
+from p2pavg.net.node import NodeConfig
+from p2pavg.net.swarm_key import stretch_swarm_key
+from p2pavg.net.wire import MAX_ADDRESSES, MAX_NAME
+
+logger = logging.getLogger(__name__)
+
+ALL_INTERFACES = Address.of("0.0.0.0", 0)
+LOOPBACK = Address.of("127.0.0.1", 0)
+MAX_INITIAL_PEERS = 1024
+MIN_PEER_TIMEOUT = 0.1
+_OFF, _ON = ("0", "false", "no", "off"), ("", "1", "true", "yes", "on")
+
+
+def check_count(name: str, value: object, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if not 1 <= int(value) <= most:
+        raise ValueError(f"{name} must be between 1 and {most}, not {value}")
+    return int(value)
+
+
+def check_number(name: str, value: object, least: float = -float("inf"), most: float = float("inf")) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
+    if not least <= float(value) <= most:
+        raise ValueError(f"{name} must be between {least:g} and {most:g}, not {value}")
+    return float(value)
+
+
+def read_initial_peers(given: object) -> tuple[Address, ...]:
+    addresses = _read_addresses("initial_peers", given, MAX_INITIAL_PEERS)
+    for address in addresses:
+        if not address.port:
+            raise ValueError(f"initial_peers: {address} has port 0; use the address that the peer logged at start-up")
+    # A seed's own 0.0.0.0 is often pasted, and means this machine.
+    here = {"ip4": "127.0.0.1", "ip6": "::1"}
+    return tuple(Address.of(here[a.kind], a.port, a.peer_id) if a.is_wildcard else a for a in addresses)
+
+
+def build_config(
+    initial_peers: Sequence[Address],
+    *,
+    host_maddrs: object = None,
+    announce_maddrs: object = None,
+    identity_path: str | os.PathLike[str] | None = None,
+    client_mode: bool = False,
+    name: str | None = None,
+    swarm_key: str | bytes | None = None,
+    peer_timeout: float = 15.0,
+    same_host_lanes: bool = True,
+) -> NodeConfig:
+    """Raises TypeError and ValueError. The identity file is created last, once all else has passed."""
+    announce = _read_announced(announce_maddrs)
+    listen = _read_addresses("host_maddrs", host_maddrs, MAX_ADDRESSES) or _default_listen([*initial_peers, *announce])
+    if swarm_key is None:
+        swarm_key = os.environ.get("P2PAVG_SWARM_KEY") or None  # an empty variable is an unset one, as in a shell
+    return NodeConfig(
+        name=_read_name(name),
+        listen=() if client_mode else listen,
+        announce=announce,
+        psk=None if swarm_key is None else stretch_swarm_key(swarm_key),
+        peer_timeout=check_number("peer_timeout", peer_timeout, MIN_PEER_TIMEOUT, 1e6),
+        same_host_lanes=_same_host_lanes_allowed() and bool(same_host_lanes),
+        identity=Identity() if identity_path is None else load_identity(identity_path),
+    )
+
+
+def report_exposure(config: NodeConfig, listening: Sequence[Address]) -> None:
+    exposed = [address for address in listening if not address.is_loopback]
+    if exposed and config.psk is None:
+        logger.warning(
+            "Listening on %s without a swarm key: anybody who can reach that port can join, and read or spoil the "
+            "tensors. Make a key with `p2pavg keygen`, and set P2PAVG_SWARM_KEY on every peer",
+            exposed[0],
+        )
+    elif listening and not exposed:
+        logger.info("Listening on loopback alone. For other machines, set host_maddrs to %s", ALL_INTERFACES)
+
+
+def _read_addresses(name: str, given: object, most: int) -> tuple[Address, ...]:
+    try:
+        addresses = parse_addresses(given)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    if len(addresses) > most:
+        raise ValueError(f"{name} has {len(addresses)} addresses, and the limit is {most}")
+    return addresses
+
+
+def _read_announced(given: object) -> tuple[Address, ...]:
+    addresses = _read_addresses("announce_maddrs", given, MAX_ADDRESSES)
+    for address in addresses:
+        if not address.port:
+            raise ValueError(
+                f"announce_maddrs: {address} has port 0, which nobody can dial; "
+                "listen on a fixed port, and announce the port that leads to it"
+            )
+        if address.is_wildcard:
+            raise ValueError(f"announce_maddrs: {address} names no machine; announce the address that others dial")
+    return addresses
+
+
+def _default_listen(known: Sequence[Address]) -> tuple[Address, ...]:
+    remote = [address for address in known if not address.is_loopback]
+    if not remote:
+        return (LOOPBACK,)
+    return (Address.of("::", 0),) if all(address.kind.endswith("6") for address in remote) else (ALL_INTERFACES,)
+
+
+def _read_name(name: object) -> str:
+    if name is None:
+        return f"{socket.gethostname()[: MAX_NAME - 16]}:{os.getpid()}"
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a str, not {type(name).__name__}")
+    if not 0 < len(name) <= MAX_NAME or not name.isprintable():
+        raise ValueError(f"name must be 1 to {MAX_NAME} printable characters, not {name[: MAX_NAME + 1]!r}")
+    return name
+
+
+def _same_host_lanes_allowed() -> bool:
+    setting = os.environ.get("P2PAVG_SAME_HOST_LANES", "").strip().lower()
+    if setting not in _OFF + _ON:
+        raise ValueError(f"P2PAVG_SAME_HOST_LANES must be 0 or 1, not {setting!r}")
+    return setting in _ON

@@ -1,0 +1,187 @@
+"""Decides whether this node can be dialled, by asking peers to try.
+
+- A helper tries the announced addresses, the one where it reached us, and the IP that it sees with our listening port.
+- One success makes the node dialable. If the address that worked wasn't announced, it is from then on.
+- If all helpers that answer have failed, the node is a client. One that has passed before must fail twice in a row.
+- While there are peers on other hosts, only they are asked.
+"""
+
+from __future__ import annotations
+
+import logging
+from typing import Annotated, NamedTuple
+
+import msgspec
+import trio
+
+from p2pavg.errors import DialError, NetworkError
+from p2pavg.net.address import Address
+from p2pavg.net.dialler import STAGGER
+from p2pavg.net.handshake import Purpose
+from p2pavg.net.link import Link
+from p2pavg.net.node import Node
+from p2pavg.net.tasks import Signal, open_tasks
+from p2pavg.net.wire import MAX_ADDRESSES, Contact, Message, Method, Text, printable
+
+logger = logging.getLogger(__name__)
+
+MAX_HELPERS = 3
+HELPER_STAGGER = 0.5
+MAX_TRIED = 6  # announced addresses
+MAX_PORTS = 2
+DIAL_SECONDS = 2.5
+FIRST_RECHECK, CLIENT_RECHECK, DIALABLE_RECHECK = 2.0, 60.0, 300.0
+
+
+class _Request(Message, frozen=True):
+    addresses: Annotated[tuple[Address, ...], msgspec.Meta(max_length=MAX_ADDRESSES)]
+    ports: Annotated[tuple[Annotated[int, msgspec.Meta(ge=1, le=65535)], ...], msgspec.Meta(max_length=MAX_PORTS)]
+
+
+class _Result(Message, frozen=True):
+    address: Address | None  # the one that worked
+    detail: Text = ""
+
+
+DIAL_BACK = Method("dial_back", _Request, _Result)
+
+
+class Verdict(NamedTuple):
+    address: Address | None  # the one that worked; none makes this node a client
+    helper: Contact
+    remote: bool  # whether the helper is on another host
+    detail: str  # what it tried in vain
+
+    @property
+    def dialable(self) -> bool:
+        return self.address is not None
+
+
+class DialBack:
+    def __init__(self, node: Node) -> None:
+        self.verdict: Verdict | None = None  # none until a peer has tried, and on a node that doesn't listen
+        self._node = node
+        self._local_ips = node.env.local_ips()
+        self._failures = 0  # in a row
+        self._helper_came = Signal()
+        node.rpc.serve(DIAL_BACK, self._serve)
+        node.link_listeners.append(self._on_link)
+
+    async def run(self) -> None:
+        """Repeat the check: soon after a failure, and at once for the first peer and the first on another host."""
+        while self._node.listening:
+            pause = min(FIRST_RECHECK * 2 ** min(self._failures - 1, 10), CLIENT_RECHECK)
+            if not self._failures:
+                pause = DIALABLE_RECHECK
+            with trio.move_on_after(pause * self._node.env.rng.uniform(0.75, 1.0)):
+                while not any(map(self._would_tell_more, self._connected())):
+                    await self._helper_came.wait()
+            if not await self.check():
+                await trio.sleep(FIRST_RECHECK)
+
+    async def check(self) -> bool:
+        """Return whether any helper answered. Bounded."""
+        if not self._node.listening:
+            return False
+        verdicts: list[Verdict] = []
+
+        async def ask(link: Link, over: trio.Event) -> None:
+            if verdict := await self._ask(link):
+                verdicts.append(verdict)
+                if verdict.dialable:
+                    nursery.cancel_scope.cancel()
+                else:  # the others have had their time too, unless they are frozen
+                    deadline = trio.current_time() + MAX_HELPERS * HELPER_STAGGER + DIAL_SECONDS / 2
+                    nursery.cancel_scope.deadline = min(nursery.cancel_scope.deadline, deadline)
+            over.set()
+
+        async with open_tasks(wait=True) as nursery:
+            for link in self._choose_helpers():
+                nursery.start_soon(ask, link, over := trio.Event())
+                with trio.move_on_after(HELPER_STAGGER):
+                    await over.wait()
+        if verdicts:
+            self._apply(max(verdicts, key=lambda verdict: verdict.dialable))
+        return bool(verdicts)
+
+    def _on_link(self, link: Link) -> None:
+        if link.connections and self._would_tell_more(link):
+            self._helper_came.notify()
+
+    def _would_tell_more(self, link: Link) -> bool:
+        return self.verdict is None or (not self.verdict.remote and self._is_remote(link))
+
+    def _is_remote(self, link: Link) -> bool:
+        ip = link.remote_ip
+        return ip is not None and ip not in self._local_ips and not Address.of(ip, 0).is_loopback
+
+    def _connected(self) -> list[Link]:
+        return [link for link in self._node.links.values() if link.connections and not link.ended]
+
+    def _choose_helpers(self) -> list[Link]:
+        links = self._connected()
+        remote = [link for link in links if self._is_remote(link)]
+        # Connections close when they are idle, so a remote peer that has none may well be alive.
+        if remote or any(self._is_remote(link) and not link.fault for link in self._node.links.values()):
+            links = remote
+        self._node.env.rng.shuffle(links)
+        return sorted(links, key=lambda link: link.silence > self._node.peer_timeout / 2)[:MAX_HELPERS]
+
+    async def _ask(self, link: Link) -> Verdict | None:
+        ports = tuple(dict.fromkeys(address.port for address in self._node.listening))[:MAX_PORTS]
+        request = _Request(self._node.own_addresses, ports)
+        timeout = 2 * DIAL_SECONDS + STAGGER * (len(request.addresses[:MAX_TRIED]) + MAX_PORTS + 1)
+        try:
+            result = await self._node.call(link.contact, DIAL_BACK, request, timeout)
+        except NetworkError as error:
+            logger.debug("%s didn't dial back: %s", link.contact, error)
+            return None
+        return Verdict(result.address, link.contact, self._is_remote(link), printable(result.detail))
+
+    def _apply(self, verdict: Verdict) -> None:
+        earlier, own = self.verdict, self._node.own_addresses
+        if address := verdict.address:
+            self.verdict, self._failures = verdict, 0
+            extra = () if address in own else (address,)
+            self._node.set_addresses(own + extra if address.is_loopback else extra + own)
+            if earlier and not earlier.dialable:
+                logger.info("This peer can be dialled now, at %s, and is no longer a client", address)
+            return
+        self._failures += 1
+        if earlier and earlier.dialable and earlier.remote == verdict.remote and self._failures < 2:
+            return
+        self.verdict = verdict
+        if self._node.contact.dialable:
+            self._node.set_addresses(())
+            logger.warning(
+                "This peer can't be dialled, so it goes on as a client: it trains and averages, but holds no records "
+                "and reduces nothing. %s tried %s. %s",
+                verdict.helper,
+                verdict.detail,
+                self._advice(),
+            )
+
+    def _advice(self) -> str:
+        if all(address.is_loopback for address in self._node.listening):
+            return "It listens on loopback alone: set host_maddrs (--host-maddrs) to /ip4/0.0.0.0/tcp/0"
+        return (
+            f"Open or forward port {self._node.listening[0].port}, and give the outside address as announce_maddrs "
+            "(--announce-maddrs); or pass client_mode=True"
+        )
+
+    async def _serve(self, link: Link, request: _Request) -> _Result:
+        remote = self._is_remote(link)
+        # A remote peer's loopback addresses would be our own ports.
+        announced = [each.with_peer(None) for each in request.addresses if not (remote and each.is_loopback)]
+        observed = [Address.of(link.remote_ip, port) for port in request.ports] if link.remote_ip else []
+        addresses = list(dict.fromkeys([*announced[:MAX_TRIED], *([link.address] if link.address else []), *observed]))
+        why = "no answer"
+        with self._node.pulse.patience(DIAL_SECONDS + STAGGER * len(addresses)):
+            try:
+                dialled = await self._node.dialler.race(addresses, link.contact.peer_id, Purpose.CHECK)
+            except DialError as error:
+                why = str(error)
+            else:
+                dialled.channel.close()
+                return _Result(dialled.address)
+        return _Result(None, printable(f"{', '.join(map(str, addresses))}: {why}"))
