@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import concurrent.futures
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -20,6 +21,7 @@ import trio
 from p2pavg.errors import ShutdownError
 
 T = TypeVar("T")
+logger = logging.getLogger(__name__)
 
 EXIT_TIMEOUT = 3.0  # how long the interpreter's exit waits for the thread, once the exit hooks have run
 
@@ -30,9 +32,23 @@ class Future(concurrent.futures.Future[T]):
     def _invoke_callbacks(self) -> None:
         invoke: Callable[[], None] = super()._invoke_callbacks  # type: ignore[misc]
         if self._done_callbacks and Runtime.is_own_thread():  # type: ignore[attr-defined]
-            trio.lowlevel.start_thread_soon(invoke, lambda _: None, name="p2pavg callbacks")
-        else:
-            invoke()
+            with contextlib.suppress(RuntimeError):  # an exiting interpreter starts no more threads
+                trio.lowlevel.start_thread_soon(invoke, lambda _: None, name="p2pavg callbacks")
+                return
+        invoke()
+
+    def cancel(self) -> bool:
+        if not super().cancel():
+            return False
+        # `wait` and `as_completed` see a cancel only after this call, which is otherwise an executor's to make.
+        with self._condition:
+            if self._state == "CANCELLED":
+                super().set_running_or_notify_cancel()
+        return True
+
+    def set_running_or_notify_cancel(self) -> bool:
+        with self._condition:
+            return not self.cancelled() and super().set_running_or_notify_cancel()
 
     def resolve(self, result: T) -> None:
         """Set the result, unless a cancel came first."""
@@ -84,13 +100,14 @@ class _Task(Future[T]):
 
     async def run(self, function: Callable[..., Awaitable[T]], args: tuple[object, ...]) -> None:
         try:
-            with self._scope:
-                self.resolve(await function(*args))
-        except Exception as error:
+            if not self.cancelled():
+                with self._scope:
+                    self.resolve(await function(*args))
+        except trio.Cancelled:
+            self.reject(ShutdownError("the interpreter is exiting"))
+            raise
+        except BaseException as error:  # not even SystemExit may end the thread that all others share
             self.reject(error)
-        finally:
-            if not self.done():
-                self.reject(ShutdownError("the interpreter is exiting"))
 
 
 class Runtime:
@@ -104,6 +121,7 @@ class Runtime:
         self._started = concurrent.futures.Future()
         self._thread = threading.Thread(target=self._run_thread, name="p2pavg", daemon=True)
         self._thread.start()
+        self._token, self._nursery = self._started.result()  # a runtime that fails to start is not kept
 
     @classmethod
     def get(cls) -> Runtime:
@@ -126,7 +144,7 @@ class Runtime:
         if self.inherited:
             raise ShutdownError("this object belongs to the parent process; make a new one after a fork")
         try:
-            self._started.result()[0].run_sync_soon(function, *args)
+            self._token.run_sync_soon(function, *args)
         except trio.RunFinishedError:
             raise ShutdownError("the interpreter is exiting") from None
 
@@ -136,7 +154,7 @@ class Runtime:
 
         def start() -> None:
             try:
-                self._started.result()[1].start_soon(task.run, function, args)
+                self._nursery.start_soon(task.run, function, args)
             except RuntimeError:
                 task.reject(ShutdownError("the interpreter is exiting"))
 
@@ -175,11 +193,14 @@ class Runtime:
 
     def _exit(self) -> None:
         # A daemon thread that is killed inside native code can abort the process, so ours is ended first.
-        with contextlib.suppress(KeyboardInterrupt, ShutdownError):
+        with contextlib.suppress(KeyboardInterrupt):
             while self._exit_hooks:
-                self._exit_hooks.popitem()[0]()
+                try:
+                    self._exit_hooks.popitem()[0]()
+                except Exception:
+                    logger.exception("Stopping at exit failed")
         with contextlib.suppress(KeyboardInterrupt, ShutdownError):
-            self.call_soon(self._started.result()[1].cancel_scope.cancel)
+            self.call_soon(self._nursery.cancel_scope.cancel)
             self._thread.join(EXIT_TIMEOUT)
 
     @classmethod

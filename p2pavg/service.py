@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import logging
 import threading
 from collections.abc import Awaitable, Callable
@@ -24,6 +25,8 @@ CANCEL_SECONDS = 2.0  # how long `stop` waits for the cancel that follows `stop_
 class Service(Generic[T]):
     """A service with a parent starts when the parent is ready, and stops before the parent does."""
 
+    _value: T  # not read from `ready`, which a waiter may cancel
+
     def __init__(
         self,
         what: str,
@@ -41,6 +44,7 @@ class Service(Generic[T]):
         self._stopping = False
         self._stop = trio.Event()
         self._settled = trio.Event()  # ready, or never will be
+        self._started = threading.Event()  # the same, for blocking callers
         self._scope = trio.CancelScope()
         self._calls: dict[trio.CancelScope, None] = {}
         self._failure: Exception | None = None
@@ -57,22 +61,19 @@ class Service(Generic[T]):
             if self._life is not None:
                 return
             if self._parent:
-                self._life = self._parent.submit(lambda _: self._live())
+                self._parent._check()
                 self._parent._children[self] = None
-            else:
-                self._life = self._runtime.submit(self._live)
+            self._life = self._runtime.submit(self._live)
             self._runtime.on_exit(self.stop)
 
     def wait(self, timeout: float | None = None) -> T:
         """Wait for start-up, and raise what it raised."""
         self._check()
-        life: Future[Any] = self._life or self.ready
-        concurrent.futures.wait([self.ready, life], timeout, concurrent.futures.FIRST_COMPLETED)
-        if self.ready.done():
-            return self.ready.result()
-        if life.done():
-            raise life.exception() or self._ended()
-        raise TimeoutError(f"the {self._what} is still starting after {timeout:g} s")
+        if not self._started.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX)):
+            raise TimeoutError(f"the {self._what} is still starting after {timeout:g} s")
+        if not hasattr(self, "_value"):
+            raise self._failure or self._ended()
+        return self._value
 
     def submit(self, function: Callable[[T], Awaitable[R]]) -> Future[R]:
         """Run `function` on the network thread once the service is ready. Stopping ends it with ShutdownError."""
@@ -82,19 +83,26 @@ class Service(Generic[T]):
     def run(self, function: Callable[[T], Awaitable[R]]) -> R:
         """Like `submit`, but waits. Ctrl-C cancels the call."""
         self._check()
-        return self._runtime.run(self._call, function)
+        return self._runtime.run(lambda: self._call(function))
 
     def stop(self) -> None:
-        """Bounded, and harmless twice. In a forked child it does nothing."""
+        """Bounded, and harmless twice. In a forked child it does nothing, and on the network thread it doesn't wait."""
         if self._runtime.inherited:
             return
         for child in reversed(list(self._children)):
             child.stop()
         with self._lock:
             self._stopping = True
-        if self._life is not None and not self._life.done():
-            self._runtime.call_soon(self._begin_stop)
-            if not concurrent.futures.wait([self._life], self._stop_timeout + CANCEL_SECONDS).done:
+        if self._life is None:
+            self.ready.reject(self._ended())
+        elif not self._life.done():
+            with contextlib.suppress(ShutdownError):
+                self._runtime.call_soon(self._begin_stop)
+            if Runtime.is_own_thread():  # a finalizer may run there
+                return
+            if not concurrent.futures.wait(
+                [self._life], min(self._stop_timeout + CANCEL_SECONDS, threading.TIMEOUT_MAX)
+            ).done:
                 logger.warning("The %s is still stopping after %g s; going on", self._what, self._stop_timeout)
         self._runtime.forget(self.stop)
         if self._parent:
@@ -124,7 +132,7 @@ class Service(Generic[T]):
             with trio.CancelScope() as scope:
                 self._calls[scope] = None
                 try:
-                    return await function(self.ready.result())
+                    return await function(self._value)
                 finally:
                     del self._calls[scope]
         raise self._ended()
@@ -132,19 +140,27 @@ class Service(Generic[T]):
     async def _live(self) -> None:
         try:
             with self._scope:
-                async with self._opener() as value:
-                    self.ready.resolve(value)
-                    self._settled.set()
-                    try:
-                        await self._stop.wait()
-                    finally:
-                        for call in self._calls:
-                            call.cancel()
+                await (self._parent._call(lambda _: self._hold()) if self._parent else self._hold())
         except Exception as error:
             self._failure = error
-            if self.ready.done():
+            if self._settled.is_set() and not isinstance(error, ShutdownError):  # a parent reports its own failure
                 logger.exception("The %s failed", self._what)
         finally:
-            self.ready.reject(self._failure or self._ended())
             self._stop.set()
-            self._settled.set()
+            self._settle()
+            self.ready.reject(self._failure or self._ended())
+
+    async def _hold(self) -> None:
+        async with self._opener() as self._value:
+            self._settle()
+            self.ready.resolve(self._value)
+            try:
+                await self._stop.wait()
+            finally:
+                self._stop.set()  # after a failure too, so that no call starts on what is being closed
+                for call in self._calls:
+                    call.cancel()
+
+    def _settle(self) -> None:
+        self._settled.set()
+        self._started.set()

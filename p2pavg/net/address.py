@@ -6,7 +6,7 @@ import functools
 import ipaddress
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal, cast
 
 import msgspec
@@ -15,11 +15,12 @@ from p2pavg.net.identity import PeerID
 
 logger = logging.getLogger(__name__)
 
+MAX_HOST = 253
 HostKind = Literal["ip4", "ip6", "dns", "dns4", "dns6"]
 _MULTIADDR = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/([^/]+)(?:/(?:p2p|ipfs)/([^/]+))?")
 _HOST_PORT = re.compile(r"(?:tcp://)?(?:\[([^\]/]+)\]|([^:/\[\]]+)):([^:/]+)(?:/p2p/([^/]+))?")
 _OTHER_TRANSPORT = re.compile(r"/(udp|quic|quic-v1|ws|wss|p2p-circuit|webtransport)(/|$)")
-_HOST_NAME = re.compile(r"(?=.{1,253}\Z)\w[\w-]{0,62}(\.\w[\w-]{0,62})*\.?", re.ASCII)
+_HOST_NAME = re.compile(r"\w[\w-]{0,62}(\.\w[\w-]{0,62})*\.?", re.ASCII)
 _FORMS = "/ip4/HOST/tcp/PORT/p2p/ID or HOST:PORT"
 
 
@@ -32,6 +33,8 @@ class Address(msgspec.Struct, frozen=True, array_like=True):
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise ValueError(f"port {self.port} is not between 0 and 65535")
+        if len(self.host) > MAX_HOST:  # before anything caches it
+            raise ValueError(f"a host has at most {MAX_HOST} characters")
         if self.kind.startswith("ip"):
             if kind_of(self.host) != self.kind:
                 raise ValueError(f"{self.host[:80]!r} is not an IPv{self.kind[2]} address")
@@ -99,10 +102,11 @@ def parse_addresses(given: object) -> tuple[Address, ...]:
     """
     if given is None:
         return ()
-    items = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    # One of the `multiaddr` package's addresses is a mapping.
+    items = given if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else [given]
     texts = (item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items)
     words = [word for text in texts for word in _words(text)]
-    skipped = [word for word in words if _OTHER_TRANSPORT.search(word)]
+    skipped = [word for word in words if _OTHER_TRANSPORT.search(word) and not _MULTIADDR.fullmatch(word.rstrip("/"))]
     if len(skipped) == len(words):
         skipped = []
     for word in skipped:
@@ -111,7 +115,7 @@ def parse_addresses(given: object) -> tuple[Address, ...]:
 
 
 def _words(text: str) -> list[str]:
-    words = re.split("[\\s,;'\"`()<>\u2018\u2019\u201c\u201d\ufeff]+", re.sub(r"<Multiaddr\b", " ", text))
+    words = re.split("[\\s,;'\"`(){}<>\u2018\u2019\u201c\u201d\ufeff]+", re.sub(r"<Multiaddr\b", " ", text))
     # Brackets belong to a list, except the pair around an IPv6 host.
     words = [re.sub(r"^\[+(?![0-9a-fA-F:.]+\]:)|\]+$", "", word) for word in words]
     return [word for word in words if word]

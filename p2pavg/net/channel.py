@@ -5,6 +5,7 @@ from __future__ import annotations
 import hmac
 import math
 import struct
+from collections.abc import Callable
 
 import trio
 from cryptography.exceptions import InvalidTag
@@ -101,12 +102,12 @@ class Channel:
             raise ProtocolError(f"a frame of {size} bytes is over the limit of {limit}")
         return kind, size
 
-    async def read_body(self, size: int) -> bytes:
+    async def read_body(self, size: int, on_piece: Callable[[int], None] | None = None) -> bytes:
         if self._receiving is None:
-            return await self.read(size)
+            return await self.read(size, on_piece)
         aead, nonce = self._receiving.next(size)
         try:
-            return aead.decrypt(nonce, await self.read(size + TAG_SIZE), self._header)
+            return aead.decrypt(nonce, await self.read(size + TAG_SIZE, on_piece), self._header)
         except InvalidTag:
             raise ProtocolError("a frame was damaged on its way") from None
 
@@ -125,12 +126,12 @@ class Channel:
         except InvalidTag:
             raise ProtocolError("a frame was damaged on its way") from None
 
-    async def receive(self, limit: int = MAX_FRAME) -> bytes:
-        """Read one frame that holds a message."""
+    async def receive(self, limit: int = MAX_FRAME, on_piece: Callable[[int], None] | None = None) -> bytes:
+        """Read one frame that holds a message. If it takes several reads, `on_piece` is told the size of each."""
         kind, size = await self.next_frame(limit)
         if kind != MESSAGE:
             raise ProtocolError(f"a frame of kind {kind} came where a message was due")
-        return await self.read_body(size)
+        return await self.read_body(size, on_piece)
 
     async def write(self, data: bytes | memoryview) -> None:
         sent = self.stream.try_send(data)
@@ -139,22 +140,24 @@ class Channel:
             sent += self.stream.try_send(memoryview(data)[sent:])
             self.moved = self._pulse.now()
 
-    async def read(self, size: int) -> bytes:
+    async def read(self, size: int, on_piece: Callable[[int], None] | None = None) -> bytes:
         """Memory grows with the bytes that arrive, not with the size that a peer claims."""
-        if len(self._ahead) < size:
-            pieces, have = [self._ahead], len(self._ahead)
-            while have < size:
-                # Waiting first saves a call that would mostly find nothing, and gives other tasks their turn.
-                await self.stream.wait_readable()
-                if piece := self.stream.try_receive(min(size - have + READ_AHEAD, 1 << 20)):
-                    self.heard = self._pulse.now()
-                    pieces.append(piece)
-                    have += len(piece)
-                    if size > HEADER.size:
-                        self.moved = self.heard
-            self._ahead = b"".join(pieces)
-        data, self._ahead = self._ahead[:size], self._ahead[size:]
-        return data
+        if len(self._ahead) >= size:
+            data, self._ahead = self._ahead[:size], self._ahead[size:]
+            return data
+        gathered = bytearray(self._ahead)
+        while (missing := size - len(gathered)) > 0:
+            # Waiting first saves a call that would mostly find nothing, and gives other tasks their turn.
+            await self.stream.wait_readable()
+            if piece := self.stream.try_receive(min(missing + READ_AHEAD, 1 << 20)):
+                self.heard = self._pulse.now()
+                gathered += piece[:missing]
+                self._ahead = piece[missing:]
+                if size > HEADER.size:
+                    self.moved = self.heard
+                if on_piece:
+                    on_piece(len(piece))
+        return bytes(gathered)
 
     async def _read_into(self, buffer: memoryview) -> None:
         have = min(len(self._ahead), len(buffer))

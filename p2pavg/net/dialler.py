@@ -72,7 +72,14 @@ class Dialler:
             channel.close()
             raise
 
-    async def race(self, addresses: Sequence[Address], peer_id: PeerID, purpose: Purpose) -> Dialled:
+    async def race(
+        self,
+        addresses: Sequence[Address],
+        peer_id: PeerID,
+        purpose: Purpose,
+        on_error: Callable[[Address, DialError], None] | None = None,
+    ) -> Dialled:
+        """Raises DialError. Among several addresses, `on_error` learns of each failure while the others go on."""
         if not addresses:
             raise DialError(DialFailure.UNREACHABLE, "it is a client, which can't be dialled")
         if len(addresses) == 1:
@@ -87,6 +94,8 @@ class Dialler:
             except DialError as error:
                 errors.append(error)
                 failed.set()
+                if on_error:
+                    on_error(address, error)
 
         try:
             async with open_tasks(wait=True) as nursery:

@@ -47,6 +47,10 @@ class Environment(Protocol):
     @property
     def rng(self) -> random.Random: ...
 
+    @property
+    def max_descriptors(self) -> int:
+        """How many files and sockets the process may have open."""
+
     def wall_time(self) -> float: ...
 
     def local_ips(self) -> list[str]:

@@ -15,7 +15,9 @@ import functools
 import re
 from collections.abc import Awaitable, Callable
 from enum import IntEnum
+from typing import Annotated
 
+import msgspec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ProtocolError
@@ -54,7 +56,7 @@ class Refusal(Message, frozen=True):
 
 class _Proof(Message, frozen=True):
     peer_id: PeerID
-    signature: bytes
+    signature: Annotated[bytes, msgspec.Meta(max_length=64)]
     hello: Hello | None = None
 
 
@@ -107,6 +109,8 @@ class Handshaker:
         try:
             payload = noise.read(last)
         except ProtocolError:
+            if not self._psk:
+                raise
             await channel.send(b"")
             raise DialError(DialFailure.WRONG_KEY, "it has a different swarm key") from None
         proof = _read_proof(noise, payload)
@@ -114,7 +118,7 @@ class Handshaker:
         _protect(channel, noise, hello.purpose)
         answer = await admit(hello)
         if isinstance(answer, Refusal):
-            await channel.send(wire.encode(_Answer(None, answer)))
+            await channel.send(wire.encode(_Answer(None, Refusal(answer.failure, wire.printable(answer.detail)))))
             raise DialError(answer.failure, answer.detail)
         await channel.send(wire.encode(_Answer(answer, None)))
         return hello
@@ -143,6 +147,8 @@ class Handshaker:
                 f"it speaks protocol version {int(match[1])} and this peer speaks {PROTOCOL_VERSION}; "
                 "install the same p2pavg release on both",
             )
+        if match[2] not in b"ko":
+            raise ProtocolError("its preamble is damaged")
         if self._psk:
             raise DialError(DialFailure.WRONG_KEY, "this peer has a swarm key and that one has none")
         raise DialError(DialFailure.WRONG_KEY, "it needs a swarm key and this peer has none; set P2PAVG_SWARM_KEY")

@@ -46,9 +46,10 @@ async def send_request(lane: Channel, to: int, body: Message) -> None:
 
 
 class Lanes:
-    def __init__(self, env: Environment, pulse: Pulse, dialler: Dialler, *, same_host: bool) -> None:
+    def __init__(self, env: Environment, pulse: Pulse, dialler: Dialler, *, same_host: bool, max_kept: int) -> None:
         self.handlers: dict[int, LaneHandler] = {}
         self._env, self._pulse, self._dialler, self._same_host = env, pulse, dialler, same_host
+        self._max_kept = max_kept
         self._idle: dict[tuple[PeerID, int], list[Channel]] = {}
 
     def reuse(self, link: Link) -> Channel | None:
@@ -80,6 +81,8 @@ class Lanes:
         kept.append(lane)
         if len(kept) > MAX_IDLE_PER_PEER:
             kept.pop(0).close()
+        elif sum(map(len, self._idle.values())) > self._max_kept:
+            min(filter(None, self._idle.values()), key=lambda lanes: lanes[0].heard).pop(0).close()
 
     async def serve(self, link: Link, lane: Channel) -> None:
         try:

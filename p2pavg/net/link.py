@@ -21,7 +21,7 @@ from p2pavg.errors import DialError, DialFailure, Reason
 from p2pavg.net.address import Address
 from p2pavg.net.connection import Connection, Control, Ping, Pong
 from p2pavg.net.pulse import Pulse
-from p2pavg.net.tasks import Signal
+from p2pavg.net.tasks import Signal, call_each
 from p2pavg.net.wire import Contact
 
 HEARTBEATS_PER_TIMEOUT = 5
@@ -144,8 +144,7 @@ class Link:
 
     def _announce(self) -> None:
         self.changed.notify()
-        for on_change in list(self._watchers):
-            on_change()
+        call_each(self._watchers)
 
     def _tick(self, now: float) -> None:
         if self.connections:
@@ -187,6 +186,12 @@ class Link:
                 pause = min(2 * pause, self._peer_timeout / HEARTBEATS_PER_TIMEOUT)
         finally:
             self._redialling = False
+
+    def on_address_error(self, address: Address, error: DialError) -> None:
+        """A refusal where the peer has been is proof enough. Its other addresses may never have worked from here."""
+        came_from = self.address is None and address.host == self.remote_ip and not address.is_loopback
+        if error.failure in _PROVES_ABSENCE and (address == self.address or came_from):
+            self._on_dial_error(error)
 
     def _on_dial_error(self, error: DialError) -> None:
         self._dial_error = error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import math
+import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -12,26 +13,26 @@ from dataclasses import dataclass
 import trio
 from msgspec.structs import replace
 
-from p2pavg.errors import ConnectionLostError, DialFailure, ProtocolError, Reason
+from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ProtocolError, Reason
+from p2pavg.net import wire
 from p2pavg.net.address import Address, kind_of
 from p2pavg.net.channel import Channel
-from p2pavg.net.connection import Bye, Connection, Control, Ping, Pong, Update
+from p2pavg.net.connection import Bye, Connection, Control, Ping, Pong, Progress, Update
 from p2pavg.net.dialler import Dialled, Dialler
 from p2pavg.net.environment import Environment
 from p2pavg.net.handshake import Handshaker, Hello, Purpose, Refusal
 from p2pavg.net.identity import Identity, PeerID
 from p2pavg.net.lanes import Lanes, same_host_name
+from p2pavg.net.limits import MAX_CONNECTIONS, Budgets, SocketLimits
 from p2pavg.net.link import Link
 from p2pavg.net.pulse import Pulse
 from p2pavg.net.rpc import Rpc
 from p2pavg.net.server import Server
-from p2pavg.net.tasks import open_tasks
-from p2pavg.net.wire import MAX_ADDRESSES, Contact, Method, Request, Response
+from p2pavg.net.tasks import call_each, open_tasks
+from p2pavg.net.wire import MAX_ADDRESSES, MAX_NAME, Contact, Method, Request, Response
 
 logger = logging.getLogger(__name__)
 
-MAX_CONNECTIONS = 2048  # control connections; past it the idlest unwatched one makes way
-MAX_LANES_SERVED = 2048
 MAX_LINKS = 2 * MAX_CONNECTIONS
 IDLE_SECONDS = 60.0
 FORGET_SECONDS = 3600.0
@@ -50,6 +51,15 @@ class NodeConfig:
     peer_timeout: float = 15.0
     same_host_lanes: bool = True
 
+    def __post_init__(self) -> None:
+        if len(self.name) > MAX_NAME or not self.name.isprintable():
+            raise ValueError(f"name must be at most {MAX_NAME} printable characters, not {self.name[:200]!r}")
+        if not 0 < self.peer_timeout < math.inf:
+            raise ValueError(f"peer_timeout must be a positive number of seconds, not {self.peer_timeout}")
+        for address in self.announce:
+            if not address.port:
+                raise ValueError(f"can't announce {address}: nobody can dial port 0; give the port that others reach")
+
 
 class Node:
     def __init__(self, config: NodeConfig, env: Environment, nursery: trio.Nursery) -> None:
@@ -64,23 +74,32 @@ class Node:
         self.contact_listeners: list[Callable[[], None]] = []  # called when our own contact changes
         self.pulse = Pulse(config.peer_timeout)
         self.rpc = Rpc(nursery)
+        self.limits, self.budgets = SocketLimits.within(env.max_descriptors), Budgets()
         handshaker = Handshaker(config.identity, config.psk, env)
         self.dialler = Dialler(env, self.pulse, handshaker, self._hello, 2 / 3 * config.peer_timeout)
-        self.lanes = Lanes(env, self.pulse, self.dialler, same_host=config.same_host_lanes)
-        self._server = Server(env, self.pulse, handshaker, config.peer_timeout, self._admit, self._serve)
+        self.lanes = Lanes(
+            env, self.pulse, self.dialler, same_host=config.same_host_lanes, max_kept=self.limits.lanes_kept
+        )
+        self._server = Server(
+            env, self.pulse, handshaker, config.peer_timeout, self.limits.handshakes, self._admit, self._serve
+        )
         self._nursery = nursery
         self._latest: dict[PeerID, Link] = {}  # the run of each peer that connected last
         self._connections: dict[Connection, Link] = {}
         self._dialling: dict[Link, trio.Event] = {}
+        # A link that was dropped while somebody still holds it has to remain the one link to that run of its peer.
+        self._dropped: weakref.WeakValueDictionary[tuple[PeerID, int], Link] = weakref.WeakValueDictionary()
         self._lanes_served = 0
+        self._readdressed = self._leaving = False
         self._swept = self.pulse.now()
 
     def link(self, contact: Contact) -> Link:
         """The link to this very run of a peer. Nothing is dialled until it is watched or called."""
         key = (contact.peer_id, contact.incarnation)
-        if (link := self.links.get(key)) is None:
-            link = self.links[key] = Link(contact, self.pulse, self.peer_timeout, self._nursery, self._dial_link)
-        elif not link.connections and contact.dialable and contact != link.contact:
+        if (link := self.links.get(key) or self._dropped.pop(key, None)) is None:
+            link = Link(contact, self.pulse, self.peer_timeout, self._nursery, self._dial_link)
+        self.links[key] = link
+        if not link.connections and contact.dialable and contact != link.contact:
             link.update(contact)
         return link
 
@@ -92,16 +111,16 @@ class Node:
         """Tell the others where to dial this peer. With none it is a client."""
         contact = replace(self.contact, addresses=tuple(each.with_peer(None) for each in addresses[:MAX_ADDRESSES]))
         if contact != self.contact:
-            self.contact = contact
+            self.contact, self._readdressed = contact, True
             for connection in self._connections:
                 connection.send(Update(contact))
-            for listener in list(self.contact_listeners):
-                listener()
+            call_each(self.contact_listeners)
 
     async def dial(self, address: Address, timeout: float | None = None) -> Link:
         """Connect to whoever listens at `address`. Raises DialError."""
         if address.peer_id and (link := self.connected(address.peer_id)):
             return link
+        self._check_running()
         return self._adopt(await self.dialler.dial(address, Purpose.CONTROL, timeout))
 
     async def connect(self, contact: Contact) -> Link:
@@ -118,13 +137,16 @@ class Node:
         connection: Connection | None = None
         with self.pulse.patience(timeout, lambda: connection.channel.moved if connection else -math.inf):
             for retries_left in (2, 1, 0):
-                connection = (await self.connect(contact)).connections[-1]
+                link = await self.connect(contact)
+                connection = link.connections[-1]
                 connection.used = self.pulse.now()
                 try:
                     return await self.rpc.call(connection, method, request)
                 except ConnectionLostError:
-                    if not retries_left:
+                    if not retries_left or self._leaving:
                         raise
+                while connection in link.connections:  # a closed one stays listed until its reader has woken
+                    await link.changed.wait()
         if connection and not self._connections.get(connection, self.link(contact)).watched:
             if self.pulse.now() - connection.channel.heard >= timeout and not self.rpc.is_busy(connection):
                 connection.retire()  # it may be one that a NAT forgot; the next call dials afresh
@@ -132,13 +154,17 @@ class Node:
 
     async def _dial_link(self, link: Link) -> Link:
         """Concurrent callers share one dial."""
-        if under_way := self._dialling.get(link):
+        if (under_way := self._dialling.get(link)) is not None:
             await under_way.wait()
             if found := self.connected(link.contact.peer_id):
                 return found
+        self._check_running()
         self._dialling[link] = done = trio.Event()
         try:
-            found = self._adopt(await self.dialler.race(link.addresses, link.contact.peer_id, Purpose.CONTROL))
+            dialled = await self.dialler.race(
+                link.addresses, link.contact.peer_id, Purpose.CONTROL, link.on_address_error
+            )
+            found = self._adopt(dialled)
         finally:
             if self._dialling.get(link) is done:
                 del self._dialling[link]
@@ -146,6 +172,10 @@ class Node:
         if found is not link:
             link.end(Reason.DISCONNECTED, "it has restarted")
         return found
+
+    def _check_running(self) -> None:
+        if self._leaving:
+            raise DialError(DialFailure.CLOSED, "this peer has shut down")
 
     def _hello(self, purpose: Purpose) -> Hello:
         return Hello(self.contact, purpose, self.env.wall_time())
@@ -158,9 +188,9 @@ class Node:
             detail = f"the identity of {contact} is in use by {rival}, which is alive; give each peer its own file"
             return Refusal(DialFailure.DUPLICATE_IDENTITY, detail)
         if hello.purpose is Purpose.CONTROL and not self._make_room():
-            return Refusal(DialFailure.BUSY, f"{self.contact} is at its limit of {MAX_CONNECTIONS} connections")
-        if hello.purpose is Purpose.LANE and self._lanes_served >= MAX_LANES_SERVED:
-            return Refusal(DialFailure.BUSY, f"{self.contact} is at its limit of {MAX_LANES_SERVED} lanes")
+            return Refusal(DialFailure.BUSY, f"{self.contact} is at its limit of {self.limits.connections} connections")
+        if hello.purpose is Purpose.LANE and self._lanes_served >= self.limits.lanes_served:
+            return Refusal(DialFailure.BUSY, f"{self.contact} is at its limit of {self.limits.lanes_served} lanes")
         return self._hello(hello.purpose)
 
     async def _find_rival(self, contact: Contact) -> Contact | None:
@@ -181,11 +211,15 @@ class Node:
         return None
 
     def _make_room(self) -> bool:
-        if sum(not each.closed for each in self._connections) < MAX_CONNECTIONS:
+        """At the limit, the idlest connection that nobody relies on makes way."""
+        if len(self._connections) < self.limits.connections:
             return True
-        spare = [each for each, link in self._connections.items() if not link.watched and not each.closed]
+        live = {each: link for each, link in self._connections.items() if not each.closed}
+        if len(live) < self.limits.connections:
+            return True
+        spare = [each for each, link in live.items() if not link.watched or each is not link.connection]
         if spare:
-            min(spare, key=lambda each: max(each.used, each.channel.heard)).retire()
+            min(spare, key=lambda each: (self.rpc.is_busy(each), max(each.used, each.channel.heard))).retire()
         return bool(spare)
 
     async def _serve(self, channel: Channel, hello: Hello) -> None:
@@ -199,6 +233,9 @@ class Node:
                 self._lanes_served -= 1
 
     def _adopt(self, dialled: Dialled) -> Link:
+        if self._leaving:
+            dialled.channel.close()
+        self._check_running()
         self._make_room()
         self.link(dialled.hello.contact).address = dialled.address
         link, connection = self._attach(dialled.channel, dialled.hello)
@@ -206,30 +243,30 @@ class Node:
         return link
 
     def _attach(self, channel: Channel, hello: Hello) -> tuple[Link, Connection]:
-        link, connection = self.link(hello.contact), Connection(channel, self._nursery)
+        link, connection = self.link(hello.contact), Connection(channel, self._nursery, self.budgets)
         earlier = self._latest.get(hello.contact.peer_id)
         if earlier and earlier is not link and not earlier.connections:
             earlier.end(Reason.DISCONNECTED, "it has restarted")
         self._latest[hello.contact.peer_id], self._connections[connection] = link, link
-        if self.contact.addresses != self.own_addresses:
+        if self._leaving:
+            connection.send(Bye(leaving=True))  # its handshake was under way when the others were told
+        elif self._readdressed:
             connection.send(Update(self.contact))  # it may have changed since our hello
-        if link.rtt is None:
+        if link.rtt is None or not link.watched:  # heartbeats measure it better, but only on a watched link
             link.clock_offset = hello.wall_time - self.env.wall_time()
         link.attach(connection, hello.contact)
-        self._tell_listeners(link)
+        call_each(self.link_listeners, link)
         return link, connection
 
     async def _run(self, link: Link, connection: Connection) -> None:
-        await connection.run(functools.partial(self._on_message, link, connection))
+        try:
+            await connection.run(functools.partial(self._on_message, link, connection))
+        finally:
+            del self._connections[connection]
+            self.rpc.on_closed(connection)
         logger.debug("A connection to %s ended: %s", link.contact, connection.closed)
-        del self._connections[connection]
-        self.rpc.on_closed(connection)
         link.detach(connection)
-        self._tell_listeners(link)
-
-    def _tell_listeners(self, link: Link) -> None:
-        for listener in list(self.link_listeners):
-            listener(link)
+        call_each(self.link_listeners, link)
 
     def _on_message(self, link: Link, connection: Connection, message: Control) -> None:
         match message:
@@ -241,9 +278,13 @@ class Node:
                 if (contact.peer_id, contact.incarnation) != (link.contact.peer_id, link.contact.incarnation):
                     raise ProtocolError("it sent another peer's contact as its own")
                 link.update(contact)
-                self._tell_listeners(link)
+                call_each(self.link_listeners, link)
+            case Progress():
+                connection.channel.moved = connection.channel.heard
             case Bye(leaving=True):
                 link.end(Reason.LEFT, "it shut down")
+            case Bye(complaint=str(complaint)):
+                connection.close(f"it closed the connection: {wire.printable(complaint)}")
             case Bye():
                 connection.retired = True
                 connection.close("it was no longer needed")
@@ -256,15 +297,16 @@ class Node:
         self._swept = now
         self.lanes.sweep(now)
         for connection, link in self._connections.items():
-            idle = now - max(connection.used, connection.channel.heard) > IDLE_SECONDS and not link.watched
-            # Only the lower id picks between two connections, or each end could close a different one.
-            spare = connection is not link.connection and self.peer_id < link.contact.peer_id
+            extra = connection is not link.connection
+            idle = now - max(connection.used, connection.channel.heard) > IDLE_SECONDS and (extra or not link.watched)
+            # Only the lower id picks between two live connections, or each end could close a different one.
+            spare = extra and self.peer_id < link.contact.peer_id
             if (idle or spare) and not connection.closed and not self.rpc.is_busy(connection):
                 connection.retire()
         for key, link in list(self.links.items()):
             if not link.connections and not link.watched:
                 if len(self.links) > MAX_LINKS or link.silence > FORGET_SECONDS:
-                    del self.links[key]
+                    self._dropped[key] = self.links.pop(key)
                     if self._latest.get(key[0]) is link:
                         del self._latest[key[0]]
 
@@ -279,7 +321,7 @@ class Node:
                 listeners.callback(local.close)
                 accepting.start_soon(self._server.run, local, self._nursery, True)
         self.set_addresses((self.config.announce or self._interfaces()) if self.listening else ())
-        self.own_addresses = self.contact.addresses
+        self.own_addresses, self._readdressed = self.contact.addresses, bool(self._connections)
         self.pulse.add(self._sweep)
 
     def _interfaces(self) -> list[Address]:
@@ -290,6 +332,7 @@ class Node:
         return sorted(addresses, key=lambda address: address.is_loopback)
 
     async def _say_goodbye(self) -> None:
+        self._leaving = True
         for link in self.links.values():
             link.ended = True  # no more redials
         for connection in self._connections:

@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import trio
 
+from p2pavg.net.tasks import call_each
+
 logger = logging.getLogger(__name__)
 
 MAX_STALLS_KEPT = 16
@@ -32,6 +34,7 @@ class Pulse:
         self._notable = peer_timeout / 3
         self._awake = trio.current_time()
         self._listeners: dict[Callable[[float], None], None] = {}
+        self._waits: dict[Patience, None] = {}
 
     def now(self) -> float:
         time = trio.current_time()
@@ -56,12 +59,17 @@ class Pulse:
         return Patience(self, seconds, since)
 
     async def run(self) -> None:
-        while True:
-            await trio.sleep(self.interval)
-            now = self.now()
-            self._awake = trio.current_time()
-            for listener in list(self._listeners):
-                listener(now)
+        try:
+            while True:
+                await trio.sleep(self.interval)
+                now = self.now()
+                self._awake = trio.current_time()
+                for wait in self._waits:
+                    wait._check(now)
+                call_each(self._listeners, now)
+        finally:
+            for wait in self._waits:  # nothing would end them any more
+                wait._scope.cancel()
 
 
 class Patience:
@@ -79,9 +87,9 @@ class Patience:
             self._scope.cancel()
 
     def __enter__(self) -> trio.CancelScope:
-        self._pulse.add(self._check)
+        self._pulse._waits[self] = None
         return self._scope.__enter__()
 
     def __exit__(self, *exception: object) -> bool:
-        self._pulse.remove(self._check)
+        del self._pulse._waits[self]
         return self._scope.__exit__(*exception)  # type: ignore[arg-type]

@@ -15,7 +15,6 @@ from p2pavg.net.pulse import Pulse
 
 logger = logging.getLogger(__name__)
 
-MAX_HANDSHAKES = 256
 MAX_WARNINGS_KEPT = 64
 _MISCONFIGURED = (DialFailure.WRONG_KEY, DialFailure.WRONG_VERSION, DialFailure.DUPLICATE_IDENTITY, DialFailure.BUSY)
 
@@ -27,18 +26,19 @@ class Server:
         pulse: Pulse,
         handshaker: Handshaker,
         timeout: float,
+        max_handshakes: int,
         admit: Callable[[Hello], Awaitable[Hello | Refusal]],
         serve: Callable[[Channel, Hello], Awaitable[None]],
     ) -> None:
         self._env, self._pulse, self._handshaker, self._timeout = env, pulse, handshaker, timeout
-        self._admit, self._serve = admit, serve
+        self._max_handshakes, self._admit, self._serve = max_handshakes, admit, serve
         self._handshakes: dict[Stream, None] = {}
         self._warned: set[tuple[str, DialFailure]] = set()
 
     async def run(self, listener: Listener, nursery: trio.Nursery, same_host: bool) -> None:
         while True:
             stream = await listener.accept()
-            if len(self._handshakes) >= MAX_HANDSHAKES:
+            if len(self._handshakes) >= self._max_handshakes:
                 # The oldest makes way, so that connections which never speak can't keep real peers out.
                 oldest = next(iter(self._handshakes))
                 del self._handshakes[oldest]
@@ -53,6 +53,8 @@ class Server:
                 if same_host and hello.purpose is Purpose.LANE:
                     channel.protect(None, None)
                 await self._serve(channel, hello)
+        except Exception:  # one bad connection must not end the node
+            logger.exception("Serving a connection from %s failed", stream.remote_ip)
         finally:
             channel.close()
 

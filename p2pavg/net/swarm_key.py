@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import contextlib
 import functools
 import secrets
 
@@ -13,10 +15,14 @@ def generate_swarm_key() -> str:
 
 
 def stretch_swarm_key(key: str | bytes) -> bytes:
-    """White space around a key and a byte order mark, which files and shells add, are no part of it."""
+    """What editors and shells add is no part of a key: white space around it, a byte order mark, CR before LF."""
     if not isinstance(key, str | bytes):
         raise TypeError(f"swarm_key must be the key itself, as str or bytes, not {type(key).__name__}")
-    secret = (key.encode() if isinstance(key, str) else key).removeprefix(b"\xef\xbb\xbf").strip()
+    secret = key.encode(errors="surrogateescape") if isinstance(key, str) else key
+    if secret.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Windows PowerShell's `>` writes UTF-16
+        with contextlib.suppress(UnicodeDecodeError):
+            secret = secret.decode("utf-16").encode()
+    secret = secret.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").strip()
     if not secret:
         raise ValueError("the swarm key is empty; make one with `p2pavg keygen`")
     return _scrypt(secret)

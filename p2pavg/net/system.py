@@ -11,6 +11,7 @@ import random
 import socket
 import struct
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -31,10 +32,12 @@ ATTEMPT_TIMEOUT = 2.0  # for one of a name's IP addresses, while others are left
 _FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_opening = threading.RLock()  # a fork waits for it, or the child could inherit a socket that isn't listed yet
 
 
-def _own(sock: socket.socket) -> socket.socket:
-    _sockets.add(sock)
+def _open(make: Callable[[], socket.socket]) -> socket.socket:
+    with _opening:
+        _sockets.add(sock := make())
     sock.setblocking(False)
     return sock
 
@@ -47,12 +50,18 @@ def _close(sock: socket.socket) -> None:
 
 def _give_up_inherited_sockets() -> None:
     """A forked child that kept them would make a dead parent look alive."""
+    global _opening  # noqa: PLW0603
+    _opening = threading.RLock()
     for sock in list(_sockets):
         sock.close()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_give_up_inherited_sockets)
+    os.register_at_fork(
+        before=lambda: _opening.acquire(),  # noqa: PLW0108 - a child has a lock of its own
+        after_in_parent=lambda: _opening.release(),  # noqa: PLW0108
+        after_in_child=_give_up_inherited_sockets,
+    )
 
 
 def _lost(error: OSError) -> ConnectionLostError:
@@ -130,14 +139,17 @@ class SocketListener:
         while True:
             await trio.lowlevel.wait_readable(self._socket)
             try:
-                sock, remote = self._socket.accept()
+                with _opening:
+                    sock, remote = self._socket.accept()
+                    _sockets.add(sock)
             except OSError as error:  # all others concern one connection, which was lost while it queued
                 if error.errno in _EXHAUSTED:
                     logger.warning("Can't accept connections: %s. Raise `ulimit -n`", error.strerror)
                     await trio.sleep(1)
                 continue
             if self._tcp or _is_same_user(sock):
-                return SocketStream(_own(sock), remote[0].partition("%")[0] if self._tcp else "127.0.0.1")
+                sock.setblocking(False)
+                return SocketStream(sock, remote[0].partition("%")[0] if self._tcp else "127.0.0.1")
             sock.close()
 
     def close(self) -> None:
@@ -158,7 +170,7 @@ async def _resolve(address: Address) -> list[tuple[socket.AddressFamily, str]]:
 
 
 async def _connect(family: socket.AddressFamily, ip: str, port: int) -> SocketStream:
-    sock = _own(socket.socket(family))
+    sock = _open(lambda: socket.socket(family))
     try:
         code = sock.connect_ex((ip, port))
         if code in (errno.EINPROGRESS, errno.EWOULDBLOCK):
@@ -181,6 +193,11 @@ class System:
         # With few cores a thread adds no speed, so only work that would delay heartbeats goes there.
         self._inline_limit = 512 << 10 if cores >= 4 else 16 << 20
 
+    @property
+    def max_descriptors(self) -> int:
+        limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1  # the soft RLIMIT_NOFILE
+        return limit if limit > 0 else sys.maxsize
+
     def wall_time(self) -> float:
         return time.time()
 
@@ -198,7 +215,9 @@ class System:
     async def listen(self, address: Address) -> SocketListener:
         try:
             family, ip = (await _resolve(address))[0]
-            return SocketListener(_own(socket.create_server((ip, address.port), family=family, backlog=BACKLOG)))
+            return SocketListener(
+                _open(lambda: socket.create_server((ip, address.port), family=family, backlog=BACKLOG))
+            )
         except OSError as error:
             advice = {
                 errno.EADDRINUSE: "the port is in use; choose another, or 0 for any free one",
@@ -223,26 +242,25 @@ class System:
         except OSError as error:
             if refused or isinstance(error, ConnectionRefusedError):
                 raise DialError(DialFailure.REFUSED, "connection refused: nothing listens on that port") from None
-            raise DialError(DialFailure.UNREACHABLE, str(_lost(error))) from None
+            advice = " in this process; raise `ulimit -n`" if error.errno == errno.EMFILE else ""
+            raise DialError(DialFailure.UNREACHABLE, f"{_lost(error)}{advice}") from None
 
     def listen_same_host(self, name: str) -> SocketListener | None:
         # Linux's abstract sockets leave no file behind, and reach no further than the network namespace.
         if sys.platform != "linux":
             return None
-        sock = _own(socket.socket(socket.AF_UNIX))
         try:
-            sock.bind(f"\0{name}")
-            sock.listen(BACKLOG)
+            return SocketListener(
+                _open(lambda: socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=BACKLOG))
+            )
         except OSError:
-            sock.close()
             return None
-        return SocketListener(sock)
 
     async def connect_same_host(self, name: str) -> SocketStream | None:
         if sys.platform != "linux":
             return None
         try:
-            sock = _own(socket.socket(socket.AF_UNIX))
+            sock = _open(lambda: socket.socket(socket.AF_UNIX))
         except OSError:
             return None
         if sock.connect_ex(f"\0{name}") == 0 and _is_same_user(sock):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 
 import trio
+
+logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
@@ -21,6 +24,16 @@ async def open_tasks(*, wait: bool = False) -> AsyncIterator[trio.Nursery]:
         while isinstance(first, ExceptionGroup):
             first = first.exceptions[0]
         raise first from first.__cause__
+
+
+def call_each(listeners: Collection[Callable[..., None]], *args: object) -> None:
+    """Call each listener that is still listed when its turn comes. One that fails doesn't end the caller's task."""
+    for listener in list(listeners):
+        if listener in listeners:
+            try:
+                listener(*args)
+            except Exception:
+                logger.exception("%r failed", listener)
 
 
 class Signal:

@@ -56,8 +56,9 @@ def _plain(value: object) -> object:
         return str.__str__(value)
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
+    name = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")  # numpy has a "bool" too
     raise TypeError(
-        f"a {type(value).__name__} can't be sent to other peers: use None, bool, int, float, str, bytes, "
+        f"a {name} can't be sent to other peers: use None, bool, int, float, str, bytes, "
         "and lists, tuples and dicts of them (a tensor has .item() and .tolist())"
     )
 

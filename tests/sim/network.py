@@ -69,6 +69,7 @@ class Host:
         self.dialable = dialable  # otherwise inbound connections are dropped, as by a NAT
         self.rng = random.Random(network.rng.getrandbits(64))
         self.clock_skew = 0.0
+        self.max_descriptors = 1 << 20
         self.rate = math.inf  # bytes a second, each way
         self.forwarded = {}  # outside port -> listening port
         self.listeners = {}
@@ -151,6 +152,7 @@ class Stream:
         self.closed = False
         self.received = 0
         self._inbox = deque()  # [arrival time, bytes or a mark]
+        self._broken_at = math.inf
         self._held = []  # sent into a partition
         self._unread = 0  # bytes that we sent and the peer hasn't taken
         self._changed = Signal()
@@ -161,6 +163,7 @@ class Stream:
             self.host.network.on_send(self, len(data))
         self._check_open()
         if self.peer.closed:
+            self._provoke_reset()
             return len(data)
         count = min(len(data), WINDOW - self._unread)
         self._unread += count
@@ -169,6 +172,15 @@ class Stream:
         for start in range(0, count, step):
             self._transmit(bytes(data[start : min(start + step, count)]))
         return count
+
+    def _provoke_reset(self):
+        """Bytes for a closed socket vanish, and a round trip later sending fails."""
+        network, ends = self.host.network, (self.host, self.peer.host)
+        if trio.current_time() >= self._broken_at:
+            raise ConnectionLostError("broken pipe")
+        if network.passes(*ends) and network.passes(*ends[::-1]):
+            round_trip = network.delay(*ends) + network.delay(*ends[::-1])
+            self._broken_at = min(self._broken_at, trio.current_time() + round_trip)
 
     def _transmit(self, item):
         network, source, target = self.host.network, self.host, self.peer.host

@@ -7,6 +7,7 @@ trio's runner; the pinned trio version and `test_world.py` keep this honest.
 import contextvars
 import functools
 import inspect
+import logging
 import math
 from collections import deque
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -33,6 +34,25 @@ class _RunQueue(deque):
             process.waiting.append(task)
         else:
             super().append(task)
+
+
+def _current_batch():
+    frame = inspect.currentframe()
+    while frame.f_code is not _run.unrolled_run.__code__:
+        frame = frame.f_back
+    return frame.f_locals["batch"]
+
+
+class _Crashes(logging.Handler):
+    """Collects the exceptions that the transport logs and survives, so that they still fail a scenario."""
+
+    def __init__(self, crashes):
+        super().__init__(logging.ERROR)
+        self._crashes = crashes
+
+    def emit(self, record):
+        if record.exc_info:
+            self._crashes.append(record.exc_info[1])
 
 
 class Process:
@@ -111,6 +131,10 @@ class Process:
     def freeze(self):
         """SIGSTOP: no task runs, and the kernel keeps its sockets open."""
         self.stopped = True
+        # trio has already taken the tasks of the current turn off its queue.
+        batch = _current_batch()
+        self.waiting += [task for task in batch if task.context.get(current_process) is self]
+        batch[:] = [task for task in batch if task.context.get(current_process) is not self]
         queued = list(self._world.queue)
         self._world.queue.clear()
         for task in queued:
@@ -137,6 +161,7 @@ class World(Network):
         super().__init__(seed)
         self.seed, self.nursery, self.queue = seed, nursery, queue
         self.processes = []
+        self.crashes = []  # a scenario that expects some takes them out
 
     async def spawn(self, host=None):
         process = Process(self, host or self.add_host())
@@ -155,13 +180,17 @@ async def _open_world(seed):
     runner.runq = queue = _RunQueue(runner.runq)
     async with open_tasks() as nursery:
         world = World(seed, nursery, queue)
+        logging.getLogger("p2pavg.net").addHandler(handler := _Crashes(world.crashes))
         try:
             yield world
         finally:
+            logging.getLogger("p2pavg.net").removeHandler(handler)
             world.on_send = None
             nursery.cancel_scope.cancel()
             for process in world.processes:
                 process._resume()
+            if world.crashes:
+                raise world.crashes[0]
 
 
 def simulate(scenario, seed=0, *, limit=math.inf):
