@@ -10,6 +10,16 @@ __version__ = "0.1.0"
 
 # Each public name and the module that has it. Type checkers need it below too: `from module import X as X`.
 _EXPORTS: dict[str, str] = {
+    "BFloat16Compression": "p2pavg.compression",
+    "BlockwiseQuantization": "p2pavg.compression",
+    "CompressionBase": "p2pavg.compression",
+    "Float16Compression": "p2pavg.compression",
+    "NoCompression": "p2pavg.compression",
+    "PerTensorCompression": "p2pavg.compression",
+    "Quantile8BitQuantization": "p2pavg.compression",
+    "ScaledFloat16Compression": "p2pavg.compression",
+    "SizeAdaptiveCompression": "p2pavg.compression",
+    "Uniform8BitQuantization": "p2pavg.compression",
     "DHT": "p2pavg.dht",
     "DHTExpiration": "p2pavg.dht",
     "PeerID": "p2pavg.dht",
@@ -21,6 +31,16 @@ _EXPORTS: dict[str, str] = {
 __all__ = sorted(_EXPORTS)  # noqa: PLE0605
 
 if TYPE_CHECKING:
+    from p2pavg.compression import BFloat16Compression as BFloat16Compression
+    from p2pavg.compression import BlockwiseQuantization as BlockwiseQuantization
+    from p2pavg.compression import CompressionBase as CompressionBase
+    from p2pavg.compression import Float16Compression as Float16Compression
+    from p2pavg.compression import NoCompression as NoCompression
+    from p2pavg.compression import PerTensorCompression as PerTensorCompression
+    from p2pavg.compression import Quantile8BitQuantization as Quantile8BitQuantization
+    from p2pavg.compression import ScaledFloat16Compression as ScaledFloat16Compression
+    from p2pavg.compression import SizeAdaptiveCompression as SizeAdaptiveCompression
+    from p2pavg.compression import Uniform8BitQuantization as Uniform8BitQuantization
     from p2pavg.dht import DHT as DHT
     from p2pavg.dht import DHTExpiration as DHTExpiration
     from p2pavg.dht import PeerID as PeerID

@@ -1,0 +1,186 @@
+// The wire formats, one block at a time. docs/compression.md specifies them.
+//
+// `Real` is double for fp64 tensors and float for the others. A decoder may be given any bytes at all.
+#pragma once
+
+#include "kernels/team.h"
+
+namespace p2pavg {
+
+// An array of Real with no alignment: in a tensor, on the wire or in a workspace.
+template <class Real>
+struct Values {
+  const Byte* bytes;
+
+  P2P_INLINE explicit Values(const void* start) : bytes(static_cast<const Byte*>(start)) {}
+  P2P_INLINE Real operator[](int i) const { return load<Real>(bytes, i); }
+};
+
+template <class Team, class Real>
+P2P_INLINE Extent<Real> extent_of(const Team& team, Values<Real> x, int n) {
+  const auto keys = team.template extent<KeyOf<Real>>(n, [=](int i) P2P_LAMBDA { return to_key(x[i]); });
+  return {from_key<Real>(keys.lo), from_key<Real>(keys.hi)};
+}
+
+// A power of two that moves a block away from both ends of Real's range, where differences or reciprocals overflow.
+template <class Real>
+P2P_INLINE Real safe_scale(Real lo, Real hi) {
+  return lo > -1 && hi < 1 ? Real(0x1p80) : Real(0.25);
+}
+
+template <class Team, class Real>
+P2P_INLINE void write_extent(const Team& team, Byte* wire, Extent<Real> extent) {
+  team.each(2, [=](int i) P2P_LAMBDA { store(wire, i, i == 0 ? extent.lo : extent.hi); });
+}
+
+template <class Real>
+struct Scaled16 {
+  static constexpr int kHeader = 2 * sizeof(Real);
+  Real lo, hi, offset, safe, gain;
+
+  P2P_INLINE Scaled16(Real lo, Real hi) : lo(lo), hi(hi), offset(clamp(Real(0), lo, hi)), safe(safe_scale(lo, hi)) {
+    const Real reach = at_least(hi - offset, offset - lo) * safe;
+    gain = reach > 0 ? Real(0x1p14) / power_of_two_below(reach) : Real(1);
+  }
+
+  template <class Team>
+  P2P_INLINE static void encode(const Team& team, Values<Real> x, int n, Byte* wire) {
+    const Extent<Real> extent = extent_of(team, x, n);
+    const Scaled16 s(extent.lo, extent.hi);
+    write_extent(team, wire, extent);
+    team.write_halves(wire + kHeader, n,
+                      [=](int i) P2P_LAMBDA { return static_cast<float>((x[i] - s.offset) * s.safe * s.gain); });
+  }
+
+  template <class Team>
+  P2P_INLINE static void decode(const Team& team, const Byte* wire, int n, Real* x) {
+    const Scaled16 s(load<Real>(wire, 0), load<Real>(wire, 1));
+    const Real loss = 1 / s.gain, back = 1 / s.safe;
+    team.read_halves(wire + kHeader, n,
+                     [=](int i, float half) P2P_LAMBDA { x[i] = clamp(s.offset + half * loss * back, s.lo, s.hi); });
+  }
+};
+
+template <class Real>
+struct Uniform8 {
+  static constexpr int kHeader = 2 * sizeof(Real), kSteps = 255;
+
+  template <class Team>
+  P2P_INLINE static void encode(const Team& team, Values<Real> x, int n, Byte* wire) {
+    const Extent<Real> extent = extent_of(team, x, n);
+    const Real safe = safe_scale(extent.lo, extent.hi), base = extent.lo * safe, width = extent.hi * safe - base;
+    const Real gain = width > 0 ? kSteps / width : Real(0);
+    write_extent(team, wire, extent);
+    team.each(n, [=](int i) P2P_LAMBDA { wire[kHeader + i] = nearest((x[i] * safe - base) * gain, kSteps); });
+  }
+
+  template <class Team>
+  P2P_INLINE static void decode(const Team& team, const Byte* wire, int n, Real* x) {
+    const Real lo = load<Real>(wire, 0), hi = load<Real>(wire, 1);
+    const Real safe = safe_scale(lo, hi), back = 1 / safe, base = lo * safe, step = (hi * safe - base) / kSteps;
+    team.each(n, [=](int i) P2P_LAMBDA { x[i] = clamp((base + wire[kHeader + i] * step) * back, lo, hi); });
+  }
+};
+
+// Levels are spaced by squares, so that an outlier costs the small values of its block little precision.
+template <class Real>
+struct Blockwise8 {
+  static constexpr int kHeader = sizeof(Real), kTop = 127;
+  static constexpr Real kUnit = Real(1) / (kTop * kTop);
+  static_assert(kTop * kTop * kUnit == 1, "the largest value must come back exactly");
+
+  template <class Team>
+  P2P_INLINE static void encode(const Team& team, Values<Real> x, int n, Byte* wire) {
+    using Key = KeyOf<Real>;
+    const auto sizes = team.template extent<Key>(n, [=](int i) P2P_LAMBDA { return bit_cast<Key>(magnitude(x[i])); });
+    const Real peak = bit_cast<Real>(sizes.hi), safe = safe_scale(-peak, peak);
+    const Real gain = peak > 0 ? kTop * kTop / (peak * safe) : Real(0);
+    team.each(1, [=](int) P2P_LAMBDA { store(wire, 0, peak); });
+    team.each(n, [=](int i) P2P_LAMBDA {
+      const int level = nearest(square_root(magnitude(x[i]) * safe * gain), kTop);
+      wire[kHeader + i] = static_cast<Byte>(x[i] < 0 ? -level : level);
+    });
+  }
+
+  template <class Team>
+  P2P_INLINE static void decode(const Team& team, const Byte* wire, int n, Real* x) {
+    const Real peak = load<Real>(wire);
+    team.each(n, [=](int i) P2P_LAMBDA {
+      const Real level = static_cast<int8_t>(wire[kHeader + i]);
+      x[i] = level * magnitude(level) * kUnit * peak;
+    });
+  }
+};
+
+// Knots cut a block into intervals that hold about as many values each, and each interval has evenly spaced levels.
+template <class Real>
+struct Quantile8 {
+  static constexpr int kHeader = kQuantileKnots * sizeof(Real), kIntervals = kQuantileKnots - 1, kSteps = 17;
+  static constexpr int kLevels = kIntervals * kSteps + 1, kSamples = 64;
+  static_assert(kLevels == 256, "every byte must name a level");
+
+  struct Scratch {
+    KeyOf<Real> samples[kSamples], sorted[kSamples];
+    Real levels[kLevels];
+  };
+
+  struct Knots {
+    Real at[kQuantileKnots];
+  };
+
+  // Sorts by counting, which has no branches. Golden-ratio positions can't fall in step with a matrix's columns.
+  template <class Team>
+  P2P_INLINE static void sort_samples(const Team& team, Values<Real> x, int n, Scratch* scratch) {
+    team.each(kSamples, [=](int i) P2P_LAMBDA {
+      scratch->samples[i] = to_key(x[static_cast<int>(uint64_t{0x9e3779b9u * static_cast<uint32_t>(i)} * n >> 32)]);
+    });
+    team.each(kSamples, [=](int i) P2P_LAMBDA {
+      const KeyOf<Real> key = scratch->samples[i];
+      int rank = 0;
+      for (int j = 0; j < kSamples; ++j) rank += (scratch->samples[j] < key) | ((scratch->samples[j] == key) & (j < i));
+      scratch->sorted[rank] = key;
+    });
+  }
+
+  template <class Team>
+  P2P_INLINE static void encode(const Team& team, Values<Real> x, int n, Byte* wire, Scratch* scratch) {
+    const Extent<Real> extent = extent_of(team, x, n);
+    sort_samples(team, x, n, scratch);
+    team.each(kQuantileKnots, [=](int k) P2P_LAMBDA {
+      const Real inner = from_key<Real>(scratch->sorted[at_most(k * kSamples / kIntervals, kSamples - 1)]);
+      store(wire, k, k == 0 ? extent.lo : k == kIntervals ? extent.hi : inner);
+    });
+    const Real safe = safe_scale(extent.lo, extent.hi);
+    Knots knots;
+    for (int k = 0; k < kQuantileKnots; ++k) knots.at[k] = load<Real>(wire, k) * safe;
+    team.each(n, [=](int i) P2P_LAMBDA { wire[kHeader + i] = code(knots, x[i] * safe); });
+  }
+
+  P2P_INLINE static int code(const Knots& knots, Real x) {
+    Real lo = knots.at[0], hi = knots.at[1];
+    int interval = 0;
+    P2P_UNROLL
+    for (int k = 1; k < kIntervals; ++k) {
+      const Real knot = knots.at[k], next = knots.at[k + 1];
+      lo = x >= knot ? knot : lo;
+      hi = x >= knot ? next : hi;
+      interval += x >= knot;
+    }
+    return interval * kSteps + nearest((x - lo) / (hi - lo) * kSteps, kSteps);
+  }
+
+  template <class Team>
+  P2P_INLINE static void decode(const Team& team, const Byte* wire, int n, Real* x, Scratch* scratch) {
+    const Values<Real> knots(wire);
+    const Real safe = safe_scale(knots[0], knots[kIntervals]), back = 1 / safe;
+    team.each(kQuantileKnots, [=](int k) P2P_LAMBDA {
+      const Real lo = knots[k], hi = knots[at_most(k + 1, kIntervals)], step = (hi * safe - lo * safe) / kSteps;
+      scratch->levels[k * kSteps] = lo;
+      if (k == kIntervals) return;
+      for (int s = 1; s < kSteps; ++s) scratch->levels[k * kSteps + s] = clamp((lo * safe + s * step) * back, lo, hi);
+    });
+    team.each(n, [=](int i) P2P_LAMBDA { x[i] = scratch->levels[wire[kHeader + i]]; });
+  }
+};
+
+}  // namespace p2pavg

@@ -1,0 +1,1 @@
+"""The butterfly all-reduce: payloads, shares and the exchange."""

@@ -1,0 +1,126 @@
+"""A list of tensors as one range of wire bytes, cut into chunks. This is all that the butterfly knows of tensors."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from p2pavg import _native
+from p2pavg.allreduce.backends import CPU, Backend, backend_for
+from p2pavg.allreduce.holders import CopyingHolder, Holder
+from p2pavg.allreduce.tensor_list import DTYPE_FORMATS, TensorList, dtype_name
+from p2pavg.compression.codecs import CompressionBase, check_compression
+
+_LARGEST_CHUNK = 1 << 60
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    codec: str
+
+
+class Payload:
+    """Equal `specs` and `chunk_bytes` give equal layouts and equal bits, on every device.
+
+    Chunk i is the wire bytes `offsets[i]:offsets[i + 1]`. Any threads may call the methods at once, as long as
+    their outputs are disjoint and nothing reads the tensors during `apply`.
+    """
+
+    def __init__(
+        self,
+        tensors: TensorList,
+        compression: CompressionBase,
+        chunk_bytes: int | None,
+        backends: Sequence[Backend],
+        reducer: Backend,
+    ) -> None:
+        specs, segments = [], []
+        for index, (tensor, name) in enumerate(zip(tensors.tensors, tensors.names, strict=True)):
+            codec = compression.choose(index, name, tensor.numel())
+            dtype = DTYPE_FORMATS[tensor.dtype]
+            specs.append(TensorSpec(tuple(tensor.shape), dtype_name(tensor.dtype), codec.wire_name))
+            segments.append((tensor.numel(), dtype, codec.wire_format or dtype))
+        layout = _native.Layout(segments, chunk_bytes or 0)
+
+        self.specs = tuple(specs)
+        self.chunk_bytes = layout.chunk_bytes
+        self.offsets: Sequence[int] = layout.offsets
+        self.kernel = reducer.name
+        self._tensors = tensors
+        self._holders = _make_holders(layout, tensors, backends)
+        self._reduces_in_place = [holder.backend for holder in self._holders] == [reducer]
+        self._reducer = _native.Bound(reducer.engine, layout, [None] * len(specs))
+        self.open()
+        self.mark()
+
+    def mark(self) -> None:
+        """Orders later reads and writes after the work now queued on the calling thread's CUDA streams."""
+        for holder in self._holders:
+            holder.mark()
+
+    def open(self) -> None:
+        """Binds the tensors' present storage. Raises ValueError if one has changed its shape, dtype or device."""
+        self._tensors.check_unchanged()
+        for holder in self._holders:
+            holder.open()
+
+    def find_non_finite(self) -> int | None:
+        """The index of the first tensor with a NaN or an infinity."""
+        found = (holder.bound().find_non_finite() for holder in self._holders)
+        return min((index for index in found if index is not None), default=None)
+
+    def encode(self, lo: int, hi: int, scratch: memoryview) -> memoryview:
+        """The wire bytes of chunks `lo:hi`: a read-only view of a tensor if they lie in one, or else of `scratch`."""
+        for holder in self._holders:
+            if (lent := holder.bound().encode(lo, hi, scratch)) is not None:
+                return lent
+        return scratch[: self.offsets[hi] - self.offsets[lo]]
+
+    def reduce(
+        self, lo: int, hi: int, parts: Sequence[memoryview | None], weights: Sequence[float], out: memoryview
+    ) -> None:
+        """Writes the encoded weighted mean of chunks `lo:hi` to `out`. A part that is None is this peer's tensors.
+
+        The bits depend on the parts, their order and their weights, but not on who reduces, or on `lo` and `hi`.
+        """
+        if all(part is not None for part in parts):
+            self._reducer.reduce(lo, hi, parts, weights, out)
+        elif self._reduces_in_place:
+            self._holders[0].bound().reduce(lo, hi, parts, weights, out)
+        else:
+            own = self.encode(lo, hi, memoryview(bytearray(out.nbytes)))
+            self._reducer.reduce(lo, hi, [own if part is None else part for part in parts], weights, out)
+
+    def apply(self, staged: memoryview, alpha: float) -> None:
+        """`x += alpha * (mean - x)` in place, where `staged` is the whole wire form of the mean. At 1 it copies."""
+        for holder in self._holders:
+            holder.apply(staged, alpha)
+
+
+def make_payload(
+    tensors: Iterable[torch.Tensor],
+    compression: CompressionBase,
+    *,
+    tensor_infos: Iterable[object] | None = None,
+    chunk_bytes: int | None = None,
+    reduce_device: torch.device | str | int | None = None,
+) -> Payload:
+    """Raises TypeError or ValueError, with the tensor's name, for one that can't be averaged."""
+    check_compression(compression, "compression")
+    if chunk_bytes is not None and not (isinstance(chunk_bytes, int) and 0 < chunk_bytes <= _LARGEST_CHUNK):
+        raise ValueError(f"the size of a chunk must be a positive number of bytes, not {chunk_bytes!r}")
+    listed = TensorList(tensors, tensor_infos)
+    backends = [backend_for(tensor.device) for tensor in listed.tensors]
+    reducer = backend_for(CPU if reduce_device is None else torch.device(reduce_device))
+    return Payload(listed, compression, chunk_bytes, backends, reducer)
+
+
+def _make_holders(layout: _native.Layout, tensors: TensorList, backends: Sequence[Backend]) -> list[Holder]:
+    groups: dict[Backend, list[int]] = {}
+    for index, backend in enumerate(backends):
+        groups.setdefault(backend, []).append(index)
+    return [
+        (CopyingHolder if backend.copies else Holder)(backend, layout, tensors, indices)
+        for backend, indices in groups.items()
+    ]

@@ -1,0 +1,26 @@
+"""How tensors travel: the codecs, and the choosers that pick one for each tensor. See docs/compression.md."""
+
+from p2pavg.compression.choosers import PerTensorCompression, SizeAdaptiveCompression
+from p2pavg.compression.codecs import (
+    BFloat16Compression,
+    BlockwiseQuantization,
+    CompressionBase,
+    Float16Compression,
+    NoCompression,
+    Quantile8BitQuantization,
+    ScaledFloat16Compression,
+    Uniform8BitQuantization,
+)
+
+__all__ = [
+    "BFloat16Compression",
+    "BlockwiseQuantization",
+    "CompressionBase",
+    "Float16Compression",
+    "NoCompression",
+    "PerTensorCompression",
+    "Quantile8BitQuantization",
+    "ScaledFloat16Compression",
+    "SizeAdaptiveCompression",
+    "Uniform8BitQuantization",
+]
