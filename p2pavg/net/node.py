@@ -197,18 +197,32 @@ class Node:
         """Another live holder of the identity that `contact` has."""
         if contact.peer_id == self.peer_id:
             return self.contact
-        holder = self.connected(contact.peer_id)
-        if holder is None or holder.contact.incarnation == contact.incarnation:
+        holder = self._latest.get(contact.peer_id)
+        if holder is None or holder.fault or holder.contact.incarnation == contact.incarnation:
             return None
-        asked = self.pulse.now()
-        holder.ping()
         with self.pulse.patience(min(RIVAL_SECONDS, self.peer_timeout / 3)):
-            while holder.connections:
-                await holder.changed.wait()
-                if holder.connections and holder.connections[-1].channel.heard >= asked:
-                    return holder.contact
+            if await self._shows_life(holder):
+                return holder.contact
         holder.end(Reason.DISCONNECTED, "it has restarted")
         return None
+
+    async def _shows_life(self, link: Link) -> bool:
+        asked = self.pulse.now()
+        link.ping()
+        while link.connections:
+            await link.changed.wait()
+            if link.connections and link.connections[-1].channel.heard >= asked:
+                return True
+        if not link.addresses:
+            return False
+        try:  # its connection may only have idled out
+            channel, hello, _ = await self.dialler.dial(
+                link.addresses[0].with_peer(link.contact.peer_id), Purpose.CHECK
+            )
+        except DialError:
+            return False
+        channel.close()
+        return hello.contact.incarnation == link.contact.incarnation
 
     def _make_room(self) -> bool:
         """At the limit, the idlest connection that nobody relies on makes way."""

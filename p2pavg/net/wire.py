@@ -8,6 +8,7 @@ from typing import Annotated, Any, Generic, TypeVar, cast
 import msgspec
 
 from p2pavg.errors import ProtocolError
+from p2pavg.net import nesting
 from p2pavg.net.address import Address
 from p2pavg.net.identity import PeerID
 
@@ -70,6 +71,8 @@ encode = msgspec.msgpack.Encoder().encode
 
 
 def decode(data: bytes | bytearray | memoryview | msgspec.Raw, kind: type[T]) -> T:
+    if len(data) > nesting.SAFE_DEPTH and nesting.is_unguarded():
+        nesting.check_depth(memoryview(cast("bytes", data)))
     try:
         message: T = _decoder(cast("Any", kind)).decode(data)
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError, OverflowError) as error:

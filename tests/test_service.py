@@ -1,0 +1,162 @@
+"""Starting, using and stopping a long-lived object from blocking code."""
+
+import functools
+import math
+import threading
+from contextlib import asynccontextmanager
+
+import pytest
+import trio
+
+from p2pavg.errors import ShutdownError
+from p2pavg.runtime import Runtime
+from p2pavg.service import Service
+
+WAIT = 30
+
+
+@pytest.fixture
+def log():
+    return []
+
+
+@pytest.fixture
+def make(log):
+    services = []
+
+    def make(name, *, enter=trio.lowlevel.checkpoint, leave=trio.lowlevel.checkpoint, stop_timeout=WAIT, **options):
+        @asynccontextmanager
+        async def opener():
+            await enter()
+            log.append(f"+{name}")
+            try:
+                yield name
+                await leave()
+            finally:
+                log.append(f"-{name}")
+
+        services.append(Service(name, opener, stop_timeout=stop_timeout, **options))
+        return services[-1]
+
+    yield make
+    for service in services:
+        service.stop()
+
+
+def started(service):
+    service.start()
+    return service
+
+
+async def value(held):
+    return held
+
+
+async def never(_):
+    await trio.sleep_forever()
+
+
+async def fail():
+    raise OSError("no port")
+
+
+def test_starting_and_stopping_are_harmless_twice_and_use_outside_them_is_refused(make, log):
+    service = make("DHT", stop_timeout=math.inf)
+    with pytest.raises(ShutdownError, match="isn't started"):
+        service.run(value)
+    started(started(service))
+    assert (service.run(value), service.wait(), service.ready.result(), service.alive) == ("DHT", "DHT", "DHT", True)
+    service.stop()
+    service.stop()
+    assert (log, service.alive) == (["+DHT", "-DHT"], False)
+    for use in (service.start, service.wait, lambda: service.run(value)):
+        with pytest.raises(ShutdownError, match="the DHT was shut down"):
+            use()
+
+
+def test_stopping_ends_the_calls_that_are_under_way(make):
+    service = started(make("DHT"))
+    blocked = service.submit(never)
+    service.run(value)
+    service.stop()
+    assert isinstance(blocked.exception(WAIT), ShutdownError)
+
+
+def test_stopping_cancels_a_start_up_and_a_slow_exit(make, log):
+    starting, unstarted = started(make("a", enter=trio.sleep_forever)), make("b")
+    slow = started(make("c", leave=trio.sleep_forever, stop_timeout=0.01))
+    with pytest.raises(TimeoutError, match="still starting"):
+        starting.wait(0.001)
+    slow.wait()
+    for service in (starting, unstarted, slow):
+        service.stop()
+    assert log == ["+c", "-c"]
+    assert [type(each.ready.exception(0)) for each in (starting, unstarted)] == [ShutdownError] * 2
+
+
+def test_a_failed_start_is_raised_to_the_waiter_and_named_to_callers_and_children(make):
+    parent = started(make("DHT", enter=fail))
+    child = started(make("averager", parent=parent))
+    with pytest.raises(OSError, match="no port"):
+        parent.wait()
+    for error in (parent.submit(value), child.submit(value), child.ready):
+        assert "the DHT failed: no port" in str(error.exception(WAIT))
+
+
+def test_a_child_starts_after_its_parent_and_stops_before_it(make, log):
+    parent = started(make("DHT", enter=functools.partial(trio.sleep, 0.01)))
+    child = started(make("averager", parent=parent))
+    child.wait()
+    parent.stop()
+    assert log == ["+DHT", "+averager", "-averager", "-DHT"]
+    with pytest.raises(ShutdownError, match="the DHT was shut down"):
+        make("late", parent=parent).start()
+
+
+def test_a_child_stops_at_once_while_its_parent_is_still_starting(make, caplog):
+    child = started(make("averager", parent=started(make("DHT", enter=trio.sleep_forever)), stop_timeout=0))
+    child.stop()
+    assert isinstance(child.ready.exception(0), ShutdownError)
+    assert not caplog.messages
+
+
+def test_a_later_failure_is_logged_once_and_ends_calls_and_children(make, caplog):
+    trigger = trio.Event()
+
+    async def break_later():
+        await trigger.wait()
+        await fail()
+
+    @asynccontextmanager
+    async def opener():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(break_later)
+            yield
+
+    parent = started(Service("DHT", opener, stop_timeout=WAIT))
+    child = started(make("averager", parent=parent))
+    calls = [each.submit(never) for each in (parent, child)]
+    child.wait()
+    Runtime.get().call_soon(trigger.set)
+    assert [type(call.exception(WAIT)) for call in calls] == [ShutdownError] * 2
+    parent.stop()
+    assert caplog.messages == ["The DHT failed"]
+
+
+def test_a_waiter_that_cancels_ready_spoils_nothing(make):
+    service = make("DHT")
+    service.ready.cancel()
+    assert started(service).wait() == service.run(value) == "DHT"
+
+
+def test_a_stop_on_the_network_thread_does_not_wait_for_itself(make, caplog):
+    left = threading.Event()
+
+    async def leave():
+        left.set()
+
+    service = started(make("DHT", leave=leave, stop_timeout=1))
+    service.wait()
+    Runtime.get().call_soon(service.stop)
+    assert left.wait(WAIT)
+    assert not caplog.messages
