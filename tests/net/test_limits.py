@@ -1,7 +1,10 @@
 """Past each limit the refusal is quick and clear, memory stays bounded, and other peers are served."""
 
 import resource
+import subprocess
+import sys
 import tracemalloc
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -9,6 +12,7 @@ import trio
 
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, RemoteError
 from p2pavg.net import connection, limits, rpc, wire
+from p2pavg.net.address import Address
 from p2pavg.net.channel import HEADER
 from p2pavg.net.connection import Bye, Call, Control, Notice, Ping
 from p2pavg.net.handshake import Purpose
@@ -80,6 +84,32 @@ def test_socket_limits_follow_the_descriptor_limit():
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     assert SocketLimits.within(1 << 20) == (2048, 2048, 2048, 256)
+
+
+CRAMPED_NODE = """
+import resource, sys, trio
+from tests.net.harness import run_on
+
+async def serve(bench):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    print((await bench.node("cramped")).listening[0], flush=True)
+    await trio.lowlevel.wait_readable(sys.stdin)
+
+run_on("tcp", serve)
+"""
+
+
+@on("tcp")
+async def test_a_process_with_few_descriptors_outlasts_more_peers_than_that(bench):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, "-c", CRAMPED_NODE]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes) as process:  # noqa: ASYNC220
+        address = Address.parse(process.stdout.readline())
+        for index in range(80):
+            await bench.connect(address)  # one that never speaks
+            peer = await bench.node(str(index), client=True)
+            assert await peer.call((await peer.dial(address)).contact, ECHO, b"hi", 10) == b"hi"
+        assert process.communicate() == ("", ""), "running out of descriptors would have been logged"
 
 
 @on("memory")

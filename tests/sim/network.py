@@ -153,6 +153,7 @@ class Stream:
         self.received = 0
         self._inbox = deque()  # [arrival time, bytes or a mark]
         self._broken_at = math.inf
+        self._reading = None  # the cancel scope of a task that waits for bytes
         self._held = []  # sent into a partition
         self._unread = 0  # bytes that we sent and the peer hasn't taken
         self._changed = Signal()
@@ -194,8 +195,8 @@ class Stream:
                 host.busy_until[way] = max(host.busy_until[way], trio.current_time()) + len(item) / host.rate
                 arrival = max(arrival, host.busy_until[way])
         self.peer._inbox.append([arrival + network.delay(source, target), item])
-        if len(self.peer._inbox) == 1:
-            self.peer._changed.notify()
+        if len(self.peer._inbox) == 1 and self.peer._reading:
+            self.peer._reading.deadline = self.peer._inbox[0][0]
 
     def release(self):
         held, self._held = self._held, []
@@ -231,14 +232,15 @@ class Stream:
         return len(data)
 
     async def wait_readable(self):
-        if self._inbox and self._inbox[0][0] <= trio.current_time():
-            await trio.lowlevel.checkpoint()
-        while not self.closed and not (self._inbox and self._inbox[0][0] <= trio.current_time()):
-            if self._inbox:
-                with trio.move_on_at(self._inbox[0][0]):
-                    await self._changed.wait()
-            else:
-                await self._changed.wait()
+        self._check_open()
+        if self._reading:
+            raise trio.BusyResourceError("another task is already waiting to read this stream")
+        # The sender moves this deadline, so a message costs its reader one wake-up and not two.
+        try:
+            with trio.CancelScope(deadline=self._inbox[0][0] if self._inbox else math.inf) as self._reading:
+                await trio.sleep_forever()
+        finally:
+            self._reading = None
         self._check_open()
 
     async def wait_writable(self):
@@ -265,6 +267,8 @@ class Stream:
     def _end(self, why):
         self.closed = self.closed or why
         self._inbox.clear()
+        if self._reading:
+            self._reading.cancel()
         self.host.streams.pop(self, None)
         if not self._held:
             self.host.network.streams.pop(self, None)
