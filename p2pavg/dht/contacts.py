@@ -19,6 +19,7 @@ from p2pavg.errors import DialError, DialFailure, NetworkError, Reason, RemoteEr
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
+from p2pavg.net.tasks import call_each
 from p2pavg.net.wire import Contact, Method, Request, Response
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class Contacts:
         self.duplicate: DialError | None = None  # a peer's word that somebody else has our identity
         self.arrival_listeners: list[Callable[[Contact, bool], None]] = []  # also told whether it had been lost
         self.loss_listeners: list[Callable[[], None]] = []
-        self.recovery_listeners: list[Callable[[], None]] = []  # a silent contact has spoken
+        self.recovery_listeners: list[Callable[[Contact], None]] = []  # a silent contact has spoken
         self._usual_delay = 0.0
         node.link_listeners.append(self._on_link)
 
@@ -89,14 +90,13 @@ class Contacts:
         if link.ended:
             return
         if self.silent.pop(contact.peer_id, None) is not None or was_silent:
-            _tell(self.recovery_listeners)
+            call_each(self.recovery_listeners, contact)
         known, returned = self.table.get(contact.peer_id), self.lost.pop(contact.peer_id, None) is not None
         if known and (known.incarnation != contact.incarnation or not contact.dialable):
             self._remove(known)
             known, returned = None, True
         if known is not contact and self.table.put(contact) and not known:
-            for listener in self.arrival_listeners:
-                listener(contact, returned)
+            call_each(self.arrival_listeners, contact, returned)
 
     def due_for_retry(self, limit: int) -> list[Contact]:
         """Lost contacts to try now. They are not due again until `call` has had its time."""
@@ -146,9 +146,4 @@ class Contacts:
 
     def _remove(self, contact: Contact) -> None:
         self.table.remove(contact.peer_id)
-        _tell(self.loss_listeners)
-
-
-def _tell(listeners: list[Callable[[], None]]) -> None:
-    for listener in listeners:
-        listener()
+        call_each(self.loss_listeners)

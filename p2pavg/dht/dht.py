@@ -159,8 +159,9 @@ class DHT:
         return self._call(read, return_future)
 
     def get_visible_maddrs(self, latest: bool = False) -> list[Address]:
-        """Addresses to give other peers as `initial_peers`, the likeliest to work first. A client has none."""
-        return [address.with_peer(self.peer_id) for address in self._service.wait().node.contact.addresses]
+        """Addresses to give other peers as `initial_peers`, the likeliest first. With `client_mode` there are none."""
+        node = self._service.wait().node
+        return [address.with_peer(self.peer_id) for address in node.contact.addresses or node.own_addresses]
 
     def is_alive(self) -> bool:
         return self._service.alive
@@ -202,9 +203,10 @@ def log_visible_maddrs(visible_maddrs: Addresses, only_p2p: bool = False) -> Non
     `only_p2p` is accepted for Hivemind's callers; an id alone can't be dialled here.
     """
     addresses = parse_addresses(visible_maddrs)
+    level = logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING  # the caller wants to see it
     if not addresses:
-        logger.info("This peer is a client, so others can't use it as an initial peer")
+        logger.log(level, "This peer is a client, so others can't use it as an initial peer")
         return
-    logger.info("Running a DHT instance. Others can join it with --initial-peers %s", addresses[0])
+    logger.log(level, "Running a DHT instance. Others can join it with --initial-peers %s", addresses[0])
     if addresses[1:]:
-        logger.info("Its other addresses: %s", " ".join(map(str, addresses[1:])))
+        logger.log(level, "Its other addresses: %s", " ".join(map(str, addresses[1:])))

@@ -11,9 +11,22 @@ from dataclasses import dataclass, field
 
 import trio
 
+from p2pavg.dht.clocks import skew_of_request
 from p2pavg.dht.contacts import Contacts
-from p2pavg.dht.messages import MAX_BATCH, MAX_CONTACTS, STORE, Entry, Key, Outcome, Receipt, Space, Store
-from p2pavg.dht.records import Held, Now, RecordStore, localize
+from p2pavg.dht.messages import (
+    CLOCK,
+    MAX_BATCH,
+    MAX_CONTACTS,
+    STORE,
+    Entry,
+    Key,
+    Outcome,
+    Reading,
+    Receipt,
+    Space,
+    Store,
+)
+from p2pavg.dht.records import Held, Now, RecordStore
 from p2pavg.dht.routing import nearest, position
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
@@ -46,6 +59,7 @@ class Holder:
         contacts.loss_listeners.append(self._on_change)
         self._node.contact_listeners.append(self._on_change)
         self._node.rpc.serve(STORE, self._serve_store)
+        self._node.rpc.serve(CLOCK, self._serve_clock)
 
     def now(self) -> Now:
         return Now(self._node.env.wall_time(), trio.current_time())
@@ -90,11 +104,11 @@ class Holder:
 
     async def _serve_store(self, link: Link, request: Store) -> list[Receipt]:
         self._contacts.hear(link)
-        lead = request.wall_time - self._node.env.wall_time()
-        return [
-            self.put(Entry(entry.key, localize(entry.record, lead, link.clock_offset), entry.holders))
-            for entry in request.entries
-        ]
+        skew = await skew_of_request(self._node, link, request.wall_time)
+        return [self.put(Entry(entry.key, skew.localize(entry.record), entry.holders)) for entry in request.entries]
+
+    async def _serve_clock(self, link: Link, request: bool) -> Reading:
+        return Reading(self._node.env.wall_time())
 
     def _on_arrival(self, contact: Contact, returned: bool) -> None:
         self._supplied.pop(position(contact.peer_id), None)  # it may have come and gone between two hand-overs

@@ -17,6 +17,7 @@ from p2pavg.dht.merge import Merger
 from p2pavg.errors import DialError, DialFailure, P2PAvgError
 from p2pavg.net.address import Address
 from p2pavg.net.link import Link
+from p2pavg.net.wire import Contact
 
 logger = logging.getLogger(__name__)
 
@@ -62,10 +63,13 @@ class Joiner:
         self._changed = merger.changed  # start-up waits on both
         self._started = self._alone = False
         self.initial_peers = [InitialPeer(address, is_self=self._is_own(address)) for address in addresses]
+        contacts.recovery_listeners.append(self._probe_again)
+        contacts.arrival_listeners.append(lambda contact, _: self._probe_again(contact))
 
-    def start(self, nursery: trio.Nursery) -> None:
+    def start(self, nursery: trio.Nursery, timeout: float) -> None:
+        # The first try ends well before start-up does, so that even a silent address has a reason by then.
         for peer in self.initial_peers:
-            nursery.start_soon(self._keep, peer)
+            nursery.start_soon(self._keep, peer, min(self._node.dialler.timeout, timeout / 2))
 
     def probe(self, link: Link) -> None:
         self._merger.probe(link.contact, urgent=True)
@@ -96,6 +100,11 @@ class Joiner:
         level = logging.INFO if insist else logging.WARNING  # the first of peers that list each other is always alone
         logger.log(level, "Starting alone, and joining once an initial peer answers. %s", self._outcomes("; "))
 
+    def _probe_again(self, contact: Contact) -> None:
+        """An initial peer may have stalled under the probe that start-up waits for."""
+        if not self._started and any(peer.link and peer.link.contact == contact for peer in self.initial_peers):
+            self._merger.probe(contact, urgent=True)
+
     def _others(self) -> list[InitialPeer]:
         return [peer for peer in self.initial_peers if not peer.is_self]
 
@@ -103,11 +112,9 @@ class Joiner:
         return insist and 0 < len(self._others()) == len(self.initial_peers)
 
     def _is_over(self, insist: bool) -> bool:
-        if self._contacts.duplicate:
+        if self._contacts.duplicate or self._merger.settled:
             return True
-        if any(peer.link for peer in self.initial_peers):
-            return self._merger.settled
-        return not self._must_reach_one(insist) and (self._merger.settled or all(p.error for p in self._others()))
+        return not self._must_reach_one(insist) and all(peer.error for peer in self._others())
 
     def _outcomes(self, separator: str) -> str:
         return separator.join(map(str, self._others()))
@@ -116,12 +123,12 @@ class Joiner:
         # An announced address often can't be dialled from inside, so the handshake alone wouldn't tell.
         return address.with_peer(None) in self._node.own_addresses
 
-    async def _keep(self, peer: InitialPeer) -> None:
+    async def _keep(self, peer: InitialPeer, first_timeout: float) -> None:
         pause = FIRST_REDIAL
         while not peer.is_self:
             began = trio.current_time()
             try:
-                link = await self._node.dial(peer.address)
+                link = await self._node.dial(peer.address, None if peer.error else first_timeout)
             except DialError as error:
                 self._on_error(peer, error)
             else:

@@ -33,12 +33,12 @@ from p2pavg.dht.records import Held, winners
 from p2pavg.dht.routing import position
 from p2pavg.dht.upkeep import Upkeep
 from p2pavg.net.address import Address
-from p2pavg.net.dialback import DialBack
+from p2pavg.net.dialback import DialBack, is_loopback_only
 from p2pavg.net.environment import Environment
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node, NodeConfig, open_node
-from p2pavg.net.tasks import Signal, open_tasks
+from p2pavg.net.tasks import Signal, call_each, open_tasks
 from p2pavg.net.wire import Contact, printable
 
 __all__ = ["Kademlia", "Lease", "open_kademlia"]
@@ -48,9 +48,7 @@ logger = logging.getLogger(__name__)
 SPARE_WIDTH = 2  # nodes asked beyond the holders, which still have a record while it is being handed over
 MAX_USER_CALLS = 64  # at once; others wait their turn, and leases don't
 PUBLISH_ATTEMPTS = 3
-STORE_SECONDS = 60.0
 WITHDRAW_SECONDS = 1.5
-SLOWEST_UPLOAD = 100e3  # bytes a second; a big record's receipt is awaited that much longer
 NEWS_SECONDS = 0.25  # at least, between calls of the merge listeners
 WARNING_SECONDS = 10.0
 
@@ -76,7 +74,7 @@ class Kademlia:
         self._has_news, self._news = False, Signal()
         self._warned = -math.inf
         self.contacts.arrival_listeners.append(self._on_arrival)
-        self.contacts.recovery_listeners.append(self._on_news)
+        self.contacts.recovery_listeners.append(lambda _: self._on_news())
         node.rpc.serve(FIND, self._serve_find)
 
     async def store(self, key: bytes, record: Record) -> bool:
@@ -167,11 +165,10 @@ class Kademlia:
         poll = Poll(self.contacts, self._nursery, STORE, answered=bool(receipts))
         for contact in holders:
             if contact.peer_id != self.node.peer_id:
-                poll.ask(contact, Store([entry], now.wall), len(holders) * entry.record.size / SLOWEST_UPLOAD)
-        with self.node.pulse.patience(STORE_SECONDS):
-            while poll.pending:
-                contact, answer = await poll.next()
-                receipts += [(contact, answer[0])] if answer else []
+                poll.ask(contact, Store([entry], now.wall))
+        while poll.pending:
+            contact, answer = await poll.next()
+            receipts += [(contact, answer[0])] if answer else []
         if receipts and all(receipt.outcome is Outcome.REFUSED for _, receipt in receipts):
             self._report_refusal(*receipts[0])
         return [receipt for _, receipt in receipts]
@@ -185,6 +182,8 @@ class Kademlia:
         self.contacts.hear(link)
         near = self.table.nearest(int.from_bytes(request.target), self.table.bucket_size + 1)
         others = [each for each in near if each.peer_id != link.contact.peer_id][: self.table.bucket_size]
+        if self.dial_back.is_remote(link):
+            others = [each for each in others if not is_loopback_only(each)]  # it would dial its own ports
         records = [] if request.space is None else self._local(Key(request.space, request.target))
         return Found(others, records, self.node.env.wall_time())
 
@@ -201,15 +200,14 @@ class Kademlia:
             while not self._has_news:
                 await self._news.wait()
             self._has_news = False
-            for listener in list(self.merge_listeners):
-                listener()
+            call_each(self.merge_listeners)
             await trio.sleep(NEWS_SECONDS)
 
     async def _start(self, timeout: float, insist: bool) -> None:
         upkeep = Upkeep(self.contacts, self.holder, self._merger, self._joiner, self._nursery)
         for task in (self.holder.run, self._merger.run, upkeep.run, self._spread_news):
             self._nursery.start_soon(task)
-        self._joiner.start(self._nursery)
+        self._joiner.start(self._nursery, timeout)
         await self._joiner.wait(timeout, insist=insist)
         await self.dial_back.check()
         self._nursery.start_soon(self.dial_back.run)

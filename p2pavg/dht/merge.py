@@ -17,6 +17,7 @@ import trio
 from p2pavg.dht.contacts import Contacts
 from p2pavg.dht.messages import MEET
 from p2pavg.dht.queries import look_up
+from p2pavg.net.dialback import is_loopback_only
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.tasks import Signal
@@ -33,7 +34,7 @@ class _Probe(NamedTuple):
 
 class Merger:
     def __init__(self, contacts: Contacts, nursery: trio.Nursery) -> None:
-        self.settled = False  # whether a probe has been answered and brought no news
+        self.settled = False  # whether the probe of an initial peer has been answered and brought no news
         self.changed = Signal()
         self._contacts, self._nursery, self._table = contacts, nursery, contacts.table
         self._queue: dict[PeerID, _Probe] = {}
@@ -57,19 +58,24 @@ class Merger:
                 await self.changed.wait()
             probe = queue.pop(next(iter(queue)))
             self._queue.pop(probe.contact.peer_id, None)
-            await self._follow(probe)
+            if await self._follow(probe) and queue is self._urgent:
+                self.settled = True
+                self.changed.notify()
 
     async def _serve_meet(self, link: Link, contact: Contact) -> bool:
         self._contacts.hear(link)
-        if contact.dialable:
+        if contact.dialable and not self._contacts.is_doubtful(contact):
             self.probe(contact)
         return True
 
     def _on_arrival(self, contact: Contact, returned: bool) -> None:
         if returned or self._table.is_neighbour(contact.peer_id):
             self.probe(contact)
+        if not is_loopback_only(contact):  # if it is on another host, it can't reach these, and they must find out
+            self.send_meet(contact, filter(is_loopback_only, self._table.by_position.values()))
 
-    async def _follow(self, probe: _Probe) -> None:
+    async def _follow(self, probe: _Probe) -> bool:
+        """Probe until there is no news. Return whether the contact answered."""
         contact, thorough = probe
         while True:
             buckets = self._table.buckets()
@@ -83,9 +89,7 @@ class Merger:
             if new or thorough:
                 await self._fill_gaps()
             if not new:
-                self.settled |= bool(found)
-                self.changed.notify()
-                return
+                return bool(found)
             thorough = True
 
     async def _look_for_neighbours(self, contact: Contact, unasked: set[PeerID]) -> list[Contact]:

@@ -1,4 +1,4 @@
-"""The DHT's three calls, and the limits on what they carry."""
+"""The DHT's calls, and the limits on what they carry."""
 
 from __future__ import annotations
 
@@ -95,6 +95,11 @@ class Receipt(Message, frozen=True):
     newer: Order | None = None  # for a stale lease
 
 
+class Reading(Message, frozen=True):
+    wall_time: Finite
+
+
+CLOCK = Method("dht.clock", bool, Reading)
 FIND = Method("dht.find", Find, Found)
 STORE = Method("dht.store", Store, list[Receipt])
 MEET = Method("dht.meet", Contact, bool)

@@ -9,10 +9,10 @@ from typing import Generic, NamedTuple
 
 import trio
 
+from p2pavg.dht.clocks import Skew
 from p2pavg.dht.contacts import Contacts
 from p2pavg.dht.lookup import Lookup
 from p2pavg.dht.messages import FIND, Find, Record, Space
-from p2pavg.dht.records import localize
 from p2pavg.net.tasks import Signal
 from p2pavg.net.wire import Contact, Method, Request, Response
 
@@ -37,8 +37,8 @@ class Poll(Generic[Request, Response]):
     def pending(self) -> bool:
         return bool(self._open or self._results)
 
-    def ask(self, contact: Contact, request: Request, extra_seconds: float = 0.0) -> None:
-        self._open[contact] = (self._pulse.now() + extra_seconds, self._contacts.patience(contact))
+    def ask(self, contact: Contact, request: Request) -> None:
+        self._open[contact] = (self._pulse.now(), self._contacts.patience(contact))
         self._nursery.start_soon(self._call, contact, request)
 
     async def next(self) -> tuple[Contact, Response | None]:
@@ -53,11 +53,17 @@ class Poll(Generic[Request, Response]):
                 await self._changed.wait()
         return self._results.popleft()
 
+    def moved(self) -> float:
+        """When a long message to or from somebody who is awaited last moved."""
+        return max(map(self._moved, self._open), default=-math.inf)
+
+    def _moved(self, contact: Contact) -> float:
+        link = self._contacts.node.connected(contact.peer_id)
+        return link.connections[-1].channel.moved if link else -math.inf
+
     def _due(self, contact: Contact) -> float:
         asked, patience = self._open[contact]
-        link = self._contacts.node.connected(contact.peer_id)
-        moved = link.connections[-1].channel.moved if link else -math.inf
-        return max(asked, moved) + patience * (1 if self._answered else UNANSWERED)
+        return max(asked, self._moved(contact)) + patience * (1 if self._answered else UNANSWERED)
 
     async def _call(self, contact: Contact, request: Request) -> None:
         response = await self._contacts.call(contact, self._method, request)
@@ -90,10 +96,12 @@ async def look_up(
     node, request = contacts.node, Find(target.to_bytes(32), space)
     lookup, poll = Lookup(target, width), Poll(contacts, nursery, FIND, answered=answered)
     records: list[Record] = []
+    asked: dict[Contact, float] = {}
     lookup.offer(start)
-    with node.pulse.patience(LOOKUP_SECONDS):
+    with node.pulse.patience(LOOKUP_SECONDS, poll.moved):
         while not lookup.done:
             for contact in lookup.next_questions():
+                asked[contact] = trio.current_time()
                 poll.ask(contact, request)
             contact, found = await poll.next()
             if found is None:
@@ -104,8 +112,6 @@ async def look_up(
             heard_of = [each for each in heard_of if each.peer_id != node.peer_id and not contacts.is_doubtful(each)]
             lookup.offer(filter(skip, heard_of), answered=True)
             lookup.offer(heard_of)
-            if found.records:
-                link = node.connected(contact.peer_id)
-                lead, measured = found.wall_time - node.env.wall_time(), link.clock_offset if link else 0.0
-                records += [localize(record, lead, measured) for record in found.records]
+            skew = Skew.of_answer(found.wall_time - node.env.wall_time(), trio.current_time() - asked[contact])
+            records += map(skew.localize, found.records)
     return Findings(lookup.found, records)

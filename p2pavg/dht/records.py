@@ -1,7 +1,7 @@
 """The records that a node holds, and which of two records wins.
 
 - Among users' records the later expiration wins, and then the value's hash. A key shows either its plain value or
-  its subkeys: the plain value hides the subkeys that it outlasts, and is hidden by any other.
+  its subkeys: a plain value replaces subkeys if it outlasts them all, and is hidden by one that outlasts it.
 - Among leases the higher order wins.
 - A record ends on the monotonic clock, so a jump in the time of day neither ends nor prolongs it.
 """
@@ -15,13 +15,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from p2pavg.dht.clocks import SAME_CLOCK
 from p2pavg.dht.leases import is_authentic
 from p2pavg.dht.messages import MAX_KEY_BYTES, MAX_SUBKEYS, Key, Outcome, Receipt, Record, Space
 
 MAX_RECORDS = 131072  # in each key space, so that users' records can't crowd out leases
 MAX_BYTES = 256 << 20
-SAME_CLOCK = 1.0  # clocks this close are taken to agree, so that expiration times come back exactly
-LONGEST_DELAY = 30.0
 SWEEP_SECONDS = 1.0  # at least, between two searches for expired records
 PLAIN = b""
 
@@ -44,16 +43,6 @@ class Held(NamedTuple):
         expiration = now.wall + (self.deadline - now.monotonic)
         jumped = abs(expiration - self.record.expiration) > SAME_CLOCK
         return replace(self.record, expiration=expiration) if jumped or self.record.seal else self.record
-
-
-def localize(record: Record, lead: float, measured: float) -> Record:
-    """Move a record from its sender's clock to ours.
-
-    `lead` is the message's time of sending less our time of day, and `measured` is the offset that heartbeats found.
-    A message that was only slow has a negative lead too, so a modest one counts only if heartbeats confirm it.
-    """
-    skewed = lead > SAME_CLOCK or lead < -LONGEST_DELAY or (lead < -SAME_CLOCK and measured < -SAME_CLOCK)
-    return replace(record, expiration=record.expiration - lead) if skewed or record.seal else record
 
 
 def compare(one: Record, other: Record) -> int:
@@ -115,6 +104,8 @@ class RecordStore:
             self.sweep(now)
             if reason := self._excess(key, record):
                 return Receipt(Outcome.REFUSED, reason)
+        if record.subkey == PLAIN:
+            self.discard(key)
         self._drop(key, record.subkey)
         self._add(key, Held.of(record, now))
         return Receipt(Outcome.STORED)

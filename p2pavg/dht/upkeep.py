@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import weakref
 from collections.abc import Callable
 
 import trio
@@ -11,7 +13,7 @@ from p2pavg.dht.contacts import Contacts
 from p2pavg.dht.holder import Holder
 from p2pavg.dht.join import Joiner
 from p2pavg.dht.merge import Merger
-from p2pavg.dht.messages import FIND, Find
+from p2pavg.dht.messages import CLOCK
 from p2pavg.net.link import Link
 from p2pavg.net.wire import Contact
 
@@ -31,12 +33,14 @@ class Upkeep:
         self._anchors: dict[Link, Callable[[], None]] = {}
         self._anchors_stale = True
         self._retrying = 0
+        self._resets: weakref.WeakKeyDictionary[Link, int] = weakref.WeakKeyDictionary()
         self._stalled = self._node.pulse.lost
         self._sweep_at = self._probe_at = 0.0
         self._schedule_probe(self._node.pulse.now())
         contacts.arrival_listeners.append(lambda *_: self._on_change())
+        self._node.link_listeners.append(self._on_link)
         contacts.loss_listeners.append(self._on_change)
-        self._node.contact_listeners.append(self._on_change)
+        self._node.contact_listeners.append(self._on_new_addresses)
 
     async def run(self) -> None:
         self._node.pulse.add(self._tick)
@@ -44,16 +48,27 @@ class Upkeep:
             await trio.sleep_forever()
         finally:
             self._node.pulse.remove(self._tick)
+            self._node.link_listeners.remove(self._on_link)
             self._anchor([])
 
     def _on_change(self) -> None:
         self._anchors_stale = True
 
+    def _on_link(self, link: Link) -> None:
+        """A connection that breaks often means a death, and then its records need another holder."""
+        if not link.connections and link.resets > self._resets.get(link, 0):
+            self._resets[link] = link.resets
+            if contact := self._contacts.table.get(link.contact.peer_id):
+                self._try(contact)
+
+    def _on_new_addresses(self) -> None:
+        self._on_change()
+        self._probe_at = -math.inf  # which tells the neighbours that we aren't connected to
+
     def _tick(self, now: float) -> None:
         if self._contacts.lost:
             for contact in self._contacts.due_for_retry(MAX_RETRIES - self._retrying):
-                self._retrying += 1
-                self._nursery.start_soon(self._retry, contact)
+                self._try(contact)
         if self._anchors_stale:
             self._anchors_stale = False
             self._anchor(self._contacts.table.contacts[: ANCHORS if self._node.contact.dialable else CLIENT_ANCHORS])
@@ -66,9 +81,13 @@ class Upkeep:
             self._sweep_at = now + SWEEP_SECONDS
             self._holder.sweep()
 
-    async def _retry(self, contact: Contact) -> None:
-        await self._contacts.call(contact, FIND, Find(self._contacts.table.position.to_bytes(32), None))
-        self._retrying -= 1
+    def _try(self, contact: Contact) -> None:
+        async def call() -> None:
+            await self._contacts.call(contact, CLOCK, True)  # any call will do, and this is the cheapest
+            self._retrying -= 1
+
+        self._retrying += 1
+        self._nursery.start_soon(call)
 
     def _schedule_probe(self, now: float) -> None:
         self._probe_at = now + PROBE_SECONDS * self._node.env.rng.uniform(0.5, 1.5)

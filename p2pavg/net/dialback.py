@@ -30,7 +30,7 @@ HELPER_STAGGER = 0.5
 MAX_TRIED = 6  # announced addresses
 MAX_PORTS = 2
 DIAL_SECONDS = 2.5
-FIRST_RECHECK, CLIENT_RECHECK, DIALABLE_RECHECK = 2.0, 60.0, 300.0
+FIRST_RECHECK, CLIENT_RECHECK, DIALABLE_RECHECK = 2.0, 30.0, 300.0
 
 
 class _Request(Message, frozen=True):
@@ -55,6 +55,10 @@ class Verdict(NamedTuple):
     @property
     def dialable(self) -> bool:
         return self.address is not None
+
+
+def is_loopback_only(contact: Contact) -> bool:
+    return contact.dialable and all(address.is_loopback for address in contact.addresses)
 
 
 class DialBack:
@@ -84,6 +88,7 @@ class DialBack:
         if not self._node.listening:
             return False
         verdicts: list[Verdict] = []
+        stalled = self._node.pulse.lost
 
         async def ask(link: Link, over: trio.Event) -> None:
             if verdict := await self._ask(link):
@@ -100,6 +105,8 @@ class DialBack:
                 nursery.start_soon(ask, link, over := trio.Event())
                 with trio.move_on_after(HELPER_STAGGER):
                     await over.wait()
+        if self._node.pulse.lost > stalled:  # the helpers found us frozen, which says nothing of the network
+            verdicts = [verdict for verdict in verdicts if verdict.dialable]
         if verdicts:
             self._apply(max(verdicts, key=lambda verdict: verdict.dialable))
         return bool(verdicts)
@@ -109,9 +116,9 @@ class DialBack:
             self._helper_came.notify()
 
     def _would_tell_more(self, link: Link) -> bool:
-        return self.verdict is None or (not self.verdict.remote and self._is_remote(link))
+        return self.verdict is None or (not self.verdict.remote and self.is_remote(link))
 
-    def _is_remote(self, link: Link) -> bool:
+    def is_remote(self, link: Link) -> bool:
         ip = link.remote_ip
         return ip is not None and ip not in self._local_ips and not Address.of(ip, 0).is_loopback
 
@@ -120,9 +127,9 @@ class DialBack:
 
     def _choose_helpers(self) -> list[Link]:
         links = self._connected()
-        remote = [link for link in links if self._is_remote(link)]
+        remote = [link for link in links if self.is_remote(link)]
         # Connections close when they are idle, so a remote peer that has none may well be alive.
-        if remote or any(self._is_remote(link) and not link.fault for link in self._node.links.values()):
+        if remote or any(self.is_remote(link) and not link.fault for link in self._node.links.values()):
             links = remote
         self._node.env.rng.shuffle(links)
         return sorted(links, key=lambda link: link.silence > self._node.peer_timeout / 2)[:MAX_HELPERS]
@@ -136,7 +143,7 @@ class DialBack:
         except NetworkError as error:
             logger.debug("%s didn't dial back: %s", link.contact, error)
             return None
-        return Verdict(result.address, link.contact, self._is_remote(link), printable(result.detail))
+        return Verdict(result.address, link.contact, self.is_remote(link), printable(result.detail))
 
     def _apply(self, verdict: Verdict) -> None:
         earlier, own = self.verdict, self._node.own_addresses
@@ -170,7 +177,7 @@ class DialBack:
         )
 
     async def _serve(self, link: Link, request: _Request) -> _Result:
-        remote = self._is_remote(link)
+        remote = self.is_remote(link)
         # A remote peer's loopback addresses would be our own ports.
         announced = [each.with_peer(None) for each in request.addresses if not (remote and each.is_loopback)]
         observed = [Address.of(link.remote_ip, port) for port in request.ports] if link.remote_ip else []

@@ -1,0 +1,65 @@
+"""`p2pavg dht`: a seed, which runs until SIGINT or SIGTERM."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import signal
+import time
+
+from p2pavg.cli import options
+from p2pavg.errors import ShutdownError
+
+ALL_INTERFACES = "/ip4/0.0.0.0/tcp/0"
+STARTUP_SECONDS = 2.0  # for initial peers that don't answer, before the address is logged regardless
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_swarm_options(parser)
+    options.add_addresses(parser, "--host-maddrs", f"where to listen (default: {ALL_INTERFACES}, any free port)")
+    options.add_addresses(parser, "--announce-maddrs", "where others reach this peer, if not where it listens")
+    parser.add_argument("--identity-path", metavar="FILE", help="keeps the peer id across restarts; made if missing")
+    parser.add_argument("--name", help="what other peers' logs call this one (default: HOSTNAME:PID)")
+    # Launch scripts for Hivemind's seed pass these.
+    for flag in ("--use-ipfs", "--no-relay", "--use-auto-relay"):
+        parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--refresh-period", help=argparse.SUPPRESS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with contextlib.suppress(KeyboardInterrupt):
+        for number in STOP_SIGNALS:
+            signal.signal(number, _stop)
+        _serve(arguments)
+    return 0
+
+
+def _stop(*_: object) -> None:
+    for number in STOP_SIGNALS:  # shutdown is bounded, and a second signal would only cut off its goodbyes
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    from p2pavg.dht import DHT, log_visible_maddrs  # after the signal handlers, since this is most of start-up
+
+    with options.usage_errors():
+        dht = DHT(
+            options.initial_peers(arguments),
+            start=False,
+            host_maddrs=arguments.host_maddrs or ALL_INTERFACES,
+            announce_maddrs=arguments.announce_maddrs,
+            identity_path=arguments.identity_path,
+            name=arguments.name,
+            swarm_key=options.swarm_key(arguments),
+            startup_timeout=STARTUP_SECONDS,
+            ensure_bootstrap_success=False,
+            use_ipfs=arguments.use_ipfs,
+        )
+    with dht:
+        dht.run_in_background()
+        log_visible_maddrs(dht.get_visible_maddrs())
+        while dht.is_alive():
+            time.sleep(1)
+    raise ShutdownError("the DHT stopped, for the reason logged above")

@@ -1,0 +1,152 @@
+"""`p2pavg dht`, `p2pavg keygen`, and what all commands share."""
+
+import signal
+import socket
+import stat
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from p2pavg import DHT, __version__, cli, get_dht_time
+from p2pavg.cli import options
+from p2pavg.dht.settings import read_initial_peers
+
+LOOPBACK = ("--host_maddr", "/ip4/127.0.0.1/tcp/0")
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in ("P2PAVG_SWARM_KEY", "P2PAVG_INITIAL_PEERS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs a command in this process, whose logging and signal handlers it leaves alone."""
+    monkeypatch.setattr(cli, "configure_logging", lambda verbose: None)
+    monkeypatch.setattr("p2pavg.cli.dht.STOP_SIGNALS", ())
+
+    def run(*argv):
+        try:
+            status = cli.main([str(word) for word in argv])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@contextmanager
+def daemon(*argv, python_options=()):
+    """Yields the process, its address as awk would cut it out, and the lines before."""
+    command = [sys.executable, *python_options, "-m", "p2pavg", "dht", *LOOPBACK, *map(str, argv)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            lines = []
+            while "Running a DHT instance" not in (line := process.stderr.readline()):
+                assert line, lines
+                lines.append(line)
+            yield process, line.split()[-1], lines
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_the_seed_logs_its_address_once_serves_and_stops_cleanly_without_torch(stop):
+    with daemon(python_options=["-X", "importtime"]) as (process, address, lines):
+        imported = {line.split()[-1] for line in lines}
+        assert "trio" in imported
+        assert not imported & {"torch", "numpy"}
+        with DHT(address, client_mode=True) as client:
+            assert client.store("key", 1, get_dht_time() + 60)
+        process.send_signal(stop)
+        rest = process.stderr.read()
+        assert process.wait(30) == 0
+        assert "Running a DHT instance" not in rest
+        assert "Traceback" not in rest
+
+
+def test_the_seed_serves_while_its_initial_peer_is_down_and_restarts_after_sigkill(run, tmp_path, monkeypatch):
+    assert run("keygen", tmp_path / "key")[0] == 0
+    key = (tmp_path / "key").read_text()
+    (tmp_path / "edited").write_bytes(b"\xef\xbb\xbf" + key.strip().encode() + b"\r\n\r\n")
+    argv = ["--identity_path", tmp_path / "id", f"--swarm_key_file={tmp_path / 'edited'}", "--no_relay"]
+    with socket.socket() as down:
+        down.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("P2PAVG_INITIAL_PEERS", f"127.0.0.1:{down.getsockname()[1]}")
+        with daemon(*argv) as (process, address, lines), DHT(address, swarm_key=key) as peer:
+            assert any("Starting alone" in line and "refused" in line for line in lines)
+            process.kill()
+            process.wait()
+            with daemon(*argv, "--initial-peers", *peer.get_visible_maddrs()) as (_, again, later):
+                assert again.split("/p2p/")[1] == address.split("/p2p/")[1]
+                assert not any("WARNING" in line for line in later)
+
+
+def test_initial_peers_may_be_typed_in_many_ways(monkeypatch):
+    def read(*argv):
+        return read_initial_peers(options.initial_peers(cli.parse(["dht", *argv])))
+
+    one, two = "/ip4/127.0.0.1/tcp/1", "/dns/my_host/tcp/2"
+    expected = read_initial_peers([one, two])
+    assert read() == ()
+    assert read("--initial-peers", one, two, one + "/") == expected
+    assert read("--initial_peers", one, f"--initial_peers={two}") == expected
+    assert read("--initial-peers", f"['{one}',", f"'{two}']") == expected
+    monkeypatch.setenv("P2PAVG_INITIAL_PEERS", f'"{one}, {two}"')
+    assert read() == expected
+    assert read("--initial-peers", two) == expected[1:]
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["--initial-peers", "nonsense"], "bad address 'nonsense'"),
+        (["--announce-maddrs", "127.0.0.1:0"], "port 0"),
+        (["--identity-path", "corrupt"], "holds no unencrypted Ed25519 key"),
+        (["--identity-path", "."], "can't use the identity file"),
+        (["--swarm-key-file", "absent"], "can't read the swarm key file absent"),
+        (["--swarm-key-file", "empty"], "swarm key is empty"),
+        (["--use_ipfs"], "no public network"),
+        (["--frobnicate"], "unrecognized arguments"),
+    ],
+)
+def test_bad_usage_is_one_line(run, tmp_path, monkeypatch, argv, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "corrupt").write_text("not a key")
+    (tmp_path / "empty").write_text("\n")
+    status, _, error = run("dht", *LOOPBACK, *argv)
+    assert (status, error.count("\n")) == (2, 1)
+    assert message in error
+    assert (tmp_path / "corrupt").read_text() == "not a key"
+
+
+def test_a_port_in_use_and_a_copied_identity_are_one_line(run, tmp_path):
+    with DHT(identity_path=tmp_path / "id", name="first") as first:
+        (address,) = first.get_visible_maddrs()
+        for argv, message in (
+            (["--host-maddrs", address], "the port is in use"),
+            ([*LOOPBACK, "--identity-path", tmp_path / "id", "--initial-peers", address], "in use by first"),
+        ):
+            status, _, error = run("dht", *argv)
+            assert (status, error.count("\n")) == (1, 1)
+            assert message in error
+
+
+def test_keygen_makes_a_new_key_each_time_and_overwrites_nothing(run, tmp_path):
+    (status, first, _), (_, second, _) = run("keygen"), run("keygen")
+    assert (status, len(first.split()), len(first) > 64, first != second) == (0, 1, True, True)
+    assert run("keygen", tmp_path / "key") == (0, "", "")
+    key = (tmp_path / "key").read_text()
+    assert stat.S_IMODE((tmp_path / "key").stat().st_mode) == 0o600
+    assert run("keygen", tmp_path / "key")[0] == run("keygen", tmp_path / "key" / "below")[0] == 2
+    assert (tmp_path / "key").read_text() == key
+
+
+def test_version_and_help(run):
+    assert run("--version") == (0, f"p2pavg {__version__}\n", "")
+    assert all(name in run("--help")[1] for name in cli.COMMANDS)
+    assert "--swarm-key-file" in run("dht", "--help")[1]
+    assert run()[0] == run("nonsense")[0] == 2
