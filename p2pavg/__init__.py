@@ -10,6 +10,16 @@ __version__ = "0.1.0"
 
 # Each public name and the module that has it. Type checkers need it below too: `from module import X as X`.
 _EXPORTS: dict[str, str] = {
+    "AllreduceException": "p2pavg.averaging",
+    "AveragingMode": "p2pavg.averaging",
+    "AveragingStage": "p2pavg.averaging",
+    "DecentralizedAverager": "p2pavg.averaging",
+    "Exclusion": "p2pavg.averaging",
+    "MatchmakingException": "p2pavg.averaging",
+    "Reason": "p2pavg.averaging",
+    "RoundReport": "p2pavg.averaging",
+    "StepControl": "p2pavg.averaging",
+    "average_metrics": "p2pavg.averaging",
     "BFloat16Compression": "p2pavg.compression",
     "BlockwiseQuantization": "p2pavg.compression",
     "CompressionBase": "p2pavg.compression",
@@ -31,6 +41,16 @@ _EXPORTS: dict[str, str] = {
 __all__ = sorted(_EXPORTS)  # noqa: PLE0605
 
 if TYPE_CHECKING:
+    from p2pavg.averaging import AllreduceException as AllreduceException
+    from p2pavg.averaging import AveragingMode as AveragingMode
+    from p2pavg.averaging import AveragingStage as AveragingStage
+    from p2pavg.averaging import DecentralizedAverager as DecentralizedAverager
+    from p2pavg.averaging import Exclusion as Exclusion
+    from p2pavg.averaging import MatchmakingException as MatchmakingException
+    from p2pavg.averaging import Reason as Reason
+    from p2pavg.averaging import RoundReport as RoundReport
+    from p2pavg.averaging import StepControl as StepControl
+    from p2pavg.averaging import average_metrics as average_metrics
     from p2pavg.compression import BFloat16Compression as BFloat16Compression
     from p2pavg.compression import BlockwiseQuantization as BlockwiseQuantization
     from p2pavg.compression import CompressionBase as CompressionBase

@@ -19,9 +19,12 @@ async def open_tasks(*, wait: bool = False) -> AsyncIterator[trio.Nursery]:
             yield nursery
             if not wait:
                 nursery.cancel_scope.cancel()
-    except ExceptionGroup as group:
-        first: Exception = group
-        while isinstance(first, ExceptionGroup):
+    except BaseExceptionGroup as group:
+        # An error may come together with a cancel. The cancel can be dropped: the next checkpoint raises it again.
+        first: BaseException | None = group.split(trio.Cancelled)[1]
+        if first is None:
+            raise
+        while isinstance(first, BaseExceptionGroup):
             first = first.exceptions[0]
         raise first from first.__cause__
 

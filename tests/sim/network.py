@@ -159,6 +159,11 @@ class Stream:
         self._changed = Signal()
         host.streams[self] = host.network.streams[self] = None
 
+    @property
+    def window(self):
+        """On a link with a rate, congestion control keeps one stream from starving the others."""
+        return int(min(WINDOW, max(self.host.rate / 4, 4096), max(self.peer.host.rate / 4, 4096)))
+
     def try_send(self, data):
         if self.host.network.on_send:
             self.host.network.on_send(self, len(data))
@@ -166,7 +171,7 @@ class Stream:
         if self.peer.closed:
             self._provoke_reset()
             return len(data)
-        count = min(len(data), WINDOW - self._unread)
+        count = min(len(data), max(self.window - self._unread, 0))
         self._unread += count
         self.host.bytes_sent += count
         step = SEGMENT if min(self.host.rate, self.peer.host.rate) < math.inf else WINDOW
@@ -221,7 +226,7 @@ class Stream:
                 self._inbox.popleft()
         if data:
             self.received += len(data)
-            if self.peer._unread == WINDOW:
+            if self.peer._unread >= self.peer.window:
                 self.peer._changed.notify()
             self.peer._unread -= len(data)
         return data
@@ -245,7 +250,7 @@ class Stream:
 
     async def wait_writable(self):
         await trio.lowlevel.checkpoint()
-        while not self.closed and not self.peer.closed and self._unread == WINDOW:
+        while not self.closed and not self.peer.closed and self._unread >= self.window:
             await self._changed.wait()
         self._check_open()
 

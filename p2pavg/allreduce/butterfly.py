@@ -1,0 +1,149 @@
+"""The butterfly all-reduce: every member sends each owner its part, and stages the means that come back.
+
+It never writes to the tensors. Applying the staged result is the commit's business.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import msgspec
+import numpy as np
+import trio
+
+from p2pavg.allreduce.contributor import Contributor
+from p2pavg.allreduce.owner import Owner
+from p2pavg.allreduce.payload import Payload
+from p2pavg.allreduce.shares import cut_strips
+from p2pavg.allreduce.transfer import WAIT, Opening, Timeouts, Traffic, Transfer
+from p2pavg.matchmaking.messages import Member, Round
+from p2pavg.net import wire
+from p2pavg.net.channel import Channel
+from p2pavg.net.link import Link
+from p2pavg.net.node import Node
+from p2pavg.net.tasks import Signal, open_tasks
+
+
+def _allocate(size: int) -> memoryview:
+    """Pages that are never written cost no memory."""
+    return memoryview(np.empty(size, np.uint8).data)
+
+
+class _Buffers:
+    """Frame-sized buffers, kept from round to round."""
+
+    def __init__(self) -> None:
+        self._kept: list[memoryview] = []
+        self._size = self._taken = 0
+
+    def reset(self, size: int) -> None:
+        if self._kept and not size <= len(self._kept[0]) <= 2 * size:
+            self._kept.clear()
+        self._size, self._taken = size, 0
+
+    def take(self) -> memoryview:
+        if self._taken == len(self._kept):
+            self._kept.append(_allocate(len(self._kept[0]) if self._kept else self._size))
+        self._taken += 1
+        return self._kept[self._taken - 1][: self._size]
+
+
+class _Exchange:
+    def __init__(self, transfer: Transfer, buffers: _Buffers, tasks: trio.Nursery, *, receives: bool) -> None:
+        self.transfer, self.tasks = transfer, tasks
+        strips = cut_strips(transfer.round.plan, transfer.payload.offsets)
+        sizes = (stop - start for strip in strips for start, stop in itertools.pairwise(transfer.bounds(strip)))
+        buffers.reset(max(sizes, default=0))
+        self.owners = {
+            number: Owner(transfer, strip, buffers.take)
+            for number, strip in enumerate(strips)
+            if strip.owner == transfer.seat
+        }
+        self.contributors = [
+            Contributor(transfer, number, strip, buffers.take())
+            for number, strip in enumerate(strips)
+            if strip.owner != transfer.seat and receives
+        ]
+        self.seats = {
+            (seat.member.contact.peer_id, seat.member.contact.incarnation): index
+            for index, seat in enumerate(transfer.round.seats)
+        }
+
+
+class Butterfly:
+    def __init__(self, node: Node, payload: Payload, timeouts: Timeouts, *, auxiliary: bool) -> None:
+        self.staging = _allocate(payload.offsets[-1])
+        self._node, self._payload, self._timeouts, self._auxiliary = node, payload, timeouts, auxiliary
+        self._buffers = _Buffers()
+        self._exchange: _Exchange | None = None
+        self._began = Signal()
+
+    @contextmanager
+    def listening(self, mailbox: int) -> Iterator[None]:
+        self._node.lanes.handlers[mailbox] = self._on_lane
+        try:
+            yield
+        finally:
+            del self._node.lanes.handlers[mailbox]
+
+    def progress(self) -> tuple[int, list[Member]]:
+        """How many bytes of the mean are missing, and whose data is awaited."""
+        if (exchange := self._exchange) is None:
+            return 0, []
+        owners, seats = exchange.owners.values(), exchange.transfer.round.seats
+        awaited = [seat for owner in owners for seat in owner.awaited]
+        awaited = awaited or [each.owner for each in exchange.contributors if each.remaining]
+        missing = sum(owner.remaining for owner in owners) + sum(each.remaining for each in exchange.contributors)
+        return missing, [seats[seat].member for seat in dict.fromkeys(awaited)]
+
+    async def run(self, round_: Round, seat: int, traffic: Traffic, on_staged: Callable[[], None]) -> None:
+        """Stage the mean, call `on_staged`, and serve the others until cancelled. Raises ExchangeError."""
+        transfer = Transfer(self._node, round_, seat, self._payload, self.staging, traffic, self._timeouts)
+        async with open_tasks() as serving:
+            self._exchange = exchange = _Exchange(transfer, self._buffers, serving, receives=not self._auxiliary)
+            self._node.pulse.add(transfer.vouch)
+            self._began.notify()
+            try:
+                async with open_tasks(wait=True) as working:
+                    for owner in exchange.owners.values():
+                        working.start_soon(owner.run)
+                    for contributor in exchange.contributors:
+                        working.start_soon(contributor.run)
+                on_staged()
+                await trio.sleep_forever()
+            finally:
+                self._exchange = None
+                self._node.pulse.remove(transfer.vouch)
+
+    async def _on_lane(self, link: Link, lane: Channel, request: msgspec.Raw) -> bool:
+        opening = wire.decode(request, Opening)
+        if (exchange := await self._await_round(lane, opening.round_id)) is None:
+            return False
+        seat = exchange.seats.get((link.contact.peer_id, link.contact.incarnation))
+        if seat is None or opening.strip not in exchange.owners:
+            return False
+        reusable, done = False, trio.Event()
+
+        async def serve() -> None:  # as a task of the round, so that it can't touch its buffers afterwards
+            nonlocal reusable
+            try:
+                reusable = await exchange.owners[opening.strip].serve(seat, lane, opening)
+            finally:
+                done.set()
+
+        exchange.tasks.start_soon(serve)
+        await done.wait()
+        return reusable
+
+    async def _await_round(self, lane: Channel, round_id: bytes) -> _Exchange | None:
+        """A contributor may hear of a round before its owner does."""
+        with self._node.pulse.patience(2 * self._node.peer_timeout):
+            while self._exchange is None or self._exchange.transfer.round.id != round_id:
+                with trio.move_on_after(self._timeouts.keepalive) as idle:
+                    await self._began.wait()
+                if idle.cancelled_caught:
+                    await lane.send(b"", WAIT)
+            return self._exchange
+        return None

@@ -1,0 +1,147 @@
+"""The owner's side of one strip: it gathers parts in a bounded window, reduces them, and serves the mean.
+
+The mean is written straight into the staging buffer and served from there, so a slow reader holds nobody up.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable
+
+import trio
+
+from p2pavg.allreduce.shares import Strip
+from p2pavg.allreduce.transfer import DATA, WAIT, Opening, Resume, Transfer
+from p2pavg.errors import NetworkError, ProtocolError
+from p2pavg.net import wire
+from p2pavg.net.channel import Channel
+from p2pavg.net.tasks import Signal, open_tasks
+
+WINDOW = 2  # batches that may be here from one member, unreduced
+
+
+class _Guest:
+    """Another member, and its lane of the moment."""
+
+    def __init__(self, position: int, window: list[memoryview]) -> None:
+        self.position, self.window = position, window
+        self.attempt = -1
+        self.lane: Channel | None = None
+        self.scope = trio.CancelScope()
+        self.turn = trio.StrictFIFOLock()
+        self._heard = -math.inf
+
+    def heard(self) -> float:
+        if self.lane:
+            self._heard = self.lane.heard
+        return self._heard
+
+
+class Owner:
+    def __init__(self, transfer: Transfer, strip: Strip, allocate: Callable[[], memoryview]) -> None:
+        self._transfer, self._cuts = transfer, strip.cuts
+        self._bounds = bounds = transfer.bounds(strip)
+        self._reduced = 0  # batches
+        self._arrived, self._advanced = Signal(), Signal()
+        self._guests: dict[int, _Guest] = {}
+        depth = min(WINDOW, len(bounds) - 1)
+        for index, seat in enumerate(transfer.round.seats):
+            if index != transfer.seat:
+                window = [allocate() for _ in range(depth)] if seat.weight else []
+                self._guests[index] = _Guest(bounds[0] if seat.weight else bounds[-1], window)
+
+    @property
+    def remaining(self) -> int:
+        return self._bounds[-1] - self._bounds[self._reduced]
+
+    @property
+    def awaited(self) -> list[int]:
+        due = self._bounds[min(self._reduced + 1, len(self._bounds) - 1)]
+        return [seat for seat, guest in self._guests.items() if guest.position < due]
+
+    async def run(self) -> None:
+        """Returns when the strip's mean is staged. Raises ExchangeError."""
+        transfer = self._transfer
+        weights = {index: seat.weight for index, seat in enumerate(transfer.round.seats) if seat.weight}
+        for batch in range(len(self._cuts) - 1):
+            start, stop = self._bounds[batch : batch + 2]
+            parts = [await self._part(seat, batch) for seat in weights]
+            arguments = (*self._cuts[batch : batch + 2], parts, list(weights.values()), transfer.staging[start:stop])
+            await transfer.compute((stop - start) * len(parts), transfer.payload.reduce, *arguments)
+            self._reduced += 1
+            self._advanced.notify()
+            await trio.lowlevel.checkpoint()
+
+    async def _part(self, seat: int, batch: int) -> memoryview | None:
+        if seat == self._transfer.seat:
+            return None
+        guest, timeout = self._guests[seat], self._transfer.timeouts.sender
+        start, stop = self._bounds[batch : batch + 2]
+        if guest.position < stop:
+            with self._transfer.node.pulse.patience(timeout, guest.heard) as patience:
+                while guest.position < stop:
+                    await self._arrived.wait()
+            if patience.cancelled_caught:
+                raise self._transfer.blame(seat, f"got none of the data that it owes for {timeout:g} s")
+        return guest.window[batch % WINDOW][: stop - start]
+
+    async def serve(self, seat: int, lane: Channel, opening: Opening) -> bool:
+        """Return whether the lane did all its work, and can be used again. A later attempt replaces an earlier one."""
+        guest = self._guests.get(seat)
+        if guest is None or opening.attempt <= guest.attempt:
+            return False
+        if not self._bounds[0] <= opening.position <= self._bounds[self._reduced]:
+            return False
+        if opening.attempt:
+            self._transfer.count_reset(seat)
+        guest.scope.cancel()
+        guest.attempt, guest.scope = opening.attempt, trio.CancelScope()
+        with guest.scope:
+            async with guest.turn:
+                guest.lane = lane
+                try:
+                    with self._transfer.using(lane, seat):
+                        await self._converse(seat, guest, lane, opening)
+                    return True
+                except NetworkError:
+                    pass  # the other end redials, or `run` names it
+                finally:
+                    guest.heard()
+                    guest.lane = None
+        return False
+
+    async def _converse(self, seat: int, guest: _Guest, lane: Channel, opening: Opening) -> None:
+        if opening.attempt:
+            await lane.send(wire.encode(Resume(guest.position)))
+        async with open_tasks(wait=True) as tasks:
+            tasks.start_soon(self._send_mean, seat, lane, opening)
+            await self._read_part(seat, guest, lane)
+
+    async def _read_part(self, seat: int, guest: _Guest, lane: Channel) -> None:
+        bounds = self._bounds
+        while guest.position < bounds[-1]:
+            batch = bisect.bisect_right(bounds, guest.position) - 1
+            while batch >= self._reduced + WINDOW:
+                await self._advanced.wait()
+            kind, size = await lane.next_frame(bounds[batch + 1] - guest.position)
+            if kind != DATA or not size:
+                raise ProtocolError(f"it sent a frame of kind {kind} and {size} bytes where data was due")
+            await lane.read_body_into(guest.window[batch % WINDOW][guest.position - bounds[batch] :][:size])
+            guest.position += size
+            self._transfer.traffic.received[self._transfer.peer_id(seat)] += size
+            self._arrived.notify()
+
+    async def _send_mean(self, seat: int, lane: Channel, opening: Opening) -> None:
+        transfer, position = self._transfer, opening.position
+        while position < self._bounds[-1]:
+            if position == self._bounds[self._reduced]:
+                with trio.move_on_after(transfer.timeouts.keepalive) as idle:
+                    await self._advanced.wait()
+                if idle.cancelled_caught:
+                    await lane.send(b"", WAIT)
+                continue
+            frame = transfer.staging[position : self._bounds[self._reduced]][: opening.frame_bytes]
+            await lane.send_bulk(frame, DATA)
+            position += len(frame)
+            transfer.traffic.sent[transfer.peer_id(seat)] += len(frame)

@@ -1,0 +1,128 @@
+"""What the two ends of a lane share in one round.
+
+A contributor opens a lane to a strip's owner, sends its part of the strip, and reads the mean back on the same lane.
+Positions are byte offsets in the wire form, so after a reset each direction resumes behind its last whole frame.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from p2pavg.allreduce.payload import Payload
+from p2pavg.allreduce.shares import Strip
+from p2pavg.errors import P2PAvgError, Reason
+from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
+from p2pavg.matchmaking.messages import Digest, Round
+from p2pavg.net.channel import Channel
+from p2pavg.net.identity import PeerID
+from p2pavg.net.link import Link
+from p2pavg.net.node import Node
+from p2pavg.net.wire import Count, Message
+
+T = TypeVar("T")
+
+CPU_KERNELS = ("avx2", "portable")
+DATA = 1
+WAIT = 2  # an empty frame: the owner is alive and awaits somebody else, so only the root of a stall is blamed
+MIN_FRAME_BYTES = 1024
+MAX_FRAME_BYTES = 16 << 20
+
+
+class Opening(Message, frozen=True):
+    round_id: Digest
+    strip: Count
+    attempt: Count  # after the first, the owner answers with `Resume` before anything else but WAIT
+    position: Count  # up to where the mean has arrived
+    frame_bytes: Annotated[int, msgspec.Meta(ge=MIN_FRAME_BYTES, le=MAX_FRAME_BYTES)]
+
+
+class Resume(Message, frozen=True):
+    position: Count  # up to where the part has arrived
+
+
+class ExchangeError(P2PAvgError):
+    """This member can't finish the round, through the fault of the one that `exclusion` names."""
+
+    def __init__(self, exclusion: Exclusion) -> None:
+        super().__init__(exclusion)
+        self.exclusion = exclusion
+
+
+@dataclass
+class Traffic:
+    """Tensor bytes and broken lanes, by peer."""
+
+    sent: Counter[PeerID] = field(default_factory=Counter)
+    received: Counter[PeerID] = field(default_factory=Counter)
+    resets: Counter[PeerID] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """How long a lane may carry nothing."""
+
+    sender: float
+    reducer: float
+
+    @property
+    def keepalive(self) -> float:
+        return self.reducer / 10
+
+
+async def run_kernel(node: Node, payload: Payload, size: int, function: Callable[..., T], *args: object) -> T:
+    """Work on a device may wait for whatever the user has queued there, so it never runs on the network thread."""
+    return await node.env.compute(size if payload.kernel in CPU_KERNELS else math.inf, function, *args)
+
+
+@dataclass
+class Transfer:
+    node: Node
+    round: Round
+    seat: int
+    payload: Payload
+    staging: memoryview
+    traffic: Traffic
+    timeouts: Timeouts
+    lanes: dict[Channel, Link] = field(default_factory=dict)
+
+    def peer_id(self, seat: int) -> PeerID:
+        return self.round.seats[seat].member.contact.peer_id
+
+    def link(self, seat: int) -> Link:
+        return self.node.link(self.round.seats[seat].member.contact)
+
+    def bounds(self, strip: Strip) -> Sequence[int]:
+        """Batch i of the strip is the wire bytes bounds[i]:bounds[i + 1]."""
+        return [self.payload.offsets[cut] for cut in strip.cuts]
+
+    async def compute(self, size: int, function: Callable[..., T], *args: object) -> T:
+        return await run_kernel(self.node, self.payload, size, function, *args)
+
+    def blame(self, seat: int, detail: str) -> ExchangeError:
+        """From here a dead peer and a dead link look alike. The coordinator tells them apart."""
+        contact, own = self.round.seats[seat].member.contact, self.round.seats[self.seat].member
+        return ExchangeError(exclude(contact, Phase.ALLREDUCE, Reason.UNREACHABLE, f"{own} {detail}"))
+
+    @contextmanager
+    def using(self, lane: Channel, seat: int) -> Iterator[None]:
+        self.lanes[lane] = self.link(seat)
+        try:
+            yield
+        finally:
+            self.lanes.pop(lane).hear(lane.heard)
+
+    def vouch(self, _now: float) -> None:
+        """On a slow link heartbeats queue behind tensors, whose bytes are as good a sign of life."""
+        for lane, link in self.lanes.items():
+            link.hear(lane.heard)
+
+    def count_reset(self, seat: int) -> None:
+        self.traffic.resets[self.peer_id(seat)] += 1
+        self.link(seat).resets += 1

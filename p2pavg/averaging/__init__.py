@@ -1,0 +1,21 @@
+"""Averaging tensors with other peers."""
+
+from p2pavg.averaging.averager import AveragingMode, DecentralizedAverager
+from p2pavg.averaging.control import AveragingStage, StepControl
+from p2pavg.averaging.metrics import average_metrics
+from p2pavg.averaging.report import AllreduceException, MatchmakingException, RoundReport
+from p2pavg.errors import Reason
+from p2pavg.matchmaking.exclusion import Exclusion
+
+__all__ = [
+    "AllreduceException",
+    "AveragingMode",
+    "AveragingStage",
+    "DecentralizedAverager",
+    "Exclusion",
+    "MatchmakingException",
+    "Reason",
+    "RoundReport",
+    "StepControl",
+    "average_metrics",
+]

@@ -1,0 +1,239 @@
+"""The blocking face of an averager."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Self
+
+from p2pavg.allreduce.payload import make_payload
+from p2pavg.averaging.control import StepControl
+from p2pavg.averaging.engine import Engine, describe, open_engine
+from p2pavg.averaging.report import RoundReport
+from p2pavg.averaging.settings import Settings
+from p2pavg.averaging.tensor_lock import TensorLock
+from p2pavg.compression import CompressionBase, NoCompression
+from p2pavg.dht import DHT, get_dht_time
+from p2pavg.dht.legacy import check_options
+from p2pavg.errors import ShutdownError
+from p2pavg.matchmaking.group_bits import check_bits
+from p2pavg.matchmaking.messages import MAX_GATHER
+from p2pavg.matchmaking.schema import Entry
+from p2pavg.net import values
+from p2pavg.net.identity import PeerID
+from p2pavg.runtime import Runtime
+from p2pavg.service import Service
+
+if TYPE_CHECKING:
+    import torch
+
+_NO_COMPRESSION = NoCompression()
+
+
+class AveragingMode(Enum):
+    NODE = 0
+    CLIENT = 1
+    AUX = 2
+
+
+class DecentralizedAverager:
+    """Averages the caller's own tensors, in place, with the peers that use the same `prefix`.
+
+    Subclasses may give `step` another signature, so nothing here calls it.
+    """
+
+    def __init__(
+        self,
+        averaged_tensors: Sequence[torch.Tensor],
+        dht: DHT,
+        *,
+        start: bool = True,
+        prefix: str,
+        target_group_size: int | None = None,
+        min_group_size: int = 2,
+        initial_group_bits: str = "",
+        min_matchmaking_time: float = 5.0,
+        request_timeout: float = 3.0,
+        averaging_alpha: float = 1.0,
+        part_size_bytes: int | None = None,
+        allreduce_timeout: float | None = None,
+        next_chunk_timeout: float | None = None,
+        sender_timeout: float | None = None,
+        reducer_timeout: float | None = None,
+        compression: CompressionBase = _NO_COMPRESSION,
+        tensor_infos: Sequence[Any] | None = None,
+        bandwidth: float | None = None,
+        auxiliary: bool = False,
+        client_mode: bool | None = None,
+        shutdown_timeout: float = 5,
+        straggler_timeout: float = 60.0,
+        expected_peers: int | None = None,
+        reduce_device: torch.device | str | None = None,
+        **hivemind_options: object,
+    ) -> None:
+        check_options("DecentralizedAverager", hivemind_options)
+        if not isinstance(dht, DHT):
+            raise TypeError(f"dht must be a p2pavg.DHT, not {type(dht).__module__}.{type(dht).__name__}")
+        if hasattr(averaged_tensors, "shape"):
+            raise TypeError("averaged_tensors must be a sequence of tensors; wrap a single one in a list")
+        self._settings = settings = Settings(
+            prefix=prefix,
+            target_group_size=target_group_size,
+            min_group_size=min_group_size,
+            expected_peers=expected_peers,
+            initial_group_bits=initial_group_bits or "",
+            min_matchmaking_time=min_matchmaking_time,
+            straggler_timeout=straggler_timeout,
+            request_timeout=request_timeout,
+            shutdown_timeout=shutdown_timeout,
+            allreduce_timeout=allreduce_timeout,
+            sender_timeout=next_chunk_timeout if sender_timeout is None else sender_timeout,
+            reducer_timeout=next_chunk_timeout if reducer_timeout is None else reducer_timeout,
+            averaging_alpha=averaging_alpha,
+            bandwidth=bandwidth,
+            auxiliary=bool(auxiliary),
+            client_mode=bool(client_mode),
+        )
+        self.dht, self.prefix = dht, prefix
+        self._averaged_tensors = tuple(averaged_tensors)
+        self._payload = payload = make_payload(
+            self._averaged_tensors,
+            compression,
+            tensor_infos=tensor_infos,
+            chunk_bytes=part_size_bytes,
+            reduce_device=reduce_device,
+        )
+        self.total_size = sum(tensor.numel() for tensor in self._averaged_tensors)
+        self.matchmaking_kwargs: dict[str, Any] = {
+            name: getattr(settings, name)
+            for name in ("prefix", "target_group_size", "min_group_size", "min_matchmaking_time", "request_timeout")
+        }
+        self._tensor_lock = lock = TensorLock()
+        schema = [*describe(payload), *self._schema_entries()]
+        self._service: Service[Engine] = Service(
+            "averager",
+            lambda: open_engine(dht._service.wait(), settings, payload, lock, schema),
+            stop_timeout=settings.shutdown_timeout,
+            parent=dht._service,
+        )
+        if start:
+            self.run_in_background()
+
+    def _schema_entries(self) -> list[Entry]:
+        """What, besides the tensors, all members must agree on."""
+        return []
+
+    def run_in_background(self, await_ready: bool = True, timeout: float | None = None) -> None:
+        """Start an averager that was made with `start=False`."""
+        self._service.start()
+        if await_ready:
+            self.wait_until_ready(timeout)
+
+    def wait_until_ready(self, timeout: float | None = None) -> None:
+        self._service.wait(timeout)
+
+    def is_alive(self) -> bool:
+        return self._service.alive
+
+    def shutdown(self) -> None:
+        """Withdraw from pending steps and leave the roster, within `shutdown_timeout`. The DHT keeps running."""
+        self._service.stop()
+
+    def __enter__(self) -> Self:
+        self.run_in_background()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    @property
+    def peer_id(self) -> PeerID:
+        return self.dht.peer_id
+
+    @property
+    def client_mode(self) -> bool:
+        return self._settings.client_mode or self.dht.client_mode
+
+    @property
+    def mode(self) -> AveragingMode:
+        if self._settings.auxiliary:
+            return AveragingMode.AUX
+        return AveragingMode.CLIENT if self.client_mode else AveragingMode.NODE
+
+    @property
+    def last_round(self) -> RoundReport | None:
+        """The report of the last round that was applied here."""
+        ready = self._service.ready
+        return ready.result().last_round if ready.done() and not ready.exception() else None
+
+    def get_group_bits(self) -> str:
+        return self._service.wait().resources.matchmaker.participant.bits
+
+    def set_group_bits(self, group_bits: str) -> None:
+        check_bits(group_bits)
+
+        async def change(engine: Engine) -> None:
+            engine.resources.matchmaker.participant.bits = group_bits
+            engine.resources.matchmaker.poke()
+
+        self._service.run(change)
+
+    @contextlib.contextmanager
+    def get_tensors(self) -> Iterator[Sequence[torch.Tensor]]:
+        """Hold the lock that a round holds while it exchanges. It is free during matchmaking and until the trigger."""
+        with self._tensor_lock.writing():
+            try:
+                yield self._averaged_tensors
+            finally:
+                self._payload.mark()
+
+    def step(
+        self,
+        gather: Any = None,
+        scheduled_time: float | None = None,
+        weight: float | None = None,
+        timeout: float | None = None,
+        allow_retries: bool = True,
+        require_trigger: bool = False,
+        wait: bool = True,
+    ) -> Any:
+        """Average with a group, and return `{peer_id: gathered}` for its members, or with `wait=False` a StepControl.
+
+        `timeout` bounds finding a group, anew after each aborted round, and never cuts off a transfer.
+        Raises AllreduceException, and the tensors are then untouched.
+        """
+        if wait and require_trigger:
+            raise ValueError("require_trigger=True needs wait=False, or nothing could give the trigger")
+        if wait and self._tensor_lock.held_by_this_thread():
+            raise RuntimeError("step() would wait for ever inside get_tensors(); call it after the block")
+        if len(packed := values.pack(gather)) > MAX_GATHER:
+            raise ValueError(f"gather takes {len(packed)} bytes, which is over the limit of {MAX_GATHER}")
+        engine, runtime = self._service.wait(), Runtime.get()
+
+        def wake() -> None:
+            with contextlib.suppress(ShutdownError):
+                runtime.call_soon(engine.wake)
+
+        control = StepControl(
+            gather=packed,
+            weight=1.0 if weight is None else weight,
+            scheduled_time=get_dht_time() if scheduled_time is None else scheduled_time,
+            timeout=timeout,
+            allow_retries=allow_retries,
+            on_trigger=self._payload.mark,
+            on_change=wake,
+        )
+        if not require_trigger:
+            control.allow_allreduce()
+        if not wait:
+            runtime.call_soon(engine.submit, control)
+            return control
+        try:
+            runtime.call_soon(engine.submit, control)
+            return control.result()
+        except BaseException:
+            if not control.cancel():  # Ctrl-C after `ready`: don't hand back tensors that are about to change
+                concurrent.futures.wait([control], self._settings.shutdown_timeout)
+            raise

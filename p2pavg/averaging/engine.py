@@ -1,0 +1,112 @@
+"""An averager's side on the network thread: it runs steps one at a time. The simulator drives it directly."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+
+import trio
+
+from p2pavg.allreduce.butterfly import Butterfly
+from p2pavg.allreduce.payload import Payload
+from p2pavg.allreduce.shares import plan_round
+from p2pavg.allreduce.transfer import Timeouts
+from p2pavg.averaging.control import StepControl
+from p2pavg.averaging.report import MatchmakingException, RoundReport
+from p2pavg.averaging.resources import Resources
+from p2pavg.averaging.settings import Settings
+from p2pavg.averaging.step import Step
+from p2pavg.averaging.tensor_lock import TensorLock
+from p2pavg.dht.kademlia import Kademlia
+from p2pavg.matchmaking.matchmaker import MatchConfig, open_matchmaker
+from p2pavg.matchmaking.schema import Entry, Schema
+from p2pavg.net.tasks import Signal, open_tasks
+
+MAX_PENDING_STEPS = 64
+_prefixes: weakref.WeakKeyDictionary[Kademlia, set[str]] = weakref.WeakKeyDictionary()
+
+
+def describe(payload: Payload) -> list[Entry]:
+    """The payload's part of a schema."""
+    entries = [
+        Entry(f"tensor {index}", f"{spec.dtype}{list(spec.shape)} with {spec.codec}", payload.label(index))
+        for index, spec in enumerate(payload.specs)
+    ]
+    return [*entries, Entry("part_size_bytes", str(payload.chunk_bytes))]
+
+
+class Engine:
+    def __init__(self, resources: Resources, tasks: trio.Nursery) -> None:
+        self.resources = resources
+        self.steps: deque[Step] = deque()  # the first is running
+        self._tasks = tasks
+        self._closing = False
+        self._finished = Signal()
+
+    @property
+    def last_round(self) -> RoundReport | None:
+        return self.resources.last_round
+
+    def submit(self, control: StepControl) -> None:
+        if self._closing:
+            control.reject(MatchmakingException("the averager was shut down"))
+        elif len(self.steps) >= MAX_PENDING_STEPS:
+            control.reject(MatchmakingException(f"{MAX_PENDING_STEPS} earlier steps are still pending"))
+        else:
+            self.steps.append(step := Step(self.resources, control, lambda: self.steps[0] is step))
+            self._tasks.start_soon(self._run, step)
+
+    def wake(self) -> None:
+        """Call when a control has changed."""
+        self.resources.matchmaker.participant.changed.notify()
+
+    async def _run(self, step: Step) -> None:
+        try:
+            await step.run()
+        finally:
+            self.steps.remove(step)
+            self.wake()
+            self._finished.notify()
+
+    async def _close(self) -> None:
+        self._closing = True
+        for step in self.steps:
+            step.stop()
+        self.wake()
+        with trio.move_on_after(self.resources.settings.shutdown_timeout):
+            while self.steps:
+                await self._finished.wait()
+
+
+@asynccontextmanager
+async def open_engine(
+    dht: Kademlia, settings: Settings, payload: Payload, lock: TensorLock, schema: Iterable[Entry]
+) -> AsyncIterator[Engine]:
+    taken, node = _prefixes.setdefault(dht, set()), dht.node
+    if settings.prefix in taken:
+        raise ValueError(
+            f"this DHT already has an averager with the prefix {settings.prefix!r}; a peer needs its own DHT"
+        )
+    config = MatchConfig(
+        settings.prefix,
+        Schema.of(schema),
+        plan_round,
+        settings.initial_group_bits,
+        settings.client_mode,
+        settings.straggler_timeout,
+        settings.request_timeout,
+        settings.shutdown_timeout,
+    )
+    timeouts = Timeouts(settings.sender_timeout or node.peer_timeout, settings.reducer_timeout or node.peer_timeout)
+    butterfly = Butterfly(node, payload, timeouts, auxiliary=settings.auxiliary)
+    taken.add(settings.prefix)
+    try:
+        async with open_matchmaker(dht, config) as matchmaker, open_tasks() as tasks:
+            engine = Engine(Resources(settings, matchmaker, butterfly, payload, lock), tasks)
+            with butterfly.listening(matchmaker.mailbox):
+                yield engine
+                await engine._close()
+    finally:
+        taken.discard(settings.prefix)

@@ -1,0 +1,41 @@
+"""What an averager's steps share, and what one step leaves for the next."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from p2pavg.allreduce.butterfly import Butterfly
+from p2pavg.allreduce.payload import Payload
+from p2pavg.averaging.report import RoundReport
+from p2pavg.averaging.settings import Settings
+from p2pavg.averaging.tensor_lock import TensorLock
+from p2pavg.matchmaking.matchmaker import Matchmaker
+from p2pavg.matchmaking.messages import Capacity
+
+REPORTS_KEPT = 16
+AVOID_SECONDS = 600.0  # for how long a member to which a lane failed is given no share
+
+
+@dataclass
+class Resources:
+    settings: Settings
+    matchmaker: Matchmaker
+    butterfly: Butterfly
+    payload: Payload
+    lock: TensorLock
+    last_round: RoundReport | None = None
+    reports: deque[RoundReport] = field(default_factory=lambda: deque(maxlen=REPORTS_KEPT))  # failed steps' too
+    _avoided: dict[int, float] = field(default_factory=dict)
+
+    def capacity(self) -> Capacity:
+        declared = self.settings.bandwidth
+        return Capacity(None if declared is None else declared * 1e6 / 8, declared is not None, self.settings.auxiliary)
+
+    def avoid(self, mailbox: int) -> None:
+        self._avoided[mailbox] = self.matchmaker.node.pulse.now() + AVOID_SECONDS
+
+    def avoided(self) -> tuple[int, ...]:
+        now = self.matchmaker.node.pulse.now()
+        self._avoided = {mailbox: until for mailbox, until in self._avoided.items() if until > now}
+        return tuple(self._avoided)

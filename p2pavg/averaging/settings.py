@@ -1,0 +1,55 @@
+"""An averager's settings, checked once."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass
+
+from p2pavg.averaging.control import check_number
+from p2pavg.matchmaking.group_bits import check_bits
+
+MAX_PREFIX = 512
+_AT_LEAST_ZERO = ("min_matchmaking_time", "straggler_timeout", "shutdown_timeout", "bandwidth", "averaging_alpha")
+_ABOVE_ZERO = ("request_timeout", "allreduce_timeout", "sender_timeout", "reducer_timeout")
+_COUNTS = ("min_group_size", "target_group_size", "expected_peers")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    prefix: str
+    target_group_size: int | None = None
+    min_group_size: int = 2
+    expected_peers: int | None = None
+    initial_group_bits: str = ""
+    min_matchmaking_time: float = 5.0
+    straggler_timeout: float = 60.0
+    request_timeout: float = 3.0
+    shutdown_timeout: float = 5.0
+    allreduce_timeout: float | None = None
+    sender_timeout: float | None = None
+    reducer_timeout: float | None = None
+    averaging_alpha: float = 1.0
+    bandwidth: float | None = None  # Mbit/s
+    auxiliary: bool = False
+    client_mode: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.prefix, str) or not 0 < len(self.prefix) <= MAX_PREFIX:
+            raise ValueError(f"prefix must be a string of 1 to {MAX_PREFIX} characters, not {self.prefix!r}")
+        check_bits(self.initial_group_bits)
+        for name in (*_AT_LEAST_ZERO, *_ABOVE_ZERO, *_COUNTS):
+            value = getattr(self, name)
+            if value is None and getattr(Settings, name) is None:
+                continue
+            if name not in _COUNTS:
+                object.__setattr__(self, name, check_number(name, value, zero=name in _AT_LEAST_ZERO))
+            elif isinstance(value, numbers.Integral) and 1 <= int(value) < 2**31:
+                object.__setattr__(self, name, int(value))
+            else:
+                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+        if self.target_group_size is not None and self.target_group_size < self.min_group_size:
+            raise ValueError(
+                f"target_group_size {self.target_group_size} is below min_group_size {self.min_group_size}"
+            )
+        if self.auxiliary and self.client_mode:
+            raise ValueError("an auxiliary peer only reduces for others, which it can't do in client mode")

@@ -1,0 +1,272 @@
+"""One step: find a group, attempt its round, and try again from untouched inputs until one is applied."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import trio
+from msgspec.structs import replace
+
+from p2pavg.allreduce.transfer import ExchangeError, Traffic
+from p2pavg.averaging.attempt import Attempt
+from p2pavg.averaging.control import AveragingStage, StepControl
+from p2pavg.averaging.report import AllreduceException, MatchmakingException, RoundReport
+from p2pavg.averaging.resources import Resources
+from p2pavg.errors import Reason
+from p2pavg.matchmaking.commit import Outcome
+from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
+from p2pavg.matchmaking.messages import Join, Round, RoundMark, Terms
+from p2pavg.net.identity import PeerID
+from p2pavg.net.tasks import open_tasks
+
+logger = logging.getLogger(__name__)
+
+MAX_ATTEMPTS = 32
+REMINDER_SECONDS = 9.5
+_ORDINARY = (Reason.LEFT, Reason.CANCELLED)
+
+
+class _EndedError(Exception):
+    """The step is over, and the others are told `exclusion`."""
+
+    def __init__(self, exclusion: Exclusion, message: str) -> None:
+        super().__init__(message)
+        self.exclusion = exclusion
+
+
+class Step:
+    def __init__(self, resources: Resources, control: StepControl, is_first: Callable[[], bool]) -> None:
+        self.control = control
+        self.phase = Phase.MATCHMAKING
+        self.started = self._phase_started = trio.current_time()
+        self._resources, self._is_first = resources, is_first
+        self._matchmaker, self._participant = resources.matchmaker, resources.matchmaker.participant
+        self._node, self._prefix = resources.matchmaker.node, resources.settings.prefix
+        self._stopping = self._joined = False
+        self._triggered: float | None = None
+        self._round: Round | None = None
+        self._attempt: Attempt | None = None
+        self._attempts = 1
+        self._excluded: list[Exclusion] = []  # by this step's aborts
+        self._logged: set[tuple[PeerID, Reason]] = set()
+        self._traffic = Traffic()
+        self._seconds = dict.fromkeys(map(str, Phase), 0.0)
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def explain(self) -> str:
+        if not self._joined:
+            return "an earlier step of this averager isn't finished; it may need its trigger"
+        return self._attempt.explain() if self._attempt else self._matchmaker.explain()
+
+    async def run(self) -> None:
+        """Always settles the control."""
+        try:
+            async with open_tasks() as tasks:
+                tasks.start_soon(self._remind)
+                gathered = await self._repeat()
+            self.control.resolve(gathered)
+        except _EndedError as ended:
+            self._fail(ended.exclusion, str(ended))
+        except ExchangeError as error:
+            self._fail(error.exclusion, f"this peer was left out, {error.exclusion}")
+        except Exception as error:  # such as a device that fails; the averager itself may still work
+            logger.exception("Averaging %r failed", self._prefix)
+            self._fail(self._own(Reason.CANCELLED, f"it failed: {error!r}"), repr(error), error)
+        finally:
+            if not self.control.done():
+                self._fail(self._own(Reason.LEFT, "it shut down"), "the averager was shut down")
+
+    async def _repeat(self) -> dict[PeerID, Any]:
+        await self._await_turn()
+        while True:
+            self._round = round_ = await self._find_group()
+            previous = self._participant.applied
+            self._log(round_.excluded, f"round {round_.number} goes on without")
+            self._enter(Phase.ALLREDUCE)
+            self.control._advance(AveragingStage.RUNNING_ALLREDUCE)
+            self._attempt = attempt = Attempt(self._resources, round_, self.control, self._traffic)
+            outcome = await attempt.run(self._check_wanted)
+            if attempt.staged_at is not None:
+                self._enter(Phase.COMMIT, attempt.staged_at)
+            if outcome.commit:
+                self._record(round_, previous)
+                return attempt.gathered
+            self._after_abort(round_, outcome)
+
+    async def _await_turn(self) -> None:
+        with trio.move_on_after(math.inf if self.control._timeout is None else self.control._timeout):
+            while not self._is_first():
+                self._check_wanted()
+                await self._participant.changed.wait()
+        if not self._is_first():
+            raise self._timed_out()
+
+    async def _find_group(self) -> Round:
+        participant, timeout = self._participant, self.control._timeout
+        give_up = math.inf if timeout is None else (trio.current_time() if self._round else self.started) + timeout
+        self._check_wanted()
+        participant.begin(self._first_join(give_up))
+        self._joined = True
+        while participant.entered is None:
+            self._check_wanted()
+            if participant.refusal:
+                raise _EndedError(participant.refusal, f"this peer was refused, {participant.refusal}")
+            self._update_join()
+            if timeout is not None and participant.waiting and participant.waiting.assembled:
+                # The group is found, which is all that the timeout bounds. It may yet fall apart.
+                give_up = max(give_up, trio.current_time() + min(timeout, self._node.peer_timeout))
+            elif trio.current_time() >= give_up:
+                raise self._timed_out()
+            with trio.move_on_at(give_up):
+                await participant.changed.wait()
+        return participant.entered
+
+    def _first_join(self, give_up: float) -> Join:
+        settings, now = self._resources.settings, trio.current_time()
+        terms = Terms(
+            settings.target_group_size,
+            settings.min_group_size,
+            settings.min_matchmaking_time,
+            settings.straggler_timeout,
+            settings.expected_peers,
+        )
+        return Join(
+            terms,
+            self.control._gather,
+            since=self.started,
+            # Early enough for the coordinator's answer to come before the timeout does.
+            deadline=None if give_up == math.inf else give_up - min(1.0, (give_up - now) / 4),
+            capacity=self._resources.capacity(),
+            unreachable=self._resources.avoided(),
+            comeback=tuple(self._round.mark.nonces) if self._round else (),
+        )
+
+    def _update_join(self) -> None:
+        control, participant, join = self.control, self._participant, self._participant.join
+        if join is None:
+            return
+        if control.triggered and self._triggered is None:
+            self._triggered = trio.current_time()
+        # To the second, or the jitter between two clocks would make every join look new.
+        scheduled = trio.current_time() + control.scheduled_time - self._node.env.wall_time()
+        if join.scheduled is not None and abs(scheduled - join.scheduled) < 1:
+            scheduled = join.scheduled
+        weight = 0.0 if self._triggered is None or self._resources.settings.auxiliary else control.weight
+        excluded = (*self._excluded, *participant.lost)
+        participant.amend(
+            replace(join, triggered=self._triggered, weight=weight, scheduled=scheduled, excluded=excluded)
+        )
+        self._matchmaker.poke()
+        control._waiting_for = self.explain()
+        if not (participant.waiting and participant.waiting.assembled):
+            control._advance(AveragingStage.LOOKING_FOR_GROUP)
+        else:
+            control._advance(AveragingStage.RUNNING_ALLREDUCE if control.triggered else AveragingStage.AWAITING_TRIGGER)
+
+    def _after_abort(self, round_: Round, outcome: Outcome) -> None:
+        named = (*self._participant.lost, *outcome.excluded)
+        self._excluded += named
+        self._log(named, f"round {round_.number} was aborted because of")
+        unreachable = {each.peer_id for each in outcome.excluded if each.reason is Reason.UNREACHABLE}
+        if self._participant.accused in unreachable:
+            peer_ids = {seat.member.contact.peer_id: seat.member.mailbox for seat in round_.seats}
+            self._resources.avoid(peer_ids[self._participant.accused])
+        self.control._release()
+        if not self.control.allow_retries or self._attempts == MAX_ATTEMPTS:
+            causes = "; ".join(map(str, named)) or "the coordinator changed"
+            limit = f"{MAX_ATTEMPTS} attempts" if self.control.allow_retries else "allow_retries=False"
+            why = self._own(Reason.CANCELLED, f"it gave up after an aborted round ({limit})")
+            raise _EndedError(why, f"the round was aborted ({limit}): {causes}")
+        self._attempts += 1
+        self._attempt = None
+        self._enter(Phase.MATCHMAKING)
+
+    def _check_wanted(self) -> None:
+        if self.control._promised:
+            return
+        if self.control._unwanted:
+            raise _EndedError(self._own(Reason.CANCELLED, "it cancelled its step"), "the step was cancelled")
+        if self._stopping:
+            raise _EndedError(self._own(Reason.LEFT, "it shut down"), "the averager was shut down")
+
+    def _timed_out(self) -> _EndedError:
+        why = self._own(Reason.STRAGGLER, "its step timed out before a group was found")
+        return _EndedError(why, f"no group within {self.control._timeout:g} s: {self.explain()}")
+
+    def _own(self, reason: Reason, detail: str) -> Exclusion:
+        return exclude(self._node.contact, self.phase, reason, detail)
+
+    def _fail(self, why: Exclusion, message: str, cause: Exception | None = None) -> None:
+        named = [*self._excluded]
+        if self._joined:
+            waiting = self._participant.waiting
+            named = [*(waiting.missing if waiting else ()), *named, *self._participant.lost]
+            self._participant.withdraw(why)
+            self._matchmaker.poke()
+        if why.reason is not Reason.STRAGGLER:
+            named.append(why)
+        if self.phase is Phase.MATCHMAKING and self._excluded:
+            message += "; before that, its round lost " + "; ".join(map(str, self._excluded))
+        kind = MatchmakingException if self.phase is Phase.MATCHMAKING else AllreduceException
+        error = kind(f"averaging {self._prefix!r} failed: {message}", self._report(named, 0))
+        error.__cause__ = cause
+        self.control._release()
+        self.control.reject(error)
+
+    def _record(self, round_: Round, previous: RoundMark | None) -> None:
+        missed = 0
+        if round_.parent is not None and round_.parent != (previous and previous.id):
+            missed = max(1, round_.number - 1 - (previous.number if previous else 0))
+        own = list(self._participant.notices) if missed else []
+        self._participant.notices.clear()
+        if missed and previous and not own:
+            own = [self._own(Reason.STALE, f"it was cut off, and missed {missed} of the others' rounds")]
+            logger.warning("Averaging %r: this peer is %s", self._prefix, own[0])
+        self._resources.last_round = self._report([*round_.excluded, *own], missed)
+
+    def _report(self, named: list[Exclusion], missed: int) -> RoundReport:
+        self._enter(self.phase)
+        seats = self._round.seats if self._round else ()
+        report = RoundReport(
+            round_id=self._round.id.hex() if self._round else None,
+            members=tuple(seat.member.contact.peer_id for seat in seats),
+            total_weight=sum(seat.weight for seat in seats),
+            attempts=self._attempts,
+            missed_rounds=missed,
+            seconds=dict(self._seconds),
+            bytes_sent=dict(self._traffic.sent),
+            bytes_received=dict(self._traffic.received),
+            resets=dict(self._traffic.resets),
+            excluded=tuple({each.peer_id: each for each in named}.values()),
+        )
+        self._resources.reports.append(report)
+        return report
+
+    def _enter(self, phase: Phase, when: float | None = None) -> None:
+        when = trio.current_time() if when is None else when
+        self._seconds[self.phase] += when - self._phase_started
+        self.phase, self._phase_started = phase, when
+
+    def _log(self, exclusions: tuple[Exclusion, ...], event: str) -> None:
+        for each in exclusions:
+            if (each.peer_id, each.reason) not in self._logged:
+                self._logged.add((each.peer_id, each.reason))
+                level = logging.INFO if each.reason in _ORDINARY else logging.WARNING
+                who = "this peer, " if each.peer_id == self._node.peer_id else ""
+                logger.log(level, "Averaging %r: %s %s%s", self._prefix, event, who, each)
+
+    async def _remind(self) -> None:
+        """A step that awaits only its own trigger keeps nobody here waiting, and a transfer that moves is healthy."""
+        while True:
+            moved = self._traffic.received.total() + self._traffic.sent.total()
+            await trio.sleep(REMINDER_SECONDS)
+            self.control._waiting_for = reason = self.explain()
+            moving = self._attempt and moved < self._traffic.received.total() + self._traffic.sent.total()
+            level = logging.WARNING if self.control.triggered and not moving else logging.INFO
+            waited = trio.current_time() - (self._triggered or self.started)
+            logger.log(level, "Averaging %r has waited %.0f s: %s", self._prefix, waited, reason)

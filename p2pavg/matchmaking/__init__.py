@@ -1,0 +1,1 @@
+"""Finding a group, and agreeing on whether its round is applied."""

@@ -1,0 +1,286 @@
+"""The coordinator's part: it carries the decisions of `closing`, `screening` and `commit` to the members."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import trio
+from msgspec.structs import replace
+
+from p2pavg.errors import Reason
+from p2pavg.matchmaking import closing, commit, screening
+from p2pavg.matchmaking.closing import Close, Standing, Wait
+from p2pavg.matchmaking.commit import Witness
+from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
+from p2pavg.matchmaking.messages import (
+    MAX_MEMBERS,
+    Join,
+    LeftOut,
+    Member,
+    Plan,
+    Refusal,
+    Round,
+    RoundMark,
+    Seat,
+    Status,
+    Verdict,
+    Waiting,
+)
+from p2pavg.matchmaking.peer import Peer
+from p2pavg.matchmaking.roster import Entry, Roster
+from p2pavg.net import wire
+from p2pavg.net.link import Fault
+from p2pavg.net.pulse import Pulse
+
+Planner = Callable[[Sequence[tuple[Member, Join]]], Plan]
+FADING = 0.6  # of `peer_timeout`: longer than any gap between heartbeats
+UPDATE_SECONDS = 0.25  # between two accounts of one wait, so that n arrivals don't cost n * n messages
+_STRANGER = Fault(Reason.UNREACHABLE, "the coordinator doesn't know it")
+
+
+class _Running(NamedTuple):
+    round: Round
+    started: float
+
+
+class _Notes:
+    """What the coordinator remembers of one member."""
+
+    def __init__(self) -> None:
+        self.spent = -1  # its last nonce that entered a round or was refused
+        self.named = -1  # its nonce when a round last went without it
+        self.told = -math.inf
+        self._seen: tuple[int, bool] | None = None
+        self._arrived = 0.0
+
+    def arrival(self, status: Status, now: float) -> float:
+        if self._seen != (seen := (status.nonce, status.join is not None)):
+            self._seen, self._arrived = seen, now
+        return self._arrived
+
+
+class Coordinator:
+    def __init__(self, roster: Roster, pulse: Pulse, peer_timeout: float, planner: Planner) -> None:
+        self.term = 0
+        self.applied_by_leavers: deque[bytes] = deque(maxlen=MAX_MEMBERS)
+        self._roster, self._pulse, self._peer_timeout, self._planner = roster, pulse, peer_timeout, planner
+        self._running: dict[bytes, _Running] = {}
+        self._decided: deque[RoundMark] = deque(maxlen=MAX_MEMBERS)  # until every member has had its verdict
+        self._notes: dict[int, _Notes] = {}
+
+    def new_term(self) -> None:
+        """After a stall the members may have turned to another coordinator, so all that they said is void."""
+        self.term += 1
+        self._running.clear()
+
+    def status_of(self, peer: Peer | None) -> Status | None:
+        return peer.status if peer and peer.status and peer.status.term == self.term else None
+
+    def has_work(self) -> bool:
+        asking = (status.join or status.held for peer in self._roster.peers if (status := peer.status))
+        return bool(self._running) or any(asking)
+
+    def is_settled(self, last: RoundMark | None) -> bool:
+        """Whether no live member still needs a verdict from here, on our own `last` round or on one that we ran."""
+        return not self._running and not any(map(self._owes_verdict, filter(None, [last, *self._decided])))
+
+    def _owes_verdict(self, mark: RoundMark) -> bool:
+        witnesses = self._witnesses(mark.nonces)
+        holding = (w.status and w.status.held and w.status.held.id == mark.id for w in witnesses.values() if not w.loss)
+        return bool(commit.undecided(mark, witnesses)) or any(holding)
+
+    def advance(self, leader: Peer | None) -> float:
+        """Act on the latest statuses. Return when to be called again, at the latest."""
+        while self._decided and not self._owes_verdict(self._decided[0]):
+            self._decided.popleft()
+        for running in list(self._running.values()):
+            self._judge(running)
+        followers = [(p, s) for p in self._roster.peers if (s := self.status_of(p)) and s.following]
+        leading = leader is self._roster.own
+        for peer, status in followers:
+            if status.held:
+                self._recover(peer, status, status.held, leading)
+            elif status.join and not leading:
+                self._redirect(peer, status, leader)
+        keys = dict.fromkeys(status.bits for _, status in followers if status.join and leading)
+        return min((self._match(bits) for bits in keys), default=math.inf)
+
+    def _witnesses(self, mailboxes: Iterable[int]) -> dict[int, Witness]:
+        return {mailbox: self._witness(mailbox) for mailbox in mailboxes}
+
+    def _witness(self, mailbox: int) -> Witness:
+        if peer := self._roster.peer(mailbox):
+            fading = peer.loss(FADING * self._peer_timeout)
+            return Witness(self.status_of(peer), fading and peer.loss(self._peer_timeout), fading)
+        if mailbox in self._roster.entries:
+            return Witness(None, None)
+        return Witness(None, self._roster.departed[mailbox][1] if mailbox in self._roster.departed else _STRANGER)
+
+    def _judge(self, running: _Running) -> None:
+        round_, mark = running.round, running.round.mark
+        overdue = self._pulse.now() - running.started > 2 * self._peer_timeout
+        if outcome := commit.judge(round_, self._witnesses(mark.nonces), entry_overdue=overdue):
+            del self._running[round_.id]
+            self._decided.append(mark)
+            for mailbox, nonce in mark.nonces.items():
+                if peer := self._roster.peer(mailbox):
+                    peer.post(Verdict(nonce, round_.id, *outcome))
+
+    def _recover(self, peer: Peer, status: Status, held: RoundMark, leading: bool) -> None:
+        statuses = [each.status for each in self._roster.peers if each.status]
+        applied = {*self.applied_by_leavers, *(round_id for each in statuses for round_id in each.recent)}
+        witnesses = self._witnesses(held.nonces)
+        outcome = commit.recover(held, witnesses, applied)
+        if outcome and (leading or outcome.commit):
+            peer.post(Verdict(status.nonce, held.id, *outcome))
+        else:
+            awaited = ", ".join(str(self._roster.entries[m].member) for m in commit.undecided(held, witnesses))
+            reason = f"the coordinator was lost, and {awaited or 'others'} may have heard its verdict"
+            peer.post(Waiting(status.nonce, wire.printable(reason)))
+
+    def _redirect(self, peer: Peer, status: Status, leader: Peer | None) -> None:
+        if leader:
+            detail = f"it has no connection to the coordinator, {leader.member}"
+            missing = exclude(peer.member.contact, Phase.MATCHMAKING, Reason.UNREACHABLE, detail)
+            peer.post(Waiting(status.nonce, missing.detail, missing=(missing,)))
+
+    def _match(self, bits: str) -> float:
+        """Close every group that one key can, and tell those who remain why they wait."""
+        while True:
+            now = trio.current_time()
+            everyone = [entry for entry in self._roster.entries.values() if entry.peer and not entry.peer.fault]
+            live = [each for entry in everyone if (each := self._standing(entry, bits, now))]
+            odd, unfit = screening.mismatches(live), screening.unfit(live)
+            fit = [each for each in live if each.member.mailbox not in odd and each.member.mailbox not in unfit]
+            self._refuse(live, unfit)
+            decision: Close | Wait = Wait("the others' tensors differ")
+            if any(each.join for each in fit):
+                decision = closing.decide(fit, now, has_bits=bool(bits), registered=len(everyone))
+            if isinstance(decision, Wait):
+                self._explain(fit, decision, [*odd.values(), *self._losses(fit, None)], now)
+                return min(decision.until, self._refuse_mismatches(live, odd, now))
+            self._refuse(live, odd)
+            if heavy := screening.overweight(decision.members):
+                self._refuse(live, heavy)
+            else:
+                self._start(decision, [*unfit.values(), *odd.values()])
+
+    def _standing(self, entry: Entry, bits: str, now: float) -> Standing | None:
+        peer, status = entry.peer, self.status_of(entry.peer)
+        if peer is None or (status and status.bits != bits):
+            return None
+        silence = peer.silence
+        standing = Standing(entry.member, entry.added + self._pulse.lost, peer.schema)
+        standing.silent = silence >= self._peer_timeout
+        standing.applied = peer.status.applied if peer.status else None
+        if status:
+            notes = self._notes_on(entry.member.mailbox)
+            standing.arrived = notes.arrival(status, now)
+            seated = any(
+                entry.member.mailbox == s.member.mailbox for r in self._running.values() for s in r.round.seats
+            )
+            standing.busy = seated or status.round_id is not None or status.held is not None
+            if status.nonce > notes.spent and not seated:
+                # A cancel excuses a member from the round that was forming then, not from one long after.
+                if status.nonce > notes.named and now - standing.arrived < self._roster.lease:
+                    standing.declined = status.declined
+                if status.join and status.following and silence < FADING * self._peer_timeout:
+                    standing.join = _on_our_clock(status.join, peer.clock_offset)
+        return standing
+
+    def _notes_on(self, mailbox: int) -> _Notes:
+        if mailbox not in self._notes:
+            self._notes = {m: notes for m, notes in self._notes.items() if m in self._roster.entries}
+            self._notes[mailbox] = _Notes()
+        return self._notes[mailbox]
+
+    def _spend(self, standing: Standing) -> tuple[Peer, int]:
+        peer = self._roster.peer(standing.member.mailbox)
+        if peer is None or peer.status is None:
+            raise RuntimeError(f"{standing.member} has a standing but no status")
+        self._notes_on(standing.member.mailbox).spent = peer.status.nonce
+        return peer, peer.status.nonce
+
+    def _refuse(self, live: Sequence[Standing], refusals: dict[int, Exclusion]) -> None:
+        for each in live:
+            if each.join and each.member.mailbox in refusals:
+                peer, nonce = self._spend(each)
+                peer.post(Refusal(nonce, refusals[each.member.mailbox]))
+                each.join = None
+
+    def _refuse_mismatches(self, live: Sequence[Standing], odd: dict[int, Exclusion], now: float) -> float:
+        """While members are still arriving, today's minority may become the majority."""
+        joins = [each.join for each in live if each.join and each.member.mailbox in odd]
+        if not joins:
+            return math.inf
+        settled = max(each.added for each in live) + closing.merge_terms(joins).min_time
+        settled = min([settled, *(join.deadline for join in joins if join.deadline is not None)])
+        if settled > now:
+            return settled
+        self._refuse(live, odd)
+        return math.inf
+
+    def _explain(self, live: Sequence[Standing], wait: Wait, others: Sequence[Exclusion], now: float) -> None:
+        reason = wire.printable("; ".join([wait.reason, *map(str, others[: closing.MAX_NAMED])]))
+        for each in live:
+            peer = self._roster.peer(each.member.mailbox)
+            if each.join and peer and peer.status:
+                waiting = Waiting(peer.status.nonce, reason, wait.assembled, (*others, *wait.missing))
+                notes, last = self._notes_on(each.member.mailbox), peer.posted(Waiting)
+                urgent = not isinstance(last, Waiting) or (last.nonce, last.assembled) != (
+                    waiting.nonce,
+                    wait.assembled,
+                )
+                if waiting != last and (urgent or now - notes.told >= UPDATE_SECONDS):
+                    notes.told = now
+                    peer.post(waiting)
+
+    def _losses(self, members: Sequence[Standing], previous: RoundMark | None) -> list[Exclusion]:
+        """The dead among the members of the last round, and among those who had asked for this one."""
+        marks = [previous] if previous else {m.id: m for each in members if (m := each.applied)}.values()
+        wanted = [mailbox for mark in marks for mailbox in mark.nonces]
+        wanted += [peer.member.mailbox for peer in self._roster.peers if peer.fault and self._has_open_join(peer)]
+        losses = []
+        for mailbox in dict.fromkeys(wanted):
+            if (peer := self._roster.peer(mailbox)) and peer.fault:
+                losses.append(exclude(peer.member.contact, Phase.MATCHMAKING, *peer.fault))
+            elif departure := self._roster.departed.get(mailbox):
+                losses.append(exclude(departure[0].contact, Phase.MATCHMAKING, *departure[1]))
+        return losses
+
+    def _has_open_join(self, peer: Peer) -> bool:
+        status, notes = peer.status, self._notes_on(peer.member.mailbox)
+        return bool(status and status.join and status.nonce > max(notes.spent, notes.named))
+
+    def _start(self, group: Close, refused: Sequence[Exclusion]) -> None:
+        joins = [(each.member, each.join) for each in group.members if each.join]
+        carried = [exclusion for _, join in joins for exclusion in join.excluded]
+        # The later a cause stands in this list, the closer it is to the event.
+        causes = [*group.absent, *self._losses(group.members, group.previous), *refused, *carried]
+        seated = {member.contact.peer_id for member, _ in joins}
+        excluded = {each.peer_id: each for each in causes if each.peer_id not in seated}
+        spent = [self._spend(each) for each in group.members]
+        seats = tuple(Seat(m, nonce, j.weight, j.gather) for (m, j), (_, nonce) in zip(joins, spent, strict=True))
+        plan = self._planner(joins)
+        number = 1 + max((each.applied.number for each in group.members if each.applied), default=0)
+        identity = [(s.member.contact.peer_id, s.member.contact.incarnation, s.member.mailbox, s.nonce) for s in seats]
+        round_id = hashlib.sha256(wire.encode((identity, plan))).digest()[:16]
+        parent = group.previous.id if group.previous else None
+        round_ = Round(round_id, number, parent, seats, plan, tuple(excluded.values()))
+        self._running[round_id] = _Running(round_, self._pulse.now())
+        for peer, _ in spent:
+            peer.post(round_)
+        for peer in self._roster.peers:
+            if exclusion := excluded.get(peer.member.contact.peer_id):
+                peer.post(LeftOut(number, exclusion))
+                if peer.status:
+                    self._notes_on(peer.member.mailbox).named = peer.status.nonce
+
+
+def _on_our_clock(join: Join, offset: float) -> Join:
+    times = {name: getattr(join, name) for name in ("since", "deadline", "scheduled", "triggered")}
+    return replace(join, **{name: time + offset for name, time in times.items() if time is not None})

@@ -1,0 +1,213 @@
+"""What members and coordinators tell each other.
+
+Each message states where its sender stands now, and replaces the last one of its kind. So one that is lost in a reset
+is simply sent again, and no queue can grow. A member is known by its mailbox, a random number for each averager.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from p2pavg.matchmaking.exclusion import Exclusion
+from p2pavg.matchmaking.schema import Schema
+from p2pavg.net.wire import Contact, Count, Finite, Message, NonNegative, Text
+
+T = TypeVar("T")
+
+MAX_MEMBERS = 1024  # under one prefix
+MAX_GATHER = 4 << 20
+MAX_GATHER_TOTAL = 24 << 20  # for one group
+MAX_GROUP_BITS = 64
+MAX_LANES = 16  # to one peer
+
+Few = Annotated[tuple[T, ...], msgspec.Meta(max_length=4 * MAX_MEMBERS)]
+Digest = Annotated[bytes, msgspec.Meta(max_length=32)]
+Gather = Annotated[bytes, msgspec.Meta(max_length=MAX_GATHER)]
+Bits = Annotated[str, msgspec.Meta(pattern="^[01]*$", max_length=MAX_GROUP_BITS)]
+Size = Annotated[int, msgspec.Meta(ge=1, lt=2**63 - 1)]
+
+
+class Member(Message, frozen=True):
+    contact: Contact
+    mailbox: Count
+    registered: Finite  # its time of day, used only for a fixed order
+    client_mode: bool
+    revision: Count = 0
+
+    @property
+    def serves(self) -> bool:
+        """Whether it can coordinate, and own a share."""
+        return self.contact.dialable and not self.client_mode
+
+    @property
+    def seniority(self) -> tuple[float, int]:
+        """The oldest comes first, so that a newcomer seldom takes over."""
+        return self.registered, self.mailbox
+
+    def __str__(self) -> str:
+        return str(self.contact)
+
+
+class Terms(Message, frozen=True):
+    """When a member wants its group to close."""
+
+    target_size: Size | None
+    min_size: Size
+    min_time: NonNegative
+    straggler_timeout: NonNegative
+    expected: Size | None
+
+
+class Capacity(Message, frozen=True):
+    """What a member tells the planner of shares."""
+
+    bandwidth: NonNegative | None = None  # bytes a second
+    declared: bool = False  # by the user, and not measured
+    auxiliary: bool = False  # it neither contributes nor receives
+
+
+class Plan(Message, frozen=True):
+    parts: Few[Count]  # each seat's share, relative to their sum
+    frame_bytes: Size
+    lanes: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]  # from each contributor to each owner
+
+
+class Join(Message, frozen=True):
+    """Its times are on the sender's clock."""
+
+    terms: Terms
+    gather: Gather
+    since: Finite
+    deadline: Finite | None = None
+    scheduled: Finite | None = None
+    triggered: Finite | None = None  # when; the weight counts only from then on
+    weight: NonNegative = 0.0
+    capacity: Capacity = Capacity()
+    unreachable: Few[Count] = ()  # members to which it had no lane lately
+    comeback: Few[Count] = ()  # after an abort, the members of that round
+    excluded: Few[Exclusion] = ()  # whom this step's aborts have named
+
+
+class Seat(Message, frozen=True):
+    member: Member
+    nonce: Count
+    weight: NonNegative
+    gather: Gather
+
+
+class RoundMark(Message, frozen=True):
+    """Enough of a round to tell who was in it."""
+
+    id: Digest
+    number: Count
+    nonces: Annotated[dict[Count, Count], msgspec.Meta(max_length=MAX_MEMBERS)]  # by mailbox
+
+    @property
+    def recency(self) -> tuple[int, int, bytes]:
+        return self.number, len(self.nonces), self.id
+
+
+# Between any two members
+
+
+class Intro(Message, frozen=True, tag=0):
+    member: Member
+    schema: Schema
+
+
+class Left(Message, frozen=True, tag=1):
+    recent: Few[Digest]  # the rounds that it applied last
+    settled: bool  # whether it saw every member of its last round get the verdict
+
+
+class Farewell(Message, frozen=True, tag=2):
+    """Answers `Left`."""
+
+
+class Unknown(Message, frozen=True, tag=3):
+    """Answers a member whose `Intro` was forgotten."""
+
+
+# From a member to a coordinator
+
+
+class Known(Message, frozen=True, tag=4):
+    members: Few[Member]  # those of its roster that the coordinator hasn't listed
+
+
+class Status(Message, frozen=True, tag=5):
+    term: Count  # the coordinator's, as last heard
+    following: bool  # whether this is the coordinator that it listens to
+    nonce: Count  # rises whenever it leaves a join or a round behind
+    bits: Bits
+    join: Join | None = None
+    round_id: Digest | None = None
+    ready: bool = False
+    failure: Exclusion | None = None  # why it can't finish that round
+    held: RoundMark | None = None
+    applied: RoundMark | None = None
+    recent: Few[Digest] = ()
+    declined: Exclusion | None = None  # why it gave up its last step
+
+
+# From a coordinator to a member
+
+
+class Lead(Message, frozen=True, tag=6):
+    term: Count
+    leading: bool
+    members: Few[Member]
+
+
+class Waiting(Message, frozen=True, tag=7):
+    nonce: Count
+    reason: Text
+    assembled: bool = False  # the group is found, and only triggers are missing
+    missing: Few[Exclusion] = ()
+
+
+class Round(Message, frozen=True, tag=8):
+    id: Digest
+    number: Count
+    parent: Digest | None  # the round before it, where the roster has one sequence of rounds
+    seats: Few[Seat]
+    plan: Plan
+    excluded: Few[Exclusion]
+
+    def __post_init__(self) -> None:
+        if not len(self.seats) == len(self.plan.parts) == len({seat.member.contact.peer_id for seat in self.seats}):
+            raise ValueError("a round needs one share for each seat, and one seat for each peer")
+        if not any(self.plan.parts):
+            raise ValueError("a round needs an owner")
+
+    @property
+    def mark(self) -> RoundMark:
+        return RoundMark(self.id, self.number, {seat.member.mailbox: seat.nonce for seat in self.seats})
+
+
+class Verdict(Message, frozen=True, tag=9):
+    nonce: Count
+    round_id: Digest
+    commit: bool
+    excluded: Few[Exclusion] = ()
+
+
+class Refusal(Message, frozen=True, tag=10):
+    nonce: Count
+    exclusion: Exclusion
+
+
+class LeftOut(Message, frozen=True, tag=11):
+    round_number: Count
+    exclusion: Exclusion
+
+
+Body = Intro | Left | Farewell | Unknown | Known | Status | Lead | Waiting | Round | Verdict | Refusal | LeftOut
+
+
+class Post(Message, frozen=True):
+    sequence: Count
+    sent: Finite  # on the sender's clock, so that the times in a join can be moved to ours
+    body: Body

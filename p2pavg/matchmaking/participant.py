@@ -1,0 +1,142 @@
+"""A member's own part in a step, with no I/O.
+
+    idle --join--> joined --round--> exchanging --ready--> ready --commit--> idle, with the round applied
+
+    exchanging or ready  --abort-->             idle
+    exchanging           --coordinator lost-->  idle, as after an abort
+    ready                --coordinator lost-->  holding --commit or abort--> idle
+    joined               --coordinator lost-->  joined, under a new nonce
+
+Every message from a coordinator names the nonce that it answers. The nonce rises whenever a join or a round is left
+behind, so a join enters at most one round and a lost coordinator's late words change nothing.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+
+from p2pavg.matchmaking.commit import Outcome
+from p2pavg.matchmaking.exclusion import Exclusion
+from p2pavg.matchmaking.messages import Join, LeftOut, Refusal, Round, RoundMark, Status, Verdict, Waiting
+from p2pavg.net.identity import PeerID
+from p2pavg.net.tasks import Signal
+
+logger = logging.getLogger(__name__)
+
+ROUNDS_REMEMBERED = 8
+MAX_NOTICES = 8
+
+
+class Participant:
+    def __init__(self, mailbox: int, bits: str) -> None:
+        self.bits = bits
+        self.changed = Signal()
+        self.nonce = 0
+        self.join: Join | None = None
+        self.waiting: Waiting | None = None
+        self.refusal: Exclusion | None = None
+        self.entered: Round | None = None  # the round that the last join led to, even once it is over
+        self.round: Round | None = None  # the same, until then
+        self.ready = self.holding = False
+        self.outcome: Outcome | None = None
+        self.lost: tuple[Exclusion, ...] = ()  # coordinators that were lost since the last join
+        self.accused: PeerID | None = None  # whom it blamed for failing in that round
+        self.applied: RoundMark | None = None
+        self.recent: deque[bytes] = deque(maxlen=ROUNDS_REMEMBERED)
+        self.notices: deque[Exclusion] = deque(maxlen=MAX_NOTICES)  # of rounds that went without us
+        self._mailbox = mailbox
+        self._failure: Exclusion | None = None
+        self._declined: Exclusion | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return self.join is not None or self.round is not None
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether it has to stay with its coordinator, to hear a verdict."""
+        return self.round is not None and not self.holding
+
+    def status(self, term: int, *, following: bool) -> Status:
+        return Status(
+            term,
+            following,
+            self.nonce,
+            self.bits,
+            self.join if following else None,
+            self.round.id if self.round and not self.holding else None,
+            self.ready,
+            self._failure,
+            self.round.mark if self.round and self.holding else None,
+            self.applied,
+            tuple(self.recent),
+            self._declined,
+        )
+
+    def begin(self, join: Join) -> None:
+        self._leave()
+        self.join, self.lost = join, ()
+        self.entered = self.outcome = self.accused = self.refusal = self._declined = None
+
+    def amend(self, join: Join) -> None:
+        if self.join is not None:
+            self.join = join
+
+    def withdraw(self, why: Exclusion | None) -> None:
+        """With a reason, the others don't wait for this member's next join."""
+        self._leave()
+        self._declined = why
+
+    def mark_ready(self) -> None:
+        self.ready = self.round is not None
+
+    def mark_failed(self, failure: Exclusion) -> None:
+        if self.round and not self.ready:
+            self._failure, self.accused = failure, failure.peer_id
+
+    def on_coordinator_change(self, lost: Exclusion | None) -> None:
+        self.lost = (*self.lost, lost)[-MAX_NOTICES:] if lost and self.is_active else self.lost
+        if self.round and not self.ready:
+            self._finish(Outcome(commit=False))
+        elif self.is_active:
+            self.holding = self.round is not None
+            self.nonce += 1
+            self.waiting = None
+            self.changed.notify()
+
+    def give_up_holding(self) -> None:
+        self._finish(Outcome(commit=False))
+
+    def on_message(self, body: Round | Verdict | Refusal | Waiting) -> None:
+        """`body` comes from the coordinator that this member follows."""
+        match body:
+            case Round() if self.join and body.mark.nonces.get(self._mailbox) == self.nonce:
+                self.entered = self.round = body
+                self.join = self.waiting = None
+            case Verdict() if self.round and (body.round_id, body.nonce) == (self.round.id, self.nonce):
+                self._finish(Outcome(body.commit and self.ready, body.excluded))
+            case Refusal() if self.join and body.nonce == self.nonce:
+                self.withdraw(body.exclusion)
+                self.refusal = body.exclusion
+            case Waiting() if body.nonce == self.nonce:
+                self.waiting = body
+        self.changed.notify()
+
+    def on_left_out(self, notice: LeftOut) -> None:
+        if notice.exclusion not in self.notices:
+            self.notices.append(notice.exclusion)
+            logger.warning("Round %d went on without this peer, %s", notice.round_number, notice.exclusion)
+
+    def _finish(self, outcome: Outcome) -> None:
+        if outcome.commit and self.round:
+            self.applied = self.round.mark
+            self.recent.append(self.round.id)
+        self._leave()
+        self.outcome = outcome
+
+    def _leave(self) -> None:
+        self.nonce += 1
+        self.join = self.round = self.waiting = self._failure = None
+        self.ready = self.holding = False
+        self.changed.notify()

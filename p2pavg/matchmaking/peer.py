@@ -1,0 +1,129 @@
+"""Another member as this one sees it: the latest message of each kind, both ways, kept across resets."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+import msgspec
+import trio
+
+from p2pavg.errors import Reason
+from p2pavg.matchmaking.messages import Body, Intro, Lead, Member, Post, Status
+from p2pavg.matchmaking.schema import Schema
+from p2pavg.net import wire
+from p2pavg.net.connection import Connection, Notice
+from p2pavg.net.link import Fault, Link
+
+_sequence = itertools.count(1)
+
+
+def send_once(link: Link, to: int, sender: int, body: Body, sequence: int | None = None) -> None:
+    post = Post(sequence or next(_sequence), trio.current_time(), body)
+    link.send(Notice(to, sender, msgspec.Raw(wire.encode(post))))
+
+
+class Peer:
+    """A member's view of itself has no link, so a coordinator can treat its own member like the others."""
+
+    def __init__(self, member: Member, now: float) -> None:
+        self.member = member
+        self.contacted = now
+        self.schema: Schema | None = None  # known once it has answered
+        self.lead: Lead | None = None
+        self.status: Status | None = None
+        self.clock_offset = 0.0  # our clock less its clock, as of that status
+        self._posted: dict[type[Body], tuple[int, Body]] = {}
+
+    @property
+    def fault(self) -> Fault | None:
+        return None
+
+    @property
+    def silence(self) -> float:
+        return 0.0
+
+    def loss(self, patience: float) -> Fault | None:
+        """Why it can't be counted on, if it is gone or has been silent for `patience` seconds."""
+        return self.fault
+
+    def posted(self, kind: type[Body]) -> Body | None:
+        return self._posted[kind][1] if kind in self._posted else None
+
+    def post(self, body: Body) -> None:
+        """Tell it `body`, unless that is what it was told last."""
+        if self.posted(type(body)) != body:
+            self._posted.pop(type(body), None)  # so that they stay in the order of sending
+            self._posted[type(body)] = entry = (next(_sequence), body)
+            self._send(*entry)
+
+    def retract(self, kind: type[Body]) -> None:
+        self._posted.pop(kind, None)
+
+    def _send(self, sequence: int, body: Body) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class OwnPeer(Peer):
+    def __init__(self, member: Member, now: float, deliver: Callable[[Body], None]) -> None:
+        super().__init__(member, now)
+        self._deliver = deliver
+
+    def _send(self, sequence: int, body: Body) -> None:
+        self._deliver(body)
+
+
+class RemotePeer(Peer):
+    def __init__(self, member: Member, now: float, link: Link, intro: Intro, on_change: Callable[[], None]) -> None:
+        super().__init__(member, now)
+        self.link = link
+        self._own_mailbox, self._on_change = intro.member.mailbox, on_change
+        self._connection: Connection | None = link.connection
+        self._seen: dict[type[Body], int] = {}
+        link.watch(self._on_link_change)
+        self.post(intro)
+
+    @property
+    def fault(self) -> Fault | None:
+        return self.link.fault
+
+    @property
+    def silence(self) -> float:
+        return self.link.silence
+
+    def loss(self, patience: float) -> Fault | None:
+        if self.fault or (silence := self.silence) < patience:
+            return self.fault
+        if self.link.connections:
+            return Fault(Reason.UNRESPONSIVE, f"silent for {silence:.0f} s: it is frozen, or its network is cut")
+        return Fault(Reason.DISCONNECTED, f"its connection closed, and nothing has come for {silence:.0f} s")
+
+    def is_news(self, post: Post) -> bool:
+        kind = type(post.body)
+        if post.sequence <= self._seen.get(kind, 0):
+            return False
+        if kind is Intro and Intro in self._seen:
+            self.resend()  # it may have forgotten us, and begun again
+        self._seen[kind] = post.sequence
+        return True
+
+    def resend(self) -> None:
+        # The introduction leads even when it was revised later than the rest.
+        for entry in sorted(self._posted.values(), key=lambda entry: not isinstance(entry[1], Intro)):
+            self._send(*entry)
+
+    def _send(self, sequence: int, body: Body) -> None:
+        send_once(self.link, self.member.mailbox, self._own_mailbox, body, sequence)
+
+    def _on_link_change(self) -> None:
+        if self.link.connection is not self._connection:
+            self._connection = self.link.connection
+            if self._connection:
+                self.resend()
+        self._on_change()
+
+    def close(self) -> None:
+        self.link.unwatch(self._on_link_change)

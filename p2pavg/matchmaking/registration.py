@@ -1,0 +1,66 @@
+"""Keeps this member's lease in the DHT, and reads the others'."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+
+import trio
+
+from p2pavg.dht.kademlia import Kademlia
+from p2pavg.errors import ProtocolError
+from p2pavg.matchmaking.messages import Member
+from p2pavg.matchmaking.roster import Roster
+from p2pavg.net import wire
+from p2pavg.net.tasks import Signal
+
+logger = logging.getLogger(__name__)
+
+MIN_PAUSE = 0.25  # between two reads
+
+
+class Registration:
+    def __init__(self, dht: Kademlia, prefix: str, roster: Roster, renewal: float, on_read: Callable[[], None]) -> None:
+        self.last_read = -math.inf
+        self._dht, self._key, self._roster = dht, f"averagers/{prefix}", roster
+        self._renewal, self._on_read = renewal, on_read
+        self._wanted = False
+        self._wake = Signal()
+
+    @property
+    def registered(self) -> bool:
+        return self.last_read > -math.inf
+
+    def reread(self) -> None:
+        self._wanted = True
+        self._wake.notify()
+
+    async def run(self) -> None:
+        """Publishing comes before reading, so that of two members who start at once, at least one sees the other."""
+        published, renew_at = None, -math.inf
+        while True:
+            self._wanted = False
+            if published != (member := self._roster.own.member) or trio.current_time() >= renew_at:
+                stored = await self._dht.publish(self._key, wire.encode(member), self._roster.lease)
+                published, renew_at = member, trio.current_time() + self._renewal / (1 if stored else 5)
+            await self._read()
+            await trio.sleep(MIN_PAUSE)
+            with trio.move_on_at(renew_at):
+                while not self._wanted:
+                    await self._wake.wait()
+
+    async def _read(self) -> None:
+        for lease in await self._dht.fetch(self._key):
+            try:
+                member = wire.decode(lease.payload, Member)
+            except ProtocolError as error:
+                logger.debug("Skipping the roster entry of %s: %s", lease.peer_id, error)
+                continue
+            if member.contact.peer_id == lease.peer_id:
+                self._roster.learn(member, self._dht.node.pulse.now(), lease.ttl)
+        self.last_read = trio.current_time()
+        self._on_read()
+
+    async def withdraw(self) -> None:
+        await self._dht.withdraw(self._key)

@@ -1,0 +1,66 @@
+"""Which members can't enter a group with the others, whenever it closes. Pure functions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from p2pavg.errors import Reason
+from p2pavg.matchmaking.closing import Standing, times_named
+from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
+from p2pavg.matchmaking.messages import MAX_GATHER_TOTAL
+from p2pavg.net.identity import PeerID
+
+MAX_ABORTS = 2  # that name one peer, in one step
+
+
+def mismatches(live: Sequence[Standing]) -> dict[int, Exclusion]:
+    """By mailbox, the members whose schema isn't the majority's. A tie goes to more rounds, then to seniority."""
+    camps: dict[bytes, list[Standing]] = {}
+    for each in live:
+        if each.schema:
+            camps.setdefault(each.schema.digest, []).append(each)
+    if len(camps) < 2:
+        return {}
+    majority = max(
+        camps.values(), key=lambda camp: (len(camp), max(e.applied.number if e.applied else 0 for e in camp))
+    )
+    model = majority[0]
+    return {
+        odd.member.mailbox: exclude(
+            odd.member.contact,
+            Phase.MATCHMAKING,
+            Reason.SCHEMA_MISMATCH,
+            odd.schema.first_difference(str(odd.member), model.schema, str(model.member)),
+        )
+        for camp in camps.values()
+        for odd in camp
+        if camp is not majority and odd.schema and model.schema
+    }
+
+
+def unfit(live: Sequence[Standing]) -> dict[int, Exclusion]:
+    """By mailbox, the joins to refuse at once."""
+    joins = [each.join for each in live if each.join]
+    named, refused = times_named(joins), {}
+    last_named = {exclusion.peer_id: exclusion for join in joins for exclusion in join.excluded}
+    holders: dict[PeerID, Standing] = {}
+    for each in live:
+        contact = each.member.contact
+        if each.join is None:
+            continue
+        if named[contact.peer_id] >= MAX_ABORTS:
+            refused[each.member.mailbox] = last_named[contact.peer_id]
+        elif (holder := holders.setdefault(contact.peer_id, each)) is not each:
+            detail = f"its identity is in use by {holder.member}"
+            refused[each.member.mailbox] = exclude(contact, Phase.MATCHMAKING, Reason.UNREACHABLE, detail)
+    return refused
+
+
+def overweight(members: Sequence[Standing]) -> dict[int, Exclusion]:
+    """By mailbox, the member with the most `gather` data, if the group's is more than one message can carry."""
+    sizes = [len(each.join.gather) if each.join else 0 for each in members]
+    if sum(sizes) <= MAX_GATHER_TOTAL:
+        return {}
+    member = members[sizes.index(max(sizes))].member
+    detail = f"the group's gather data is over its limit of {MAX_GATHER_TOTAL} bytes, and its {max(sizes)} are the most"
+    return {member.mailbox: exclude(member.contact, Phase.MATCHMAKING, Reason.SCHEMA_MISMATCH, detail)}

@@ -1,0 +1,135 @@
+"""Averagers as simulated processes: the real DHT, matchmaking, butterfly and kernels, with no threads."""
+
+from dataclasses import dataclass
+
+import torch
+import trio
+
+from p2pavg.allreduce.payload import make_payload
+from p2pavg.averaging.control import StepControl
+from p2pavg.averaging.engine import Engine, describe, open_engine
+from p2pavg.averaging.settings import Settings
+from p2pavg.averaging.tensor_lock import TensorLock
+from p2pavg.compression import NoCompression
+from p2pavg.net.values import pack
+from tests.dht import swarm
+from tests.sim.world import Process, until
+
+_DHT_OPTIONS = ("host", "client", "identity", "peer_timeout", "ensure_bootstrap_success", "startup_timeout")
+
+
+@dataclass(eq=False)
+class Trainer:
+    name: str
+    process: Process
+    engine: Engine
+    tensors: list
+
+    def __repr__(self):
+        return self.name
+
+    @property
+    def host(self):
+        return self.process.host
+
+    @property
+    def matchmaker(self):
+        return self.engine.resources.matchmaker
+
+    @property
+    def participant(self):
+        return self.matchmaker.participant
+
+    @property
+    def node(self):
+        return self.matchmaker.node
+
+    @property
+    def id(self):
+        return self.node.peer_id
+
+    @property
+    def report(self):
+        return self.engine.last_round
+
+    @property
+    def value(self):
+        """The one value that all its elements have."""
+        (value,) = torch.cat([tensor.flatten().double() for tensor in self.tensors]).unique().tolist()
+        return value
+
+    def fill(self, value):
+        for tensor in self.tensors:
+            tensor.fill_(value)
+
+    def step(self, gather=None, *, weight=1.0, timeout=None, allow_retries=True, require_trigger=False, delay=0.0):
+        control = StepControl(
+            gather=pack(gather),
+            weight=weight,
+            scheduled_time=self.host.wall_time() + delay,
+            timeout=timeout,
+            allow_retries=allow_retries,
+            on_trigger=self.engine.resources.payload.mark,
+            on_change=self.engine.wake,
+        )
+        if not require_trigger:
+            control.allow_allreduce()
+
+        async def submit():
+            self.engine.submit(control)
+
+        self.process.start_soon(submit)
+        return control
+
+
+async def start_trainer(world, name, *initial, tensors=None, size=64, value=0.0, compression=None, **options):
+    peer = await swarm.start(world, *initial, name=name, **{k: options.pop(k) for k in _DHT_OPTIONS if k in options})
+    return await add_averager(peer, name, tensors or [torch.full((size,), float(value))], compression, **options)
+
+
+async def add_averager(peer, name, tensors, compression=None, **options):
+    payload = make_payload(tensors, compression or NoCompression(), chunk_bytes=options.pop("chunk_bytes", None))
+    settings = Settings(**{"prefix": "test", "min_matchmaking_time": 1.0, **options})
+    engine = await peer.process.enter(open_engine(peer.dht, settings, payload, TensorLock(), describe(payload)))
+    return Trainer(name, peer.process, engine, tensors)
+
+
+async def start_trainers(world, count, each=None, **options):
+    """Trainers a, b, c... with the values 1, 2, 3..., in order of seniority, around a seed of their own.
+
+    `each` maps an index to that trainer's own options.
+    """
+    world.seed_peer = await swarm.start(world, name="seed")
+    trainers = []
+    for index in range(count):
+        name = chr(ord("a") + index) if count <= 26 else f"t{index}"
+        own = {"value": index + 1, **options, **(each or {}).get(index, {})}
+        trainers.append(await start_trainer(world, name, world.seed_peer, **own))
+    await trio.sleep(2)
+    return trainers
+
+
+async def finish(controls, within=5):
+    """Wait for steps to end, one way or another. Return how long that took."""
+    return await until(lambda: all(control.done() for control in controls), within, step=0.01)
+
+
+async def average(trainers, within=5, **options):
+    controls = [trainer.step(trainer.name, **options) for trainer in trainers]
+    await finish(controls, within)
+    return [control.result() for control in controls]
+
+
+def named(report):
+    return {each.name: str(each.reason) for each in report.excluded}
+
+
+def when(world, condition, action):
+    """Do `action()` once, just before the first bytes that any host sends while `condition()` holds."""
+
+    def check(stream, count):
+        if condition():
+            world.on_send = None
+            action()
+
+    world.on_send = check
