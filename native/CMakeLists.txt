@@ -6,9 +6,11 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  binding.cpp engine.cpp layout.cpp module.cpp kernels/portable.cpp)
+  binding.cpp engine.cpp layout.cpp module.cpp device/host_device.cpp device/pipeline.cpp kernels/portable.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(_native PRIVATE .)
 # Without contraction every variant rounds alike. The next two flags change no result, and let loops vectorise.
 target_compile_options(_native PRIVATE
@@ -21,3 +23,30 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION p2pavg)
+
+# P2PAVG_CUDA is AUTO (build the CUDA library if nvcc can), ON (fail if it can't) or OFF. CUDACXX picks an nvcc.
+string(TOUPPER "$ENV{P2PAVG_CUDA}" cuda)
+if(NOT cuda MATCHES "^(AUTO|ON|OFF|)$")
+  message(FATAL_ERROR "P2PAVG_CUDA must be AUTO, ON or OFF, not '$ENV{P2PAVG_CUDA}'")
+endif()
+string(COMPARE EQUAL "${cuda}" ON cuda_required)
+if(DEFINED ENV{CUDACXX})
+  set(nvcc "$ENV{CUDACXX}")
+else()
+  find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
+endif()
+
+if(nvcc AND NOT cuda STREQUAL OFF)
+  set(library "${CMAKE_CURRENT_BINARY_DIR}/libp2pavg_cuda.so")
+  file(GLOB headers CONFIGURE_DEPENDS kernels/*.h)
+  add_custom_command(OUTPUT "${library}"
+    COMMAND "${CMAKE_COMMAND}" "-DNVCC=${nvcc}" "-DCXX=${CMAKE_CXX_COMPILER}" "-DOUTPUT=${library}"
+            "-DSOURCE_DIR=${CMAKE_CURRENT_SOURCE_DIR}" "-DREQUIRED=${cuda_required}"
+            -P "${CMAKE_CURRENT_SOURCE_DIR}/build_cuda.cmake"
+    DEPENDS build_cuda.cmake device/cuda_device.cu device/device.h ${headers}
+    VERBATIM)
+  add_custom_target(cuda_library ALL DEPENDS "${library}")
+  install(PROGRAMS "${library}" DESTINATION p2pavg OPTIONAL)
+elseif(cuda_required)
+  message(FATAL_ERROR "P2PAVG_CUDA=ON, but nvcc was not found. Put it on PATH, or set CUDA_HOME or CUDACXX")
+endif()

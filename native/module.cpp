@@ -1,4 +1,5 @@
 // p2pavg._native. Tensors come in through DLPack and wire bytes through the buffer protocol: nothing here knows torch.
+#include <dlfcn.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -10,6 +11,8 @@
 
 #include <deque>
 
+#include "device/host_device.h"
+#include "device/pipeline.h"
 #include "engine.h"
 
 namespace nb = nanobind;
@@ -152,6 +155,21 @@ class Bound {
   Binding binding_;
 };
 
+// The library stays loaded for good: the device's code is in it.
+std::shared_ptr<Engine> cuda_pipeline(const std::string& path, int index) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* open_device = library ? dlsym(library, kOpenDeviceSymbol) : nullptr;
+  if (!open_device) throw std::runtime_error(dlerror());
+  const WithoutGil released;
+  return std::make_shared<Pipeline>(std::unique_ptr<Device>(reinterpret_cast<OpenDevice>(open_device)(index)));
+}
+
+std::shared_ptr<Engine> host_pipeline(bool lazy, int64_t batch_bytes) {
+  HostOptions options;
+  options.lazy = lazy;
+  return std::make_shared<Pipeline>(make_host_device(options), batch_bytes);
+}
+
 void bind_layout(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("FLOAT32", Format::kFloat32)
@@ -180,6 +198,9 @@ void bind_engines(nb::module_& m) {
   nb::class_<CpuEngine, Engine>(m, "CpuEngine")
       .def(nb::init<const std::string&>(), "variant"_a)
       .def_static("variants", &CpuEngine::variants);
+
+  m.def("cuda_pipeline", cuda_pipeline, "path"_a, "index"_a);
+  m.def("host_pipeline", host_pipeline, "lazy"_a, "batch_bytes"_a);
 
   nb::class_<Bound>(m, "Bound")
       .def(nb::init<std::shared_ptr<Engine>, std::shared_ptr<const Layout>, std::vector<std::optional<Tensor>>>(),

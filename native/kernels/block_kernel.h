@@ -56,11 +56,16 @@ class BlockKernel {
 
  private:
   static constexpr Format kNative = sizeof(Real) == 8 ? Format::kFloat64 : Format::kFloat32;
+  static constexpr int kGroup = 4;
   using Key = KeyOf<Real>;
+
+  struct Group {
+    const Byte* wires[kGroup];
+    Real weights[kGroup];
+  };
 
   P2P_INLINE bool is_lossless() const { return block_.format == block_.dtype; }
   P2P_INLINE Byte* contiguous_start() const { return view_.data + block_.first * value_bytes(block_.dtype); }
-  P2P_INLINE static Byte* bytes(Real* array) { return reinterpret_cast<Byte*>(array); }
 
   P2P_INLINE static Real largest(Format dtype) {
     return dtype == Format::kFloat16 ? kHalfMax : dtype == Format::kBFloat16 ? kBFloatMax : Traits<Real>::kMax;
@@ -72,41 +77,82 @@ class BlockKernel {
     team_.each(1, [=](int) P2P_LAMBDA { *flag = sizes.hi >= Traits<Real>::kExponent; });
   }
 
-  // The mean is clamped between the least and the greatest input. So rounding can't make it overflow, and values on
-  // which all members agree come back exactly. `out` is written last, and may be one of the parts.
-  P2P_STEP void reduce(Byte* out) const {
-    Real *sum = space_->sum, *lo = space_->lo, *hi = space_->hi;
+  // Both reductions add in member order, and write `out` last, so that it may be one of the parts.
+  P2P_INLINE void reduce(Byte* out) const { block_.format == kNative ? reduce_native(out) : reduce_coded(out); }
+
+  P2P_INLINE Real weight_of(int part) const { return static_cast<Real>(job_.parts[part].weight); }
+
+  P2P_INLINE Real total_weight() const {
     double total = 0;
-    for (int p = 0; p < job_.part_count; ++p) {
-      const Part part = job_.parts[p];
-      const Values<Real> x = part.wire ? decode(block_.format, part.wire + block_.wire, space_->values) : own_part();
-      const Real weight = static_cast<Real>(part.weight);
-      total += weight;
-      if (p == 0) {
-        team_.each(n_, [=](int i) P2P_LAMBDA {
-          const Real value = x[i];
-          sum[i] = weight * value, lo[i] = value, hi[i] = value;
-        });
-      } else {
-        team_.each(n_, [=](int i) P2P_LAMBDA {
-          const Real value = x[i], so_far = sum[i], least = lo[i], most = hi[i];
-          sum[i] = so_far + weight * value, lo[i] = at_most(least, value), hi[i] = at_least(most, value);
-        });
-      }
-    }
-    const Real divisor = static_cast<Real>(total);
-    Byte* mean = block_.format == kNative ? out : bytes(space_->values);
-    team_.each(n_, [=](int i) P2P_LAMBDA { store(mean, i, clamp(sum[i] / divisor, lo[i], hi[i])); });
-    if (mean == out) return;
-    is_lossless() ? narrow(block_.dtype, Values<Real>(mean), out) : encode_lossy(Values<Real>(mean), out);
+    for (int part = 0; part < job_.part_count; ++part) total += weight_of(part);
+    return static_cast<Real>(total);
   }
 
-  // What the others would see of this peer's values, so that the mean doesn't depend on who computes it.
-  P2P_INLINE Values<Real> own_part() const {
-    const Values<Real> x = read_tensor();
-    if (is_lossless()) return x;
-    encode_lossy(x, space_->packed);
-    return decode(block_.format, space_->packed, space_->values);
+  // This peer's own part is what the others would see of it, so that the mean doesn't depend on who computes it.
+  P2P_STEP const Byte* wire_of(int part) const {
+    if (const Byte* wire = job_.parts[part].wire) return wire + block_.wire;
+    if (is_lossless()) return dense_tensor();
+    encode_lossy(read_tensor(), space_->packed);
+    return space_->packed;
+  }
+
+  P2P_STEP void reduce_native(Byte* out) const {
+    if (job_.part_count <= kGroup) return add_group<true, true>(0, out);
+    add_group<true, false>(0, out);
+    int first = kGroup;
+    for (; first + kGroup < job_.part_count; first += kGroup) add_group<false, false>(first, out);
+    add_group<false, true>(first, out);
+  }
+
+  // Adds several parts in registers; a short group repeats its first part with no weight. Each mean is clamped between
+  // its least and greatest input. So rounding can't make it overflow, and what all members agree on comes back exactly.
+  template <bool kOpens, bool kCloses>
+  P2P_INLINE void add_group(int first, Byte* out) const {
+    Group group = {};
+    for (int g = 0; g < kGroup; ++g) {
+      const bool exists = first + g < job_.part_count;
+      group.wires[g] = exists ? wire_of(first + g) : group.wires[0];
+      group.weights[g] = exists ? weight_of(first + g) : 0;
+    }
+    Workspace<Real>* space = space_;
+    const Real total = kCloses ? total_weight() : 1;
+    team_.each(n_, [=](int i) P2P_LAMBDA {
+      const Real x = load<Real>(group.wires[0], i);
+      Real sum = kOpens ? group.weights[0] * x : space->sum[i] + group.weights[0] * x;
+      Real lo = kOpens ? x : at_most(space->lo[i], x), hi = kOpens ? x : at_least(space->hi[i], x);
+      P2P_UNROLL
+      for (int g = 1; g < kGroup; ++g) {
+        const Real next = load<Real>(group.wires[g], i);
+        sum += group.weights[g] * next;
+        lo = at_most(lo, next);
+        hi = at_least(hi, next);
+      }
+      if (kCloses) return store(out, i, clamp(sum / total, lo, hi));
+      space->sum[i] = sum;
+      space->lo[i] = lo;
+      space->hi[i] = hi;
+    });
+  }
+
+  // These formats round far more coarsely than the sum does, so they need at most one clamp for the whole block.
+  P2P_STEP void reduce_coded(Byte* out) const {
+    Real* sum = space_->sum;
+    team_.each(n_, [=](int i) P2P_LAMBDA { sum[i] = Real(-0.0); });
+    const Real total = total_weight();
+    const bool divides_last = header_values(block_.format) == 0;  // slower, but exact for small integers
+    const auto add = [=](int i, Real value) P2P_LAMBDA { sum[i] += value; };
+    Extent<Real> bounds = {INFINITY, -INFINITY};
+    for (int part = 0; part < job_.part_count; ++part) {
+      const Real weight = divides_last ? weight_of(part) : weight_of(part) / total;
+      const Extent<Real> more = decode_each(block_.format, wire_of(part), weight, add);
+      bounds = {at_most(bounds.lo, more.lo), at_least(bounds.hi, more.hi)};
+    }
+    if (divides_last) {
+      team_.each(n_, [=](int i) P2P_LAMBDA { sum[i] /= total; });
+    } else {
+      team_.each(n_, [=](int i) P2P_LAMBDA { sum[i] = clamp(sum[i], bounds.lo, bounds.hi); });
+    }
+    is_lossless() ? narrow(block_.dtype, Values<Real>(sum), out) : encode_lossy(Values<Real>(sum), out);
   }
 
   P2P_STEP void apply(const Byte* wire) const {
@@ -124,11 +170,13 @@ class BlockKernel {
     scatter(space_->packed);
   }
 
-  P2P_STEP Values<Real> read_tensor() const {
-    if (view_.rank == 0) return decode(block_.dtype, contiguous_start(), space_->values);
-    Byte* dense = block_.dtype == kNative ? bytes(space_->values) : space_->packed;
+  P2P_INLINE Values<Real> read_tensor() const { return decode(block_.dtype, dense_tensor(), space_->values); }
+
+  P2P_INLINE const Byte* dense_tensor() const {
+    if (view_.rank == 0) return contiguous_start();
+    Byte* dense = block_.dtype == kNative ? reinterpret_cast<Byte*>(space_->values) : space_->packed;
     gather(dense);
-    return decode(block_.dtype, dense, space_->values);
+    return dense;
   }
 
   P2P_STEP void gather(Byte* to) const { block_.dtype == kNative ? gather_as<Key>(to) : gather_as<uint16_t>(to); }
@@ -163,30 +211,29 @@ class BlockKernel {
 
   // The values, either where they lie or in `x`.
   P2P_STEP Values<Real> decode(Format format, const Byte* wire, Real* x) const {
-    switch (format) {
-      case Format::kFloat32:
-      case Format::kFloat64:
-        return Values<Real>(wire);
-      case Format::kFloat16:
-        team_.read_halves(wire, n_, [=](int i, float value) P2P_LAMBDA { x[i] = value; });
-        break;
-      case Format::kBFloat16:
-        team_.each(n_, [=](int i) P2P_LAMBDA { x[i] = from_bfloat(load<uint16_t>(wire, i)); });
-        break;
-      case Format::kScaled16:
-        Scaled16<Real>::decode(team_, wire, n_, x);
-        break;
-      case Format::kUniform8:
-        Uniform8<Real>::decode(team_, wire, n_, x);
-        break;
-      case Format::kQuantile8:
-        Quantile8<Real>::decode(team_, wire, n_, x, &space_->quantile);
-        break;
-      case Format::kBlockwise8:
-        Blockwise8<Real>::decode(team_, wire, n_, x);
-        break;
-    }
+    if (format == kNative) return Values<Real>(wire);
+    decode_each(format, wire, 1, [=](int i, Real value) P2P_LAMBDA { x[i] = value; });
     return Values<Real>(x);
+  }
+
+  template <class F>
+  P2P_INLINE Extent<Real> decode_each(Format format, const Byte* wire, Real weight, F take) const {
+    switch (format) {
+      case Format::kScaled16:
+        return Scaled16<Real>::decode(team_, wire, n_, weight, take);
+      case Format::kUniform8:
+        return Uniform8<Real>::decode(team_, wire, n_, weight, take);
+      case Format::kQuantile8:
+        return Quantile8<Real>::decode(team_, wire, n_, weight, take, &space_->quantile);
+      case Format::kBlockwise8:
+        return Blockwise8<Real>::decode(team_, wire, n_, weight, take);
+      case Format::kFloat16:
+        team_.read_halves(wire, n_, [=](int i, float half) P2P_LAMBDA { take(i, weight * half); });
+        return {-INFINITY, INFINITY};
+      default:
+        team_.each(n_, [=](int i) P2P_LAMBDA { take(i, weight * from_bfloat(load<uint16_t>(wire, i))); });
+        return {-INFINITY, INFINITY};
+    }
   }
 
   P2P_STEP void encode_lossy(Values<Real> x, Byte* wire) const {

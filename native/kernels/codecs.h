@@ -1,6 +1,7 @@
 // The wire formats, one block at a time. docs/compression.md specifies them.
 //
-// `Real` is double for fp64 tensors and float for the others. A decoder may be given any bytes at all.
+// `Real` is double for fp64 tensors and float for the others. A decoder may be given any bytes at all. It calls
+// take(i, weight * value) for each value, and returns bounds on the values.
 #pragma once
 
 #include "kernels/team.h"
@@ -52,12 +53,14 @@ struct Scaled16 {
                       [=](int i) P2P_LAMBDA { return static_cast<float>((x[i] - s.offset) * s.safe * s.gain); });
   }
 
-  template <class Team>
-  P2P_INLINE static void decode(const Team& team, const Byte* wire, int n, Real* x) {
+  template <class Team, class F>
+  P2P_INLINE static Extent<Real> decode(const Team& team, const Byte* wire, int n, Real weight, F take) {
     const Scaled16 s(load<Real>(wire, 0), load<Real>(wire, 1));
     const Real loss = 1 / s.gain, back = 1 / s.safe;
-    team.read_halves(wire + kHeader, n,
-                     [=](int i, float half) P2P_LAMBDA { x[i] = clamp(s.offset + half * loss * back, s.lo, s.hi); });
+    team.read_halves(wire + kHeader, n, [=](int i, float half) P2P_LAMBDA {
+      take(i, weight * clamp(s.offset + half * loss * back, s.lo, s.hi));
+    });
+    return {s.lo, s.hi};
   }
 };
 
@@ -71,14 +74,21 @@ struct Uniform8 {
     const Real safe = safe_scale(extent.lo, extent.hi), base = extent.lo * safe, width = extent.hi * safe - base;
     const Real gain = width > 0 ? kSteps / width : Real(0);
     write_extent(team, wire, extent);
-    team.each(n, [=](int i) P2P_LAMBDA { wire[kHeader + i] = nearest((x[i] * safe - base) * gain, kSteps); });
+    team.each(n, [=](int i) P2P_LAMBDA { wire[kHeader + i] = nearest((x[i] * safe - base) * gain); });
   }
 
-  template <class Team>
-  P2P_INLINE static void decode(const Team& team, const Byte* wire, int n, Real* x) {
+  template <class Team, class F>
+  P2P_INLINE static Extent<Real> decode(const Team& team, const Byte* wire, int n, Real weight, F take) {
     const Real lo = load<Real>(wire, 0), hi = load<Real>(wire, 1);
     const Real safe = safe_scale(lo, hi), back = 1 / safe, base = lo * safe, step = (hi * safe - base) / kSteps;
-    team.each(n, [=](int i) P2P_LAMBDA { x[i] = clamp((base + wire[kHeader + i] * step) * back, lo, hi); });
+    const Real reach = at_least(-lo, hi);
+    if (reach > Real(0x1p-60) && reach < Real(0x1p60)) {  // far from both ends of the range, the factors can be folded
+      const Real start = weight * lo, stride = weight * step * back;
+      team.each(n, [=](int i) P2P_LAMBDA { take(i, start + wire[kHeader + i] * stride); });
+    } else {
+      team.each(n, [=](int i) P2P_LAMBDA { take(i, weight * at_most((base + wire[kHeader + i] * step) * back, hi)); });
+    }
+    return {lo, hi};
   }
 };
 
@@ -97,18 +107,18 @@ struct Blockwise8 {
     const Real gain = peak > 0 ? kTop * kTop / (peak * safe) : Real(0);
     team.each(1, [=](int) P2P_LAMBDA { store(wire, 0, peak); });
     team.each(n, [=](int i) P2P_LAMBDA {
-      const int level = nearest(square_root(magnitude(x[i]) * safe * gain), kTop);
-      wire[kHeader + i] = static_cast<Byte>(x[i] < 0 ? -level : level);
+      wire[kHeader + i] = nearest(with_sign(square_root(magnitude(x[i]) * safe * gain), x[i]));
     });
   }
 
-  template <class Team>
-  P2P_INLINE static void decode(const Team& team, const Byte* wire, int n, Real* x) {
-    const Real peak = load<Real>(wire);
+  template <class Team, class F>
+  P2P_INLINE static Extent<Real> decode(const Team& team, const Byte* wire, int n, Real weight, F take) {
+    const Real peak = load<Real>(wire), scale = weight * peak;
     team.each(n, [=](int i) P2P_LAMBDA {
       const Real level = static_cast<int8_t>(wire[kHeader + i]);
-      x[i] = level * magnitude(level) * kUnit * peak;
+      take(i, level * magnitude(level) * kUnit * scale);
     });
+    return {-peak, peak};
   }
 };
 
@@ -156,21 +166,22 @@ struct Quantile8 {
     team.each(n, [=](int i) P2P_LAMBDA { wire[kHeader + i] = code(knots, x[i] * safe); });
   }
 
-  P2P_INLINE static int code(const Knots& knots, Real x) {
+  P2P_INLINE static Byte code(const Knots& knots, Real x) {
     Real lo = knots.at[0], hi = knots.at[1];
-    int interval = 0;
+    Real start = 0;
     P2P_UNROLL
     for (int k = 1; k < kIntervals; ++k) {
       const Real knot = knots.at[k], next = knots.at[k + 1];
       lo = x >= knot ? knot : lo;
       hi = x >= knot ? next : hi;
-      interval += x >= knot;
+      start += x >= knot ? Real(kSteps) : Real(0);
     }
-    return interval * kSteps + nearest((x - lo) / (hi - lo) * kSteps, kSteps);
+    return nearest(start + (hi > lo ? (x - lo) / (hi - lo) * kSteps : Real(0)));
   }
 
-  template <class Team>
-  P2P_INLINE static void decode(const Team& team, const Byte* wire, int n, Real* x, Scratch* scratch) {
+  template <class Team, class F>
+  P2P_INLINE static Extent<Real> decode(const Team& team, const Byte* wire, int n, Real weight, F take,
+                                        Scratch* scratch) {
     const Values<Real> knots(wire);
     const Real safe = safe_scale(knots[0], knots[kIntervals]), back = 1 / safe;
     team.each(kQuantileKnots, [=](int k) P2P_LAMBDA {
@@ -179,7 +190,8 @@ struct Quantile8 {
       if (k == kIntervals) return;
       for (int s = 1; s < kSteps; ++s) scratch->levels[k * kSteps + s] = clamp((lo * safe + s * step) * back, lo, hi);
     });
-    team.each(n, [=](int i) P2P_LAMBDA { x[i] = scratch->levels[wire[kHeader + i]]; });
+    team.each(n, [=](int i) P2P_LAMBDA { take(i, weight * scratch->levels[wire[kHeader + i]]); });
+    return {knots[0], knots[kIntervals]};
   }
 };
 

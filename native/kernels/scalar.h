@@ -98,6 +98,8 @@ P2P_INLINE T clamp(T x, T lo, T hi) {
 
 P2P_INLINE float magnitude(float x) { return fabsf(x); }
 P2P_INLINE double magnitude(double x) { return fabs(x); }
+P2P_INLINE float with_sign(float x, float sign) { return copysignf(x, sign); }
+P2P_INLINE double with_sign(double x, double sign) { return copysign(x, sign); }
 P2P_INLINE float square_root(float x) { return sqrtf(x); }
 P2P_INLINE double square_root(double x) { return sqrt(x); }
 
@@ -106,10 +108,11 @@ P2P_INLINE bool is_finite(Real x) {
   return magnitude(x) <= Traits<Real>::kMax;
 }
 
-// The nearest integer in [0, top]. It is 0 for NaN, so that no input makes the conversion undefined.
+// The nearest integer to a value in [-128, 256), ties to even, modulo 256. The addition leaves it in the lowest bits,
+// and unlike a cast it is defined for every input.
 template <class Real>
-P2P_INLINE int nearest(Real x, int top) {
-  return static_cast<int>(at_most(x > 0 ? x : Real(0), Real(top)) + Real(0.5));
+P2P_INLINE Byte nearest(Real x) {
+  return static_cast<Byte>(bit_cast<KeyOf<Real>>(x + Real(sizeof(Real) == 8 ? 0x1.8p52 : 0x1.8p23)));
 }
 
 // Keys are integers that sort like the values. Their order is total, even over zeros and NaNs, so a minimum doesn't

@@ -10,7 +10,9 @@
 #define P2P_LAMBDA
 #define P2P_INDEPENDENT
 #define P2P_UNROLL
+#define P2P_ROLLED _Pragma("unroll 1")  // unrolling every loop only makes nvcc slow
 #else
+#define P2P_ROLLED
 #define P2P_UNROLL _Pragma("GCC unroll 16")
 #define P2P_LAMBDA __attribute__((always_inline))
 #ifdef __clang__
@@ -91,6 +93,7 @@ struct ParallelTeam : SoftwareHalves<ParallelTeam<Threads>> {
   template <class F>
   P2P_INLINE void each(int n, F step) const {
     threads.sync();
+    P2P_ROLLED
     for (int i = threads.rank(); i < n; i += Threads::kCount) step(i);
     threads.sync();
   }
@@ -105,6 +108,7 @@ struct ParallelTeam : SoftwareHalves<ParallelTeam<Threads>> {
     Extent<int64_t>* all = extents;
     each(Threads::kCount, [=](int thread) P2P_LAMBDA {
       Key lo = key(0), hi = lo;
+      P2P_ROLLED
       for (int i = thread; i < n; i += Threads::kCount) {
         lo = at_most(lo, key(i));
         hi = at_least(hi, key(i));

@@ -4,11 +4,11 @@ import threading
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from p2pavg import _native
 from p2pavg.allreduce.backends import Backend
 from p2pavg.allreduce.tensor_list import TensorList
+from p2pavg.allreduce.torch_bridge import export, mark_current_stream
 
 
 class Holder:
@@ -22,8 +22,7 @@ class Holder:
         self._bound: _native.Bound
 
     def mark(self) -> None:
-        if self.backend.device.type == "cuda":
-            self.backend.engine.mark(torch.cuda.current_stream(self.backend.device).cuda_stream)
+        mark_current_stream(self.backend.engine, self.backend.device)
 
     def open(self) -> None:
         self._bound = self._bind(self._tensors)
@@ -37,8 +36,7 @@ class Holder:
     def _bind(self, tensors: Mapping[int, torch.Tensor]) -> _native.Bound:
         capsules: list[object | None] = [None] * len(self._all.tensors)
         for index, tensor in tensors.items():
-            # A detached alias keeps this storage alive even if the user replaces `.data`.
-            capsules[index] = to_dlpack(tensor.detach())
+            capsules[index] = export(tensor)
         try:
             return _native.Bound(self.backend.engine, self._layout, capsules)
         except _native.TensorError as error:

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy
 import torch
 
 from p2pavg import _native
-from p2pavg.allreduce.backends import CPU, Backend, backend_for
+from p2pavg.allreduce.backends import Backend, backend_for, choose_reduce_device
 from p2pavg.allreduce.holders import CopyingHolder, Holder
-from p2pavg.allreduce.tensor_list import DTYPE_FORMATS, TensorList, dtype_name
+from p2pavg.allreduce.tensor_list import TensorList, dtype_name
+from p2pavg.allreduce.torch_bridge import DTYPE_FORMATS
 from p2pavg.compression.codecs import CompressionBase, check_compression
 
 _LARGEST_CHUNK = 1 << 60
@@ -54,6 +56,10 @@ class Payload:
         self.open()
         self.mark()
 
+    def label(self, index: int) -> str:
+        """What errors call a tensor: its index, and its name if it has one."""
+        return self._tensors.label(index)
+
     def mark(self) -> None:
         """Orders later reads and writes after the work now queued on the calling thread's CUDA streams."""
         for holder in self._holders:
@@ -89,7 +95,7 @@ class Payload:
         elif self._reduces_in_place:
             self._holders[0].bound().reduce(lo, hi, parts, weights, out)
         else:
-            own = self.encode(lo, hi, memoryview(bytearray(out.nbytes)))
+            own = self.encode(lo, hi, numpy.empty(out.nbytes, numpy.uint8).data)
             self._reducer.reduce(lo, hi, [own if part is None else part for part in parts], weights, out)
 
     def apply(self, staged: memoryview, alpha: float) -> None:
@@ -112,7 +118,7 @@ def make_payload(
         raise ValueError(f"the size of a chunk must be a positive number of bytes, not {chunk_bytes!r}")
     listed = TensorList(tensors, tensor_infos)
     backends = [backend_for(tensor.device) for tensor in listed.tensors]
-    reducer = backend_for(CPU if reduce_device is None else torch.device(reduce_device))
+    reducer = backend_for(choose_reduce_device(reduce_device, listed.tensors))
     return Payload(listed, compression, chunk_bytes, backends, reducer)
 
 

@@ -4,14 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from p2pavg._native import Format
-
-DTYPE_FORMATS = {
-    torch.float32: Format.FLOAT32,
-    torch.float64: Format.FLOAT64,
-    torch.float16: Format.FLOAT16,
-    torch.bfloat16: Format.BFLOAT16,
-}
+from p2pavg.allreduce.torch_bridge import DTYPE_FORMATS
 
 
 class TensorList:

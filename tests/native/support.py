@@ -1,5 +1,6 @@
 """The backends that the payload and codec tests run on, and short ways to drive a payload."""
 
+import functools
 from dataclasses import dataclass
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import p2pavg
 from p2pavg import _native
-from p2pavg.allreduce.backends import CPU, Backend
+from p2pavg.allreduce.backends import CPU, Backend, open_cuda_pipeline
 from p2pavg.allreduce.payload import Payload
 from p2pavg.allreduce.tensor_list import TensorList
 
@@ -39,11 +40,35 @@ def cpu_backend(variant, copies=False):
     return Backend(variant, _native.CpuEngine(variant), CPU, copies)
 
 
+def host_pipeline(lazy):
+    """The CUDA pipeline on threads, with batches so small that every test goes round its ring."""
+    return Backend("host pipeline", _native.host_pipeline(lazy, batch_bytes=1 << 14), CPU)
+
+
+class OnGpu(Placement):
+    """Opens the GPU on first use. It skips the self-check, whose fallback would hide a failure."""
+
+    def __init__(self, copies):
+        self.copies, self.device = copies, torch.device("cuda", max(torch.cuda.device_count() - 1, 0))
+
+    @functools.cached_property
+    def holders(self):
+        engine = _native.CpuEngine("portable") if self.copies else open_cuda_pipeline(self.device)
+        return [Backend("cuda", engine, self.device, self.copies)]
+
+
 REFERENCE = Placement([cpu_backend("portable")])
 BACKENDS = [
     *(pytest.param(Placement([cpu_backend(variant)]), id=variant) for variant in _native.CpuEngine.variants()),
     pytest.param(Placement([cpu_backend("portable", copies=True)]), id="copies"),
+    pytest.param(Placement([host_pipeline(lazy=False)]), id="pipeline"),
+    pytest.param(Placement([host_pipeline(lazy=True)]), id="lazy-pipeline"),
 ]
+if torch.cuda.is_available():
+    BACKENDS += [
+        pytest.param(OnGpu(copies=False), id="cuda", marks=pytest.mark.gpu),
+        pytest.param(OnGpu(copies=True), id="cuda-copies", marks=pytest.mark.gpu),
+    ]
 
 
 def randn(*shape, dtype=torch.float32, seed=0):

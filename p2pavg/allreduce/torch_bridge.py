@@ -1,0 +1,24 @@
+"""How torch's dtypes, tensors and streams are handed to the native code, which doesn't know torch."""
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from p2pavg import _native
+from p2pavg._native import Format
+
+DTYPE_FORMATS = {
+    torch.float32: Format.FLOAT32,
+    torch.float64: Format.FLOAT64,
+    torch.float16: Format.FLOAT16,
+    torch.bfloat16: Format.BFLOAT16,
+}
+
+
+def export(tensor: torch.Tensor) -> object:
+    """A DLPack capsule. It is of a detached alias, which keeps the storage alive if the user replaces `.data`."""
+    return to_dlpack(tensor.detach())
+
+
+def mark_current_stream(engine: _native.Engine, device: torch.device) -> None:
+    if device.type == "cuda":
+        engine.mark(torch.cuda.current_stream(device).cuda_stream)

@@ -1,0 +1,43 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from p2pavg import _native
+from p2pavg.allreduce.backends import CUDA_LIBRARY
+
+NATIVE = Path(__file__).parents[2] / "native"
+CMAKE = shutil.which("cmake", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+
+
+@pytest.mark.parametrize("nvcc", ["false", "/no/such/nvcc"])
+@pytest.mark.parametrize("required", [False, True])
+def test_a_failing_nvcc_fails_only_a_build_that_requires_it(tmp_path, nvcc, required):
+    output = tmp_path / "library.so"
+    output.write_text("from an earlier build")
+    settings = {"NVCC": nvcc, "CXX": "c++", "SOURCE_DIR": NATIVE, "OUTPUT": output, "REQUIRED": int(required)}
+    command = [CMAKE, *(f"-D{name}={value}" for name, value in settings.items()), "-P", NATIVE / "build_cuda.cmake"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert (result.returncode != 0, output.exists()) == (required, False)
+    assert "nvcc failed" in result.stderr
+
+
+def test_the_cuda_library_loads_and_reports_a_missing_device():
+    if os.environ.get("P2PAVG_CUDA") != "ON" and not CUDA_LIBRARY.exists():
+        pytest.skip("built without nvcc")
+    with pytest.raises(RuntimeError, match=r"CUDA failed to select the device: \w"):
+        _native.cuda_pipeline(str(CUDA_LIBRARY), 1000 + torch.cuda.device_count())
+
+
+def test_the_native_module_needs_no_torch():
+    program = "import sys, p2pavg, p2pavg._native; p2pavg.Float16Compression(); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60) == "False\n"
+
+
+def test_an_unknown_kernel_is_refused():
+    with pytest.raises(ValueError, match="no kernel named 'neon'"):
+        _native.CpuEngine("neon")

@@ -1,0 +1,95 @@
+"""The GPU's pipeline and block kernel on host threads, under ThreadSanitizer; and proof that these checks can fail."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+HERE = Path(__file__).parent
+NATIVE = HERE.parents[1] / "native"
+PIPELINE = NATIVE / "device/pipeline.cpp"
+OTHER_SOURCES = [
+    HERE / "pipeline_check.cpp",
+    *(NATIVE / f"{name}.cpp" for name in ("binding", "engine", "layout", "device/host_device", "kernels/portable")),
+]
+COMPILER = [os.environ.get("CXX", "c++"), "-std=c++17", "-ffp-contract=off", "-fsanitize=thread", "-pthread"]
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def compile_(*arguments):
+    result = subprocess.run([*COMPILER, f"-I{NATIVE}", *arguments], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+def run(program, *arguments):
+    # Older sanitizers can't cope with the address randomisation of newer kernels.
+    fixed = ["setarch", platform.machine(), "-R"]
+    can_fix = (
+        shutil.which("setarch") and subprocess.run([*fixed, "true"], capture_output=True, check=False).returncode == 0
+    )
+    command = [*(fixed if can_fix else []), program, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory, worker_id):
+    """Compiled once, however many workers there are."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "pipeline"
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / "check").exists():
+            unity = folder / "others.cpp"
+            unity.write_text("".join(f'#include "{source}"\n' for source in OTHER_SOURCES))
+            compile_("-g1", "-c", unity, "-o", folder / "others.o")
+            compile_("-g1", PIPELINE, folder / "others.o", "-o", folder / "check")
+    return folder
+
+
+@pytest.mark.parametrize("scenario", ["order", "overlap", "callers", "failure", "team"])
+def test_the_pipeline_is_right_and_free_of_races(build, scenario):
+    result = run(build / "check", scenario)
+    assert (result.returncode, result.stdout) == (0, "ok\n"), result.stderr
+
+
+# The code to break, what it becomes if its name is in the environment, and the scenario that must notice.
+FAULTS = {
+    "KERNEL_IGNORES_UPLOAD": ("p_.compute_->wait(*slot.uploaded);", ";", "order"),
+    "DOWNLOAD_IGNORES_KERNEL": ("p_.download_->wait(*slot.computed);", ";", "order"),
+    "HOST_IGNORES_DOWNLOAD": ("slot.downloaded->synchronize();", ";", "order"),
+    "KERNEL_IGNORES_CALLER": ("compute_->wait(*marked_);", ";", "order"),
+    "BATCHES_TAKE_TURNS": (
+        "if (submitted_ - collected_ == kSlots) collect();",
+        "if (submitted_) collect();",
+        "overlap",
+    ),
+    "UPLOAD_SHARES_A_STREAM": ("p_.upload_->upload(device,", "p_.compute_->upload(device,", "overlap"),
+}
+
+
+@pytest.fixture(scope="module")
+def faulty(build):
+    source = PIPELINE.read_text()
+    for name, (right, wrong, _) in FAULTS.items():
+        [line] = [line for line in source.splitlines() if right in line]
+        source = source.replace(line, f'if (getenv("{name}")) {{ {line.replace(right, wrong)} }} else {{ {line} }}')
+    with FileLock(build / "lock"):
+        if not (build / "faulty").exists():
+            (build / "faulty.cpp").write_text(source)
+            compile_(build / "faulty.cpp", build / "others.o", "-o", build / "faulty")
+    return build / "faulty"
+
+
+def test_the_faulty_build_passes_while_no_fault_is_on(faulty):
+    assert [run(faulty, scenario).stdout for scenario in ("order", "overlap")] == ["ok\n"] * 2
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_missing_wait_or_a_lost_overlap_is_noticed(faulty, fault, monkeypatch):
+    monkeypatch.setenv(fault, "1")
+    assert run(faulty, FAULTS[fault][2], "100").stdout == "wrong\n"
