@@ -17,6 +17,7 @@ from p2pavg.cli.options import UsageError, configure_logging
 from p2pavg.errors import P2PAvgError
 
 COMMANDS = {
+    "demo": "train a small model on four local peers",
     "dht": "run a seed that other peers can join",
     "keygen": "make a swarm key",
 }

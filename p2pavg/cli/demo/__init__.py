@@ -1,0 +1,54 @@
+"""`p2pavg demo`: a seed and four trainer processes on loopback, which train a small transformer with DiLoCo."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import time
+
+from p2pavg.cli.demo.data import load_corpus
+from p2pavg.cli.demo.display import Display
+from p2pavg.cli.demo.messages import Job
+from p2pavg.cli.demo.processes import start_trainers
+from p2pavg.cli.demo.standings import Standings
+from p2pavg.dht import DHT
+from p2pavg.errors import P2PAvgError
+
+TRAINERS = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", metavar="FILE", help="a text to train on (default: Python's own documentation)")
+    parser.add_argument("--rounds", type=_count, default=20, metavar="N", help="rounds of averaging (default: 20)")
+    parser.add_argument(
+        "--inner-steps", type=_count, default=40, metavar="N", help="local steps before each round (default: 40)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    started = time.monotonic()
+    corpus = load_corpus(arguments.data)
+    jobs = [Job(rank, TRAINERS, corpus, arguments.rounds, arguments.inner_steps) for rank in range(TRAINERS)]
+    display = Display(jobs[0])
+    display.introduce()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with start_trainers(jobs) as trainers, DHT(name="seed") as seed:
+        address = str(seed.get_visible_maddrs()[0])
+        trainers.send(address)
+        standings = Standings(trainers.pids)
+        with display.live(address, standings):
+            for rank, event in trainers.events():
+                standings.record(rank, event)
+                display.update(rank, event)
+                if standings.stillborn:
+                    break
+    display.conclude(standings, time.monotonic() - started)
+    if problem := standings.problem():
+        raise P2PAvgError(problem)
+    return 0
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)

@@ -1,0 +1,54 @@
+"""The last word of each trainer, and whether the run was a success."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from p2pavg.cli.demo.messages import Averaged, Event, Failed, Started, Stepped, trainer_name
+
+
+@dataclass
+class Replica:
+    name: str
+    pid: int
+    started: Started | None = None
+    stepped: Stepped | None = None
+    averaged: Averaged | None = None
+    failure: str | None = None
+
+
+class Standings:
+    def __init__(self, pids: Sequence[int]) -> None:
+        self.replicas = [Replica(trainer_name(rank), pid) for rank, pid in enumerate(pids)]
+
+    def record(self, rank: int, event: Event) -> None:
+        replica = self.replicas[rank]
+        match event:
+            case Started():
+                replica.started = event
+            case Stepped():
+                replica.stepped = event
+            case Averaged():
+                replica.averaged = event
+            case Failed():
+                replica.failure = replica.failure or event.reason
+
+    @property
+    def stillborn(self) -> bool:
+        """The first round waits for every trainer, so it can't begin once one has gone."""
+        return any(each.failure for each in self.replicas) and not any(each.averaged for each in self.replicas)
+
+    @property
+    def survivors(self) -> list[Averaged]:
+        return [each.averaged for each in self.replicas if each.averaged and not each.failure]
+
+    @property
+    def identical(self) -> bool:
+        return len({each.digest for each in self.survivors}) == 1
+
+    def problem(self) -> str | None:
+        problems = [f"{each.name} {each.failure}" for each in self.replicas if each.failure]
+        if self.survivors and not self.identical:
+            problems.append("the replicas differ")
+        return "; ".join(problems) or None

@@ -1,0 +1,103 @@
+"""`p2pavg demo`."""
+
+import codecs
+import gzip
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from p2pavg import cli
+from p2pavg.cli.demo import data
+from p2pavg.cli.demo.messages import Averaged, Failed
+from p2pavg.cli.demo.standings import Standings
+
+TEXT = "".join(f"Línea {number}: the quick brown fox\n" for number in range(40))
+
+
+@contextmanager
+def demo(*argv):
+    """In a process group of its own, as a shell would start it."""
+    command = [sys.executable, "-m", "p2pavg", "demo", *map(str, argv)]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **output) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def read_until(process, start):
+    lines = []
+    while not (line := process.stdout.readline()).startswith(start):
+        assert line, lines
+        lines.append(line)
+    return line
+
+
+def test_it_trains_four_identical_replicas_on_the_smallest_text(tmp_path):
+    (tmp_path / "text").write_bytes(TEXT.encode()[: data.MIN_BYTES])
+    with demo("--rounds", 2, "--inner-steps", 4, "--data", tmp_path / "text") as process:
+        output = process.stdout.read()
+        assert process.wait() == 0, output
+    before, after = map(float, re.search(r"Held-out loss: (\S+) -> (\S+)", output).groups())
+    digests = re.findall(r"sha256 (\w+)", output)
+    assert after < before - 1
+    assert (len(digests), len(set(digests)), output.count("4 averaged")) == (4, 1, 2)
+
+
+def test_it_outlives_a_trainer_and_ctrl_c_leaves_no_process():
+    with demo("--rounds", 10_000, "--inner-steps", 1) as process:
+        read_until(process, "round")
+        children = psutil.Process(process.pid).children(recursive=True)
+        children[-1].kill()
+        while "3 averaged" not in read_until(process, "round"):
+            pass
+        os.killpg(process.pid, signal.SIGINT)
+        assert "Traceback" not in process.stdout.read()
+        assert process.wait() == cli.INTERRUPTED
+        assert len(children) >= 4
+        assert psutil.wait_procs(children, timeout=5)[1] == []
+
+
+def test_replicas_that_differ_or_die_are_a_failure():
+    standings = Standings([1, 2, 3])
+    for rank in range(3):
+        standings.record(rank, Averaged(1, 3, 0.1, 2.0, "same"))
+    assert standings.problem() is None
+    standings.record(1, Averaged(2, 3, 0.1, 2.0, "other"))
+    assert standings.problem() == "the replicas differ"
+    standings.record(1, Failed("was killed by signal 9"))
+    assert standings.problem() == "trainer-1 was killed by signal 9"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_from_any_editor_reads_the_same(tmp_path, encoding):
+    (tmp_path / "text").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
+    corpus = data.load_corpus(str(tmp_path / "text"))
+    assert b"".join(corpus.shard(rank, 4) for rank in range(4)) + corpus.held_out == TEXT.encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "can't read"),
+        (codecs.BOM_UTF8, "has 0 bytes of text"),
+        (b"hello", f"needs at least {data.MIN_BYTES}"),
+        (gzip.compress(TEXT.encode(), mtime=0), "isn't a text file"),
+    ],
+    ids=["missing", "empty", "tiny", "binary"],
+)
+def test_a_useless_file_is_one_line(tmp_path, capsys, monkeypatch, content, message):
+    monkeypatch.setattr(cli, "configure_logging", lambda verbose: None)
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    assert cli.main(["demo", "--data", str(tmp_path / "text")]) == cli.BAD_USAGE
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
