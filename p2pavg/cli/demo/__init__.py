@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     display = Display(jobs[0])
     display.introduce()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with start_trainers(jobs) as trainers, DHT(name="seed") as seed:
+    with start_trainers(jobs) as trainers, DHT(name="seed", host_maddrs="/ip4/127.0.0.1/tcp/0") as seed:
         address = str(seed.get_visible_maddrs()[0])
         trainers.send(address)
         standings = Standings(trainers.pids)
