@@ -14,7 +14,8 @@ target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(_native PRIVATE .)
 # Without contraction every variant rounds alike. The next two flags change no result, and let loops vectorise.
 target_compile_options(_native PRIVATE
-  -O3 -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wall -Wextra)
+  -O3 -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wall -Wextra
+  $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_sources(_native PRIVATE kernels/avx2.cpp)

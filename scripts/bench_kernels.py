@@ -128,8 +128,6 @@ def measure(
 
 
 def cell(seconds: dict[str, float], step: str, size: int) -> str:
-    if seconds[step] < size / 1e12:
-        return "no copy"
     speedup = f" ({seconds[f'torch {step}'] / seconds[step]:.1f}x)" if f"torch {step}" in seconds else ""
     return f"{size / seconds[step] / 1e9:.1f}{speedup}"
 
@@ -152,6 +150,8 @@ def main() -> None:
     for codec, rival in CASES:
         seconds = measure(codec, rival, inputs, args.repeats)
         cells = [cell(seconds, step, inputs[0].nbytes) for step in ("check", "encode", "reduce", "apply")]
+        if isinstance(codec, p2pavg.NoCompression) and inputs[0].is_cpu:
+            cells[1] = "no copy"
         print(f"| {type(codec).__name__} | {' | '.join(cells)} |", flush=True)
         if rival and "Quantization" in type(codec).__name__:
             speedups.append(seconds["torch reduce"] / seconds["reduce"])

@@ -72,9 +72,18 @@ class BlockKernel {
   }
 
   P2P_STEP void check(Byte* flag) const {
-    const Values<Real> x = read_tensor();
-    const auto sizes = team_.template extent<Key>(n_, [=](int i) P2P_LAMBDA { return bit_cast<Key>(magnitude(x[i])); });
-    team_.each(1, [=](int) P2P_LAMBDA { *flag = sizes.hi >= Traits<Real>::kExponent; });
+    const bool found = block_.dtype == kNative
+                           ? has_exponent<Key>(Traits<Real>::kExponent)
+                           : has_exponent<int16_t>(block_.dtype == Format::kFloat16 ? 0x7c00 : 0x7f80);
+    team_.each(1, [=](int) P2P_LAMBDA { *flag = found; });
+  }
+
+  // Whether any value has all these exponent bits set.
+  template <class Word>
+  P2P_INLINE bool has_exponent(Word mask) const {
+    const Byte* words = dense_tensor();
+    const auto exponent = [=](int i) P2P_LAMBDA { return static_cast<Word>(load<Word>(words, i) & mask); };
+    return team_.template extent<Word>(n_, exponent).hi == mask;
   }
 
   // Both reductions add in member order, and write `out` last, so that it may be one of the parts.

@@ -1,11 +1,14 @@
 """The contract that every backend keeps: the same bits, and the tensors updated in place."""
 
 import math
+import random
+import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -123,6 +126,24 @@ def test_shared_memory_is_updated_once(on, views, alpha):
     x = x.to(on.device)
     on.payload(views(x)).apply(memoryview(wire_of(REFERENCE.payload(views(mean)))), alpha)
     assert same_bits([x], [expected])
+
+
+def random_view(base, rng):
+    view = base.view(rng.choice([(6, 8, 10), (48, 10), (6, 80), (480,)]))
+    starts = [rng.randrange(size) for size in view.shape]
+    cuts = [slice(i, rng.randint(i + 1, size), rng.randint(1, 3)) for i, size in zip(starts, view.shape, strict=True)]
+    return view[tuple(rng.choice([cut, slice(None)]) for cut in cuts)].permute(rng.sample(range(view.ndim), view.ndim))
+
+
+def test_any_views_of_one_storage_update_it_once():
+    for seed in range(500):
+        rng, x, expected = random.Random(seed), torch.zeros(480), torch.zeros(480)
+        views = [random_view(x, rng) for _ in range(4)]
+        for view in views:
+            expected.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(1)
+        mean = wire_of(REFERENCE.payload([torch.full(view.shape, 4.0) for view in views]))
+        REFERENCE.payload(views).apply(memoryview(mean), 0.25)
+        assert torch.equal(x, expected), f"seed {seed}"
 
 
 @everywhere
@@ -264,3 +285,19 @@ started.wait()
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60, check=False)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_a_strided_tensor_is_never_copied_whole():
+    def peak_kib():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    x, wire = torch.ones(4096, 4096)[:, 1:], memoryview(bytearray(b"\1") * (4096 * 4095 * 4))
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
+    before = peak_kib()
+    payload = make_payload([x], NoCompression())
+    chunks = len(payload.offsets) - 1
+    payload.reduce(0, chunks, [None, payload.encode(0, chunks, wire)], [1, 1], wire)
+    payload.apply(wire, 0.5)
+    assert payload.find_non_finite() is None
+    assert peak_kib() - before < 8 << 10
