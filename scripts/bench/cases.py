@@ -1,0 +1,68 @@
+"""What is measured: the payloads, the links, and who competes on them."""
+
+import math
+from dataclasses import dataclass
+
+MIB = 1 << 20
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def flat(size: int) -> Shapes:
+    return ((size // 4,),)
+
+
+def gpt2() -> Shapes:
+    width = 768
+    norm = [(width,), (width,)]
+    attention = [(width, 3 * width), (3 * width,), (width, width), (width,)]
+    mlp = [(width, 4 * width), (4 * width,), (4 * width, width), (width,)]
+    return ((50257, width), (1024, width), *[*norm, *attention, *norm, *mlp] * 12, *norm)
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    shapes: Shapes
+    systems: tuple[str, ...]
+    peers: int = 4
+    mbit: tuple[float, ...] = ()  # each peer's link
+    rtt_ms: float = 0
+    warmups: int = 1
+    repeats: int = 1  # short rounds are noisy and cheap, so they are run this many times as often
+
+    @property
+    def size(self) -> int:
+        return 4 * sum(map(math.prod, self.shapes))
+
+    @property
+    def needs_namespaces(self) -> bool:
+        return bool(self.mbit or self.rtt_ms)
+
+    @property
+    def limit(self) -> float:
+        """The least time that the slowest link allows, without packet headers.
+
+        Among equals each peer moves 2 (n - 1) / n payloads each way. One that is much slower still moves one.
+        """
+        payloads = 2 * (self.peers - 1) / self.peers if len(set(self.mbit)) == 1 else 1
+        return payloads * self.size * 8 / (min(self.mbit) * 1e6)
+
+
+_OURS = ("p2pavg", "p2pavg-same-host")
+_STREAMS = ("tcp-1", "tcp-4", "tcp-8")
+CASES = {
+    "100mib": Case("100 MiB", flat(100 * MIB), (*_OURS, "gloo", "hivemind", "p2pavg-busy")),
+    "gpt2": Case("GPT-2, 148 tensors", gpt2(), (*_OURS, "gloo", "gloo-flat", "hivemind")),
+    "1mb": Case("1 MB", flat(10**6), (*_OURS, "gloo", "hivemind"), repeats=3),
+    "1gib": Case("1 GiB", flat(1024 * MIB), ("p2pavg", "p2pavg-tenth", "gloo")),
+    "even": Case("25 MB, 200 Mbit/s", flat(25 * 10**6), ("p2pavg", "p2pavg-8bit", "gloo", "hivemind"), mbit=(200,) * 4),
+    "uneven": Case(
+        "25 MB, 400/400/400/50 Mbit/s",
+        flat(25 * 10**6),
+        ("p2pavg", "gloo", "hivemind"),
+        mbit=(400, 400, 400, 50),
+        warmups=2,
+    ),
+    "far": Case("25 MB, 100 ms round trip", flat(25 * 10**6), ("p2pavg", "gloo", *_STREAMS), rtt_ms=100, warmups=2),
+    **{f"{n}peers": Case(f"100 MiB, {n} peers", flat(100 * MIB), (*_OURS, "gloo"), peers=n) for n in (2, 8, 16)},
+}

@@ -1,0 +1,145 @@
+"""Test hosts in network namespaces, around a switch in a namespace of its own. Needs Linux, root and iproute2.
+
+    with Network() as network:
+        slow = network.add_host(mbit=50)
+        subprocess.run(slow.command("p2pavg", "dht", "--host-maddrs", f"/ip4/{slow.ip}/tcp/7000"))
+
+No host has a route out, and the machine's own interfaces are left alone. Delays also need Debian's vde-switch and
+vde-wirefilter, which work on kernels without netem.
+"""
+
+import contextlib
+import ctypes
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+CLONE_NEWNET = 0x40000000
+MAX_HOSTS = 250
+QUEUE_MS = 50  # how much a shaped link buffers before it drops
+BURST_SECONDS = 0.003
+MIN_BURST_BYTES = 16 << 10
+
+
+def missing(*, delay: bool = False) -> str | None:
+    """What this machine lacks, if anything."""
+    tools = ["ip", "tc", *(["vde_switch", "wirefilter"] if delay else [])]
+    if absent := [tool for tool in tools if not shutil.which(tool)]:
+        return f"needs {' and '.join(absent)}"
+    return "needs root" if os.geteuid() else None
+
+
+def enter(namespace: str) -> None:
+    """Move the calling thread, and those that it starts later, into a host's namespace."""
+    with Path("/run/netns", namespace).open("rb") as handle:
+        if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), f"can't enter the network namespace {namespace}")
+
+
+def _run(command: str) -> None:
+    done = subprocess.run(command.split(), capture_output=True, text=True, timeout=30, check=False)
+    if done.returncode:
+        raise RuntimeError(f"`{command}` failed: {done.stderr.strip()}")
+
+
+@dataclass(frozen=True)
+class Host:
+    namespace: str
+    ip: str
+    mac: str
+    port: str  # its end of the cable, in the switch's namespace
+
+    def command(self, *arguments: str) -> list[str]:
+        """The command line that runs a program on this host. The program keeps the process id."""
+        return ["ip", "netns", "exec", self.namespace, *arguments]
+
+
+class Network:
+    def __init__(self) -> None:
+        self.hosts: list[Host] = []
+        self._switch = f"p2pavg-{secrets.token_hex(4)}"
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._cleanup.close)
+            self._add_namespace(self._switch)
+            self._add_bridge("switch")
+            on_failure.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def add_host(self, *, mbit: float | None = None, delay_ms: float = 0) -> Host:
+        """`mbit` and `delay_ms` hold for each direction of its cable, so a round trip to its like takes four delays."""
+        if (number := len(self.hosts) + 1) > MAX_HOSTS:
+            raise ValueError(f"a network has room for {MAX_HOSTS} hosts")
+        host = Host(f"{self._switch}-{number}", f"10.77.0.{number}", f"02:00:00:00:00:{number:02x}", f"port{number}")
+        self._add_namespace(host.namespace)
+        self._ip(f"link add {host.port} type veth peer name eth0 address {host.mac} netns {host.namespace}")
+        _run(f"ip -n {host.namespace} address add {host.ip}/24 dev eth0")
+        _run(f"ip -n {host.namespace} link set eth0 up")
+        self._ip(f"link set {host.port} master {self._add_delay(number, delay_ms) if delay_ms else 'switch'} up")
+        for other in self.hosts:
+            for one, two in ((host, other), (other, host)):
+                _run(f"ip -n {one.namespace} neighbour add {two.ip} lladdr {two.mac} dev eth0")
+        self.hosts.append(host)
+        if mbit:
+            self.shape(host, mbit)
+        return host
+
+    def shape(self, host: Host, mbit: float) -> None:
+        """Limit both directions of a host's cable. Packet headers count."""
+        burst = max(round(mbit * 1e6 / 8 * BURST_SECONDS), MIN_BURST_BYTES)
+        for namespace, device in ((host.namespace, "eth0"), (self._switch, host.port)):
+            bucket = f"tbf rate {mbit}mbit burst {burst} latency {QUEUE_MS}ms"
+            _run(f"tc -n {namespace} qdisc replace dev {device} root {bucket}")
+
+    def set_isolated(self, host: Host, isolated: bool) -> None:
+        """Make the switch drop all of a host's packets, in silence, or pass them again."""
+        self._ip(f"link set {host.port} type bridge_slave state {0 if isolated else 3}")
+
+    def _ip(self, arguments: str) -> None:
+        _run(f"ip -n {self._switch} {arguments}")
+
+    def _add_namespace(self, name: str) -> None:
+        _run(f"ip netns add {name}")
+        self._cleanup.callback(_run, f"ip netns delete {name}")
+        _run(f"ip -n {name} link set lo up")
+
+    def _add_bridge(self, name: str) -> None:
+        self._ip(f"link add {name} type bridge")
+        self._ip(f"link set {name} up")
+
+    def _add_delay(self, number: int, delay_ms: float) -> str:
+        """Return a bridge whose packets reach the switch through a delay line."""
+        bridge, near, far = f"side{number}", f"near{number}", f"far{number}"
+        self._add_bridge(bridge)
+        for tap, master in ((near, bridge), (far, "switch")):
+            self._ip(f"tuntap add {tap} mode tap")
+            self._ip(f"link set {tap} txqueuelen 10000 master {master} up")
+        hub = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "hub")
+        self._start("vde_switch", "--hub", "--tap", near, "--sock", str(hub))
+        deadline = time.monotonic() + 10
+        while not (hub / "ctl").exists():
+            if time.monotonic() > deadline:
+                raise RuntimeError("vde_switch didn't start within 10 s")
+            time.sleep(0.01)
+        self._start("wirefilter", "-v", f"{hub}:tap://{far}", "-d", f"{delay_ms:g}")
+        return bridge
+
+    def _start(self, *command: str) -> None:
+        """Both tools quit when their standard input ends, so they can't outlive this process."""
+        arguments = ["ip", "netns", "exec", self._switch, *command]
+        process = subprocess.Popen(
+            arguments, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        self._cleanup.enter_context(process)
+        self._cleanup.callback(process.kill)
