@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Self
 
 from p2pavg.allreduce.payload import make_payload
-from p2pavg.averaging.control import StepControl
+from p2pavg.averaging.control import StepControl, check_number
 from p2pavg.averaging.engine import Engine, describe, open_engine
 from p2pavg.averaging.report import RoundReport
 from p2pavg.averaging.settings import Settings
@@ -78,6 +78,10 @@ class DecentralizedAverager:
             raise TypeError(f"dht must be a p2pavg.DHT, not {type(dht).__module__}.{type(dht).__name__}")
         if hasattr(averaged_tensors, "shape"):
             raise TypeError("averaged_tensors must be a sequence of tensors; wrap a single one in a list")
+        if isinstance(averaged_tensors, Mapping):
+            raise TypeError("averaged_tensors must be a sequence of tensors; pass this mapping's values()")
+        if next_chunk_timeout is not None:
+            check_number("next_chunk_timeout", next_chunk_timeout, zero=False)
         self._settings = settings = Settings(
             prefix=prefix,
             target_group_size=target_group_size,
@@ -129,7 +133,13 @@ class DecentralizedAverager:
         """Start an averager that was made with `start=False`."""
         self._service.start()
         if await_ready:
-            self.wait_until_ready(timeout)
+            try:
+                self.wait_until_ready(timeout)
+            except TimeoutError:
+                raise
+            except BaseException:  # out of the constructor, nobody has the object to shut it down
+                self.shutdown()
+                raise
 
     def wait_until_ready(self, timeout: float | None = None) -> None:
         self._service.wait(timeout)

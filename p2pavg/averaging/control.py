@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import threading
@@ -9,10 +10,13 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any, SupportsFloat
 
+from p2pavg.errors import ShutdownError
 from p2pavg.net.identity import PeerID
-from p2pavg.runtime import Future
+from p2pavg.runtime import Future, Runtime
 
 logger = logging.getLogger(__name__)
+
+EXPLAIN_SECONDS = 0.25
 
 
 class AveragingStage(Enum):
@@ -23,10 +27,17 @@ class AveragingStage(Enum):
     FINISHED = 4
 
 
+def to_float(name: str, value: SupportsFloat) -> float:
+    """A tensor of one element counts as a number."""
+    if isinstance(value, SupportsFloat):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            return float(value.detach() if hasattr(value, "detach") else value)
+    shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+    raise TypeError(f"{name} must be a number, not {type(value).__name__}{shape}")
+
+
 def check_number(name: str, value: SupportsFloat, *, zero: bool = True) -> float:
-    if not isinstance(value, SupportsFloat):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    number = float(value)
+    number = to_float(name, value)
     if not (0 <= number < 1e300 and (zero or number)):
         raise ValueError(f"{name} must be finite and {'at least' if zero else 'above'} 0, not {value!r}")
     return number
@@ -58,7 +69,7 @@ class StepControl(Future[dict[PeerID, Any]]):
         self._guard = threading.RLock()
         self._promised = False  # `ready` is sent, so the round may be applied
         self._unwanted = False
-        self._waiting_for = "it hasn't started"
+        self._explain: Callable[[], str] | None = None  # while its step runs; only for the network thread
 
     @property
     def stage(self) -> AveragingStage:
@@ -121,8 +132,16 @@ class StepControl(Future[dict[PeerID, Any]]):
         except TimeoutError:
             raise TimeoutError(
                 f"the step isn't done after {timeout:g} s and is still running; cancel() withdraws it. "
-                f"It is waiting because {self._waiting_for}"
+                f"It is waiting because {self._waiting_for()}"
             ) from None
+
+    def _waiting_for(self) -> str:
+        async def explain() -> str:
+            return self._explain() if self._explain else "it is about to start or to end"
+
+        with contextlib.suppress(TimeoutError, ShutdownError):
+            return Runtime.get().submit(explain).result(EXPLAIN_SECONDS)
+        return "p2pavg's network thread is busy"
 
     def _advance(self, stage: AveragingStage) -> None:
         self._stage = stage

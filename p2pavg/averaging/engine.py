@@ -52,7 +52,7 @@ class Engine:
     def submit(self, control: StepControl) -> None:
         if self._closing:
             control.reject(MatchmakingException("the averager was shut down"))
-        elif len(self.steps) >= MAX_PENDING_STEPS:
+        elif sum(not step.control.done() for step in self.steps) >= MAX_PENDING_STEPS:
             control.reject(MatchmakingException(f"{MAX_PENDING_STEPS} earlier steps are still pending"))
         else:
             self.steps.append(step := Step(self.resources, control, lambda: self.steps[0] is step))
@@ -87,7 +87,8 @@ async def open_engine(
     taken, node = _prefixes.setdefault(dht, set()), dht.node
     if settings.prefix in taken:
         raise ValueError(
-            f"this DHT already has an averager with the prefix {settings.prefix!r}; a peer needs its own DHT"
+            f"this DHT already has an averager with the prefix {settings.prefix!r}; shut that one down first, "
+            "or give each peer a DHT of its own"
         )
     config = MatchConfig(
         settings.prefix,

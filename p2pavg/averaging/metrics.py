@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+import reprlib
 import threading
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, SupportsFloat
 
 from p2pavg.averaging.averager import DecentralizedAverager
-from p2pavg.averaging.control import check_number
+from p2pavg.averaging.control import check_number, to_float
+from p2pavg.averaging.settings import MAX_PREFIX
 from p2pavg.dht import DHT
 from p2pavg.errors import ProtocolError
 from p2pavg.net.identity import PeerID
 
+_SUFFIX = "/metrics"
 _creating = threading.Lock()
 _averagers: dict[tuple[DHT, str], DecentralizedAverager] = {}
 
@@ -32,11 +35,11 @@ def average_metrics(
     A key whose weights are all 0 is left out. The first call for a prefix starts an averager, with `averager_options`,
     that lasts as long as the DHT, so later calls cost one round trip. It doesn't meet those that average tensors.
     """
-    given = {}
-    for key, value in metrics.items():
-        if not isinstance(key, str) or not isinstance(value, SupportsFloat):
-            raise TypeError(f"metrics must map strings to numbers, but {key!r} maps to a {type(value).__name__}")
-        given[key] = float(value.detach() if hasattr(value, "detach") else value)
+    if not isinstance(prefix, str) or not 0 < len(prefix) <= MAX_PREFIX - len(_SUFFIX):
+        raise ValueError(f"prefix must be a string of 1 to {MAX_PREFIX - len(_SUFFIX)} characters, not {prefix!r}")
+    if not isinstance(metrics, Mapping) or not all(isinstance(key, str) for key in metrics):
+        raise TypeError(f"metrics must map strings to numbers, not be {reprlib.repr(metrics)}")
+    given = {key: to_float(f"the metric {key!r}", value) for key, value in metrics.items()}
     gather = (check_number("weight", weight), given)
     return combine(_averager(dht, prefix, averager_options).step(gather, timeout=timeout))
 
@@ -46,7 +49,7 @@ def _averager(dht: DHT, prefix: str, options: dict[str, Any]) -> DecentralizedAv
         for key in [key for key, averager in _averagers.items() if not averager.is_alive()]:
             del _averagers[key]
         if (dht, prefix) not in _averagers:
-            _averagers[dht, prefix] = DecentralizedAverager([], dht, prefix=f"{prefix}/metrics", **options)
+            _averagers[dht, prefix] = DecentralizedAverager([], dht, prefix=prefix + _SUFFIX, **options)
         return _averagers[dht, prefix]
 
 

@@ -65,6 +65,7 @@ class Step:
 
     async def run(self) -> None:
         """Always settles the control."""
+        self.control._explain = self.explain
         try:
             async with open_tasks() as tasks:
                 tasks.start_soon(self._remind)
@@ -78,6 +79,7 @@ class Step:
             logger.exception("Averaging %r failed", self._prefix)
             self._fail(self._own(Reason.CANCELLED, f"it failed: {error!r}"), repr(error), error)
         finally:
+            self.control._explain = None
             if not self.control.done():
                 self._fail(self._own(Reason.LEFT, "it shut down"), "the averager was shut down")
 
@@ -162,7 +164,6 @@ class Step:
             replace(join, triggered=self._triggered, weight=weight, scheduled=scheduled, excluded=excluded)
         )
         self._matchmaker.poke()
-        control._waiting_for = self.explain()
         if not (participant.waiting and participant.waiting.assembled):
             control._advance(AveragingStage.LOOKING_FOR_GROUP)
         else:
@@ -265,7 +266,7 @@ class Step:
         while True:
             moved = self._traffic.received.total() + self._traffic.sent.total()
             await trio.sleep(REMINDER_SECONDS)
-            self.control._waiting_for = reason = self.explain()
+            reason = self.explain()
             moving = self._attempt and moved < self._traffic.received.total() + self._traffic.sent.total()
             level = logging.WARNING if self.control.triggered and not moving else logging.INFO
             waited = trio.current_time() - (self._triggered or self.started)
