@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 from msgspec.structs import replace
@@ -37,6 +37,19 @@ class _EndedError(Exception):
         self.exclusion = exclusion
 
 
+class Trace(NamedTuple):
+    """A step so far, for a diagnosis."""
+
+    started: float
+    triggered: float | None
+    seconds: dict[str, float]
+    number: int | None  # its round's
+    sequenced: bool  # that round follows another, in the one sequence that its roster has
+    aborted_by: tuple[Exclusion, ...]
+    report: RoundReport | None
+    applied: bool
+
+
 class Step:
     def __init__(self, resources: Resources, control: StepControl, is_first: Callable[[], bool]) -> None:
         self.control = control
@@ -54,6 +67,7 @@ class Step:
         self._logged: set[tuple[PeerID, Reason]] = set()
         self._traffic = Traffic()
         self._seconds = dict.fromkeys(map(str, Phase), 0.0)
+        self._reported: RoundReport | None = None
 
     def stop(self) -> None:
         self._stopping = True
@@ -62,6 +76,14 @@ class Step:
         if not self._joined:
             return "an earlier step of this averager isn't finished; it may need its trigger"
         return self._attempt.explain() if self._attempt else self._matchmaker.explain()
+
+    def trace(self) -> Trace:
+        round_, report, seconds = self._round, self._reported, dict(self._seconds)
+        if report is None:
+            seconds[self.phase] += trio.current_time() - self._phase_started
+        number, sequenced = (round_.number, round_.parent is not None) if round_ else (None, False)
+        applied = report is not None and report is self._resources.last_round
+        return Trace(self.started, self._triggered, seconds, number, sequenced, tuple(self._excluded), report, applied)
 
     async def run(self) -> None:
         """Always settles the control."""
@@ -228,7 +250,18 @@ class Step:
         if missed and previous and not own:
             own = [self._own(Reason.STALE, f"it was cut off, and missed {missed} of the others' rounds")]
             logger.warning("Averaging %r: this peer is %s", self._prefix, own[0])
-        self._resources.last_round = self._report([*round_.excluded, *own], missed)
+        self._resources.last_round = self._report(
+            [*self._unexplained(round_, previous), *round_.excluded, *own], missed
+        )
+
+    def _unexplained(self, round_: Round, previous: RoundMark | None) -> list[Exclusion]:
+        """Members of this peer's last round that are gone, and that a new coordinator never knew."""
+        if previous is None or previous.id != round_.parent:
+            return []
+        known = {*(seat.member.contact.peer_id for seat in round_.seats), *(each.peer_id for each in round_.excluded)}
+        gone = previous.nonces.keys() - round_.mark.nonces.keys()
+        losses = map(self._matchmaker.roster.account_for, sorted(gone))
+        return [each for each in losses if each and each.peer_id not in known]
 
     def _report(self, named: list[Exclusion], missed: int) -> RoundReport:
         self._enter(self.phase)
@@ -245,6 +278,7 @@ class Step:
             resets=dict(self._traffic.resets),
             excluded=tuple({each.peer_id: each for each in named}.values()),
         )
+        self._reported = report
         self._resources.reports.append(report)
         return report
 

@@ -23,6 +23,7 @@ from p2pavg.matchmaking.schema import Schema
 from p2pavg.net.identity import PeerID
 
 MAX_NAMED = 8  # in one sentence
+MAX_ABORTS = 2  # that name one peer, in one step
 
 
 @dataclass
@@ -79,13 +80,13 @@ def merge_terms(joins: Iterable[Join]) -> Terms:
     )
 
 
-def times_named(joins: Iterable[Join]) -> Counter[PeerID]:
-    """How many aborts of one step have named each peer."""
+def repeat_offenders(joins: Iterable[Join]) -> set[PeerID]:
+    """The peers that `MAX_ABORTS` aborts of one step have named."""
     counts: Counter[PeerID] = Counter()
     for join in joins:
         if join.excluded:
             counts |= Counter(each.peer_id for each in join.excluded)
-    return counts
+    return {peer_id for peer_id, count in counts.items() if count >= MAX_ABORTS}
 
 
 def decide(live: Sequence[Standing], now: float, *, has_bits: bool, registered: int) -> Close | Wait:
@@ -98,15 +99,25 @@ class _Group:
         self.live, self.now, self.has_bits, self.registered = live, now, has_bits, registered
         self.joined = sorted((each for each in live if each.join), key=lambda each: each.join.since if each.join else 0)
         self.joins = [each.join for each in self.joined if each.join]
-        self.ready = [each for each in self.joined if each.triggered]
         self.terms = merge_terms(self.joins)
+        # One that keeps failing and stepping anew would starve the others, so it sits out unless they need it.
+        offenders = repeat_offenders(self.joins)
+        sound = [each for each in self.joined if each.member.contact.peer_id not in offenders]
+        if offenders and not self._shortfall(sound):
+            self.joined, self.joins = sound, [each.join for each in sound if each.join]
+        self.ready = [each for each in self.joined if each.triggered]
         self.single = not has_bits and len(live) <= (self.terms.target_size or math.inf)
-        self.comeback = {mailbox for join in self.joins for mailbox in join.comeback}
         # Two members that had no lane between them are both fine, and are wanted back.
         self.dropped = {e.peer_id for join in self.joins for e in join.excluded if e.reason is not Reason.UNREACHABLE}
-        counted = [each for each in live if each.join or each.member.contact.peer_id not in self.dropped]
-        self.newest = max((each.applied for each in counted if each.applied), key=lambda m: m.recency, default=None)
-        self.current = [each for each in counted if not self.single or each.applied == self.newest]
+        self.dropped |= offenders
+        present = {each.member.mailbox for each in self.joined}
+        counted = [e for e in live if e.member.mailbox in present or e.member.contact.peer_id not in self.dropped]
+        self.comeback = {mailbox for join in self.joins for mailbox in join.comeback}
+        if self._shortfall([each for each in counted if each.member.mailbox in self.comeback]):
+            self.comeback = set()  # too few are left of that round, so this is a search like any other
+        self.newest = max((each.applied for each in live if each.applied), key=lambda m: m.recency, default=None)
+        # If every member of the newest round has just failed, the others continue its sequence without them.
+        self.current = [each for each in counted if not self.single or each.applied == self.newest] or counted
         self.first_round = self.newest is None and not self.comeback and self.terms.expected is not None
 
     def decide(self) -> Close | Wait:
@@ -237,7 +248,8 @@ def _absence(standing: Standing) -> Exclusion:
     if standing.declined:
         return standing.declined
     if standing.schema is None:
-        return exclude(standing.member.contact, Phase.MATCHMAKING, Reason.UNREACHABLE, "it hasn't answered")
+        reason = Reason.UNREACHABLE if standing.silent else Reason.STRAGGLER  # or it is only just starting
+        return exclude(standing.member.contact, Phase.MATCHMAKING, reason, "it hasn't answered the coordinator yet")
     detail = "it didn't trigger its step in time" if standing.join else "it didn't call step in time"
     frozen = "; it is silent, so it may be frozen" if standing.silent else ""
     return exclude(standing.member.contact, Phase.MATCHMAKING, Reason.STRAGGLER, detail + frozen)

@@ -48,7 +48,7 @@ def judge(round_: Round, witnesses: Mapping[int, Witness], *, entry_overdue: boo
 def _fault_of(seat: Seat, round_: Round, witness: Witness, entry_overdue: bool) -> Exclusion | None:
     status, contact = witness.status, seat.member.contact
     entered = status is not None and status.round_id == round_.id
-    if status and status.nonce > seat.nonce and status.declined:
+    if status and status.declined and status.declined_at >= seat.nonce:
         return status.declined
     if witness.loss:
         return exclude(contact, Phase.COMMIT if status and entered and status.ready else Phase.ALLREDUCE, *witness.loss)

@@ -186,7 +186,8 @@ class Coordinator:
             standing.busy = seated or status.round_id is not None or status.held is not None
             if status.nonce > notes.spent and not seated:
                 # A cancel excuses a member from the round that was forming then, not from one long after.
-                if status.nonce > notes.named and now - standing.arrived < self._roster.lease:
+                latest = status.nonce == status.declined_at + 1 and status.nonce > notes.named
+                if latest and now - standing.arrived < self._roster.lease:
                     standing.declined = status.declined
                 if status.join and status.following and silence < FADING * self._peer_timeout:
                     standing.join = _on_our_clock(status.join, peer.clock_offset)
@@ -266,7 +267,8 @@ class Coordinator:
         spent = [self._spend(each) for each in group.members]
         seats = tuple(Seat(m, nonce, j.weight, j.gather) for (m, j), (_, nonce) in zip(joins, spent, strict=True))
         plan = self._planner(joins)
-        number = 1 + max((each.applied.number for each in group.members if each.applied), default=0)
+        earlier = [group.previous, *(each.applied for each in group.members)]
+        number = 1 + max((mark.number for mark in earlier if mark), default=0)
         identity = [(s.member.contact.peer_id, s.member.contact.incarnation, s.member.mailbox, s.nonce) for s in seats]
         round_id = hashlib.sha256(wire.encode((identity, plan))).digest()[:16]
         parent = group.previous.id if group.previous else None

@@ -95,6 +95,9 @@ class Matchmaker:
         self._poked = True
         self._wake.notify()
 
+    async def read_roster(self) -> None:
+        await self._registration.read()
+
     def explain(self) -> str:
         """Why this member has no group, or no verdict, yet."""
         if self.participant.waiting:

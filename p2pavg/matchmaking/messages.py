@@ -149,7 +149,8 @@ class Status(Message, frozen=True, tag=5):
     held: RoundMark | None = None
     applied: RoundMark | None = None
     recent: Few[Digest] = ()
-    declined: Exclusion | None = None  # why it gave up its last step
+    declined: Exclusion | None = None  # why it last gave up a step
+    declined_at: Count = 0  # its nonce at that time
 
 
 # From a coordinator to a member

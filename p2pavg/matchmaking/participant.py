@@ -47,7 +47,8 @@ class Participant:
         self.notices: deque[Exclusion] = deque(maxlen=MAX_NOTICES)  # of rounds that went without us
         self._mailbox = mailbox
         self._failure: Exclusion | None = None
-        self._declined: Exclusion | None = None
+        self._declined: Exclusion | None = None  # outlasts the next join, which may be all that a coordinator sees
+        self._declined_at = 0
 
     @property
     def is_active(self) -> bool:
@@ -72,21 +73,21 @@ class Participant:
             self.applied,
             tuple(self.recent),
             self._declined,
+            self._declined_at,
         )
 
     def begin(self, join: Join) -> None:
         self._leave()
         self.join, self.lost = join, ()
-        self.entered = self.outcome = self.accused = self.refusal = self._declined = None
+        self.entered = self.outcome = self.accused = self.refusal = None
 
     def amend(self, join: Join) -> None:
         if self.join is not None:
             self.join = join
 
-    def withdraw(self, why: Exclusion | None) -> None:
-        """With a reason, the others don't wait for this member's next join."""
+    def withdraw(self, why: Exclusion) -> None:
+        self._declined, self._declined_at = why, self.nonce
         self._leave()
-        self._declined = why
 
     def mark_ready(self) -> None:
         self.ready = self.round is not None

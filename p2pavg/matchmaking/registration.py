@@ -44,13 +44,13 @@ class Registration:
             if published != (member := self._roster.own.member) or trio.current_time() >= renew_at:
                 stored = await self._dht.publish(self._key, wire.encode(member), self._roster.lease)
                 published, renew_at = member, trio.current_time() + self._renewal / (1 if stored else 5)
-            await self._read()
+            await self.read()
             await trio.sleep(MIN_PAUSE)
             with trio.move_on_at(renew_at):
                 while not self._wanted:
                     await self._wake.wait()
 
-    async def _read(self) -> None:
+    async def read(self) -> None:
         for lease in await self._dht.fetch(self._key):
             try:
                 member = wire.decode(lease.payload, Member)

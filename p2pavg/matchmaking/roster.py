@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from p2pavg.errors import Reason
+from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.messages import MAX_MEMBERS, Member
 from p2pavg.matchmaking.peer import Peer
 from p2pavg.net.link import Fault
+
+_UNKNOWN = Fault(Reason.UNREACHABLE, "the coordinator has not heard from it")
 
 
 @dataclass
@@ -71,6 +74,16 @@ class Roster:
             if len(self.departed) > MAX_MEMBERS:
                 del self.departed[next(iter(self.departed))]
             self.version += 1
+
+    def account_for(self, mailbox: int) -> Exclusion | None:
+        """What this member itself knows of a loss, for when the coordinator never met that peer."""
+        if entry := self.entries.get(mailbox):
+            member, fault = entry.member, (entry.peer and entry.peer.fault) or _UNKNOWN
+        elif mailbox in self.departed:
+            member, fault = self.departed[mailbox]
+        else:
+            return None
+        return exclude(member.contact, Phase.MATCHMAKING, *fault)
 
     def expire(self, now: float) -> None:
         for mailbox, entry in list(self.entries.items()):

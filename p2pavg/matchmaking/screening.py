@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from p2pavg.errors import Reason
-from p2pavg.matchmaking.closing import Standing, times_named
+from p2pavg.matchmaking.closing import Standing, repeat_offenders
 from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.messages import MAX_GATHER_TOTAL
 from p2pavg.net.identity import PeerID
-
-MAX_ABORTS = 2  # that name one peer, in one step
 
 
 def mismatches(live: Sequence[Standing]) -> dict[int, Exclusion]:
@@ -41,14 +39,14 @@ def mismatches(live: Sequence[Standing]) -> dict[int, Exclusion]:
 def unfit(live: Sequence[Standing]) -> dict[int, Exclusion]:
     """By mailbox, the joins to refuse at once."""
     joins = [each.join for each in live if each.join]
-    named, refused = times_named(joins), {}
+    offenders, refused = repeat_offenders(joins), {}
     last_named = {exclusion.peer_id: exclusion for join in joins for exclusion in join.excluded}
     holders: dict[PeerID, Standing] = {}
     for each in live:
         contact = each.member.contact
         if each.join is None:
             continue
-        if named[contact.peer_id] >= MAX_ABORTS:
+        if each.join.comeback and contact.peer_id in offenders:  # a new step, or a restart, begins afresh
             refused[each.member.mailbox] = last_named[contact.peer_id]
         elif (holder := holders.setdefault(contact.peer_id, each)) is not each:
             detail = f"its identity is in use by {holder.member}"

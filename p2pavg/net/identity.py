@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import logging
 import os
@@ -47,11 +48,7 @@ class PeerID(msgspec.Struct, frozen=True, order=True, array_like=True, cache_has
         return self.multihash
 
     def to_base58(self) -> str:
-        number, digits = int.from_bytes(self.multihash), []
-        while number:
-            number, digit = divmod(number, 58)
-            digits.append(_BASE58[digit])
-        return "1" + "".join(reversed(digits))  # the "1" stands for the leading zero byte
+        return _to_base58(self.multihash)
 
     def has_signed(self, message: bytes, signature: bytes) -> bool:
         try:
@@ -65,6 +62,15 @@ class PeerID(msgspec.Struct, frozen=True, order=True, array_like=True, cache_has
 
     def __repr__(self) -> str:
         return f"PeerID({self})"
+
+
+@functools.lru_cache(maxsize=4096)
+def _to_base58(multihash: bytes) -> str:
+    number, digits = int.from_bytes(multihash), []
+    while number:
+        number, digit = divmod(number, 58)
+        digits.append(_BASE58[digit])
+    return "1" + "".join(reversed(digits))  # the "1" stands for the leading zero byte
 
 
 class Identity:

@@ -328,3 +328,26 @@ async def test_clocks_may_be_apart_and_jump(world):
         await finish([*controls, trainers[2].step()], within=2)
         check_survivors(trainers, 2, {})
         await trio.sleep(100)
+
+
+@simulated
+async def test_a_peer_that_fails_and_steps_again_at_once_does_not_starve_the_others(world):
+    a, b, c = await start_trainers(world, 3)
+    world.delays[b.host.ip, a.host.ip] = 0.1  # so that c is always back first
+    c.fill(float("nan"))
+    controls = [a.step(), b.step(), *(c.step() for _ in range(40))]
+    await finish(controls[:2])
+    check_survivors([a, b], 1.5, {"c": "non_finite"})
+    assert a.report.attempts == 3
+
+
+@simulated
+async def test_blame_does_not_outlive_the_step_that_earned_it(world):
+    a, b = await start_trainers(world, 2)
+    waiting = a.step()
+    b.fill(float("nan"))
+    for _ in range(3):
+        await finish([b.step()])
+    b.fill(2)
+    await finish([waiting, b.step()])
+    assert a.value == b.value == 1.5

@@ -13,7 +13,7 @@ from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.compression import NoCompression
 from p2pavg.net.values import pack
 from tests.dht import swarm
-from tests.sim.world import Process, until
+from tests.sim.world import until
 
 _DHT_OPTIONS = ("host", "client", "identity", "peer_timeout", "ensure_bootstrap_success", "startup_timeout")
 
@@ -21,12 +21,17 @@ _DHT_OPTIONS = ("host", "client", "identity", "peer_timeout", "ensure_bootstrap_
 @dataclass(eq=False)
 class Trainer:
     name: str
-    process: Process
+    peer: swarm.Peer
     engine: Engine
     tensors: list
+    exited: bool = False
 
     def __repr__(self):
         return self.name
+
+    @property
+    def process(self):
+        return self.peer.process
 
     @property
     def host(self):
@@ -91,7 +96,7 @@ async def add_averager(peer, name, tensors, compression=None, **options):
     payload = make_payload(tensors, compression or NoCompression(), chunk_bytes=options.pop("chunk_bytes", None))
     settings = Settings(**{"prefix": "test", "min_matchmaking_time": 1.0, **options})
     engine = await peer.process.enter(open_engine(peer.dht, settings, payload, TensorLock(), describe(payload)))
-    return Trainer(name, peer.process, engine, tensors)
+    return Trainer(name, peer, engine, tensors)
 
 
 async def start_trainers(world, count, each=None, **options):

@@ -1,0 +1,72 @@
+#!/usr/bin/env python3
+"""Run the seeded fault simulation: `simulate.py 0:10000` for a campaign, `simulate.py 42 -v` to replay one seed."""
+
+import argparse
+import gc
+import logging
+import multiprocessing
+import sys
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import torch
+import trio
+
+from tests.sim.campaign import run_seed
+from tests.sim.world import current_process
+
+
+class Trace(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        process = current_process.get()
+        return f"{trio.current_time():9.3f} {process.host.ip if process else '':10} {super().format(record)}"
+
+
+def attempt(seed: int) -> tuple[int, Counter[str], str | None]:
+    try:
+        return seed, run_seed(seed), None
+    except Exception as error:
+        promise = isinstance(error, AssertionError)
+        return seed, Counter(), "".join(traceback.format_exception(error, limit=0 if promise else -4)).strip()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seeds", help="one seed, or START:STOP")
+    parser.add_argument("-j", "--jobs", type=int, default=1)
+    parser.add_argument("-v", "--verbose", action="store_true", help="print every peer's log, and the traceback")
+    arguments = parser.parse_args()
+    first, _, stop = arguments.seeds.partition(":")
+    seeds = range(int(first), int(stop or int(first) + 1))
+    torch.set_num_threads(1)
+    gc.freeze()
+    gc.set_threshold(100_000)
+    if arguments.verbose:
+        handler = logging.StreamHandler(sys.stdout)
+        handler.setFormatter(Trace())
+        logging.getLogger("p2pavg").addHandler(handler)
+        logging.getLogger("p2pavg").setLevel(logging.DEBUG)
+        for seed in seeds:
+            print(dict(run_seed(seed)))
+        return 0
+    logging.getLogger("p2pavg").addHandler(logging.NullHandler())
+    started, totals, failed = time.monotonic(), Counter(), 0
+    with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=50) as pool:
+        for done, (seed, counts, failure) in enumerate(pool.imap_unordered(attempt, seeds, chunksize=5), 1):
+            totals += counts
+            if failure:
+                failed += 1
+                print(f"seed {seed}: {failure}", flush=True)
+            if done % 500 == 0:
+                print(f"{done} runs, {failed} failed, {time.monotonic() - started:.0f} s", flush=True)
+    print(", ".join(f"{name}: {count}" for name, count in sorted(totals.items())))
+    print(f"{len(seeds) - failed} passed, {failed} failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

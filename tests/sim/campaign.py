@@ -1,0 +1,22 @@
+"""What a seed of the campaign runs."""
+
+from collections import Counter
+
+from tests.sim.chaos import chaos
+from tests.sim.islands import islands
+from tests.sim.world import simulate
+
+ISLANDS_EVERY = 100
+
+
+def run_seed(seed):
+    """Return counts of what happened. A failure says how to replay it."""
+    try:
+        if seed % ISLANDS_EVERY == ISLANDS_EVERY - 1:
+            simulate(islands, seed, limit=3600)
+            return Counter({"island runs": 1})
+        run = simulate(chaos, seed, limit=3600)
+    except Exception as error:
+        error.add_note(f"Replay it with: scripts/simulate.py {seed} -v")
+        raise
+    return run.struck + Counter({"rounds": len(run.ledger.rounds), f"swarms of {run.size:2}": 1})
