@@ -20,9 +20,11 @@ from msgspec.structs import replace
 
 from p2pavg.dht.kademlia import Kademlia
 from p2pavg.errors import ProtocolError, Reason
+from p2pavg.matchmaking.bulletin import Bulletin
 from p2pavg.matchmaking.coordinator import Coordinator, Planner
 from p2pavg.matchmaking.exclusion import Phase, exclude
 from p2pavg.matchmaking.messages import (
+    Board,
     Body,
     Farewell,
     Intro,
@@ -32,12 +34,13 @@ from p2pavg.matchmaking.messages import (
     LeftOut,
     Member,
     Post,
+    Progress,
     Status,
     Unknown,
 )
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.peer import OwnPeer, Peer, RemotePeer, send_once
-from p2pavg.matchmaking.registration import Registration
+from p2pavg.matchmaking.registration import RENEWAL, Registration
 from p2pavg.matchmaking.roster import Entry, Roster
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.net import wire
@@ -47,6 +50,7 @@ from p2pavg.net.tasks import Signal, open_tasks
 logger = logging.getLogger(__name__)
 
 HOLD_TIMEOUTS = 4  # how many `peer_timeout`s a staged result is held for
+FIRST_REREAD = 1.0  # seconds into a wait
 _SHUT_DOWN = Fault(Reason.LEFT, "its averager shut down")
 
 
@@ -72,8 +76,9 @@ class Matchmaker:
         self._own = OwnPeer(member, node.pulse.now(), self._inbox.append)
         self._own.schema = config.schema
         # A member that is frozen for as long as a straggler is awaited must still be in the roster.
-        self.roster = Roster(self._own, config.straggler_timeout + 2 * node.peer_timeout, node.pulse.now())
+        self.roster = Roster(self._own, RENEWAL + config.straggler_timeout + node.peer_timeout, node.pulse.now())
         self.participant = Participant(self.mailbox, config.bits)
+        self.bulletin = Bulletin(self.roster, self.poke)
         self.leader: Peer | None = None
         self._coordinator = Coordinator(self.roster, node.pulse, node.peer_timeout, config.planner)
         self._registration = Registration(dht, config.prefix, self.roster, node.peer_timeout, self.poke)
@@ -141,7 +146,7 @@ class Matchmaker:
         self._bound_holding(now)
         self._report()
         self._announce(now)
-        until = self._coordinator.advance(self.leader)
+        until = min(self.bulletin.advance(self.leader), self._coordinator.advance(self.leader))
         self._look_for_others()
         self._poked |= bool(self._inbox)
         return until
@@ -239,7 +244,7 @@ class Matchmaker:
             starts = [join.triggered + offset for join, offset in asking if join and join.triggered is not None]
         if starts:
             now, start = trio.current_time(), min(starts)
-            if now - max(start, self._registration.last_read) >= max(self.node.pulse.interval, (now - start) / 3):
+            if now - max(start, self._registration.last_read) >= max(FIRST_REREAD, (now - start) / 2):
                 self._registration.reread()
 
     def _on_notice(self, link: Link, sender: int, raw: msgspec.Raw | None) -> None:
@@ -289,6 +294,10 @@ class Matchmaker:
                 peer.lead = body if isinstance(body, Lead) else peer.lead
                 for member in body.members:
                     self.roster.learn(member, self.node.pulse.now())
+            case Progress():
+                peer.progress = body
+            case Board():
+                peer.board = body
             case Status():
                 peer.status, peer.clock_offset = body, clock_offset
             case LeftOut() if body.exclusion.peer_id == self.node.peer_id:

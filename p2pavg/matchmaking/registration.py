@@ -17,14 +17,15 @@ from p2pavg.net.tasks import Signal
 
 logger = logging.getLogger(__name__)
 
+RENEWAL = 20.0
 MIN_PAUSE = 0.25  # between two reads
 
 
 class Registration:
-    def __init__(self, dht: Kademlia, prefix: str, roster: Roster, renewal: float, on_read: Callable[[], None]) -> None:
+    def __init__(self, dht: Kademlia, prefix: str, roster: Roster, on_read: Callable[[], None]) -> None:
         self.last_read = -math.inf
         self._dht, self._key, self._roster = dht, f"averagers/{prefix}", roster
-        self._renewal, self._on_read = renewal, on_read
+        self._on_read = on_read
         self._wanted = False
         self._wake = Signal()
 
@@ -43,7 +44,7 @@ class Registration:
             self._wanted = False
             if published != (member := self._roster.own.member) or trio.current_time() >= renew_at:
                 stored = await self._dht.publish(self._key, wire.encode(member), self._roster.lease)
-                published, renew_at = member, trio.current_time() + self._renewal / (1 if stored else 5)
+                published, renew_at = member, trio.current_time() + RENEWAL / (1 if stored else 10)
             await self.read()
             await trio.sleep(MIN_PAUSE)
             with trio.move_on_at(renew_at):

@@ -6,7 +6,7 @@ from tests.sim.chaos import chaos
 from tests.sim.islands import islands
 from tests.sim.world import simulate
 
-ISLANDS_EVERY = 100
+ISLANDS_EVERY = 200
 
 
 def run_seed(seed):

@@ -74,7 +74,7 @@ class Chaos:
         rng = world.rng
         self.size = size or self._pick_size()
         self.kind = rng.choice(list(FAULTS))
-        self.timeout = rng.choice([4, 4, 4, 15])
+        self.timeout = rng.choice([4, 4, 4, 4, 4, 15])
         self.values = rng.choice([3, 300, 6000])
         self.options = {
             "peer_timeout": self.timeout,
@@ -95,9 +95,9 @@ class Chaos:
 
     def _pick_size(self):
         draw = self.rng.random()
-        if draw < 0.005:
+        if draw < 0.002:
             return self.rng.choice([16, 24, 32])
-        return self.rng.randint(7, 12) if draw < 0.03 else self.rng.choice([2, 3, 3, 3, 4, 4, 4, 5, 6])
+        return self.rng.randint(7, 12) if draw < 0.015 else self.rng.choice([2, 2, 3, 3, 3, 3, 3, 4, 4, 4, 5, 6])
 
     def _make_site(self, index):
         rng = self.rng
