@@ -17,6 +17,8 @@ from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.report import MatchmakingException, RoundReport
 from p2pavg.averaging.resources import Resources
 from p2pavg.averaging.settings import Settings
+from p2pavg.averaging.state_donor import Donor, Sharing
+from p2pavg.averaging.status import History
 from p2pavg.averaging.step import Step
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.dht.kademlia import Kademlia
@@ -41,6 +43,7 @@ class Engine:
     def __init__(self, resources: Resources, tasks: trio.Nursery) -> None:
         self.resources = resources
         self.steps: deque[Step] = deque()  # the first is running
+        self.history = History(resources, self.steps)
         self._tasks = tasks
         self._closing = False
         self._finished = Signal()
@@ -67,6 +70,7 @@ class Engine:
             await step.run()
         finally:
             self.steps.remove(step)
+            self.history.record(step)
             self.wake()
             self._finished.notify()
 
@@ -82,7 +86,12 @@ class Engine:
 
 @asynccontextmanager
 async def open_engine(
-    dht: Kademlia, settings: Settings, payload: Payload, lock: TensorLock, schema: Iterable[Entry]
+    dht: Kademlia,
+    settings: Settings,
+    payload: Payload,
+    lock: TensorLock,
+    schema: Iterable[Entry],
+    sharing: Sharing | None = None,
 ) -> AsyncIterator[Engine]:
     taken, node = _prefixes.setdefault(dht, set()), dht.node
     if settings.prefix in taken:
@@ -106,7 +115,12 @@ async def open_engine(
     try:
         async with open_matchmaker(dht, config) as matchmaker, open_tasks() as tasks:
             engine = Engine(Resources(settings, matchmaker, butterfly, payload, lock), tasks)
-            with butterfly.listening(matchmaker.mailbox):
+            donor = Donor(engine.resources, sharing or Sharing(), tasks)
+            with (
+                butterfly.listening(matchmaker.mailbox),
+                donor.serving(),
+                dht.reporter.including(engine.history.status),
+            ):
                 yield engine
                 await engine._close()
     finally:

@@ -166,6 +166,7 @@ class Step:
             # Early enough for the coordinator's answer to come before the timeout does.
             deadline=None if give_up == math.inf else give_up - min(1.0, (give_up - now) / 4),
             capacity=self._resources.capacity(),
+            lineage=progress.lineage if (progress := self._matchmaker.bulletin.own) else None,
             unreachable=self._resources.avoided(),
             comeback=tuple(self._round.mark.nonces) if self._round else (),
         )
@@ -213,7 +214,8 @@ class Step:
         if self.control._promised:
             return
         if self.control._unwanted:
-            raise _EndedError(self._own(Reason.CANCELLED, "it cancelled its step"), "the step was cancelled")
+            reason = Reason.STRAGGLER if self.control._returning else Reason.CANCELLED
+            raise _EndedError(self._own(reason, "it cancelled its step"), "the step was cancelled")
         if self._stopping:
             raise _EndedError(self._own(Reason.LEFT, "it shut down"), "the averager was shut down")
 

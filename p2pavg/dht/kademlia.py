@@ -30,6 +30,7 @@ from p2pavg.dht.messages import (
 )
 from p2pavg.dht.queries import Findings, Poll, look_up
 from p2pavg.dht.records import Held, winners
+from p2pavg.dht.reporter import Reporter
 from p2pavg.dht.routing import position
 from p2pavg.dht.upkeep import Upkeep
 from p2pavg.net.address import Address
@@ -59,14 +60,15 @@ class Kademlia:
     ) -> None:
         self.node = node
         self.merge_listeners: list[Callable[[], None]] = []  # called on new neighbours, and when a contact returns
-        self.contacts = Contacts(node, bucket_size)
+        self.contacts = Contacts(node, nursery, bucket_size)
         self.table = self.contacts.table
-        self.holder = Holder(self.contacts, nursery, num_replicas)
+        self.holder = Holder(self.contacts, num_replicas)
         self.dial_back = DialBack(node)
-        self._merger = Merger(self.contacts, nursery)
+        self._merger = Merger(self.contacts)
         self._joiner = Joiner(self.contacts, self._merger, initial_peers)
         self.initial_peers = self._joiner.initial_peers
-        self._nursery, self._num_replicas = nursery, num_replicas
+        self.reporter = Reporter(self.contacts, self.dial_back, self.initial_peers)
+        self._num_replicas = num_replicas
         self._publisher = Publisher(node.config.identity, node.env.wall_time())
         self._lease_deadlines: dict[Key, float] = {}
         self._latest: dict[Key, Held] = {}  # the newest lease that is on its way; an older one must not outbid it
@@ -150,7 +152,7 @@ class Kademlia:
         known, holding = self.table.nearest(key.position, len(self.table)), self.holder.is_holder(key)
         start = [each for each in known if not self.contacts.is_doubtful(each)] or ([] if holding else known)
         width = self._num_replicas + SPARE_WIDTH
-        return await look_up(self.contacts, self._nursery, key.position, width, start, space=space, answered=holding)
+        return await look_up(self.contacts, key.position, width, start, space=space, answered=holding)
 
     async def _find_holders(self, key: Key) -> list[Contact]:
         found = (await self._look_up(key, None)).answered
@@ -162,7 +164,7 @@ class Kademlia:
         now = self.holder.now()
         entry = Entry(key, held.at(now), tuple(each.peer_id for each in holders))
         receipts = [(self.node.contact, self.holder.put(entry))] if self.node.peer_id in entry.holders else []
-        poll = Poll(self.contacts, self._nursery, STORE, answered=bool(receipts))
+        poll = Poll(self.contacts, STORE, answered=bool(receipts))
         for contact in holders:
             if contact.peer_id != self.node.peer_id:
                 poll.ask(contact, Store([entry], now.wall))
@@ -203,14 +205,14 @@ class Kademlia:
             call_each(self.merge_listeners)
             await trio.sleep(NEWS_SECONDS)
 
-    async def _start(self, timeout: float, insist: bool) -> None:
-        upkeep = Upkeep(self.contacts, self.holder, self._merger, self._joiner, self._nursery)
+    async def _start(self, nursery: trio.Nursery, timeout: float, insist: bool) -> None:
+        upkeep = Upkeep(self.contacts, self.holder, self._merger, self._joiner)
         for task in (self.holder.run, self._merger.run, upkeep.run, self._spread_news):
-            self._nursery.start_soon(task)
-        self._joiner.start(self._nursery, timeout)
+            nursery.start_soon(task)
+        self._joiner.start(nursery, timeout)
         await self._joiner.wait(timeout, insist=insist)
         await self.dial_back.check()
-        self._nursery.start_soon(self.dial_back.run)
+        nursery.start_soon(self.dial_back.run)
 
 
 def _is_stored(receipts: list[Receipt]) -> bool:
@@ -235,6 +237,6 @@ async def open_kademlia(
     """
     async with open_node(config, env) as node, open_tasks() as nursery:
         kademlia = Kademlia(node, nursery, initial_peers, bucket_size, num_replicas)
-        await kademlia._start(startup_timeout, ensure_bootstrap_success)
+        await kademlia._start(nursery, startup_timeout, ensure_bootstrap_success)
         yield kademlia
         await kademlia.holder.leave()

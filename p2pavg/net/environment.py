@@ -51,6 +51,9 @@ class Environment(Protocol):
     def max_descriptors(self) -> int:
         """How many files and sockets the process may have open."""
 
+    def usage(self) -> tuple[int, int]:
+        """The process's open descriptors and resident bytes."""
+
     def wall_time(self) -> float: ...
 
     def local_ips(self) -> list[str]:

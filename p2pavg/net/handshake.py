@@ -41,6 +41,7 @@ class Purpose(IntEnum):
     CONTROL = 0
     LANE = 1
     CHECK = 2  # only to learn whether an address works
+    OBSERVE = 3  # one question of a diagnosis, which makes no link
 
 
 class Hello(Message, frozen=True):

@@ -26,6 +26,7 @@ from p2pavg.net.wire import Contact
 
 HEARTBEATS_PER_TIMEOUT = 5
 FIRST_REDIAL = 0.05
+BREAKS_KEPT = 64
 _PROVES_ABSENCE = (DialFailure.REFUSED, DialFailure.WRONG_PEER, DialFailure.NOT_P2PAVG, DialFailure.SELF)
 
 
@@ -52,6 +53,7 @@ class Link:
         self.rtt: float | None = None
         self.clock_offset = 0.0  # its time of day less ours
         self.resets = 0  # connections and lanes that broke
+        self.broken_at: tuple[float, ...] = ()  # the latest of those that no aborted round explains
         self.changed = Signal()
         self._pulse, self._peer_timeout, self._nursery, self._dial = pulse, peer_timeout, nursery, dial
         self._watchers: dict[Callable[[], None], None] = {}
@@ -126,8 +128,12 @@ class Link:
         self._down_since = self._pulse.now()
         if not connection.retired:
             self.resets += 1
+            self.note_break()
         self._announce()
         self._keep_connected()
+
+    def note_break(self) -> None:
+        self.broken_at = (*self.broken_at[1 - BREAKS_KEPT :], self._pulse.now())
 
     def update(self, contact: Contact) -> None:
         self.contact = contact

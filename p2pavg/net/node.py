@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import weakref
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 
@@ -72,6 +72,7 @@ class Node:
         # Called when a link connects, disconnects, says goodbye or changes its contact.
         self.link_listeners: list[Callable[[Link], None]] = []
         self.contact_listeners: list[Callable[[], None]] = []  # called when our own contact changes
+        self.serve_observer: Callable[[Channel], Awaitable[None]] | None = None
         self.pulse = Pulse(config.peer_timeout)
         self.rpc = Rpc(nursery)
         self.limits, self.budgets = SocketLimits.within(env.max_descriptors), Budgets()
@@ -245,6 +246,8 @@ class Node:
                 await self.lanes.serve(self.link(hello.contact), channel)
             finally:
                 self._lanes_served -= 1
+        elif hello.purpose is Purpose.OBSERVE and self.serve_observer:
+            await self.serve_observer(channel)
 
     def _adopt(self, dialled: Dialled) -> Link:
         if self._leaving:

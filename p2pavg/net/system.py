@@ -198,6 +198,13 @@ class System:
         limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1  # the soft RLIMIT_NOFILE
         return limit if limit > 0 else sys.maxsize
 
+    def usage(self) -> tuple[int, int]:
+        try:
+            process = psutil.Process()
+            return process.num_fds(), process.memory_info().rss
+        except (OSError, psutil.Error) as error:  # to count descriptors takes one
+            return self.max_descriptors if getattr(error, "errno", None) == errno.EMFILE else 0, 0
+
     def wall_time(self) -> float:
         return time.time()
 

@@ -70,6 +70,7 @@ class Host:
         self.rng = random.Random(network.rng.getrandbits(64))
         self.clock_skew = 0.0
         self.max_descriptors = 1 << 20
+        self.open_files, self.memory = 0, 500 << 20
         self.rate = math.inf  # bytes a second, each way
         self.forwarded = {}  # outside port -> listening port
         self.listeners = {}
@@ -77,6 +78,9 @@ class Host:
         self.bytes_sent = 0
         self.busy_until = {"up": 0.0, "down": 0.0}
         self._ports = itertools.count(40000)
+
+    def usage(self):
+        return self.open_files + len(self.listeners) + len(self.streams), self.memory
 
     def wall_time(self):
         return EPOCH + trio.current_time() + self.clock_skew

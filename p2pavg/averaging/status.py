@@ -1,0 +1,112 @@
+"""An averager's part of its peer's status. A step leaves one small record; the rest is read when somebody asks."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+import trio
+
+from p2pavg.averaging.report import RoundReport
+from p2pavg.averaging.resources import Resources
+from p2pavg.averaging.step import Step, Trace
+from p2pavg.dht.status import MAX_LISTED, AveragerStatus, Difference, Named, Replica, StepStatus
+from p2pavg.errors import Reason
+from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
+from p2pavg.matchmaking.messages import Member
+from p2pavg.net.wire import printable
+
+STEPS_KEPT = 16
+MAX_NAMED = 8  # for each finished step
+MAX_DIFFERENCES = 4
+
+
+class History:
+    def __init__(self, resources: Resources, steps: Sequence[Step]) -> None:
+        self.replica: Callable[[], Replica | None] = lambda: None  # an optimizer sets it
+        self._resources, self._steps, self._matchmaker = resources, steps, resources.matchmaker
+        self._traces: deque[Trace] = deque(maxlen=STEPS_KEPT)
+        self._last_applied: Trace | None = None
+
+    def record(self, step: Step) -> None:
+        self._traces.append(trace := step.trace())
+        if not (report := trace.report) or not trace.applied:
+            return
+        self._last_applied = trace
+        if report.attempts == 1:  # an abort also breaks the lanes between members that did nothing wrong
+            for peer_id in report.resets:
+                if link := self._matchmaker.node.connected(peer_id):
+                    link.note_break()
+
+    def status(self) -> AveragerStatus:
+        resources, matchmaker, step = self._resources, self._matchmaker, self._steps[0] if self._steps else None
+        members = {mailbox: entry.member for mailbox, entry in matchmaker.roster.entries.items()}
+        avoided = [members[mailbox] for mailbox in resources.avoided() if mailbox in members]
+        last = self._last_applied
+        return AveragerStatus(
+            prefix=printable(resources.settings.prefix),
+            schema=matchmaker.config.schema.digest.hex()[:16],
+            tensors=len(resources.payload.specs),
+            payload_bytes=resources.payload.offsets[-1],
+            kernel=resources.payload.kernel,
+            mode="aux" if resources.settings.auxiliary else "node" if matchmaker.member.serves else "client",
+            stage=step.control.stage.name.lower() if step else "idle",
+            coordinator=_id(matchmaker.leader.member) if matchmaker.leader else None,
+            roster=tuple(map(_id, members.values())),
+            differences=self._differences(),
+            current=_describe(step.trace()) if step else None,
+            explanation=printable(step.explain()) if step else "",
+            awaited=_name(self._awaited(), MAX_LISTED) if step else (),
+            steps=tuple(map(_describe, self._traces)),
+            last_members=tuple(map(str, last.report.members)) if last and last.report and last.sequenced else (),
+            no_lane_to=tuple(map(_id, avoided[:MAX_LISTED])),
+            replica=self.replica(),
+        )
+
+    def _awaited(self) -> Iterable[Exclusion]:
+        leader, waiting = self._matchmaker.leader, self._matchmaker.participant.waiting
+        if leader and leader.silence > self._matchmaker.node.peer_timeout / 2:
+            detail = f"it coordinates, and has been silent for {leader.silence:.0f} s"
+            return [exclude(leader.member.contact, Phase.MATCHMAKING, Reason.UNRESPONSIVE, detail)]
+        if waiting:
+            return waiting.missing
+        owing = self._resources.butterfly.progress()[1]
+        return [exclude(each.contact, Phase.ALLREDUCE, Reason.STRAGGLER, "its data is due") for each in owing]
+
+    def _differences(self) -> tuple[Difference, ...]:
+        ours, name = self._matchmaker.config.schema, str(self._matchmaker.member)
+        peers = self._matchmaker.roster.peers
+        others = {p.schema.digest: (p.schema, str(p.member)) for p in peers if p.schema}
+        others.pop(ours.digest, None)
+        return tuple(
+            Difference(schema=digest.hex()[:16], detail=printable(ours.first_difference(name, *other)))
+            for digest, other in list(others.items())[:MAX_DIFFERENCES]
+        )
+
+
+def _id(member: Member) -> str:
+    return str(member.contact.peer_id)
+
+
+def _name(exclusions: Iterable[Exclusion], limit: int) -> tuple[Named, ...]:
+    distinct = list({each.peer_id: each for each in exclusions}.values())[:limit]
+    return tuple(Named(peer_id=str(e.peer_id), name=e.name, reason=e.reason, detail=e.detail) for e in distinct)
+
+
+def _describe(trace: Trace) -> StepStatus:
+    report, matchmaking = trace.report or RoundReport(), trace.seconds[Phase.MATCHMAKING]
+    untriggered = matchmaking if trace.triggered is None else min(trace.triggered - trace.started, matchmaking)
+    return StepStatus(
+        ago=trio.current_time() - trace.started,
+        untriggered=untriggered,
+        matchmaking=matchmaking - untriggered,
+        allreduce=trace.seconds[Phase.ALLREDUCE],
+        commit=trace.seconds[Phase.COMMIT],
+        applied=trace.applied,
+        round_id=report.round_id and report.round_id[:16],
+        number=trace.number,
+        size=len(report.members),
+        attempts=report.attempts,
+        bytes_moved=sum(report.bytes_sent.values()) + sum(report.bytes_received.values()),
+        excluded=_name([*trace.aborted_by, *report.excluded], MAX_NAMED),
+    )

@@ -1,0 +1,216 @@
+"""Answers diagnoses: this peer's status, a probe of one of its links, or either from a peer that it is connected to.
+
+An observer's connection carries one question and makes no link, so nothing here or in the DHT remembers it. A status
+is built only when it is asked for. All that runs unasked is a rare sample of descriptors and memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
+
+import trio
+from msgspec.structs import replace
+
+from p2pavg import __version__
+from p2pavg.dht import link_probe
+from p2pavg.dht.contacts import Contacts
+from p2pavg.dht.join import InitialPeer
+from p2pavg.dht.status import (
+    MAX_LISTED,
+    MAX_NEIGHBOURS,
+    Answer,
+    AskProbe,
+    AskStatus,
+    AveragerStatus,
+    Flood,
+    Neighbour,
+    Probed,
+    Question,
+    Relay,
+    Seed,
+    Stalled,
+    Status,
+    Usage,
+)
+from p2pavg.errors import NetworkError, Reason, RemoteError
+from p2pavg.net import wire
+from p2pavg.net.channel import Channel
+from p2pavg.net.dialback import DialBack
+from p2pavg.net.identity import PeerID
+from p2pavg.net.link import Link
+from p2pavg.net.wire import MAX_ADDRESSES, Contact, Method
+
+logger = logging.getLogger(__name__)
+
+MAX_OBSERVERS = 128  # at once
+MAX_FLOODS = 2  # at once
+MAX_QUESTION = 1024
+ANSWER_SECONDS = 45.0
+RESET_MEMORY = 3600.0  # an older reset no longer counts
+# Whenever the samples fill up, every other one goes and the pause doubles, so they span from minutes to a day.
+MAX_SAMPLES, FIRST_SAMPLE_PAUSE, LONGEST_SAMPLE_PAUSE = 48, 15.0, 1920.0
+
+Relayed = AskStatus | AskProbe
+RELAY = Method("diagnose.ask", cast("type[Relayed]", Relayed), Answer)
+
+
+class Reporter:
+    def __init__(self, contacts: Contacts, dial_back: DialBack, initial_peers: Sequence[InitialPeer]) -> None:
+        self._contacts, self._dial_back, self._initial_peers = contacts, dial_back, initial_peers
+        self._node = node = contacts.node
+        self._averagers: list[Callable[[], AveragerStatus]] = []
+        self._observers, self._floods = 0, 0
+        self._started = trio.current_time()
+        self._samples: list[tuple[float, Usage]] = []
+        self._sample_pause = FIRST_SAMPLE_PAUSE
+        self._sample_at = node.pulse.now() + FIRST_SAMPLE_PAUSE
+        node.pulse.add(self._sample)
+        node.rpc.serve(RELAY, lambda _, question: self._answer(question))
+        node.serve_observer = self._serve
+
+    @contextlib.contextmanager
+    def including(self, averager: Callable[[], AveragerStatus]) -> Iterator[None]:
+        self._averagers.append(averager)
+        try:
+            yield
+        finally:
+            self._averagers.remove(averager)
+
+    async def _serve(self, channel: Channel) -> None:
+        if self._observers >= MAX_OBSERVERS:
+            return
+        self._observers += 1
+        try:
+            with trio.move_on_after(ANSWER_SECONDS):
+                await self._serve_question(channel)
+        except NetworkError as error:
+            logger.debug("An observer's connection from %s ended: %s", channel.stream.remote_ip, error)
+        finally:
+            self._observers -= 1
+
+    async def _serve_question(self, channel: Channel) -> None:
+        question = wire.decode(await channel.receive(MAX_QUESTION), cast("type[Question]", Question))
+        try:
+            if isinstance(question, Flood):
+                with self._flooding():
+                    await link_probe.serve(channel, question)
+                return
+            answer = await (self._relay(question) if isinstance(question, Relay) else self._answer(question))
+        except NetworkError as error:
+            answer = Answer(refusal=wire.printable(str(error)))
+        await channel.send(wire.encode(answer))
+
+    async def _answer(self, question: Relayed) -> Answer:
+        if isinstance(question, AskStatus):
+            return Answer(status=self.status())
+        return Answer(probed=await self._probe(question))
+
+    async def _relay(self, relay: Relay) -> Answer:
+        """It dials nobody: a new connection would change what is being observed."""
+        if (link := self._node.connected(relay.to)) is None:
+            raise RemoteError("it has no connection to that peer")
+        return await self._node.rpc.call(link.connections[-1], RELAY, relay.question)
+
+    async def _probe(self, request: AskProbe) -> Probed:
+        """The question names a peer and never an address, so nobody can aim a probe at a stranger."""
+        known = self._known().get(request.target)
+        if known is None or not known[0].dialable:
+            raise RemoteError("it knows no address of that peer")
+        with self._flooding():
+            return await link_probe.probe(self._node, known[1].addresses if known[1] else known[0].addresses, request)
+
+    @contextlib.contextmanager
+    def _flooding(self) -> Iterator[None]:
+        if self._floods >= MAX_FLOODS:
+            raise RemoteError("it is busy with other probes")
+        self._floods += 1
+        try:
+            yield
+        finally:
+            self._floods -= 1
+
+    def status(self) -> Status:
+        node, now, verdict = self._node, trio.current_time(), self._dial_back.verdict
+        neighbours = [self._describe(*each) for each in self._known().values()]
+        neighbours.sort(key=lambda each: not (each.connected or each.resets))
+        failure = None if verdict is None or verdict.dialable else f"{verdict.helper} tried {verdict.detail}"
+        return Status(
+            contact=node.contact,
+            version=__version__,
+            wall_time=node.env.wall_time(),
+            uptime=now - self._started,
+            own_addresses=node.own_addresses,
+            dial_back_failure=failure and wire.printable(failure),
+            has_key=node.config.psk is not None,
+            peer_timeout=node.peer_timeout,
+            max_descriptors=min(node.env.max_descriptors, 1 << 31),
+            usage=(*(replace(usage, ago=now - when) for when, usage in self._samples), self._usage()),
+            stalls=tuple(Stalled(ago=now - each.ended, seconds=each.seconds) for each in node.pulse.stalls),
+            initial_peers=tuple(_seed(each) for each in self._initial_peers[:MAX_LISTED] if not each.is_self),
+            neighbours=tuple(neighbours[:MAX_NEIGHBOURS]),
+            averagers=tuple(averager() for averager in self._averagers[:MAX_LISTED]),
+        )
+
+    def _known(self) -> dict[PeerID, tuple[Contact, Link | None]]:
+        """The likeliest run of each peer. Links that are neither in use nor in the table count only if they broke."""
+        links, listed = self._node.links, [lost.contact for lost in self._contacts.lost.values()]
+        known: dict[PeerID, tuple[Contact, Link | None]] = {}
+        for contact in [*listed, *self._contacts.table.by_position.values()]:
+            known[contact.peer_id] = contact, links.get((contact.peer_id, contact.incarnation))
+        for (peer_id, _), link in links.items():
+            notable = link.watched or link.broken_at
+            if link.connections or (notable and not link.ended and peer_id not in known):
+                known[peer_id] = link.contact, link
+        return known
+
+    def _describe(self, contact: Contact, link: Link | None) -> Neighbour:
+        now, lost = self._node.pulse.now(), self._contacts.lost.get(contact.peer_id)
+        problem, age = (lost.reason, now - lost.since) if lost else (None, 0.0)
+        if link is None:
+            return Neighbour(contact, contact.dialable, False, 0.0, None, 0.0, 0, None, problem, age, False)
+        if link.watched and link.fault:
+            problem, age = link.fault.detail, max(age, link.silence)
+        elif link.watched and link.silence >= self._node.peer_timeout:
+            problem, age = f"nothing has come from it for {link.silence:.0f} s", link.silence
+        remote = self._dial_back.is_remote(link)  # its loopback addresses mean nothing here
+        addresses = tuple(each for each in link.addresses if not (remote and each.is_loopback))
+        resets = [now - when for when in link.broken_at if now - when < RESET_MEMORY]
+        return Neighbour(
+            contact=replace(contact, addresses=addresses[:MAX_ADDRESSES] if contact.dialable else ()),
+            dialable=contact.dialable,
+            connected=bool(link.connections),
+            silence=max(link.silence, 0.0),
+            rtt=link.rtt,
+            clock_offset=min(max(link.clock_offset, -1e12), 1e12),
+            resets=len(resets),
+            last_reset=max(resets[-1], 0.0) if resets else None,
+            problem=problem and wire.printable(problem),
+            problem_age=max(age, 0.0),
+            left=link.fault is not None and link.fault.reason is Reason.LEFT,
+        )
+
+    def _usage(self) -> Usage:
+        descriptors, memory = self._node.env.usage()
+        connections = sum(len(link.connections) for link in self._node.links.values())
+        return Usage(ago=0.0, descriptors=descriptors, connections=connections, memory=memory)
+
+    def _sample(self, now: float) -> None:
+        if now < self._sample_at:
+            return
+        if len(self._samples) >= MAX_SAMPLES and self._sample_pause < LONGEST_SAMPLE_PAUSE:
+            self._samples, self._sample_pause = self._samples[1::2], 2 * self._sample_pause
+        self._sample_at = now + self._sample_pause
+        self._samples = [*self._samples[1 - MAX_SAMPLES :], (trio.current_time(), self._usage())]
+
+
+def _seed(peer: InitialPeer) -> Seed:
+    peer_id = peer.link.contact.peer_id if peer.link else peer.address.peer_id
+    return Seed(
+        address=str(peer.address.with_peer(None)),
+        peer_id=str(peer_id) if peer_id else None,
+        failure=peer.error.failure if peer.error else None,
+        detail=wire.printable(str(peer.error or "")),
+    )

@@ -1,0 +1,193 @@
+"""What a peer tells of itself when a diagnosis asks.
+
+Moments are given as seconds ago, so that no two clocks have to agree. The parts that a saved diagnosis repeats have
+named fields, and peer ids as text.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from p2pavg.errors import DialFailure, Reason
+from p2pavg.net.address import Address
+from p2pavg.net.identity import PeerID
+from p2pavg.net.wire import MAX_ADDRESSES, Contact, Count, Message, Name, Text
+
+T = TypeVar("T")
+
+MAX_STATUS = 4 << 20
+MAX_NEIGHBOURS = 1024
+MAX_LISTED = 64  # of anything else, but for a round's members
+MAX_MEMBERS = 1024
+
+Some = Annotated[tuple[T, ...], Meta(max_length=MAX_LISTED)]
+Id = Annotated[str, Meta(pattern=r"^[1-9A-HJ-NP-Za-km-z]{52}\Z")]
+Amount = Annotated[float, Meta(ge=0, le=1e15)]  # small enough that no sum or product of two is infinite
+Signed = Annotated[float, Meta(ge=-1e15, le=1e15)]
+
+
+class Fields(msgspec.Struct, frozen=True, kw_only=True):
+    """A later version may add fields with defaults, which this one skips."""
+
+
+class Named(Fields, frozen=True):
+    """A peer that was left out of a round, or is awaited."""
+
+    peer_id: Id
+    name: Name
+    reason: Reason
+    detail: Text
+
+
+class StepStatus(Fields, frozen=True):
+    """A step, finished or not. It spent its seconds in the order in which they are listed."""
+
+    ago: Amount  # when it began
+    untriggered: Amount = 0.0  # in matchmaking, while this peer itself wasn't ready
+    matchmaking: Amount = 0.0
+    allreduce: Amount = 0.0
+    commit: Amount = 0.0
+    applied: bool = False
+    round_id: Name | None = None
+    number: Count | None = None
+    size: Count = 0
+    attempts: Count = 1
+    bytes_moved: Count = 0
+    excluded: Some[Named] = ()  # by its round, and by the attempts that were aborted before it
+
+    @property
+    def seconds(self) -> float:
+        return self.untriggered + self.matchmaking + self.allreduce + self.commit
+
+
+class Difference(Fields, frozen=True):
+    schema: Name
+    detail: Text
+
+
+class Replica(Fields, frozen=True):
+    """An optimizer's shared parameters, as of its last round."""
+
+    epoch: Count
+    lineage: Name
+    digest: Name
+
+
+class AveragerStatus(Fields, frozen=True):
+    prefix: Text
+    schema: Name  # a digest
+    tensors: Count
+    payload_bytes: Count
+    kernel: Name
+    mode: Name  # "node", "client" or "aux"
+    stage: Name
+    coordinator: Id | None = None
+    roster: Annotated[tuple[Id, ...], Meta(max_length=MAX_MEMBERS)] = ()
+    differences: Some[Difference] = ()  # from the other schemas that it has seen
+    current: StepStatus | None = None
+    explanation: Text = ""  # why the current step isn't finished
+    awaited: Some[Named] = ()
+    steps: Some[StepStatus] = ()  # the oldest first
+    # Of the last round that it applied, if all of the prefix's peers share one sequence of rounds.
+    last_members: Annotated[tuple[Id, ...], Meta(max_length=MAX_MEMBERS)] = ()
+    no_lane_to: Some[Id] = ()
+    replica: Replica | None = None
+
+
+class Usage(Fields, frozen=True):
+    ago: Amount
+    descriptors: Count
+    connections: Count  # control connections, which have one descriptor each
+    memory: Count  # resident bytes
+
+
+class Stalled(Fields, frozen=True):
+    ago: Amount
+    seconds: Amount
+
+
+class Seed(Fields, frozen=True):
+    """An initial peer, and what came of the last try."""
+
+    address: Text
+    peer_id: Id | None = None
+    failure: DialFailure | None = None
+    detail: Text = ""
+
+
+class Neighbour(Message, frozen=True):
+    """Another peer, as this one sees it."""
+
+    contact: Contact  # with the addresses to try, the likeliest first
+    dialable: bool
+    connected: bool
+    silence: Amount
+    rtt: Amount | None
+    clock_offset: Signed
+    resets: Count  # recent ones
+    last_reset: Amount | None
+    problem: Text | None  # why it counts as lost
+    problem_age: Amount
+    left: bool  # it said goodbye
+
+
+class Status(Message, frozen=True):
+    contact: Contact
+    version: Name
+    wall_time: Signed
+    uptime: Amount
+    own_addresses: Annotated[tuple[Address, ...], Meta(max_length=MAX_ADDRESSES)]  # none if it doesn't listen
+    dial_back_failure: Text | None
+    has_key: bool
+    peer_timeout: Amount
+    max_descriptors: Count
+    usage: Annotated[tuple[Usage, ...], Meta(min_length=1, max_length=2 * MAX_LISTED)]  # the last one is now
+    stalls: Some[Stalled]
+    initial_peers: Some[Seed]
+    neighbours: Annotated[tuple[Neighbour, ...], Meta(max_length=MAX_NEIGHBOURS)]
+    averagers: Some[AveragerStatus]
+
+
+class Probed(Message, frozen=True):
+    """What came of one peer's dialling another."""
+
+    failure: Text | None = None
+    rtt: Amount | None = None
+    up: Amount | None = None  # bytes a second, from the dialler
+    down: Amount | None = None
+
+
+class AskStatus(Message, frozen=True, tag=0):
+    pass
+
+
+class AskProbe(Message, frozen=True, tag=1):
+    target: PeerID
+    timeout: Annotated[float, Meta(gt=0, le=10)]  # for the dial
+    download: bool  # as well, since nobody can dial the prober to measure that
+
+
+class Relay(Message, frozen=True, tag=2):
+    """Passes a question on to a connected peer."""
+
+    to: PeerID
+    question: AskStatus | AskProbe
+
+
+class Flood(Message, frozen=True, tag=3):
+    """The far end of a probe."""
+
+    seconds: Annotated[float, Meta(gt=0, le=2)]
+    download: bool
+
+
+Question = AskStatus | AskProbe | Relay | Flood
+
+
+class Answer(Message, frozen=True):
+    status: Status | None = None
+    probed: Probed | None = None
+    refusal: Text | None = None
