@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 from p2pavg.errors import Reason
 from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
-from p2pavg.matchmaking.messages import Join, Member, RoundMark, Terms
+from p2pavg.matchmaking.messages import Join, Member, Progress, RoundMark, Terms
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.net.identity import PeerID
 
@@ -39,6 +39,7 @@ class Standing:
     busy: bool = False  # in a round, or holding one
     silent: bool = False  # for `peer_timeout`
     declined: Exclusion | None = None
+    progress: Progress | None = None
 
     @property
     def triggered(self) -> bool:
@@ -187,6 +188,9 @@ class _Group:
             return self._straggler_limit()
         if absent.silent:
             return -math.inf
+        heads = [join.lineage.head for join in self.joins if join.lineage]
+        if absent.progress and absent.progress.tracking in heads:  # an optimizer that has joined since the last round
+            return self._straggler_limit()
         scheduled = min((join.scheduled for join in self.joins if join.scheduled is not None), default=-math.inf)
         return max(self._viable_since() + terms.min_time, absent.added + terms.min_time, scheduled)
 
@@ -228,6 +232,8 @@ class _Group:
     ) -> Wait:
         if silent := [each for each in missing if each.silent]:
             reason += f"; {names(silent)} may be frozen"
+        if paused := [each for each in missing if each.progress and each.progress.paused]:
+            reason += f"; {names(paused)} announced a pause, as for a checkpoint"
         return Wait(reason, until, assembled, [_absence(each) for each in missing])
 
     def _close(self, members: list[Standing]) -> Close:

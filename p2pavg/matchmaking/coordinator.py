@@ -16,6 +16,7 @@ from p2pavg.matchmaking import closing, commit, screening
 from p2pavg.matchmaking.closing import Close, Standing, Wait
 from p2pavg.matchmaking.commit import Witness
 from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
+from p2pavg.matchmaking.lineage import find_stale
 from p2pavg.matchmaking.messages import (
     MAX_MEMBERS,
     Join,
@@ -176,6 +177,7 @@ class Coordinator:
         silence = peer.silence
         standing = Standing(entry.member, entry.added + self._pulse.lost, peer.schema)
         standing.silent = silence >= self._peer_timeout
+        standing.progress = peer.progress
         standing.applied = peer.status.applied if peer.status else None
         if status:
             notes = self._notes_on(entry.member.mailbox)
@@ -265,14 +267,18 @@ class Coordinator:
         seated = {member.contact.peer_id for member, _ in joins}
         excluded = {each.peer_id: each for each in causes if each.peer_id not in seated}
         spent = [self._spend(each) for each in group.members]
-        seats = tuple(Seat(m, nonce, j.weight, j.gather) for (m, j), (_, nonce) in zip(joins, spent, strict=True))
+        stale = find_stale([(member.contact, join.lineage) for member, join in joins])
+        seats = tuple(
+            Seat(member, nonce, 0.0 if member.contact.peer_id in stale else join.weight, join.gather)
+            for (member, join), (_, nonce) in zip(joins, spent, strict=True)
+        )
         plan = self._planner(joins)
         earlier = [group.previous, *(each.applied for each in group.members)]
         number = 1 + max((mark.number for mark in earlier if mark), default=0)
         identity = [(s.member.contact.peer_id, s.member.contact.incarnation, s.member.mailbox, s.nonce) for s in seats]
         round_id = hashlib.sha256(wire.encode((identity, plan))).digest()[:16]
         parent = group.previous.id if group.previous else None
-        round_ = Round(round_id, number, parent, seats, plan, tuple(excluded.values()))
+        round_ = Round(round_id, number, parent, seats, plan, (*excluded.values(), *stale.values()))
         self._running[round_id] = _Running(round_, self._pulse.now())
         for peer, _ in spent:
             peer.post(round_)

@@ -78,10 +78,10 @@ class Matchmaker:
         # A member that is frozen for as long as a straggler is awaited must still be in the roster.
         self.roster = Roster(self._own, RENEWAL + config.straggler_timeout + node.peer_timeout, node.pulse.now())
         self.participant = Participant(self.mailbox, config.bits)
-        self.bulletin = Bulletin(self.roster, self.poke)
+        self.bulletin = Bulletin(self.roster, node.peer_timeout, self.poke)
         self.leader: Peer | None = None
         self._coordinator = Coordinator(self.roster, node.pulse, node.peer_timeout, config.planner)
-        self._registration = Registration(dht, config.prefix, self.roster, node.peer_timeout, self.poke)
+        self._registration = Registration(dht, config.prefix, self.roster, self.poke)
         self._leader_term = 0
         self._undecided = True  # a senior member hasn't answered yet
         self._known: tuple[object, Known] | None = None

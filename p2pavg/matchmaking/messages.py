@@ -11,6 +11,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from p2pavg.matchmaking.exclusion import Exclusion
+from p2pavg.matchmaking.lineage import Hash, Lineage
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.net.wire import Contact, Count, Finite, Message, NonNegative, Text
 
@@ -88,6 +89,7 @@ class Join(Message, frozen=True):
     unreachable: Few[Count] = ()  # members to which it had no lane lately
     comeback: Few[Count] = ()  # after an abort, the members of that round
     excluded: Few[Exclusion] = ()  # whom this step's aborts have named
+    lineage: Lineage | None = None  # an optimizer's
 
 
 class Seat(Message, frozen=True):
@@ -153,7 +155,22 @@ class Status(Message, frozen=True, tag=5):
     declined_at: Count = 0  # its nonce at that time
 
 
+class Progress(Message, frozen=True, tag=20):
+    """An optimizer's, between rounds."""
+
+    schema: Digest
+    lineage: Lineage | None = None  # None before its first step, and for an auxiliary peer
+    tracking: Hash | None = None  # the head whose next round it will attend: its own, or one that it is downloading
+    samples: Count = 0  # in this epoch
+    waiting: bool = False  # its epoch has ended
+    paused: bool = False
+
+
 # From a coordinator to a member
+
+
+class Board(Message, frozen=True, tag=21):
+    entries: Annotated[dict[Count, Progress], msgspec.Meta(max_length=MAX_MEMBERS)]  # by mailbox
 
 
 class Lead(Message, frozen=True, tag=6):
@@ -205,7 +222,22 @@ class LeftOut(Message, frozen=True, tag=11):
     exclusion: Exclusion
 
 
-Body = Intro | Left | Farewell | Unknown | Known | Status | Lead | Waiting | Round | Verdict | Refusal | LeftOut
+Body = (
+    Intro
+    | Left
+    | Farewell
+    | Unknown
+    | Known
+    | Status
+    | Lead
+    | Waiting
+    | Round
+    | Verdict
+    | Refusal
+    | LeftOut
+    | Progress
+    | Board
+)
 
 
 class Post(Message, frozen=True):
