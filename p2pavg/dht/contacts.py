@@ -10,9 +10,12 @@ Nobody enters the table on another peer's word.
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+
+import trio
 
 from p2pavg.dht.routing import RoutingTable
 from p2pavg.errors import DialError, DialFailure, NetworkError, Reason, RemoteError
@@ -42,8 +45,8 @@ class Lost:
 
 
 class Contacts:
-    def __init__(self, node: Node, bucket_size: int) -> None:
-        self.node = node
+    def __init__(self, node: Node, nursery: trio.Nursery, bucket_size: int) -> None:
+        self.node, self._nursery = node, nursery
         self.table = RoutingTable(node.peer_id, bucket_size)
         self.lost: dict[PeerID, Lost] = {}
         self.silent: dict[PeerID, int] = {}  # with their incarnations
@@ -54,11 +57,19 @@ class Contacts:
         self._usual_delay = 0.0
         node.link_listeners.append(self._on_link)
 
+    def in_background(self, function: Callable[..., Awaitable[object]], *args: object) -> None:
+        """Start a task, unless the DHT has closed: its node still hears from peers while it says goodbye."""
+        with contextlib.suppress(RuntimeError):
+            self._nursery.start_soon(function, *args)
+
     def is_doubtful(self, contact: Contact) -> bool:
         """Whether this run of the peer is silent or lost."""
         if (lost := self.lost.get(contact.peer_id)) and lost.contact.incarnation == contact.incarnation:
             return True
         return self.silent.get(contact.peer_id) == contact.incarnation
+
+    def is_worth_asking(self, contact: Contact) -> bool:
+        return contact.dialable and contact.peer_id != self.node.peer_id and not self.is_doubtful(contact)
 
     def patience(self, contact: Contact) -> float:
         """How long its answer is awaited while others have answered."""

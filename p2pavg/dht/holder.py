@@ -47,9 +47,9 @@ class _Outbox:
 
 
 class Holder:
-    def __init__(self, contacts: Contacts, nursery: trio.Nursery, num_replicas: int) -> None:
+    def __init__(self, contacts: Contacts, num_replicas: int) -> None:
         self.stores = {space: RecordStore() for space in Space}
-        self._contacts, self._nursery, self._num_replicas = contacts, nursery, num_replicas
+        self._contacts, self._num_replicas = contacts, num_replicas
         self._node, self._table = contacts.node, contacts.table
         self._outboxes: dict[PeerID, _Outbox] = {}
         self._supplied = self._candidates(leaving=False)  # the holders as of the last hand-over
@@ -144,7 +144,7 @@ class Holder:
                 continue
             if (outbox := self._outboxes.get(contact.peer_id)) is None:
                 outbox = self._outboxes[contact.peer_id] = _Outbox(contact)
-                self._nursery.start_soon(self._deliver, outbox)
+                self._contacts.in_background(self._deliver, outbox)
             outbox.items.update({(key, held.record.subkey): (held, holders) for held in records})
 
     async def _deliver(self, outbox: _Outbox) -> None:

@@ -37,6 +37,9 @@ class Lookup:
         """Those that answered, nearest first."""
         return [self._candidates[distance] for distance in self._order if distance in self._answered]
 
+    def lacks(self, contact: Contact) -> bool:
+        return self._distance(contact) not in self._candidates
+
     def offer(self, contacts: Iterable[Contact], *, answered: bool = False) -> None:
         """Add candidates. With `answered` they take their places without being asked."""
         for contact in contacts:

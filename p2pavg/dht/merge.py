@@ -12,8 +12,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import trio
-
 from p2pavg.dht.contacts import Contacts
 from p2pavg.dht.messages import MEET
 from p2pavg.dht.queries import look_up
@@ -33,24 +31,24 @@ class _Probe(NamedTuple):
 
 
 class Merger:
-    def __init__(self, contacts: Contacts, nursery: trio.Nursery) -> None:
+    def __init__(self, contacts: Contacts) -> None:
         self.settled = False  # whether the probe of an initial peer has been answered and brought no news
         self.changed = Signal()
-        self._contacts, self._nursery, self._table = contacts, nursery, contacts.table
+        self._contacts, self._table = contacts, contacts.table
         self._queue: dict[PeerID, _Probe] = {}
         self._urgent: dict[PeerID, _Probe] = {}
         contacts.arrival_listeners.append(self._on_arrival)
         contacts.node.rpc.serve(MEET, self._serve_meet)
 
     def probe(self, contact: Contact, *, urgent: bool = False, thorough: bool = False) -> None:
-        if contact.peer_id != self._contacts.node.peer_id and (urgent or len(self._queue) < MAX_QUEUED):
+        if urgent or len(self._queue) < MAX_QUEUED:
             (self._urgent if urgent else self._queue)[contact.peer_id] = _Probe(contact, thorough)
             self.changed.notify()
 
     def send_meet(self, contact: Contact, receivers: Iterable[Contact]) -> None:
         for receiver in receivers:
             if contact.dialable and receiver.peer_id != contact.peer_id:
-                self._nursery.start_soon(self._contacts.call, receiver, MEET, contact)
+                self._contacts.in_background(self._contacts.call, receiver, MEET, contact)
 
     async def run(self) -> None:
         while True:
@@ -64,7 +62,7 @@ class Merger:
 
     async def _serve_meet(self, link: Link, contact: Contact) -> bool:
         self._contacts.hear(link)
-        if contact.dialable and not self._contacts.is_doubtful(contact):
+        if self._contacts.is_worth_asking(contact):
             self.probe(contact)
         return True
 
@@ -95,7 +93,6 @@ class Merger:
     async def _look_for_neighbours(self, contact: Contact, unasked: set[PeerID]) -> list[Contact]:
         findings = await look_up(
             self._contacts,
-            self._nursery,
             self._table.position,
             self._table.bucket_size,
             [contact],
@@ -113,4 +110,4 @@ class Merger:
     async def _fill_gaps(self) -> None:
         for target in self._table.gaps():
             start = [each for each in self._table.nearest(target, GAP_WIDTH) if not self._contacts.is_doubtful(each)]
-            await look_up(self._contacts, self._nursery, target, GAP_WIDTH, start, answered=True)
+            await look_up(self._contacts, target, GAP_WIDTH, start, answered=True)

@@ -21,12 +21,10 @@ LOOKUP_SECONDS = 20.0
 
 
 class Poll(Generic[Request, Response]):
-    """A call that is passed over goes on in `nursery`, so that the contact's late answer or failure is noted."""
+    """A call that is passed over goes on in the background, so that the contact's late answer or failure is noted."""
 
-    def __init__(
-        self, contacts: Contacts, nursery: trio.Nursery, method: Method[Request, Response], *, answered: bool
-    ) -> None:
-        self._contacts, self._nursery, self._method = contacts, nursery, method
+    def __init__(self, contacts: Contacts, method: Method[Request, Response], *, answered: bool) -> None:
+        self._contacts, self._method = contacts, method
         self._answered = answered
         self._pulse = contacts.node.pulse
         self._open: dict[Contact, tuple[float, float]] = {}  # when each was asked, and our patience with it
@@ -39,7 +37,7 @@ class Poll(Generic[Request, Response]):
 
     def ask(self, contact: Contact, request: Request) -> None:
         self._open[contact] = (self._pulse.now(), self._contacts.patience(contact))
-        self._nursery.start_soon(self._call, contact, request)
+        self._contacts.in_background(self._call, contact, request)
 
     async def next(self) -> tuple[Contact, Response | None]:
         """The next contact to answer, fail or be passed over."""
@@ -80,7 +78,6 @@ class Findings(NamedTuple):
 
 async def look_up(
     contacts: Contacts,
-    nursery: trio.Nursery,
     target: int,
     width: int,
     start: Iterable[Contact],
@@ -94,7 +91,7 @@ async def look_up(
     `answered` says that this node's own answer counts as one. Contacts that `skip` picks count as found unasked.
     """
     node, request = contacts.node, Find(target.to_bytes(32), space)
-    lookup, poll = Lookup(target, width), Poll(contacts, nursery, FIND, answered=answered)
+    lookup, poll = Lookup(target, width), Poll(contacts, FIND, answered=answered)
     records: list[Record] = []
     asked: dict[Contact, float] = {}
     lookup.offer(start)
@@ -108,8 +105,8 @@ async def look_up(
                 lookup.on_failure(contact)
                 continue
             lookup.on_answer(contact)
-            heard_of = [contacts.table.get(each.peer_id) or each for each in found.contacts if each.dialable]
-            heard_of = [each for each in heard_of if each.peer_id != node.peer_id and not contacts.is_doubtful(each)]
+            heard_of = [contacts.table.get(each.peer_id) or each for each in filter(lookup.lacks, found.contacts)]
+            heard_of = [each for each in heard_of if contacts.is_worth_asking(each)]
             lookup.offer(filter(skip, heard_of), answered=True)
             lookup.offer(heard_of)
             skew = Skew.of_answer(found.wall_time - node.env.wall_time(), trio.current_time() - asked[contact])

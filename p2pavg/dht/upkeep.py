@@ -25,11 +25,9 @@ ANCHORS, CLIENT_ANCHORS = 1, 3
 
 
 class Upkeep:
-    def __init__(
-        self, contacts: Contacts, holder: Holder, merger: Merger, joiner: Joiner, nursery: trio.Nursery
-    ) -> None:
+    def __init__(self, contacts: Contacts, holder: Holder, merger: Merger, joiner: Joiner) -> None:
         self._contacts, self._holder, self._merger, self._joiner = contacts, holder, merger, joiner
-        self._node, self._nursery = contacts.node, nursery
+        self._node = contacts.node
         self._anchors: dict[Link, Callable[[], None]] = {}
         self._anchors_stale = True
         self._retrying = 0
@@ -87,7 +85,7 @@ class Upkeep:
             self._retrying -= 1
 
         self._retrying += 1
-        self._nursery.start_soon(call)
+        self._contacts.in_background(call)
 
     def _schedule_probe(self, now: float) -> None:
         self._probe_at = now + PROBE_SECONDS * self._node.env.rng.uniform(0.5, 1.5)

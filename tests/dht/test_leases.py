@@ -1,10 +1,14 @@
 """The library's own records, on the simulated network."""
 
+import math
+
 import pytest
 import trio
 
 from p2pavg.dht.leases import Publisher
-from p2pavg.dht.messages import STORE, Entry, Key, Outcome, Record, Space, Store
+from p2pavg.dht.messages import MAX_SUBKEY, MAX_VALUE, STORE, Entry, Key, Outcome, Record, Space, Store
+from p2pavg.errors import RemoteError
+from p2pavg.net.identity import Identity
 from tests.dht.swarm import by_distance, start, start_island, together
 from tests.sim.world import simulated, until
 
@@ -145,3 +149,42 @@ async def test_a_lease_needs_the_signature_of_the_peer_that_it_names(world):
     receipts = await other.process.run(other.dht.node.call, holder.dht.node.contact, STORE, Store(entries, now), 5)
     assert [receipt.outcome for receipt in receipts] == [Outcome.REFUSED] * len(entries)
     assert await holder.fetch("roster") == {}
+
+
+@simulated
+async def test_a_key_holds_and_hands_over_more_than_a_thousand_leases(world):
+    first = await start(world)
+    now = first.host.wall_time()
+    for number in range(1100):
+        lease = Publisher(Identity(number.to_bytes(32)), now).sign(ROSTER, bytes(1000), now + 60)
+        first.dht.holder.put(Entry(ROSTER, lease, ()))
+    second = await start(world, first)
+    await trio.sleep(1)
+    first.process.kill()
+    assert len(await second.fetch("roster")) == 1100
+
+
+@simulated
+async def test_a_malformed_or_oversized_record_is_refused_and_its_sender_is_still_served(world):
+    holder, other = await start_island(world, 2)
+    key, now = Key.of(Space.USER, b""), other.host.wall_time()
+    for entry in (
+        Entry(key, Record(b"", b"", math.nan), ()),
+        Entry(key, Record(b"", bytes(MAX_VALUE + 1), now + 60), ()),
+        Entry(key, Record(bytes(MAX_SUBKEY + 1), b"", now + 60), ()),
+        Entry(Key(Space.USER, b"short"), Record(b"", b"", now + 60), ()),
+    ):
+        with pytest.raises(RemoteError, match="malformed"):
+            await other.process.run(other.dht.node.call, holder.dht.node.contact, STORE, Store([entry], now), 5)
+    assert holder.dht.holder.stores[Space.USER].count == 0
+    assert await other.store("key", 1)
+    assert holder.holds("key")
+
+
+@simulated
+async def test_calls_that_outlive_their_node_fail_without_a_crash(world):
+    seed = await start(world)
+    client = await start(world, seed, client=True)
+    await client.process.exit()
+    assert not await client.publish("roster", b"")
+    assert await client.fetch("roster") == {}

@@ -6,7 +6,6 @@ import tracemalloc
 import pytest
 
 from p2pavg.dht import records
-from p2pavg.dht.leases import Publisher
 from p2pavg.dht.lookup import ALPHA, Lookup
 from p2pavg.dht.messages import MAX_KEY_BYTES, MAX_SUBKEYS, MAX_VALUE, Key, Outcome, Record, Space
 from p2pavg.dht.records import Now, RecordStore, winners
@@ -82,14 +81,6 @@ def test_what_a_key_shows_doesnt_depend_on_the_order_of_stores(seed):
         for record in rng.sample(writes, len(writes)):
             store.put(KEY, record, NOW)
         assert winners(KEY, [held.at(NOW) for held in store.held(KEY, NOW)], 1000) == winners(KEY, writes, 1000)
-
-
-def test_a_key_takes_a_lease_from_each_of_over_a_thousand_peers():
-    store, key = RecordStore(), Key.of(Space.LEASE, b"roster")
-    for number in range(1100):
-        lease = Publisher(Identity(number.to_bytes(32)), NOW.wall).sign(key, bytes(4096), 1060)
-        assert store.put(key, lease, NOW).outcome is Outcome.STORED
-    assert len(store.held(key, NOW)) == 1100
 
 
 @pytest.mark.parametrize(
