@@ -5,7 +5,7 @@
         subprocess.run(slow.command("p2pavg", "dht", "--host-maddrs", f"/ip4/{slow.ip}/tcp/7000"))
 
 No host has a route out, and the machine's own interfaces are left alone. Delays also need Debian's vde-switch and
-vde-wirefilter, which work on kernels without netem.
+vde-wirefilter, which work on kernels without netem. A NAT needs nftables.
 """
 
 import contextlib
@@ -25,11 +25,18 @@ MAX_HOSTS = 250
 QUEUE_MS = 50  # how much a shaped link buffers before it drops
 BURST_SECONDS = 0.003
 MIN_BURST_BYTES = 16 << 10
+NOBODYS_MAC = "02:ff:ff:ff:ff:ff"
+NAT_RULES = (
+    "add table ip nat",
+    "add chain ip nat outbound { type nat hook postrouting priority 100; }",
+    "add rule ip nat outbound oifname eth0 masquerade",
+    "add chain ip nat unasked { type filter hook input priority 0; policy drop; }",
+)
 
 
-def missing(*, delay: bool = False) -> str | None:
+def missing(*, delay: bool = False, nat: bool = False) -> str | None:
     """What this machine lacks, if anything."""
-    tools = ["ip", "tc", *(["vde_switch", "wirefilter"] if delay else [])]
+    tools = ["ip", "tc", *(["vde_switch", "wirefilter"] if delay else []), *(["nft"] if nat else [])]
     if absent := [tool for tool in tools if not shutil.which(tool)]:
         return f"needs {' and '.join(absent)}"
     return "needs root" if os.geteuid() else None
@@ -94,6 +101,30 @@ class Network:
         if mbit:
             self.shape(host, mbit)
         return host
+
+    def add_hosts_behind_nat(self, count: int) -> list[Host]:
+        """They share a private network, and a router that masquerades them and drops whatever comes unasked."""
+        router = self.add_host()
+        subnet, hosts = f"10.78.{len(self.hosts)}", []
+        for arguments in ("link add lan type bridge", f"address add {subnet}.254/24 dev lan", "link set lan up"):
+            _run(f"ip -n {router.namespace} {arguments}")
+        _run(f"ip netns exec {router.namespace} sysctl -w net.ipv4.ip_forward=1")
+        _run(f"ip netns exec {router.namespace} nft {'; '.join(NAT_RULES)}")
+        for number in range(1, count + 1):
+            host = Host(f"{router.namespace}-{number}", f"{subnet}.{number}", router.mac, router.port)
+            self._add_namespace(host.namespace)
+            _run(f"ip -n {router.namespace} link add lan{number} type veth peer name eth0 netns {host.namespace}")
+            _run(f"ip -n {router.namespace} link set lan{number} master lan up")
+            for arguments in (f"address add {host.ip}/24 dev eth0", "link set eth0 up"):
+                _run(f"ip -n {host.namespace} {arguments}")
+            _run(f"ip -n {host.namespace} route add 10.77.0.0/24 via {subnet}.254")
+            hosts.append(host)
+        return hosts
+
+    def set_blocked(self, source: Host, target: Host, blocked: bool) -> None:
+        """Lose one host's packets to another, in silence, or deliver them again."""
+        mac = NOBODYS_MAC if blocked else target.mac
+        _run(f"ip -n {source.namespace} neighbour replace {target.ip} lladdr {mac} dev eth0")
 
     def shape(self, host: Host, mbit: float) -> None:
         """Limit both directions of a host's cable. Packet headers count."""
