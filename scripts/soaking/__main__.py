@@ -1,0 +1,64 @@
+"""Real processes, signals and sockets, on Linux. Exits with 1 at the first broken promise, and keeps the peers' log.
+
+    steady     500 rounds of 4 peers, with jittered arrivals and busy interpreters, must lose no peer
+    faults     216 faults: no survivors may disagree or hang, and every exclusion must have the right name and reason
+    recovery   the time from a kill, and from a freeze, to the survivors' mean, 3 times for each role
+    gil        a peer that holds the GIL for 40 s between rounds must be awaited
+    nat        two peers behind a real NAT, and one that is dialable, for 20 rounds (needs root and nftables)
+    leaks      memory and descriptors must stay flat over 1,000 rounds, half of them aborted
+
+As root, `faults` gives each peer a network namespace and also makes partitions. Nothing else is listened on or dialled
+but loopback. A seed fixes the faults and their moments, though not the kernel's scheduling.
+"""
+
+import argparse
+import gc
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from scripts.soaking import faults, modes
+from scripts.soaking.swarm import BrokenPromiseError
+
+MODES = {
+    "steady": modes.run_steady,
+    "faults": faults.run_campaign,
+    "recovery": modes.run_recovery,
+    "gil": modes.run_gil,
+    "nat": modes.run_nat,
+    "leaks": modes.run_leaks,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/soak", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("mode", choices=[*MODES, "all"])
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, help="instead of the mode's number above")
+    parser.add_argument("--peer-timeout", type=float, help="default: 2 s for `faults`, and otherwise the library's")
+    parser.add_argument("--kinds", nargs="+", choices=faults.REASONS, metavar="KIND", help=", ".join(faults.REASONS))
+    options = parser.parse_args()
+    if options.count is not None and options.count < (100 if options.mode in ("leaks", "all") else 1):
+        parser.error("--count must be at least 1, and 100 for `leaks`")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the namespaces are deleted
+    torch.set_num_threads(1)
+    gc.freeze()  # the peers are forked, and their collector needn't walk torch
+    for name in MODES if options.mode == "all" else [options.mode]:
+        folder, started = Path(tempfile.mkdtemp(prefix="p2pavg-soak-")), time.monotonic()
+        try:
+            MODES[name](options, folder)
+        except BrokenPromiseError as error:
+            print(f"\nFAIL {name}, seed {options.seed}: {error}\nThe peers' log is {folder / 'log'}")
+            return 1
+        shutil.rmtree(folder)
+        print(f"PASS {name}, seed {options.seed}, in {time.monotonic() - started:.0f} s", flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
