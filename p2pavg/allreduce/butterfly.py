@@ -6,6 +6,7 @@ It never writes to the tensors. Applying the staged result is the commit's busin
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -79,6 +80,7 @@ class Butterfly:
         self._buffers = _Buffers()
         self._exchange: _Exchange | None = None
         self._began = Signal()
+        self._silences: dict[int, float] = {}  # of the owners, by mailbox, when the last exchange ended
 
     @contextmanager
     def listening(self, mailbox: int) -> Iterator[None]:
@@ -98,6 +100,14 @@ class Butterfly:
         missing = sum(owner.remaining for owner in owners) + sum(each.remaining for each in exchange.contributors)
         return missing, [seats[seat].member for seat in dict.fromkeys(awaited)]
 
+    def out_of_reach(self, accused: int | None) -> list[int]:
+        """The mailboxes that should own no share after a lane failed. One that this member accused may be fine."""
+        silent = [mailbox for mailbox, seconds in self._silences.items() if seconds > self._timeouts.reducer / 2]
+        lively = min(3 * self._timeouts.keepalive, self._timeouts.sender / 2)
+        if accused is None or self._silences.get(accused, math.inf) < lively:
+            return silent
+        return [*silent, accused]
+
     async def run(self, round_: Round, seat: int, traffic: Traffic, on_staged: Callable[[], None]) -> None:
         """Stage the mean, call `on_staged`, and serve the others until cancelled. Raises ExchangeError."""
         transfer = Transfer(self._node, round_, seat, self._payload, self.staging, traffic, self._timeouts)
@@ -116,6 +126,8 @@ class Butterfly:
             finally:
                 self._exchange = None
                 self._node.pulse.remove(transfer.vouch)
+                by_silence = sorted(exchange.contributors, key=lambda each: each.silence)
+                self._silences = {round_.seats[each.owner].member.mailbox: each.silence for each in by_silence}
 
     async def _on_lane(self, link: Link, lane: Channel, request: msgspec.Raw) -> bool:
         opening = wire.decode(request, Opening)

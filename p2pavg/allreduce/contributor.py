@@ -35,6 +35,10 @@ class Contributor:
     def remaining(self) -> int:
         return self._bounds[-1] - self._mean_position
 
+    @property
+    def silence(self) -> float:
+        return self._transfer.node.pulse.now() - self._last_heard() if self.remaining else 0.0
+
     async def run(self) -> None:
         """Returns when the strip's mean is staged. Raises ExchangeError."""
         timeout = self._transfer.timeouts.reducer

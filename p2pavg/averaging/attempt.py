@@ -41,8 +41,10 @@ class Attempt:
         missing, awaited = self._resources.butterfly.progress()
         if self._participant.holding:
             return self._matchmaker.explain()
-        if self._participant.round is None:
-            return "the round is committed, and a state download is still reading the tensors"
+        if outcome := self._participant.outcome:
+            if outcome.commit:
+                return "the round is committed, and is applied once no state download reads the tensors"
+            return "its round was aborted, and it is about to try again"
         if not self._locked:
             return "a thread of this process holds get_tensors()"
         if awaited:

@@ -196,10 +196,11 @@ class Step:
         named = (*self._participant.lost, *outcome.excluded)
         self._excluded += named
         self._log(named, f"round {round_.number} was aborted because of")
-        unreachable = {each.peer_id for each in outcome.excluded if each.reason is Reason.UNREACHABLE}
-        if self._participant.accused in unreachable:
-            peer_ids = {seat.member.contact.peer_id: seat.member.mailbox for seat in round_.seats}
-            self._resources.avoid(peer_ids[self._participant.accused])
+        if unreachable := {each.peer_id for each in outcome.excluded if each.reason is Reason.UNREACHABLE}:
+            mailboxes = {seat.member.contact.peer_id: seat.member.mailbox for seat in round_.seats}
+            accused = mailboxes[self._participant.accused] if self._participant.accused in unreachable else None
+            for mailbox in self._resources.butterfly.out_of_reach(accused):
+                self._resources.avoid(mailbox)
         self.control._release()
         if not self.control.allow_retries or self._attempts == MAX_ATTEMPTS:
             causes = "; ".join(map(str, named)) or "the coordinator changed"
