@@ -226,6 +226,18 @@ async def test_two_members_that_cannot_reach_each_other_both_stay_in_without_sha
     assert c.id not in b.report.bytes_sent
 
 
+@pytest.mark.parametrize("seed", range(4))
+@simulated
+async def test_peers_behind_one_nat_vouch_for_each_other_and_the_one_outside_stays_in(world, seed):
+    outside, *inside = trainers = await start_trainers(world, 4, size=50_000)
+    reaches, hidden = outside.host._reaches, [trainer.host for trainer in inside]
+    outside.host._reaches = lambda target: target not in hidden and reaches(target)
+    await average(trainers, within=PEER_TIMEOUT + 2)
+    check_survivors(trainers, 2.5, {})
+    await average(trainers, within=1)
+    assert [list(trainer.report.bytes_sent) for trainer in inside] == 3 * [[outside.id]]
+
+
 @simulated
 async def test_a_peer_whose_tensors_stay_locked_is_the_only_one_dropped(world):
     a, b, c = trainers = await start_trainers(world, 3, size=50_000)
