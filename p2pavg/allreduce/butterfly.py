@@ -5,7 +5,6 @@ It never writes to the tensors. Applying the staged result is the commit's busin
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,9 +14,11 @@ import numpy as np
 import trio
 
 from p2pavg.allreduce.contributor import Contributor
+from p2pavg.allreduce.loans import Lender
+from p2pavg.allreduce.meter import Bandwidth
 from p2pavg.allreduce.owner import Owner
 from p2pavg.allreduce.payload import Payload
-from p2pavg.allreduce.shares import cut_strips
+from p2pavg.allreduce.shares import BUFFER_BYTES, choose_sizes, cut_strips
 from p2pavg.allreduce.transfer import WAIT, Opening, Timeouts, Traffic, Transfer
 from p2pavg.matchmaking.messages import Member, Round
 from p2pavg.net import wire
@@ -26,44 +27,41 @@ from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
 
+ALIGNMENT = 64
+
 
 def _allocate(size: int) -> memoryview:
     """Pages that are never written cost no memory."""
     return memoryview(np.empty(size, np.uint8).data)
 
 
-class _Buffers:
-    """Frame-sized buffers, kept from round to round."""
+class _Arena:
+    """Where a round's buffers come from. It is kept, since fresh pages cost more than what is done in them."""
 
-    def __init__(self) -> None:
-        self._kept: list[memoryview] = []
-        self._size = self._taken = 0
+    def __init__(self, size: int) -> None:
+        self._block = _allocate(size)
+        self._taken = 0
 
-    def reset(self, size: int) -> None:
-        if self._kept and not size <= len(self._kept[0]) <= 2 * size:
-            self._kept.clear()
-        self._size, self._taken = size, 0
+    def reset(self) -> None:
+        self._taken = 0
 
-    def take(self) -> memoryview:
-        if self._taken == len(self._kept):
-            self._kept.append(_allocate(len(self._kept[0]) if self._kept else self._size))
-        self._taken += 1
-        return self._kept[self._taken - 1][: self._size]
+    def take(self, size: int) -> memoryview:
+        start, self._taken = self._taken, self._taken + size + -size % ALIGNMENT
+        return self._block[start : start + size] if self._taken <= len(self._block) else _allocate(size)
 
 
 class _Exchange:
-    def __init__(self, transfer: Transfer, buffers: _Buffers, tasks: trio.Nursery, *, receives: bool) -> None:
+    def __init__(self, transfer: Transfer, buffers: _Arena, tasks: trio.Nursery, *, receives: bool) -> None:
         self.transfer, self.tasks = transfer, tasks
-        strips = cut_strips(transfer.round.plan, transfer.payload.offsets)
-        sizes = (stop - start for strip in strips for start, stop in itertools.pairwise(transfer.bounds(strip)))
-        buffers.reset(max(sizes, default=0))
+        strips = cut_strips(transfer.round.plan, transfer.payload.offsets, transfer.sizes.frame)
+        buffers.reset()
         self.owners = {
             number: Owner(transfer, strip, buffers.take)
             for number, strip in enumerate(strips)
             if strip.owner == transfer.seat
         }
         self.contributors = [
-            Contributor(transfer, number, strip, buffers.take())
+            Contributor(transfer, number, strip, buffers.take)
             for number, strip in enumerate(strips)
             if strip.owner != transfer.seat and receives
         ]
@@ -76,8 +74,9 @@ class _Exchange:
 class Butterfly:
     def __init__(self, node: Node, payload: Payload, timeouts: Timeouts, *, auxiliary: bool) -> None:
         self.staging = _allocate(payload.offsets[-1])
+        self.bandwidth = Bandwidth()
         self._node, self._payload, self._timeouts, self._auxiliary = node, payload, timeouts, auxiliary
-        self._buffers = _Buffers()
+        self._buffers = _Arena(min(BUFFER_BYTES, 8 * len(self.staging)))
         self._exchange: _Exchange | None = None
         self._began = Signal()
         self._silences: dict[int, float] = {}  # of the owners, by mailbox, when the last exchange ended
@@ -110,11 +109,15 @@ class Butterfly:
 
     async def run(self, round_: Round, seat: int, traffic: Traffic, on_staged: Callable[[], None]) -> None:
         """Stage the mean, call `on_staged`, and serve the others until cancelled. Raises ExchangeError."""
-        transfer = Transfer(self._node, round_, seat, self._payload, self.staging, traffic, self._timeouts)
+        sizes, lender = choose_sizes(round_.plan), Lender(round_.id)
+        transfer = Transfer(
+            self._node, round_, seat, self._payload, self.staging, traffic, self._timeouts, sizes, lender
+        )
         async with open_tasks() as serving:
             self._exchange = exchange = _Exchange(transfer, self._buffers, serving, receives=not self._auxiliary)
             self._node.pulse.add(transfer.vouch)
             self._began.notify()
+            serving.start_soon(transfer.meter.run)
             try:
                 async with open_tasks(wait=True) as working:
                     for owner in exchange.owners.values():
@@ -122,12 +125,19 @@ class Butterfly:
                     for contributor in exchange.contributors:
                         working.start_soon(contributor.run)
                 on_staged()
+                self._learn(transfer)
                 await trio.sleep_forever()
             finally:
+                lender.take_back()
                 self._exchange = None
                 self._node.pulse.remove(transfer.vouch)
                 by_silence = sorted(exchange.contributors, key=lambda each: each.silence)
                 self._silences = {round_.seats[each.owner].member.mailbox: each.silence for each in by_silence}
+
+    def _learn(self, transfer: Transfer) -> None:
+        transfer.meter.sample()
+        tried_uplink = self._auxiliary or transfer.round.seats[transfer.seat].weight
+        self.bandwidth.record(transfer.meter.up if tried_uplink else 0, transfer.meter.down)
 
     async def _on_lane(self, link: Link, lane: Channel, request: msgspec.Raw) -> bool:
         opening = wire.decode(request, Opening)

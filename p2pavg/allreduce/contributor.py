@@ -4,29 +4,36 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections.abc import Callable
 
 import trio
 
+from p2pavg.allreduce import loans
 from p2pavg.allreduce.shares import Strip
-from p2pavg.allreduce.transfer import DATA, MAX_FRAME_BYTES, MIN_FRAME_BYTES, WAIT, Opening, Resume, Transfer
+from p2pavg.allreduce.transfer import MIN_FRAME_BYTES, WAIT, Opening, Resume, Transfer
 from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError
 from p2pavg.net import wire
-from p2pavg.net.channel import MESSAGE, Channel
+from p2pavg.net.channel import MESSAGE, Channel, buffer_size
 from p2pavg.net.lanes import send_request
-from p2pavg.net.tasks import open_tasks
+from p2pavg.net.tasks import Signal, open_tasks
 
 FIRST_PAUSE = 0.01
 MAX_PAUSE = 1.0
 MAX_FRUITLESS_RESETS = 32  # in a row, with no whole frame between them
+SMALLEST_LOAN = 1 << 20  # for a shorter strip, agreeing on loans costs more than they save
 
 
 class Contributor:
-    def __init__(self, transfer: Transfer, number: int, strip: Strip, scratch: memoryview) -> None:
+    def __init__(self, transfer: Transfer, number: int, strip: Strip, allocate: Callable[[int], memoryview]) -> None:
         self.owner = strip.owner
-        self._transfer, self._number, self._strip, self._scratch = transfer, number, strip, scratch
+        self._transfer, self._number, self._strip = transfer, number, strip
         self._bounds = transfer.bounds(strip)
         self._mean_position = self._sent_position = self._bounds[0]
-        self._frame_bytes = min(max(len(scratch), MIN_FRAME_BYTES), MAX_FRAME_BYTES)
+        self._frame_bytes = max(min(transfer.sizes.frame, self.remaining), MIN_FRAME_BYTES)
+        self._buffer = allocate(buffer_size(self._frame_bytes))
+        self._contributes = bool(transfer.round.seats[transfer.seat].weight)
+        self._written = self._bounds[0 if self._contributes else -1]  # up to where the part has left on this lane
+        self._wrote = Signal()
         self._lane: Channel | None = None
         self._opened = self._heard = -math.inf
         self._problem = "its lane stayed silent"
@@ -78,19 +85,20 @@ class Contributor:
 
     async def _use(self, lane: Channel, attempt: int, *, doubtful: bool) -> None:
         transfer = self._transfer
-        opening = Opening(transfer.round.id, self._number, attempt, self._mean_position, self._frame_bytes)
+        borrows = self.remaining >= SMALLEST_LOAN and loans.may_borrow(lane.stream.peer_pid)
+        opening = Opening(transfer.round.id, self._number, attempt, self._mean_position, self._frame_bytes, borrows)
         self._lane, self._opened = lane, lane.heard
         try:
-            with transfer.using(lane, self.owner):
+            with transfer.using(lane, self.owner, self._buffer):
                 await send_request(lane, transfer.round.seats[self.owner].member.mailbox, opening)
                 async with open_tasks(wait=True) as tasks:
-                    if not attempt:
-                        tasks.start_soon(self._send_part, lane)
+                    if not opening.wants_answer:
+                        tasks.start_soon(self._send_part, lane, False)
                     if doubtful:
                         await self._expect_life(lane)
-                    if attempt:
-                        await self._read_resume(lane)
-                        tasks.start_soon(self._send_part, lane)
+                    if opening.wants_answer:
+                        resume = await self._read_resume(lane)
+                        tasks.start_soon(self._send_part, lane, borrows and resume.borrows)
                     await self._read_mean(lane)
         except BaseException:
             lane.close()
@@ -104,41 +112,40 @@ class Contributor:
             return
         raise ConnectionLostError("a lane kept from an earlier round was dead")
 
-    async def _next_frame(self, lane: Channel, expected: int, limit: int) -> int:
-        while True:
-            kind, size = await lane.next_frame(limit)
-            if kind == expected and size:
-                return size
-            if kind != WAIT or size:
-                raise ProtocolError(f"it sent a frame of kind {kind} and {size} bytes where kind {expected} was due")
+    async def _read_resume(self, lane: Channel) -> Resume:
+        while (frame := await lane.next_frame(MIN_FRAME_BYTES)) == (WAIT, 0):
             await lane.read_body(0)
-
-    async def _read_resume(self, lane: Channel) -> None:
-        resume = wire.decode(await lane.read_body(await self._next_frame(lane, MESSAGE, MIN_FRAME_BYTES)), Resume)
-        if not self._bounds[0] <= resume.position <= self._bounds[-1]:
+        if frame[0] != MESSAGE:
+            raise ProtocolError(f"it sent a frame of kind {frame[0]} where its answer was due")
+        resume = wire.decode(await lane.read_body(frame[1]), Resume)
+        if not self._mean_position <= resume.position <= self._bounds[-1]:
             raise ProtocolError("it asked to resume outside its strip")
         self._sent_position = resume.position
+        if self._contributes:
+            self._written = resume.position
+        return resume
 
-    async def _send_part(self, lane: Channel) -> None:
+    async def _send_part(self, lane: Channel, lend: bool) -> None:
+        """A batch is encoded where its mean will be staged, which can't come before the owner has all of it."""
         transfer, bounds, cuts = self._transfer, self._bounds, self._strip.cuts
-        if not transfer.round.seats[transfer.seat].weight:
-            return
-        position = self._sent_position
+        position = self._written
         for batch in range(bisect.bisect_right(bounds, position) - 1, len(cuts) - 1):
             start, stop = bounds[batch : batch + 2]
-            part = await transfer.compute(
-                stop - start, transfer.payload.encode, *cuts[batch : batch + 2], self._scratch
-            )
+            arguments = (*cuts[batch : batch + 2], transfer.staging[start:stop])
+            part = await transfer.compute(stop - start, transfer.payload.encode, *arguments)
             while position < stop:
                 frame = part[position - start :][: self._frame_bytes]
-                await lane.send_bulk(frame, DATA)
-                position += len(frame)
-                transfer.traffic.sent[transfer.peer_id(self.owner)] += len(frame)
+                await transfer.send_data(lane, self.owner, frame, lend=lend)
+                self._written = position = position + len(frame)
+                self._wrote.notify()
+            if lend and not part.readonly:  # encoding took time, and a loan waits for nothing
+                await trio.lowlevel.checkpoint()
 
     async def _read_mean(self, lane: Channel) -> None:
         transfer = self._transfer
         while self.remaining:
-            size = await self._next_frame(lane, DATA, min(self.remaining, self._frame_bytes))
-            await lane.read_body_into(transfer.staging[self._mean_position : self._mean_position + size])
-            self._mean_position += size
-            transfer.traffic.received[transfer.peer_id(self.owner)] += size
+            coming = await transfer.next_data(lane, min(self.remaining, self._frame_bytes), may_wait=True)
+            while self._mean_position + coming.size > self._written:  # or a forged frame could spoil an unsent part
+                await self._wrote.wait()
+            await transfer.read_data(lane, self.owner, coming, transfer.staging[self._mean_position :])
+            self._mean_position += coming.size

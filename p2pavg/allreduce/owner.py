@@ -6,26 +6,26 @@ The mean is written straight into the staging buffer and served from there, so a
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 from collections.abc import Callable
 
 import trio
 
+from p2pavg.allreduce import loans
 from p2pavg.allreduce.shares import Strip
-from p2pavg.allreduce.transfer import DATA, WAIT, Opening, Resume, Transfer
-from p2pavg.errors import NetworkError, ProtocolError
+from p2pavg.allreduce.transfer import WAIT, Opening, Resume, Transfer
+from p2pavg.errors import NetworkError
 from p2pavg.net import wire
-from p2pavg.net.channel import Channel
+from p2pavg.net.channel import Channel, buffer_size
 from p2pavg.net.tasks import Signal, open_tasks
-
-WINDOW = 2  # batches that may be here from one member, unreduced
 
 
 class _Guest:
     """Another member, and its lane of the moment."""
 
-    def __init__(self, position: int, window: list[memoryview]) -> None:
-        self.position, self.window = position, window
+    def __init__(self, position: int, window: memoryview, buffer: memoryview) -> None:
+        self.position, self.window, self.buffer = position, window, buffer
         self.attempt = -1
         self.lane: Channel | None = None
         self.scope = trio.CancelScope()
@@ -39,17 +39,20 @@ class _Guest:
 
 
 class Owner:
-    def __init__(self, transfer: Transfer, strip: Strip, allocate: Callable[[], memoryview]) -> None:
+    def __init__(self, transfer: Transfer, strip: Strip, allocate: Callable[[int], memoryview]) -> None:
         self._transfer, self._cuts = transfer, strip.cuts
         self._bounds = bounds = transfer.bounds(strip)
         self._reduced = 0  # batches
         self._arrived, self._advanced = Signal(), Signal()
         self._guests: dict[int, _Guest] = {}
-        depth = min(WINDOW, len(bounds) - 1)
+        self._slot = max(stop - start for start, stop in itertools.pairwise(bounds))
+        self._depth = min(max(transfer.sizes.window // self._slot, 1), len(bounds) - 1)  # batches in a window
+        self._frame_bytes = min(transfer.sizes.frame, self._slot)
         for index, seat in enumerate(transfer.round.seats):
             if index != transfer.seat:
-                window = [allocate() for _ in range(depth)] if seat.weight else []
-                self._guests[index] = _Guest(bounds[0] if seat.weight else bounds[-1], window)
+                position, depth = (bounds[0], self._depth) if seat.weight else (bounds[-1], 0)
+                buffers = allocate(depth * self._slot), allocate(buffer_size(self._frame_bytes))
+                self._guests[index] = _Guest(position, *buffers)
 
     @property
     def remaining(self) -> int:
@@ -77,14 +80,17 @@ class Owner:
         if seat == self._transfer.seat:
             return None
         guest, timeout = self._guests[seat], self._transfer.timeouts.sender
-        start, stop = self._bounds[batch : batch + 2]
+        stop = self._bounds[batch + 1]
         if guest.position < stop:
             with self._transfer.node.pulse.patience(timeout, guest.heard) as patience:
                 while guest.position < stop:
                     await self._arrived.wait()
             if patience.cancelled_caught:
                 raise self._transfer.blame(seat, f"got none of the data that it owes for {timeout:g} s")
-        return guest.window[batch % WINDOW][: stop - start]
+        return self._place(guest, batch)
+
+    def _place(self, guest: _Guest, batch: int) -> memoryview:
+        return guest.window[batch % self._depth * self._slot :][: self._bounds[batch + 1] - self._bounds[batch]]
 
     async def serve(self, seat: int, lane: Channel, opening: Opening) -> bool:
         """Return whether the lane did all its work, and can be used again. A later attempt replaces an earlier one."""
@@ -101,7 +107,7 @@ class Owner:
             async with guest.turn:
                 guest.lane = lane
                 try:
-                    with self._transfer.using(lane, seat):
+                    with self._transfer.using(lane, seat, guest.buffer):
                         await self._converse(seat, guest, lane, opening)
                     return True
                 except NetworkError:
@@ -112,8 +118,9 @@ class Owner:
         return False
 
     async def _converse(self, seat: int, guest: _Guest, lane: Channel, opening: Opening) -> None:
-        if opening.attempt:
-            await lane.send(wire.encode(Resume(guest.position)))
+        if opening.wants_answer:
+            borrows = opening.borrows and loans.may_borrow(lane.stream.peer_pid)
+            await lane.send(wire.encode(Resume(guest.position, borrows)))
         async with open_tasks(wait=True) as tasks:
             tasks.start_soon(self._send_mean, seat, lane, opening)
             await self._read_part(seat, guest, lane)
@@ -122,18 +129,18 @@ class Owner:
         bounds = self._bounds
         while guest.position < bounds[-1]:
             batch = bisect.bisect_right(bounds, guest.position) - 1
-            while batch >= self._reduced + WINDOW:
+            while batch >= self._reduced + self._depth:
                 await self._advanced.wait()
-            kind, size = await lane.next_frame(bounds[batch + 1] - guest.position)
-            if kind != DATA or not size:
-                raise ProtocolError(f"it sent a frame of kind {kind} and {size} bytes where data was due")
-            await lane.read_body_into(guest.window[batch % WINDOW][guest.position - bounds[batch] :][:size])
-            guest.position += size
-            self._transfer.traffic.received[self._transfer.peer_id(seat)] += size
-            self._arrived.notify()
+            room = self._place(guest, batch)[guest.position - bounds[batch] :]
+            coming = await self._transfer.next_data(lane, len(room), may_wait=False)
+            await self._transfer.read_data(lane, seat, coming, room)
+            guest.position += coming.size
+            if batch == self._reduced:  # a later batch can't be what `run` awaits
+                self._arrived.notify()
 
     async def _send_mean(self, seat: int, lane: Channel, opening: Opening) -> None:
         transfer, position = self._transfer, opening.position
+        limit, lend = min(opening.frame_bytes, self._frame_bytes), opening.borrows and bool(lane.stream.peer_pid)
         while position < self._bounds[-1]:
             if position == self._bounds[self._reduced]:
                 with trio.move_on_after(transfer.timeouts.keepalive) as idle:
@@ -141,7 +148,6 @@ class Owner:
                 if idle.cancelled_caught:
                     await lane.send(b"", WAIT)
                 continue
-            frame = transfer.staging[position : self._bounds[self._reduced]][: opening.frame_bytes]
-            await lane.send_bulk(frame, DATA)
+            frame = transfer.staging[position : self._bounds[self._reduced]][:limit]
+            await transfer.send_data(lane, seat, frame, lend=lend)
             position += len(frame)
-            transfer.traffic.sent[transfer.peer_id(seat)] += len(frame)

@@ -11,13 +11,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
+import trio
 
+from p2pavg.allreduce import loans
+from p2pavg.allreduce.meter import Meter
 from p2pavg.allreduce.payload import Payload
-from p2pavg.allreduce.shares import Strip
-from p2pavg.errors import P2PAvgError, Reason
+from p2pavg.allreduce.shares import Sizes, Strip
+from p2pavg.errors import P2PAvgError, ProtocolError, Reason
 from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.messages import Digest, Round
 from p2pavg.net.channel import Channel
@@ -31,6 +34,7 @@ T = TypeVar("T")
 CPU_KERNELS = ("avx2", "portable")
 DATA = 1
 WAIT = 2  # an empty frame: the owner is alive and awaits somebody else, so only the root of a stall is blamed
+LOAN = 3  # says where the data lies in the sender's memory
 MIN_FRAME_BYTES = 1024
 MAX_FRAME_BYTES = 16 << 20
 
@@ -38,13 +42,25 @@ MAX_FRAME_BYTES = 16 << 20
 class Opening(Message, frozen=True):
     round_id: Digest
     strip: Count
-    attempt: Count  # after the first, the owner answers with `Resume` before anything else but WAIT
+    attempt: Count
     position: Count  # up to where the mean has arrived
     frame_bytes: Annotated[int, msgspec.Meta(ge=MIN_FRAME_BYTES, le=MAX_FRAME_BYTES)]
+    borrows: bool = False  # whether the mean may come as loans
+
+    @property
+    def wants_answer(self) -> bool:
+        """Whether the owner sends `Resume`, before anything else but WAIT, and the part waits for it."""
+        return self.attempt > 0 or self.borrows
 
 
 class Resume(Message, frozen=True):
     position: Count  # up to where the part has arrived
+    borrows: bool = False  # whether the part may come as loans
+
+
+class Coming(NamedTuple):
+    size: int
+    loan: tuple[int, int] | None = None  # the addresses of the bytes and of their seal
 
 
 class ExchangeError(P2PAvgError):
@@ -90,6 +106,9 @@ class Transfer:
     staging: memoryview
     traffic: Traffic
     timeouts: Timeouts
+    sizes: Sizes
+    lender: loans.Lender
+    meter: Meter = field(default_factory=Meter)
     lanes: dict[Channel, Link] = field(default_factory=dict)
 
     def peer_id(self, seat: int) -> PeerID:
@@ -111,12 +130,47 @@ class Transfer:
         return ExchangeError(exclude(contact, Phase.ALLREDUCE, Reason.UNREACHABLE, f"{own} {detail}"))
 
     @contextmanager
-    def using(self, lane: Channel, seat: int) -> Iterator[None]:
+    def using(self, lane: Channel, seat: int, buffer: memoryview) -> Iterator[None]:
         self.lanes[lane] = self.link(seat)
+        self.meter.watch(lane)
+        lane.use_buffer(buffer)
         try:
             yield
         finally:
+            lane.drop_buffers()
             self.lanes.pop(lane).hear(lane.heard)
+
+    async def send_data(self, lane: Channel, seat: int, data: memoryview, *, lend: bool) -> None:
+        if lend:
+            await lane.send(self.lender.lend(data), LOAN)
+            lane.written += len(data)
+        else:
+            await lane.send_bulk(data, DATA)
+        self.traffic.sent[self.peer_id(seat)] += len(data)
+
+    async def next_data(self, lane: Channel, limit: int, *, may_wait: bool) -> Coming:
+        """Skips WAIT frames, if the other end may send them. `read_data` must follow."""
+        while (frame := await lane.next_frame(max(limit, loans.NOTE.size))) == (WAIT, 0) and may_wait:
+            await lane.read_body(0)
+        kind, coming = frame[0], Coming(frame[1])
+        if frame == (LOAN, loans.NOTE.size) and lane.stream.peer_pid:
+            address, size, seal = loans.NOTE.unpack(await lane.read_body(loans.NOTE.size))
+            kind, coming = DATA, Coming(size, (address, seal))
+        if kind != DATA or not 0 < coming.size <= limit:
+            raise ProtocolError(f"it sent a frame of kind {kind} and {coming.size} bytes where data was due")
+        return coming
+
+    async def read_data(self, lane: Channel, seat: int, coming: Coming, room: memoryview) -> None:
+        into = room[: coming.size]
+        if coming.loan:
+            await trio.lowlevel.checkpoint()  # many loans arrive in one read, and heartbeats need their turn
+            arguments = (lane.stream.peer_pid, *coming.loan, self.round.id, into)
+            await self.node.env.compute(coming.size, loans.borrow, *arguments)
+            lane.arrived += coming.size
+            lane.heard = self.node.pulse.now()
+        else:
+            await lane.read_body_into(into)
+        self.traffic.received[self.peer_id(seat)] += coming.size
 
     def vouch(self, _now: float) -> None:
         """On a slow link heartbeats queue behind tensors, whose bytes are as good a sign of life."""

@@ -11,7 +11,7 @@ import trio
 
 from p2pavg.allreduce.butterfly import Butterfly
 from p2pavg.allreduce.payload import Payload
-from p2pavg.allreduce.shares import plan_round
+from p2pavg.allreduce.planner import plan_round
 from p2pavg.allreduce.transfer import Timeouts
 from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.report import MatchmakingException, RoundReport

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 
 from p2pavg.allreduce.butterfly import Butterfly
 from p2pavg.allreduce.payload import Payload
+from p2pavg.allreduce.planner import LONG_RTT
 from p2pavg.averaging.report import RoundReport
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import Capacity
+from p2pavg.matchmaking.peer import RemotePeer
 
 REPORTS_KEPT = 16
 AVOID_SECONDS = 600.0  # for how long a member to which a lane failed is given no share
@@ -30,7 +32,16 @@ class Resources:
 
     def capacity(self) -> Capacity:
         declared = self.settings.bandwidth
-        return Capacity(None if declared is None else declared * 1e6 / 8, declared is not None, self.settings.auxiliary)
+        bandwidth = self.butterfly.bandwidth.estimate if declared is None else declared * 1e6 / 8
+        size = self.payload.offsets[-1]
+        return Capacity(bandwidth, declared is not None, self.settings.auxiliary, self._round_trip(), size)
+
+    def _round_trip(self) -> float:
+        if not isinstance(leader := self.matchmaker.leader, RemotePeer):
+            return 0.0
+        if leader.link.least_rtt >= LONG_RTT:
+            leader.link.ping()  # earlier pings may have queued behind tensors, and between rounds there are none
+        return leader.link.least_rtt if leader.link.rtt is not None else 0.0
 
     def avoid(self, mailbox: int) -> None:
         self._avoided[mailbox] = self.matchmaker.node.pulse.now() + AVOID_SECONDS

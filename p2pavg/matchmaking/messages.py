@@ -67,6 +67,8 @@ class Capacity(Message, frozen=True):
     bandwidth: NonNegative | None = None  # bytes a second
     declared: bool = False  # by the user, and not measured
     auxiliary: bool = False  # it neither contributes nor receives
+    rtt: NonNegative = 0.0  # to its coordinator
+    size: Count = 0  # of the payload, in wire form
 
 
 class Plan(Message, frozen=True):

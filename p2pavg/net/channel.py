@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 import math
 import struct
@@ -11,7 +12,7 @@ import trio
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from p2pavg.errors import ProtocolError
+from p2pavg.errors import ConnectionLostError, ProtocolError
 from p2pavg.net.environment import Environment, Stream
 from p2pavg.net.noise import TAG_SIZE
 from p2pavg.net.pulse import Pulse
@@ -23,6 +24,11 @@ MAX_FRAME = MAX_MESSAGE
 # TLS 1.3 allows an AES-GCM key about 360 GiB in 2**24.5 records. A frame counts as at least a KiB here.
 REKEY_BYTES = 16 << 30
 READ_AHEAD = 4096
+
+
+def buffer_size(frame_bytes: int) -> int:
+    """What `Channel.use_buffer` needs for bodies of up to this size."""
+    return 2 * (HEADER.size + frame_bytes + TAG_SIZE)
 
 
 class Cipher:
@@ -53,9 +59,11 @@ class Channel:
         self.stream = stream
         self.heard = pulse.now()  # when a byte last arrived
         self.moved = -math.inf  # when a frame that took several reads or writes last advanced
+        self.written = self.arrived = 0  # bytes
         self._env, self._pulse = env, pulse
         self._sending: Cipher | None = None
         self._receiving: Cipher | None = None
+        self._delivered = 0
         self._ahead = b""
         self._header = b""
         self._outgoing = self._incoming = memoryview(b"")
@@ -65,6 +73,19 @@ class Channel:
 
     def close(self) -> None:
         self.stream.close()
+
+    def use_buffer(self, buffer: memoryview) -> None:
+        """Seal and open bulk frames here, and not in buffers that the channel allocates."""
+        self._outgoing, self._incoming = buffer[: len(buffer) // 2], buffer[len(buffer) // 2 :]
+
+    def drop_buffers(self) -> None:
+        self._outgoing = self._incoming = memoryview(b"")
+
+    def delivered(self) -> int:
+        """How many of the bytes that `write` took have reached the other host."""
+        with contextlib.suppress(ConnectionLostError):
+            self._delivered = self.written - self.stream.unacknowledged()
+        return self._delivered
 
     def seal(self, body: bytes, kind: int = MESSAGE) -> bytes:
         """Make a whole frame. Frames must be written in the order in which they were sealed."""
@@ -135,9 +156,11 @@ class Channel:
 
     async def write(self, data: bytes | memoryview) -> None:
         sent = self.stream.try_send(data)
+        self.written += sent
         while sent < len(data):
             await self.stream.wait_writable()
-            sent += self.stream.try_send(memoryview(data)[sent:])
+            count = self.stream.try_send(memoryview(data)[sent:])
+            sent, self.written = sent + count, self.written + count
             self.moved = self._pulse.now()
 
     async def read(self, size: int, on_piece: Callable[[int], None] | None = None) -> bytes:
@@ -151,6 +174,7 @@ class Channel:
             await self.stream.wait_readable()
             if piece := self.stream.try_receive(min(missing + READ_AHEAD, 1 << 20)):
                 self.heard = self._pulse.now()
+                self.arrived += len(piece)
                 gathered += piece[:missing]
                 self._ahead = piece[missing:]
                 if size > HEADER.size:
@@ -165,6 +189,6 @@ class Channel:
         while have < len(buffer):
             if count := self.stream.try_receive_into(buffer[have:]):
                 self.heard = self._pulse.now()
-                have += count
+                have, self.arrived = have + count, self.arrived + count
             if have < len(buffer):
                 await self.stream.wait_readable()

@@ -17,6 +17,13 @@ class Stream(Protocol):
     @property
     def remote_ip(self) -> str: ...
 
+    @property
+    def peer_pid(self) -> int | None:
+        """The process at the other end of a same-host stream, if this one can see it."""
+
+    def unacknowledged(self) -> int:
+        """How many of the bytes that were taken are still on their way to another host; 0 if the system can't tell."""
+
     def try_send(self, data: bytes | memoryview) -> int:
         """Return how many bytes were taken; 0 means to wait."""
 

@@ -78,6 +78,7 @@ class Lanes:
 
     def keep(self, link: Link, lane: Channel) -> None:
         kept = self._idle.setdefault((link.contact.peer_id, link.contact.incarnation), [])
+        lane.drop_buffers()
         kept.append(lane)
         if len(kept) > MAX_IDLE_PER_PEER:
             kept.pop(0).close()
@@ -93,6 +94,7 @@ class Lanes:
                     return
                 if not await self.handlers[request.to](link, lane, request.body):
                     return
+                lane.drop_buffers()
         except NetworkError as error:
             logger.debug("A lane from %s ended: %s", link.contact, error)
 

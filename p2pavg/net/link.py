@@ -51,6 +51,7 @@ class Link:
         self.address: Address | None = None  # where a dial last reached it
         self.remote_ip: str | None = None
         self.rtt: float | None = None
+        self.least_rtt = math.inf  # the others include time in queues
         self.clock_offset = 0.0  # its time of day less ours
         self.resets = 0  # connections and lanes that broke
         self.broken_at: tuple[float, ...] = ()  # the latest of those that no aborted round explains
@@ -114,6 +115,7 @@ class Link:
         rtt = trio.current_time() - pong.sent
         if 0 <= rtt < self._peer_timeout / HEARTBEATS_PER_TIMEOUT:  # a longer one measures a stall
             self.rtt, self.clock_offset = rtt, pong.wall_time + rtt / 2 - wall_time
+            self.least_rtt = min(self.least_rtt, rtt)
         self.changed.notify()
 
     def attach(self, connection: Connection, contact: Contact) -> None:

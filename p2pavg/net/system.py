@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 BACKLOG = 1024
 SAME_HOST_BUFFER = 4 << 20
+SO_NWRITE = 0x1024  # macOS: the bytes in the send buffer
 ATTEMPT_TIMEOUT = 2.0  # for one of a name's IP addresses, while others are left to try
 _FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
@@ -74,11 +75,25 @@ class SocketStream:
     def __init__(self, sock: socket.socket, remote_ip: str) -> None:
         self._socket = sock
         self.remote_ip = remote_ip
+        self.peer_pid: int | None = None
         with contextlib.suppress(OSError):  # a connection that is reset already fails at its first use
             if sock.family in _FAMILIES.values():
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             else:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SAME_HOST_BUFFER)
+                self.peer_pid = _credentials(sock)[0] or None
+
+    def unacknowledged(self) -> int:
+        descriptor = self._descriptor()
+        with contextlib.suppress(OSError):
+            if sys.platform == "darwin":
+                return self._socket.getsockopt(socket.SOL_SOCKET, SO_NWRITE)
+            if sys.platform == "linux" and self._socket.family != socket.AF_UNIX:
+                import fcntl
+                import termios
+
+                return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        return 0
 
     def try_send(self, data: bytes | memoryview) -> int:
         try:
@@ -156,9 +171,13 @@ class SocketListener:
         _close(self._socket)
 
 
+def _credentials(sock: socket.socket) -> tuple[int, ...]:
+    """The other end's process, user and group."""
+    return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+
+
 def _is_same_user(sock: socket.socket) -> bool:
-    _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(uid == os.geteuid())
+    return _credentials(sock)[1] == os.geteuid()
 
 
 async def _resolve(address: Address) -> list[tuple[socket.AddressFamily, str]]:

@@ -151,6 +151,8 @@ class Listener:
 
 
 class Stream:
+    peer_pid = None
+
     def __init__(self, host, remote_ip):
         self.host, self.remote_ip, self.peer = host, remote_ip, None
         self.closed = False
@@ -182,6 +184,12 @@ class Stream:
         for start in range(0, count, step):
             self._transmit(bytes(data[start : min(start + step, count)]))
         return count
+
+    def unacknowledged(self):
+        self._check_open()
+        now = trio.current_time()
+        on_their_way = [*self._held, *(item for arrival, item in self.peer._inbox if arrival > now)]
+        return sum(len(item) for item in on_their_way if isinstance(item, bytes))
 
     def _provoke_reset(self):
         """Bytes for a closed socket vanish, and a round trip later sending fails."""
