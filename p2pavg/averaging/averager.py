@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Self
 
 from p2pavg.allreduce.payload import make_payload
-from p2pavg.averaging.control import StepControl, check_number
+from p2pavg.averaging.control import StepControl, check_number, to_float
 from p2pavg.averaging.engine import Engine, describe, open_engine
 from p2pavg.averaging.report import RoundReport
 from p2pavg.averaging.settings import Settings
+from p2pavg.averaging.state_donor import Sharing
+from p2pavg.averaging.state_download import Download
+from p2pavg.averaging.state_format import Snapshot, copy_state, seal
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.compression import CompressionBase, NoCompression
+from p2pavg.compression.codecs import check_compression
 from p2pavg.dht import DHT, get_dht_time
 from p2pavg.dht.legacy import check_options
 from p2pavg.errors import ShutdownError
@@ -63,9 +68,11 @@ class DecentralizedAverager:
         sender_timeout: float | None = None,
         reducer_timeout: float | None = None,
         compression: CompressionBase = _NO_COMPRESSION,
+        state_compression: CompressionBase = _NO_COMPRESSION,
         tensor_infos: Sequence[Any] | None = None,
         bandwidth: float | None = None,
         auxiliary: bool = False,
+        allow_state_sharing: bool | None = None,
         client_mode: bool | None = None,
         shutdown_timeout: float = 5,
         straggler_timeout: float = 60.0,
@@ -115,10 +122,14 @@ class DecentralizedAverager:
             for name in ("prefix", "target_group_size", "min_group_size", "min_matchmaking_time", "request_timeout")
         }
         self._tensor_lock = lock = TensorLock()
+        self._tensor_infos = tensor_infos
+        self._state_compression = check_compression(state_compression, "state_compression")
+        allowed = None if allow_state_sharing is None else bool(allow_state_sharing)
+        self._sharing = sharing = Sharing(self._take_snapshot, allowed)
         schema = [*describe(payload), *self._schema_entries()]
         self._service: Service[Engine] = Service(
             "averager",
-            lambda: open_engine(dht._service.wait(), settings, payload, lock, schema),
+            lambda: open_engine(dht._service.wait(), settings, payload, lock, schema, sharing),
             stop_timeout=settings.shutdown_timeout,
             parent=dht._service,
         )
@@ -178,6 +189,47 @@ class DecentralizedAverager:
         ready = self._service.ready
         return ready.result().last_round if ready.done() and not ready.exception() else None
 
+    @property
+    def allow_state_sharing(self) -> bool:
+        """Whether others may download this peer's state. By default, unless it is a client or auxiliary."""
+        return self.mode is AveragingMode.NODE if self._sharing.allowed is None else self._sharing.allowed
+
+    @allow_state_sharing.setter
+    def allow_state_sharing(self, allowed: bool) -> None:
+        self._sharing.allowed = bool(allowed)
+
+    @property
+    def state_sharing_priority(self) -> float:
+        """Joiners download from a peer with the highest. Set it to the step or epoch that the state has reached."""
+        return self._sharing.priority
+
+    @state_sharing_priority.setter
+    def state_sharing_priority(self, priority: float) -> None:
+        if not math.isfinite(number := to_float("state_sharing_priority", priority)):
+            raise ValueError(f"state_sharing_priority must be finite, not {priority!r}")
+        self._sharing.priority = number
+
+    def get_current_state(self) -> tuple[Any, ...]:
+        """Override it to return `(metadata, tensors)` or `(metadata, tensors, infos)`, of any shapes and dtypes.
+
+        It runs on a worker thread. Rounds and `get_tensors` change nothing until what it returned has been copied.
+        """
+        return {"group_key": self.get_group_bits()}, self._averaged_tensors, self._tensor_infos
+
+    def _take_snapshot(self) -> Snapshot:
+        with self._tensor_lock.reading():
+            snapshot = copy_state(self.get_current_state(), self._state_compression)
+        return seal(snapshot)
+
+    def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:
+        """Return another peer's `(metadata, tensors)`, or None if nobody shares; with `wait=False`, a future of that.
+
+        It applies nothing. `timeout` bounds a stall of one donor, after which the next is tried, not the download.
+        """
+        limit = None if timeout is None or timeout == math.inf else check_number("timeout", timeout, zero=False)
+        call = self._service.run if wait else self._service.submit
+        return call(lambda engine: Download(engine.resources, limit).run())
+
     def get_group_bits(self) -> str:
         return self._service.wait().resources.matchmaker.participant.bits
 
@@ -193,11 +245,13 @@ class DecentralizedAverager:
     @contextlib.contextmanager
     def get_tensors(self) -> Iterator[Sequence[torch.Tensor]]:
         """Hold the lock that a round holds while it exchanges. It is free during matchmaking and until the trigger."""
+        nested = self._tensor_lock.held_by_this_thread()  # as inside `get_current_state`
         with self._tensor_lock.writing():
             try:
                 yield self._averaged_tensors
             finally:
                 self._payload.mark()
+                self._sharing.writes += not nested
 
     def step(
         self,

@@ -69,6 +69,7 @@ class StepControl(Future[dict[PeerID, Any]]):
         self._guard = threading.RLock()
         self._promised = False  # `ready` is sent, so the round may be applied
         self._unwanted = False
+        self._returning = False  # after a cancel, the others should still await this peer's next step
         self._explain: Callable[[], str] | None = None  # while its step runs; only for the network thread
 
     @property
