@@ -17,6 +17,7 @@ import torch
 import trio
 
 from tests.sim.campaign import run_seed
+from tests.sim.mutations import MUTATIONS
 from tests.sim.world import current_process
 
 
@@ -39,7 +40,10 @@ def main() -> int:
     parser.add_argument("seeds", help="one seed, or START:STOP")
     parser.add_argument("-j", "--jobs", type=int, default=1)
     parser.add_argument("-v", "--verbose", action="store_true", help="print every peer's log, and the traceback")
+    parser.add_argument("--without", choices=MUTATIONS, help="remove one rule, to see the runs fail")
     arguments = parser.parse_args()
+    if arguments.without:
+        setattr(*MUTATIONS[arguments.without])
     first, _, stop = arguments.seeds.partition(":")
     seeds = range(int(first), int(stop or int(first) + 1))
     torch.set_num_threads(1)

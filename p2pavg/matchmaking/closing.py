@@ -142,8 +142,9 @@ class _Group:
         if self.first_round and self.registered < (self.terms.expected or 0):
             count = f"{self.registered} of the {self.terms.expected} expected peers"
             return Wait(f"only {count} have come: {names(self.live)}")
-        if not self.single:
-            return None
+        return self._keep_one_sequence() if self.single else None
+
+    def _keep_one_sequence(self) -> Wait | None:
         if busy := [each for each in self.live if each.busy and not each.silent]:
             return Wait(f"a round is under way among {names(busy)}; this step enters the next one")
         if not any(each.join for each in self.current):

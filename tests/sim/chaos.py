@@ -28,10 +28,11 @@ FAULTS = {
 }
 STEPS = {
     "any": lambda each: True,
-    "joined": lambda each: each.join is not None,
-    "exchanging": lambda each: each.round is not None and not each.ready,
-    "ready": lambda each: each.ready,
-    "holding": lambda each: each.holding,
+    "joined": lambda each: each.participant.join is not None,
+    "exchanging": lambda each: each.participant.round is not None and not each.participant.ready,
+    "ready": lambda each: each.participant.ready,
+    "deciding": lambda each: each.participant.ready and each.participant.round.id not in each._coordinator._running,
+    "holding": lambda each: each.participant.holding,
 }
 CONVERGENCE = 120.0  # seconds after healing
 
@@ -69,7 +70,12 @@ class Site:
 
 
 class Chaos:
-    def __init__(self, world, size=None):
+    def __init__(self, world, size=None, aim=None, tardy=None):
+        """`aim`, a fault and a step of the protocol, makes every fault that one, at the coordinator.
+
+        `tardy` is the share of steps that come very late.
+        """
+        self.aim, self.tardy = aim, tardy or world.rng.choice([0.03, 0.03, 0.03, 0.25])
         self.world, self.rng = world, world.rng
         rng = world.rng
         self.size = size or self._pick_size()
@@ -142,7 +148,7 @@ class Chaos:
         rng = self.rng
         while not trainer.exited:
             await self._step(trainer)
-            slow = not self.calm and rng.random() < 0.04
+            slow = not self.calm and rng.random() < self.tardy
             await trio.sleep(rng.uniform(0, 3 * self.timeout) if slow else rng.uniform(0.3, 0.6) * self.timeout)
 
     async def _step(self, trainer):
@@ -182,13 +188,15 @@ class Chaos:
 
     async def _strike(self):
         rng, fault = self.rng, self.rng.choice(FAULTS[self.kind])
-        at_step = STEPS[rng.choice([*STEPS, "ready", "ready"])]
-        leaders_only, skip, struck = rng.random() < 0.6, rng.randrange(self.size + 1), trio.Event()
+        step, leaders_only = rng.choice([*STEPS, "ready", "deciding", "deciding"]), rng.random() < 0.6
+        if self.aim:
+            (fault, step), leaders_only = self.aim, True
+        at_step, skip, struck = STEPS[step], rng.randrange(self.size), trio.Event()
 
         def on_send(stream, count):
             nonlocal skip
             site = next((s for s in self.sites if s.up and s.trainer.process is current_process.get()), None)
-            if site and at_step(site.trainer.participant):
+            if site and at_step(site.trainer.matchmaker):
                 leader = site.trainer.matchmaker.leader
                 if not leaders_only or (leader and leader.member.contact.peer_id == site.trainer.id):
                     skip -= 1
@@ -208,6 +216,8 @@ class Chaos:
         self.note(f"FAULT {fault} at {site.name}")
         self.struck[fault] += 1
         getattr(self, f"_{fault}")(site)
+        # With no dialable member left, the others have no way to each other.
+        self.ledger.network_cut |= not any(each.up and each.serves for each in self.sites)
 
     def _later(self, seconds, function, *args):
         """The task belongs to no process, though a fault may strike from inside one."""
@@ -342,5 +352,5 @@ class Chaos:
             await self._await(known, "some nodes don't know each other", "one network")
 
 
-async def chaos(world, size=None):
-    return await Chaos(world, size).run()
+async def chaos(world, **options):
+    return await Chaos(world, **options).run()

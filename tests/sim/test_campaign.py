@@ -1,0 +1,53 @@
+"""A sample of the campaign that scripts/simulate.py runs, and the proof that it has teeth."""
+
+import functools
+
+import pytest
+
+from tests.sim.campaign import run_seed
+from tests.sim.chaos import chaos
+from tests.sim.islands import islands
+from tests.sim.ledger import BrokenPromiseError
+from tests.sim.mutations import MUTATIONS
+from tests.sim.world import simulate
+
+DEATH_IN_COMMIT = functools.partial(chaos, size=4, aim=("kill", "deciding"))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_promises_hold(seed):
+    assert run_seed(seed)["rounds"] > 0
+
+
+def test_a_seed_replays_exactly():
+    def history():
+        calls = simulate(chaos, 7).ledger.calls
+        return [(call.trainer.name, call.began, call.ended, call.report and call.report.round_id) for call in calls]
+
+    assert history() == history()
+
+
+@pytest.mark.parametrize(
+    ("rule", "scenario", "promise"),
+    [
+        ("meet", functools.partial(islands, size=20), "one network"),
+        ("ready-from-all", DEATH_IN_COMMIT, "all or nothing"),
+        ("hold", DEATH_IN_COMMIT, "all or nothing"),
+        ("tell", DEATH_IN_COMMIT, "all or nothing"),
+        ("await", DEATH_IN_COMMIT, "all or nothing"),
+        ("one-sequence", functools.partial(chaos, size=5, aim=("jump", "any"), tardy=0.4), "one sequence"),
+    ],
+)
+def test_the_simulation_catches_the_removal_of_a_rule(monkeypatch, rule, scenario, promise):
+    def fails(seed):
+        try:
+            simulate(scenario, seed, limit=3600)
+        except BrokenPromiseError as error:
+            return promise in str(error)
+        return False
+
+    with monkeypatch.context() as patch:
+        patch.setattr(*MUTATIONS[rule])
+        seed = next(filter(fails, range(100)), None)
+    assert seed is not None
+    simulate(scenario, seed, limit=3600)  # with the rule back, the same seed passes
