@@ -19,6 +19,7 @@ from p2pavg.errors import P2PAvgError
 COMMANDS = {
     "demo": "train a small model on four local peers",
     "dht": "run a seed that other peers can join",
+    "diagnose": "show a swarm's peers and links, and name what is wrong",
     "keygen": "make a swarm key",
 }
 FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130

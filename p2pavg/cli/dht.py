@@ -6,9 +6,13 @@ import argparse
 import contextlib
 import signal
 import time
+from typing import TYPE_CHECKING
 
 from p2pavg.cli import options
 from p2pavg.errors import ShutdownError
+
+if TYPE_CHECKING:
+    from p2pavg.dht import DHT
 
 ALL_INTERFACES = "/ip4/0.0.0.0/tcp/0"
 STARTUP_SECONDS = 2.0  # for initial peers that don't answer, before the address is logged regardless
@@ -21,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_addresses(parser, "--announce-maddrs", "where others reach this peer, if not where it listens")
     parser.add_argument("--identity-path", metavar="FILE", help="keeps the peer id across restarts; made if missing")
     parser.add_argument("--name", help="what other peers' logs call this one (default: HOSTNAME:PID)")
+    options.add_http(parser)
     # Launch scripts for Hivemind's seed pass these.
     for flag in ("--use-ipfs", "--no-relay", "--use-auto-relay"):
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
@@ -57,9 +62,23 @@ def _serve(arguments: argparse.Namespace) -> None:
             ensure_bootstrap_success=False,
             use_ipfs=arguments.use_ipfs,
         )
-    with dht:
+    with dht, contextlib.ExitStack() as stack:
         dht.run_in_background()
+        if arguments.http:
+            stack.enter_context(_serving_http(dht, arguments))
         log_visible_maddrs(dht.get_visible_maddrs())
         while dht.is_alive():
             time.sleep(1)
     raise ShutdownError("the DHT stopped, for the reason logged above")
+
+
+def _serving_http(dht: DHT, arguments: argparse.Namespace) -> contextlib.AbstractContextManager[str]:
+    """The crawl starts where the seed listens, since its announced address may not work from inside."""
+    from p2pavg.dht.settings import read_initial_peers
+    from p2pavg.diagnose import server
+    from p2pavg.diagnose.diagnosis import Survey
+
+    node = dht._service.wait().node
+    others = [address for address in dht.initial_peers if address.with_peer(None) not in node.own_addresses]
+    survey = Survey([*read_initial_peers(node.listening[0]), *others], node.config.psk)
+    return server.serving(arguments.http, server.crawling(survey), options.CRAWL_INTERVAL)

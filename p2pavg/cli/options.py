@@ -6,10 +6,15 @@ import argparse
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from p2pavg.net.address import Address
 
 MAX_KEY_FILE = 64 << 10
+CRAWL_INTERVAL = 5.0
 
 
 class UsageError(Exception):
@@ -37,7 +42,7 @@ def add_addresses(parser: argparse.ArgumentParser, flag: str, explanation: str) 
 
 def add_swarm_options(parser: argparse.ArgumentParser) -> None:
     """The options that `initial_peers` and `swarm_key` read."""
-    add_addresses(parser, "--initial-peers", "peers of the network to join (default: $P2PAVG_INITIAL_PEERS)")
+    add_addresses(parser, "--initial-peers", "peers of the network (default: $P2PAVG_INITIAL_PEERS)")
     parser.add_argument(
         "--swarm-key-file", metavar="FILE", help="a file with the swarm key (default: the key in $P2PAVG_SWARM_KEY)"
     )
@@ -60,3 +65,40 @@ def swarm_key(arguments: argparse.Namespace) -> bytes | None:
     if len(key) > MAX_KEY_FILE:
         raise UsageError(f"the swarm key file {name} is over {MAX_KEY_FILE} bytes, so it can hardly be a key")
     return key
+
+
+def add_http(parser: argparse._ActionsContainer) -> None:
+    explanation = "serve a live diagnosis, /metrics and /healthz there (a bare port means loopback)"
+    parser.add_argument("--http", type=_http_address, metavar="[HOST:]PORT", help=explanation)
+
+
+def _http_address(text: str) -> Address:
+    from p2pavg.net.address import Address
+
+    try:
+        return Address.parse(f"127.0.0.1:{text}" if text.isdigit() else text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected PORT or HOST:PORT, not {text!r}") from None
+
+
+def check_writable(name: str) -> None:
+    """So that a mistyped path is reported before the work, and not after it."""
+    path = Path(name).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise UsageError(f"can't write {name}: {'it is a directory' if path.is_dir() else 'no such directory'}")
+
+
+def write_file(name: str, text: str) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    path = Path(name).expanduser()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout, which must stay
+            path.write_text(text, encoding="utf-8")
+        else:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise UsageError(f"can't write {name}: {error.strerror}") from None

@@ -29,7 +29,7 @@ Amount = Annotated[float, Meta(ge=0, le=1e15)]  # small enough that no sum or pr
 Signed = Annotated[float, Meta(ge=-1e15, le=1e15)]
 
 
-class Fields(msgspec.Struct, frozen=True, kw_only=True):
+class Fields(msgspec.Struct, frozen=True):
     """A later version may add fields with defaults, which this one skips."""
 
 

@@ -1,0 +1,131 @@
+"""`p2pavg diagnose`: crawl a swarm, and report what is wrong with it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from rich.console import Console
+
+from p2pavg.cli import options
+from p2pavg.cli.options import UsageError
+from p2pavg.dht.settings import read_initial_peers
+from p2pavg.diagnose.diagnosis import TIME_LIMIT, TIMEOUT, Survey
+from p2pavg.diagnose.model import Diagnosis, Severity, from_json, to_json
+from p2pavg.diagnose.views.dot import to_dot
+from p2pavg.diagnose.views.page import to_html
+from p2pavg.diagnose.views.terminal import report
+from p2pavg.net.swarm_key import stretch_swarm_key
+
+MAX_FILE = 1 << 30
+PIPED_WIDTH = 120
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_swarm_options(parser)
+    parser.add_argument("--from", dest="saved", metavar="FILE", help="show a saved --json diagnosis, and don't crawl")
+    parser.add_argument("--probe", action="store_true", help="have the peers test their links for reach and speed")
+    view = parser.add_mutually_exclusive_group()
+    view.add_argument("--json", action="store_true", help="print one JSON object instead of the report")
+    view.add_argument("--dot", action="store_true", help="print the peer graph for Graphviz instead of the report")
+    parser.add_argument("--html", metavar="FILE", help="also save a page that needs no network")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--watch", action="store_true", help="repeat until interrupted")
+    options.add_http(mode)
+    for flag, default, meaning in (
+        ("--interval", options.CRAWL_INTERVAL, "between crawls, with --watch or --http"),
+        ("--timeout", TIMEOUT, "for one peer to answer"),
+        ("--time-limit", TIME_LIMIT, "for the whole crawl, and again for the probes"),
+    ):
+        explanation = f"{meaning} (default: {default:g})"
+        parser.add_argument(flag, type=_seconds, default=default, metavar="SECONDS", help=explanation)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0.05 <= float(text) <= 86400:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected between 0.05 and 86400 seconds, not {text!r}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.http and (arguments.json or arguments.dot or arguments.html or arguments.saved):
+        raise UsageError("--http serves a live crawl, so it doesn't go with --json, --dot, --html or --from")
+    if arguments.saved and (arguments.initial_peers or arguments.probe or arguments.watch):
+        raise UsageError("--from doesn't crawl, so it doesn't go with --initial-peers, --probe or --watch")
+    if arguments.html:
+        options.check_writable(arguments.html)
+    if arguments.saved:
+        return _show(_load(arguments.saved), arguments)
+    survey = _survey(arguments)
+    if not (arguments.http or arguments.watch):
+        return _show(survey.diagnose(), arguments)
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        (_serve if arguments.http else _watch)(survey, arguments)
+    return 0
+
+
+def _survey(arguments: argparse.Namespace) -> Survey:
+    key: str | bytes | None = options.swarm_key(arguments)
+    if key is None:
+        key = os.environ.get("P2PAVG_SWARM_KEY") or None
+    with options.usage_errors():
+        if not (initial_peers := read_initial_peers(options.initial_peers(arguments))):
+            raise UsageError("give --initial-peers, $P2PAVG_INITIAL_PEERS or --from")
+        psk = None if key is None else stretch_swarm_key(key)
+    return Survey(initial_peers, psk, arguments.probe, arguments.timeout, arguments.time_limit)
+
+
+def _load(name: str) -> Diagnosis:
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            return from_json(file.read(MAX_FILE))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"can't read {name}: {error.strerror if isinstance(error, OSError) else error}") from None
+
+
+def _show(diagnosis: Diagnosis, arguments: argparse.Namespace) -> int:
+    if arguments.html:
+        options.write_file(arguments.html, to_html(diagnosis))
+    if arguments.json or arguments.dot:
+        _print(to_json(diagnosis) + b"\n" if arguments.json else to_dot(diagnosis).encode())
+    elif (console := Console(highlight=False)).is_terminal:
+        if arguments.watch:
+            console.clear()
+        console.print(report(diagnosis))
+    else:
+        console = Console(highlight=False, width=PIPED_WIDTH)
+        with console.capture() as captured:
+            console.print(report(diagnosis))
+        lines = [line.rstrip() for line in captured.get().splitlines()] + [""] * arguments.watch
+        _print("".join(f"{line}\n" for line in lines).encode(console.encoding, "backslashreplace"))
+    return int(diagnosis.count(Severity.ERROR) > 0)
+
+
+def _print(data: bytes) -> None:
+    try:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # such as `| head`; the flush at exit would fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(128 + signal.SIGPIPE) from None
+
+
+def _watch(survey: Survey, arguments: argparse.Namespace) -> None:
+    while True:
+        _show(survey.diagnose(), arguments)
+        time.sleep(arguments.interval)
+
+
+def _serve(survey: Survey, arguments: argparse.Namespace) -> None:
+    from p2pavg.diagnose import server
+
+    with server.serving(arguments.http, server.crawling(survey), arguments.interval):
+        while True:
+            time.sleep(1)

@@ -1,0 +1,1 @@
+"""Crawls a swarm, finds what is wrong with it, and shows both."""

@@ -1,0 +1,186 @@
+"""Asks each initial peer for its status, then every peer that any status names.
+
+A peer is dialled first. If that fails or takes long, peers that are connected to it are asked to pass the question
+on. Both share one timeout, so a frozen peer costs no more than that, and costs it while the others are being asked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import trio
+
+from p2pavg.dht.status import AskStatus, Relay, Seed, Status
+from p2pavg.diagnose.observer import TICK, Observer, Reply, Route
+from p2pavg.errors import ConnectionLostError, DialError, DialFailure, NetworkError, ProtocolError
+from p2pavg.net.address import Address
+from p2pavg.net.identity import PeerID
+from p2pavg.net.tasks import open_tasks
+from p2pavg.net.wire import MAX_ADDRESSES, Contact, printable
+
+CONCURRENCY = 96
+MAX_PEERS = 10_000
+MAX_RELAYS = 3
+ATTEMPTS = 3  # for a peer that resets the connection
+HEAD_START = 0.25  # of the timeout: a dial's, over a relay
+
+
+@dataclass
+class Visit:
+    contact: Contact  # by hearsay, until it answers
+    addresses: list[Address] = field(default_factory=list)
+    relays: list[Route] = field(default_factory=list)
+    status: Status | None = None
+    reply: Reply | None = None
+    error: NetworkError | None = None
+    done: bool = False
+    tried: tuple[int, int] = (0, 0)  # how many of the addresses and relays
+
+    @property
+    def via(self) -> PeerID | None:
+        answerer = self.reply.route.address.peer_id if self.reply else None
+        return None if answerer == self.contact.peer_id else answerer
+
+
+@dataclass
+class Crawl:
+    began: float  # on trio's clock
+    wall_time: float  # the same moment
+    seeds: list[Seed]
+    visits: dict[PeerID, Visit] = field(default_factory=dict)
+    seconds: float = 0.0
+
+
+async def crawl(observer: Observer, initial_peers: Sequence[Address], time_limit: float) -> Crawl:
+    unanswered = [_seed(each, DialError(DialFailure.SILENT, "the crawl's time ran out")) for each in initial_peers]
+    result = Crawl(trio.current_time(), observer.env.wall_time(), unanswered)
+    with trio.move_on_after(time_limit):
+        async with open_tasks(wait=True) as tasks:
+            crawler = _Crawler(observer, result, tasks)
+            for index, address in enumerate(initial_peers):
+                tasks.start_soon(crawler.visit_initial, index, address)
+    result.seconds = trio.current_time() - result.began
+    return result
+
+
+def _seed(address: Address, error: NetworkError | None, peer_id: PeerID | None = None) -> Seed:
+    failure = error.failure if isinstance(error, DialError) else DialFailure.CLOSED if error else None
+    peer_id = peer_id or address.peer_id
+    return Seed(
+        address=str(address.with_peer(None)),
+        peer_id=str(peer_id) if peer_id else None,
+        failure=failure,
+        detail=printable(str(error or "")),
+    )
+
+
+class _Crawler:
+    def __init__(self, observer: Observer, result: Crawl, tasks: trio.Nursery) -> None:
+        self._observer, self._result, self._visits, self._tasks = observer, result, result.visits, tasks
+        self._turns = trio.Semaphore(CONCURRENCY)
+        self._local_ips = observer.env.local_ips()
+        self._patience = observer.timeout + 2 * TICK  # so that the dialler, which knows more, gives the reason
+        self._silence = DialError(DialFailure.SILENT, f"no answer in {observer.timeout:g} s")
+
+    async def visit_initial(self, index: int, address: Address) -> None:
+        outcome: Reply | NetworkError = self._silence
+        async with self._turns:
+            with self._observer.pulse.patience(self._patience):
+                outcome = await self._ask_directly([address], address.peer_id, None)
+        if isinstance(outcome, NetworkError):
+            self._result.seeds[index] = _seed(address, outcome)
+        elif status := outcome.answer.status:
+            self._result.seeds[index] = _seed(address, None, status.contact.peer_id)
+            self._take(self._visits.setdefault(status.contact.peer_id, Visit(status.contact)), outcome)
+
+    async def _ask_directly(
+        self, addresses: Sequence[Address], peer_id: PeerID | None, visit: Visit | None
+    ) -> Reply | NetworkError:
+        def note(_: Address, error: DialError) -> None:
+            if visit and not (isinstance(visit.error, DialError) and visit.error.failure is DialFailure.SILENT):
+                visit.error = error
+
+        problem: NetworkError = self._silence
+        for _ in range(ATTEMPTS):
+            try:
+                reply = await self._observer.ask(addresses, peer_id, AskStatus(), note)
+                return _checked(reply, reply.route.address.peer_id)
+            except NetworkError as error:
+                problem = error
+            if not isinstance(problem, ConnectionLostError) and getattr(problem, "failure", None) != DialFailure.CLOSED:
+                break
+        return problem
+
+    async def _visit(self, visit: Visit) -> None:
+        async with self._turns:
+            if visit.status is None:
+                with self._observer.pulse.patience(self._patience):
+                    await self._race(visit)
+        visit.done = True
+        visit.error = None if visit.status else visit.error or self._silence
+
+    async def _race(self, visit: Visit) -> None:
+        dial_failed = trio.Event()
+
+        async def dial() -> None:
+            addresses, visit.tried = list(visit.addresses), (len(visit.addresses), visit.tried[1])
+            outcome = await self._ask_directly(addresses, visit.contact.peer_id, visit)
+            if isinstance(outcome, NetworkError):
+                visit.error = outcome
+                dial_failed.set()
+            else:
+                self._take(visit, outcome)
+                race.cancel_scope.cancel()
+
+        async with open_tasks(wait=True) as race:
+            race.start_soon(dial)
+            with trio.move_on_after(HEAD_START * self._observer.timeout):
+                await dial_failed.wait()
+            if await self._ask_relays(visit):
+                race.cancel_scope.cancel()
+
+    async def _ask_relays(self, visit: Visit) -> bool:
+        peer_id = visit.contact.peer_id
+        while visit.tried[1] < len(visit.relays):
+            relay, visit.tried = visit.relays[visit.tried[1]].address, (visit.tried[0], visit.tried[1] + 1)
+            try:
+                reply = await self._observer.ask([relay], relay.peer_id, Relay(peer_id, AskStatus()))
+                self._take(visit, _checked(reply, peer_id))
+            except NetworkError:
+                continue
+            return True
+        return False
+
+    def _take(self, visit: Visit, reply: Reply) -> None:
+        status = reply.answer.status
+        if visit.status is not None or status is None:
+            return
+        visit.contact, visit.status, visit.reply, visit.error, visit.done = status.contact, status, reply, None, True
+        # Another host's loopback addresses would be this one's own ports.
+        near = visit.via is None and (reply.route.ip in self._local_ips or Address.of(reply.route.ip, 0).is_loopback)
+        for neighbour in status.neighbours:
+            relay = reply.route if neighbour.connected and visit.via is None else None
+            if not neighbour.left:
+                self._learn(neighbour.contact, relay, near=near)
+
+    def _learn(self, contact: Contact, relay: Route | None, *, near: bool) -> None:
+        visit = self._visits.get(contact.peer_id)
+        if (visit and visit.status) or (visit is None and len(self._visits) >= MAX_PEERS):
+            return
+        is_new, visit = visit is None, visit or self._visits.setdefault(contact.peer_id, Visit(contact))
+        usable = (each.with_peer(None) for each in contact.addresses if near or not each.is_loopback)
+        visit.addresses = list(dict.fromkeys([*visit.addresses, *usable]))[:MAX_ADDRESSES]
+        if relay and len(visit.relays) < MAX_RELAYS:
+            visit.relays.append(relay)
+        # One that failed at once gets another try for a new address or relay. One that took its time doesn't.
+        silent = visit.error is self._silence or getattr(visit.error, "failure", None) is DialFailure.SILENT
+        if is_new or (visit.done and not silent and visit.tried != (len(visit.addresses), len(visit.relays))):
+            visit.done = False
+            self._tasks.start_soon(self._visit, visit)
+
+
+def _checked(reply: Reply, peer_id: PeerID | None) -> Reply:
+    if reply.answer.status is None or reply.answer.status.contact.peer_id != peer_id:
+        raise ProtocolError("its answer isn't its status")
+    return reply

@@ -1,0 +1,154 @@
+"""From initial peers to a diagnosis: crawl, probe if asked to, put the picture together, and judge it."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import trio
+from msgspec.structs import replace
+
+from p2pavg import __version__
+from p2pavg.dht.status import AveragerStatus, Status, StepStatus
+from p2pavg.diagnose.crawl import Crawl, Visit, crawl
+from p2pavg.diagnose.findings import find_all
+from p2pavg.diagnose.links import build_links
+from p2pavg.diagnose.model import FORMAT, Diagnosis, Peer, defused
+from p2pavg.diagnose.observer import Reply, open_observer
+from p2pavg.diagnose.probes import Probes, run_probes
+from p2pavg.net.address import Address
+from p2pavg.net.environment import Environment
+from p2pavg.net.identity import PeerID
+from p2pavg.net.system import System
+from p2pavg.runtime import Future, Runtime
+
+TIMEOUT = 3.0
+TIME_LIMIT = 25.0
+MOURNING = 900.0  # a peer that was lost longer ago than this, and still doesn't answer, is no news
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What to look at."""
+
+    initial_peers: Sequence[Address]
+    psk: bytes | None = None
+    probe: bool = False
+    timeout: float = TIMEOUT  # for one peer
+    time_limit: float = TIME_LIMIT  # for the crawl, and again for the probes
+
+    async def gather(self, env: Environment) -> tuple[Crawl, Probes | None]:
+        async with open_observer(env, self.psk, self.timeout) as observer:
+            result = await crawl(observer, self.initial_peers, self.time_limit)
+            probes = await run_probes(observer, result, self.time_limit) if self.probe else None
+        result.seconds = trio.current_time() - result.began
+        return result, probes
+
+    def start(self) -> Future[tuple[Crawl, Probes | None]]:
+        """Gather on the network thread. `analyse` takes long in a big swarm, so it belongs on another."""
+        return Runtime.get().submit(self.gather, System())
+
+    def diagnose(self) -> Diagnosis:
+        return analyse(*Runtime.get().run(self.gather, System()))
+
+
+def analyse(result: Crawl, probes: Probes | None) -> Diagnosis:
+    statuses = {peer_id: visit.status for peer_id, visit in result.visits.items() if visit.status}
+    missed = _missed(list(statuses.values()))
+    visits = [each for peer_id, each in result.visits.items() if each.status or (each.done and peer_id in missed)]
+    ids = {visit.contact.peer_id: str(visit.contact.peer_id) for visit in visits}
+    peers = sorted((defused(_describe(visit, result)) for visit in visits), key=_natural_order)
+    links, networks = build_links(statuses, ids, probes or {}, {peer.peer_id: at for at, peer in enumerate(peers)})
+    diagnosis = Diagnosis(
+        format=FORMAT,
+        version=__version__,
+        time=result.wall_time,
+        seconds=result.seconds,
+        probed=probes is not None,
+        unvisited=sum(not visit.done for visit in result.visits.values()),
+        findings=(),
+        initial_peers=tuple(result.seeds),
+        networks=tuple(map(tuple, networks)),
+        peers=tuple(peers),
+        links=tuple(links),
+    )
+    return replace(diagnosis, findings=find_all(diagnosis))
+
+
+def _missed(statuses: Sequence[Status]) -> set[PeerID]:
+    """The peers whose absence would be news: nobody heard them say goodbye, or lost them long ago."""
+    mentions = [each for status in statuses for each in status.neighbours]
+    settled = {(e.contact.peer_id, e.contact.incarnation) for e in mentions if e.left or e.problem_age > MOURNING}
+    return {
+        each.contact.peer_id
+        for each in mentions
+        if each.connected
+        or (each.dialable and (each.contact.peer_id, each.contact.incarnation) not in settled)
+        or (each.problem and each.problem_age <= MOURNING and not each.left and not each.dialable)
+    }
+
+
+def _natural_order(peer: Peer) -> tuple[list[tuple[str, int]], str]:
+    """So that node-2 comes before node-10."""
+    return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", peer.name)], peer.peer_id
+
+
+def _describe(visit: Visit, result: Crawl) -> Peer:
+    contact, status, reply = visit.contact, visit.status, visit.reply
+    peer = Peer(
+        peer_id=str(contact.peer_id),
+        name=contact.name,
+        reachable=status is not None,
+        via=str(visit.via) if visit.via else None,
+        error=_explain(visit),
+        addresses=tuple(map(str, contact.addresses)),
+        dialable=contact.dialable,
+    )
+    if status is None or reply is None:
+        return peer
+    since_start = (reply.asked + reply.answered) / 2 - result.began
+    return replace(
+        peer,
+        listens=bool(status.own_addresses),
+        dial_back_failure=status.dial_back_failure,
+        public_ip=_public_ip(status, None if visit.via else reply),
+        has_key=status.has_key,
+        version=status.version,
+        uptime=status.uptime,
+        clock_offset=min(max(status.wall_time - result.wall_time - since_start, -1e15), 1e15),
+        clock_error=(reply.answered - reply.asked) / 2,
+        max_descriptors=status.max_descriptors,
+        usage=status.usage,
+        stalls=status.stalls,
+        initial_peers=status.initial_peers,
+        averagers=tuple(_aged(each, result.seconds - since_start) for each in status.averagers),
+    )
+
+
+def _explain(visit: Visit) -> str | None:
+    if visit.error is None:
+        return None
+    if not visit.addresses:
+        return "it can't be dialled from here, and " + (
+            "the peers that are connected to it got no answer" if visit.relays else "no peer is connected to it"
+        )
+    return str(visit.error)
+
+
+def _aged(averager: AveragerStatus, seconds: float) -> AveragerStatus:
+    """Peers are asked at different moments, and a timeline needs one."""
+
+    def older(step: StepStatus) -> StepStatus:
+        return replace(step, ago=min(step.ago + max(seconds, 0.0), 1e15))
+
+    current = older(averager.current) if averager.current else None
+    return replace(averager, current=current, steps=tuple(map(older, averager.steps)))
+
+
+def _public_ip(status: Status, reply: Reply | None) -> str | None:
+    hosts = [each.host for each in status.contact.addresses if each.kind.startswith("ip")]
+    return next(
+        (ip for ip in [*hosts, *([reply.route.ip] if reply else [])] if ipaddress.ip_address(ip).is_global), None
+    )

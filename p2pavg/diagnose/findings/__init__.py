@@ -1,0 +1,37 @@
+"""What is wrong with a swarm: pure functions of a diagnosis, which give their evidence."""
+
+from __future__ import annotations
+
+from p2pavg.diagnose.findings import blame, hosts, membership, rounds, state
+from p2pavg.diagnose.findings.swarm import Swarm
+from p2pavg.diagnose.model import Diagnosis, Finding, Kind, Severity, defused
+
+_CHECKS = (
+    membership.separate_networks,
+    membership.unreachable_peers,
+    membership.dead_initial_peers,
+    membership.undialable_peers,
+    membership.incomplete,
+    blame.broken_links,
+    blame.slow_links,
+    state.schemas,
+    state.non_finite,
+    state.replicas,
+    rounds.waiting,
+    rounds.stragglers,
+    rounds.dropped,
+    rounds.communication_bound,
+    hosts.versions,
+    hosts.clocks,
+    hosts.stalls,
+    hosts.descriptors,
+    hosts.memory,
+    hosts.open_swarm,
+)
+
+
+def find_all(diagnosis: Diagnosis) -> tuple[Finding, ...]:
+    """The worst first."""
+    swarm = Swarm(diagnosis)
+    findings = [defused(finding) for check in _CHECKS for finding in check(swarm)]
+    return tuple(sorted(findings, key=lambda each: (list(Severity).index(each.severity), list(Kind).index(each.kind))))

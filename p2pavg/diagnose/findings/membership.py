@@ -1,0 +1,154 @@
+"""Who is there, and whether they are one network."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from p2pavg.dht.status import Seed
+from p2pavg.diagnose.findings.swarm import Swarm
+from p2pavg.diagnose.model import Finding, Health, Kind, Peer, Severity
+from p2pavg.diagnose.words import capped, count, duration
+from p2pavg.errors import DialFailure
+
+MAX_APART = 3  # peers that don't answer and get a finding each
+
+_SEED_ADVICE = {
+    DialFailure.REFUSED: "Start that peer again, or correct its port.",
+    DialFailure.UNREACHABLE: "Check that its host is up and that a firewall lets that port through.",
+    DialFailure.UNRESOLVED: "Correct the host name.",
+    DialFailure.SILENT: "Check whether its process is stopped, and that the port is p2pavg's.",
+    DialFailure.NOT_P2PAVG: "Correct the port: another program listens on this one.",
+    DialFailure.WRONG_VERSION: "Install the same p2pavg release on both sides.",
+    DialFailure.WRONG_PEER: "It has restarted with a new id. Leave out /p2p/ID, or give it --identity-path.",
+    DialFailure.WRONG_KEY: "Use the same swarm key on both sides: P2PAVG_SWARM_KEY, or --swarm-key-file.",
+    DialFailure.DUPLICATE_IDENTITY: "Give each peer an identity file of its own.",
+}
+
+
+def separate_networks(swarm: Swarm) -> Iterator[Finding]:
+    networks = swarm.diagnosis.networks
+    if len(networks) < 2:
+        return
+    evidence = [f"network {at}: {swarm.name.of(each)}" for at, each in enumerate(networks, 1)]
+    prefixes = [prefix for prefix, _ in swarm.groups]
+    apart = [each for each in dict.fromkeys(prefixes) if prefixes.count(each) > 1]
+    across = [
+        link for link in swarm.diagnosis.links if all(map(swarm.is_live, link.peers)) and not swarm.is_inside(link)
+    ]
+    cut = [link for link in across if link.health is Health.DOWN]
+    if cut:
+        problem = next(way.problem for way in cut[0].ways if way.problem)
+        cause = f"{count(len(cut), 'link')} between them broke, such as {swarm.name.of(cut[0].peers)}: {problem}"
+        advice = "They know each other but can't connect. Check routes and firewalls between them; then they merge."
+    else:
+        cause = "no peer of one network knows a peer of another"
+        advice = "Give every peer the same initial peers. One peer that lists a member of each network merges them."
+    yield Finding(
+        kind=Kind.SEPARATE_NETWORKS,
+        severity=Severity.ERROR,
+        peers=tuple(peer_id for each in networks[1:] for peer_id in each),
+        message=f"The peers form {len(networks)} separate networks, which never average with each other",
+        evidence=(*capped(evidence), cause, *capped(f"the prefix '{each}' runs in more than one" for each in apart)),
+        advice=advice,
+    )
+
+
+def unreachable_peers(swarm: Swarm) -> Iterator[Finding]:
+    """It is an error while a step is waiting for one."""
+    silent = [peer for peer in swarm.diagnosis.peers if not peer.reachable]
+    waiters: dict[str, list[str]] = {}
+    for _, group in swarm.groups:
+        for peer_id, averager in group.items():
+            for named in averager.awaited:
+                waiters.setdefault(named.peer_id, []).append(peer_id)
+    apart = [peer for peer in silent if len(silent) <= MAX_APART or peer.peer_id in waiters]
+    advice = (
+        "A refused connection means that its process is gone: read the end of its log, and the kernel's for an "
+        "out-of-memory kill. Silence means that it is stopped, swapping or cut off: try `py-spy dump` on it."
+    )
+    for peer in apart:
+        waiting = waiters.get(peer.peer_id, [])
+        yield Finding(
+            kind=Kind.UNREACHABLE_PEER,
+            severity=Severity.ERROR if waiting else Severity.WARNING,
+            peers=(peer.peer_id,),
+            message=f"{swarm.name(peer.peer_id)} doesn't answer"
+            + (", and a round is waiting for it" if waiting else ""),
+            evidence=tuple(_absence(swarm, peer)),
+            advice=advice,
+            affected=swarm.name.sorted(waiting),
+        )
+    if rest := [peer for peer in silent if peer not in apart]:
+        yield Finding(
+            kind=Kind.UNREACHABLE_PEER,
+            severity=Severity.WARNING,
+            peers=tuple(peer.peer_id for peer in rest),
+            message=f"{count(len(rest), 'peer')} that others still list didn't answer",
+            evidence=capped(f"{swarm.name(peer.peer_id)}: {peer.error}" for peer in rest),
+            advice=advice,
+        )
+
+
+def _absence(swarm: Swarm, peer: Peer) -> Iterator[str]:
+    yield f"from here: {peer.error}"
+    views = [
+        (end, way) for link in swarm.links_of[peer.peer_id] for end, way in zip(link.peers, link.ways, strict=True)
+    ]
+    if lost := [(end, way.problem) for end, way in views if way.problem]:
+        yield f"from {swarm.name.of(end for end, _ in lost)}: {lost[0][1]}"
+    for charge in swarm.charges.get(peer.peer_id, [])[:1]:
+        ago = duration(max(charge.step.ago - charge.step.seconds, 0))
+        yield f"a round of '{charge.prefix}' lost it {ago} ago: {charge.named.reason}, {charge.named.detail}"
+
+
+def dead_initial_peers(swarm: Swarm) -> Iterator[Finding]:
+    given = {seed.address: seed for seed in swarm.diagnosis.initial_peers if seed.failure}
+    users: dict[str, list[tuple[str, Seed]]] = {address: [] for address in given}
+    for peer in swarm.live:
+        for seed in peer.initial_peers:
+            if seed.failure not in (None, DialFailure.CLOSED):  # after a reset, the next dial tells
+                users.setdefault(seed.address, []).append((peer.peer_id, seed))
+    for address, failures in users.items():
+        seed = given.get(address) or failures[0][1]
+        evidence = [f"from here: {seed.detail}"] if address in given else []
+        evidence += [f"from {swarm.name.of(user for user, _ in failures)}: {failures[0][1].detail}"] if failures else []
+        advice = _SEED_ADVICE.get(seed.failure or DialFailure.CLOSED, "Read that peer's log.")
+        if swarm.live:
+            advice += " Those who have joined go on without it, but a newcomer needs one initial peer that works."
+        yield Finding(
+            kind=Kind.DEAD_INITIAL_PEER,
+            severity=Severity.WARNING if swarm.live else Severity.ERROR,
+            peers=(seed.peer_id,) if seed.peer_id and not swarm.is_live(seed.peer_id) else (),
+            message=f"The initial peer {address} can't be reached",
+            evidence=tuple(evidence),
+            advice=advice,
+            affected=swarm.name.sorted(user for user, _ in failures),
+        )
+
+
+def undialable_peers(swarm: Swarm) -> Iterator[Finding]:
+    """One that chose to be a client is fine."""
+    if peers := [peer for peer in swarm.live if peer.listens and not peer.dialable]:
+        ids = tuple(peer.peer_id for peer in peers)
+        yield Finding(
+            kind=Kind.UNDIALABLE_PEER,
+            severity=Severity.WARNING,
+            peers=ids,
+            message=f"{swarm.name.of(ids)} can't be dialled, so the others do {'its' if len(ids) == 1 else 'their'} "
+            "share of each round",
+            evidence=capped(f"{swarm.name(peer.peer_id)}: {peer.dial_back_failure}" for peer in peers),
+            advice="Listen on a fixed port (host_maddrs), open or forward it, and give the outside address as "
+            "announce_maddrs. If that can't be done, pass client_mode=True.",
+        )
+
+
+def incomplete(swarm: Swarm) -> Iterator[Finding]:
+    if unvisited := swarm.diagnosis.unvisited:
+        yield Finding(
+            kind=Kind.INCOMPLETE,
+            severity=Severity.WARNING,
+            peers=(),
+            message=f"The crawl ran out of time, so {count(unvisited, 'peer')} went unasked",
+            evidence=(f"{len(swarm.live)} answered in {duration(swarm.diagnosis.seconds)}",),
+            advice="Raise --time-limit, or lower --timeout if many peers are silent.",
+        )

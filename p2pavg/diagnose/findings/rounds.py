@@ -1,0 +1,154 @@
+"""Who keeps the rounds waiting, and where their time goes."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Iterator
+
+from p2pavg.dht.status import AveragerStatus, Named, StepStatus
+from p2pavg.diagnose.findings.swarm import Group, Swarm, occasions
+from p2pavg.diagnose.model import Finding, Kind, Severity
+from p2pavg.diagnose.words import capped, count, duration, listed, size
+from p2pavg.errors import Reason
+
+NOTABLE_WAIT, LONG_WAIT = 1.0, 10.0
+MIN_ROUNDS = 3  # to speak of a habit
+HABIT = 0.6  # of the rounds
+LATE_SECONDS, LATE_SHARE = 0.25, 0.15  # at least, and of the time from one round to the next
+BOUND_SECONDS, BOUND_SHARE = 1.0, 0.5
+_DROPS = (Reason.DISCONNECTED, Reason.UNRESPONSIVE)
+
+
+def _waited(averager: AveragerStatus) -> float:
+    """Since its own trigger."""
+    return averager.current.seconds - averager.current.untriggered if averager.current else 0.0
+
+
+def waiting(swarm: Swarm) -> Iterator[Finding]:
+    for prefix, group in swarm.groups:
+        waiters = {peer_id: each for peer_id, each in group.items() if _waited(each) >= NOTABLE_WAIT}
+        if not waiters:
+            continue
+        longest = max(waiters.values(), key=_waited)
+        awaited = {named.peer_id: named for each in waiters.values() for named in each.awaited}
+        # One that is itself waiting is only a link in the chain.
+        roots = [named for peer_id, named in awaited.items() if peer_id not in group or not _waited(group[peer_id])]
+        if not roots and any(each.current and each.current.allreduce for each in waiters.values()):
+            continue  # data is moving among all of them
+        whom = f" for {listed([swarm.name(named.peer_id, named.name) for named in roots])}" if roots else ""
+        who = f"{swarm.name.of(waiters)} {'has' if len(waiters) == 1 else 'have'}"
+        yield Finding(
+            kind=Kind.WAITING,
+            severity=Severity.WARNING if _waited(longest) >= LONG_WAIT else Severity.INFO,
+            peers=tuple(named.peer_id for named in roots),
+            message=f"A round of '{prefix}' has been waiting {duration(_waited(longest))}{whom}",
+            evidence=(f"{who} stepped: {longest.explanation}", *capped(_doing(swarm, group, each) for each in roots)),
+            advice="See what that peer is busy with (`py-spy dump`): data loading, evaluation or a checkpoint. The "
+            "others go on without it after straggler_timeout."
+            if roots
+            else "Start the missing peers with the same prefix and initial peers, or lower min_group_size or "
+            "expected_peers.",
+            affected=swarm.name.sorted(waiters),
+        )
+
+
+def _doing(swarm: Swarm, group: Group, named: Named) -> str:
+    name, averager = swarm.name(named.peer_id, named.name), group.get(named.peer_id)
+    if averager is None:
+        return f"{name} {'is cut off from them' if swarm.is_live(named.peer_id) else 'does not answer'}: {named.detail}"
+    if averager.current:
+        return f"{name} answers, and has begun its step but not triggered it"
+    if not averager.steps:
+        return f"{name} answers, but has never called step"
+    ended = max(averager.steps[-1].ago - averager.steps[-1].seconds, 0)
+    return f"{name} answers, but hasn't called step since its last one ended {duration(ended)} ago"
+
+
+def _cycles(averager: AveragerStatus) -> list[tuple[StepStatus, float]]:
+    """Each applied step that follows another, with the time from the end of that one to its own."""
+    pairs = itertools.pairwise(averager.steps)
+    return [(b, (a.ago - a.seconds) - (b.ago - b.seconds)) for a, b in pairs if a.applied and b.applied]
+
+
+def stragglers(swarm: Swarm) -> Iterator[Finding]:
+    """Members leave matchmaking together, so the one that waited least came last. That needs no common clock."""
+    for prefix, group in swarm.groups:
+        waits: dict[str | None, dict[str, float]] = {}
+        periods = [period for each in group.values() for _, period in _cycles(each)]
+        for peer_id, averager in group.items():
+            for step in averager.steps:
+                if step.applied and step.attempts == 1 and averager.mode != "aux":
+                    waits.setdefault(step.round_id, {})[peer_id] = step.matchmaking
+        margin = max(LATE_SECONDS, LATE_SHARE * statistics.median(periods or [0]))
+        lateness: dict[str, list[float]] = {peer_id: [] for peer_id in group}
+        for members in (each for each in waits.values() if len(each) > 1):
+            usual = statistics.median_high(members.values())
+            for peer_id, waited in members.items():
+                lateness[peer_id].append(usual - waited)
+        for peer_id, delays in lateness.items():
+            late, evidence = [each for each in delays if each >= margin], []
+            if len(late) >= max(MIN_ROUNDS, HABIT * len(delays)):
+                evidence.append(
+                    f"it came late to {len(late)} of its last {len(delays)} rounds, by "
+                    f"{duration(statistics.median(late))} of the {duration(statistics.median(periods or [0]))} "
+                    "from one round to the next"
+                )
+            charges = [each for each in swarm.charges.get(peer_id, []) if each.prefix == prefix and each.step.applied]
+            if (missed := occasions([each for each in charges if each.named.reason is Reason.STRAGGLER])) > 1:
+                evidence.append(f"{missed} recent rounds gave up waiting, and went on without it")
+            if evidence:
+                yield Finding(
+                    kind=Kind.STRAGGLER,
+                    severity=Severity.WARNING,
+                    peers=(peer_id,),
+                    message=f"{swarm.name(peer_id)} keeps the other peers of '{prefix}' waiting, round after round",
+                    evidence=tuple(evidence),
+                    advice="It computes or loads data more slowly than the others. Check its GPU's clocks and its "
+                    "storage, or give it less work a round. AllReduceStrategy.NO_WAIT doesn't wait for it.",
+                    affected=swarm.name.sorted(each for each in group if each != peer_id),
+                )
+
+
+def dropped(swarm: Swarm) -> Iterator[Finding]:
+    """Peers that rounds have lost, though they answer now."""
+    for peer in swarm.live:
+        charges = [each for each in swarm.charges.get(peer.peer_id, []) if each.named.reason in _DROPS]
+        if charges := [each for each in charges if swarm.network_of[each.witness] == swarm.network_of[peer.peer_id]]:
+            last, times = charges[0], occasions(charges)
+            ago = max(last.step.ago - last.step.seconds, 0)
+            restarted = (
+                [f"it has restarted since, {duration(uptime)} ago"] if (uptime := peer.uptime or 0) < ago else []
+            )
+            yield Finding(
+                kind=Kind.DROPPED_PEER,
+                severity=Severity.WARNING if times > 1 else Severity.INFO,
+                peers=(peer.peer_id,),
+                message=f"{swarm.name(peer.peer_id)} dropped out of {count(times, 'recent round')}, and is back",
+                evidence=(f"{duration(ago)} ago, in '{last.prefix}': {last.named.detail}", *restarted),
+                advice="Read its log from that moment. If it pauses for long on purpose, raise peer_timeout.",
+                affected=swarm.name.sorted(each.witness for each in charges if each.witness != peer.peer_id),
+            )
+
+
+def communication_bound(swarm: Swarm) -> Iterator[Finding]:
+    for prefix, group in swarm.groups:
+        cycles = [_cycles(each) for each in group.values() if each.mode != "aux"]
+        if max(map(len, cycles), default=0) < MIN_ROUNDS - 1:
+            continue
+        exchange = statistics.median(step.allreduce + step.commit for each in cycles for step, _ in each)
+        period = max(statistics.median(period for each in cycles for _, period in each), exchange)
+        if exchange >= max(BOUND_SECONDS, BOUND_SHARE * period):
+            moved = statistics.median(step.bytes_moved for each in cycles for step, _ in each)
+            yield Finding(
+                kind=Kind.COMMUNICATION_BOUND,
+                severity=Severity.WARNING,
+                peers=swarm.name.sorted(group),
+                message=f"The run '{prefix}' spends {exchange / period:.0%} of its time exchanging tensors",
+                evidence=(
+                    f"an exchange takes {duration(exchange)} of the {duration(period)} from one round to the next",
+                    f"each peer sends and receives {size(moved)} a round",
+                ),
+                advice="Average less often (num_inner_steps, target_batch_size), or compress: Float16Compression "
+                "halves fp32, and the 8-bit codecs quarter it. --probe shows whether one link holds the rest back.",
+            )

@@ -1,0 +1,67 @@
+"""A diagnosis, indexed for the checks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from p2pavg.dht.status import AveragerStatus, Named, StepStatus
+from p2pavg.diagnose.model import Diagnosis, Link
+from p2pavg.diagnose.words import Names
+
+RECENT = 3600.0  # a step that ended longer ago is history, unless it is its averager's last
+
+Group = Mapping[str, AveragerStatus]  # one prefix in one network, by peer id
+
+
+class Charge(NamedTuple):
+    """One peer's report that a step went on, or was aborted, without another."""
+
+    witness: str
+    prefix: str
+    step: StepStatus
+    named: Named
+
+
+class Swarm:
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        self.diagnosis = diagnosis
+        self.name = Names(diagnosis.peers)
+        self.peers = {peer.peer_id: peer for peer in diagnosis.peers}
+        self.live = [peer for peer in diagnosis.peers if peer.reachable]
+        self.network_of = {peer_id: index for index, each in enumerate(diagnosis.networks) for peer_id in each}
+        self.links_of: dict[str, list[Link]] = {peer_id: [] for peer_id in self.peers}
+        for link in diagnosis.links:
+            for peer_id in link.peers:
+                self.links_of[peer_id].append(link)
+        groups: dict[tuple[str, int], dict[str, AveragerStatus]] = {}
+        for peer in self.live:
+            for averager in peer.averagers:
+                groups.setdefault((averager.prefix, self.network_of[peer.peer_id]), {})[peer.peer_id] = averager
+        self.groups: list[tuple[str, Group]] = [(prefix, group) for (prefix, _), group in groups.items()]
+        self.charges: dict[str, list[Charge]] = {}  # by the peer that they name, the latest first
+        for charge in sorted(self._charges(), key=lambda each: each.step.ago - each.step.seconds):
+            self.charges.setdefault(charge.named.peer_id, []).append(charge)
+
+    def is_live(self, peer_id: str) -> bool:
+        return peer_id in self.network_of
+
+    def is_inside(self, link: Link) -> bool:
+        """Whether both ends answered, from one network."""
+        one, other = link.peers
+        return self.is_live(one) and self.network_of[one] == self.network_of.get(other)
+
+    def _charges(self) -> Iterator[Charge]:
+        for prefix, group in self.groups:
+            for witness, averager in group.items():
+                for step in averager.steps:
+                    if step.ago - step.seconds < RECENT or step is averager.steps[-1]:
+                        yield from (Charge(witness, prefix, step, named) for named in step.excluded)
+
+
+def occasions(charges: list[Charge]) -> int:
+    """Every member reports a round's exclusions, so they are counted by the one that saw the most."""
+    counts: dict[str, int] = {}
+    for charge in charges:
+        counts[charge.witness] = counts.get(charge.witness, 0) + 1
+    return max(counts.values(), default=0)

@@ -1,0 +1,162 @@
+"""Joins the two ends' views of each link, judges its health, and tells which peers form one network."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from p2pavg.dht.status import Neighbour, Status
+from p2pavg.diagnose.model import Health, Link, Way
+from p2pavg.diagnose.probes import Probes
+from p2pavg.net.identity import PeerID
+from p2pavg.net.wire import printable
+
+SLOW_FACTOR = 5  # against a typical link
+FAST_ENOUGH = 250e6 / 8  # bytes a second; above it a short probe measures the CPU as much as the link
+NEAR_ENOUGH = 0.3  # seconds a round trip
+FRESH = 0.5  # of `peer_timeout`: a connection that has been silent for longer proves nothing
+_UNKNOWN = Way()
+
+Ways = dict[tuple[str, str], Way]
+
+
+class Typical(NamedTuple):
+    rtt: float | None
+    rate: float | None
+
+    @classmethod
+    def of(cls, links: Sequence[Link]) -> Typical:
+        """Of three links, one slow peer has two, so the best one stands for them."""
+        rtts = [link.rtt for link in links if link.rtt is not None]
+        rates = [link.rate for link in links if link.rate is not None]
+        return cls(
+            (statistics.median_low(rtts) if len(rtts) > 3 else min(rtts)) if rtts else None,
+            (statistics.median_high(rates) if len(rates) > 3 else max(rates)) if rates else None,
+        )
+
+    def has_low_rate(self, link: Link) -> bool:
+        return link.rate is not None and link.rate < min(FAST_ENOUGH, (self.rate or 0) / SLOW_FACTOR)
+
+    def has_high_rtt(self, link: Link) -> bool:
+        """One heartbeat may have met a busy moment, so it takes both ends' figures or a probe's."""
+        sure = all(way.rtt is not None for way in link.ways) or any(way.probed for way in link.ways)
+        return sure and (link.rtt or 0) > max(NEAR_ENOUGH, SLOW_FACTOR * (self.rtt or 0))
+
+
+def build_links(
+    statuses: Mapping[PeerID, Status], ids: Mapping[PeerID, str], probes: Probes, order: Mapping[str, int]
+) -> tuple[list[Link], list[list[str]]]:
+    """The links between the peers in `ids`, and the networks of those that have a status."""
+    ways, fresh = _views(statuses, ids)
+    _add_lane_failures(ways, statuses, ids)
+    _add_probes(ways, probes, ids)
+    answered = {ids[peer_id] for peer_id in statuses}
+    pairs = {(a, b) if order[a] < order[b] else (b, a) for a, b in ways}
+    links = []
+    for a, b in sorted(pairs, key=lambda pair: (order[pair[0]], order[pair[1]])):
+        both = ways.get((a, b), _UNKNOWN), ways.get((b, a), _UNKNOWN)
+        heard = ((a, b) in fresh, (b, a) in fresh)
+        links.append(Link(peers=(a, b), health=_health(both, heard, {a, b} <= answered), ways=both))
+    typical = Typical.of(links)
+    for index, link in enumerate(links):
+        if link.health is Health.OK and (typical.has_low_rate(link) or typical.has_high_rtt(link)):
+            links[index] = replace(link, health=Health.SLOW)
+    proven = [link for link in links if link.peers in fresh or link.peers[::-1] in fresh or _passed_probe(link)]
+    networks = _networks(sorted(answered, key=order.__getitem__), links, proven)
+    return links, networks
+
+
+def _views(statuses: Mapping[PeerID, Status], ids: Mapping[PeerID, str]) -> tuple[Ways, set[tuple[str, str]]]:
+    ways, fresh = Ways(), set()
+    for peer_id, status in statuses.items():
+        for each in _current_neighbours(status, statuses, ids):
+            key = ids[peer_id], ids[each.contact.peer_id]
+            ways[key] = Way(
+                connected=each.connected,
+                rtt=each.rtt,
+                clock_offset=round(each.clock_offset, 3) if each.connected else None,
+                resets=each.resets,
+                last_reset=each.last_reset,
+                problem=each.problem and printable(each.problem),
+            )
+            if each.connected and not each.problem and each.silence < FRESH * status.peer_timeout:
+                fresh.add(key)
+    return ways, fresh
+
+
+def _current_neighbours(
+    status: Status, statuses: Mapping[PeerID, Status], ids: Mapping[PeerID, str]
+) -> Iterator[Neighbour]:
+    """What broke with an earlier run of a peer says nothing of this one. Two clients never have a link."""
+    for each in status.neighbours:
+        contact, other = each.contact, statuses.get(each.contact.peer_id)
+        current = other is None or other.contact.incarnation == contact.incarnation
+        possible = each.connected or each.dialable or status.contact.dialable
+        if current and possible and contact.peer_id in ids and contact.peer_id != status.contact.peer_id:
+            yield each
+
+
+def _add_lane_failures(ways: Ways, statuses: Mapping[PeerID, Status], ids: Mapping[PeerID, str]) -> None:
+    listed = set(ids.values())
+    for peer_id, status in statuses.items():
+        for other in {each for averager in status.averagers for each in averager.no_lane_to} & listed:
+            if other != ids[peer_id] and not (way := ways.get((ids[peer_id], other), _UNKNOWN)).problem:
+                ways[ids[peer_id], other] = replace(way, problem="a round was aborted, as it had no working lane there")
+
+
+def _add_probes(ways: Ways, probes: Probes, ids: Mapping[PeerID, str]) -> None:
+    """A probe is the latest word, so it overrules what was remembered."""
+    for (source, target), probed in probes.items():
+        key, problem = (ids[source], ids[target]), probed.failure and printable(probed.failure)
+        way = ways.get(key, _UNKNOWN)
+        rtt = min((each for each in (probed.rtt, way.rtt) if each is not None), default=None)
+        ways[key] = replace(way, probed=True, problem=problem, rtt=rtt, rate=probed.up)
+        if probed.down is not None:
+            ways[key[::-1]] = replace(ways.get(key[::-1], _UNKNOWN), rate=probed.down, problem=None)
+
+
+def _passed_probe(link: Link) -> bool:
+    return any(way.probed and not way.problem for way in link.ways)
+
+
+def _health(ways: tuple[Way, Way], heard: tuple[bool, bool], both_answered: bool) -> Health:
+    if not both_answered:
+        return Health.DOWN if any(way.connected or way.problem for way in ways) else Health.IDLE
+    if any(way.problem for way in ways):
+        working = [not way.problem and (way.probed or fresh) for way, fresh in zip(ways, heard, strict=True)]
+        return Health.ONE_WAY if any(working) else Health.DOWN
+    if any(way.resets for way in ways):
+        return Health.FLAKY
+    return Health.OK if any(way.connected or way.probed for way in ways) else Health.IDLE
+
+
+def _networks(peers: Sequence[str], links: Sequence[Link], proven: Iterable[Link]) -> list[list[str]]:
+    """Routing tables remember a peer for minutes after a cut, so they don't join parts that have a broken link."""
+    parents = {peer: peer for peer in peers}
+
+    def root(peer: str) -> str:
+        while parents[peer] != peer:
+            parents[peer] = parents[parents[peer]]
+            peer = parents[peer]
+        return peer
+
+    def join(joining: Iterable[Link]) -> None:
+        for link in joining:
+            if link.peers[0] in parents and link.peers[1] in parents:
+                parents[root(link.peers[0])] = root(link.peers[1])
+
+    join(proven)
+    inside = [link for link in links if link.peers[0] in parents and link.peers[1] in parents]
+    down = [link for link in inside if link.health is Health.DOWN]
+    cuts = {frozenset(map(root, link.peers)) for link in down}
+    for link in inside:
+        if len(parts := frozenset(map(root, link.peers))) == 2 and parts not in cuts:
+            join([link])
+            cuts = {frozenset(map(root, cut)) for cut in cuts}
+    networks: dict[str, list[str]] = {}
+    for peer in peers:
+        networks.setdefault(root(peer), []).append(peer)
+    return sorted(networks.values(), key=lambda network: -len(network))

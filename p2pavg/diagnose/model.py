@@ -1,0 +1,194 @@
+"""A diagnosis, which is also the format of `--json`."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from p2pavg.dht.status import Amount, AveragerStatus, Fields, Id, Seed, Signed, Stalled, Usage
+from p2pavg.net.wire import Count, printable
+
+T = TypeVar("T")
+
+FORMAT = 1
+
+
+class Severity(StrEnum):
+    """The worst first."""
+
+    ERROR = "error"
+    WARNING = "warning"
+    INFO = "info"
+
+
+class Kind(StrEnum):
+    """Causes come before their symptoms, and findings of one severity are listed in this order."""
+
+    SEPARATE_NETWORKS = "separate_networks"
+    BAD_PEER = "bad_peer"
+    BAD_LINK = "bad_link"
+    ONE_WAY_LINK = "one_way_link"
+    BAD_NETWORK = "bad_network"
+    UNREACHABLE_PEER = "unreachable_peer"
+    SCHEMA_MISMATCH = "schema_mismatch"
+    NON_FINITE = "non_finite"
+    REPLICAS_DIFFER = "replicas_differ"
+    WAITING = "waiting"
+    DEAD_INITIAL_PEER = "dead_initial_peer"
+    SLOW_PEER = "slow_peer"
+    SLOW_LINK = "slow_link"
+    STRAGGLER = "straggler"
+    DROPPED_PEER = "dropped_peer"
+    LOOP_STALLS = "loop_stalls"
+    UNDIALABLE_PEER = "undialable_peer"
+    OPEN_SWARM = "open_swarm"
+    VERSION_MISMATCH = "version_mismatch"
+    DESCRIPTOR_GROWTH = "descriptor_growth"
+    MEMORY_GROWTH = "memory_growth"
+    CLOCK_SKEW = "clock_skew"
+    COMMUNICATION_BOUND = "communication_bound"
+    INCOMPLETE = "incomplete"
+
+
+class Health(StrEnum):
+    """The worst first."""
+
+    DOWN = "down"
+    ONE_WAY = "one_way"
+    FLAKY = "flaky"
+    SLOW = "slow"
+    OK = "ok"
+    IDLE = "idle"  # they know each other, and have had no reason to speak lately
+
+
+class Finding(Fields, frozen=True):
+    kind: Kind
+    severity: Severity
+    peers: tuple[Id, ...]  # at fault, or the ends of the link that is
+    message: str
+    evidence: tuple[str, ...]
+    advice: str
+    affected: tuple[Id, ...] = ()  # its victims
+
+
+class Peer(Fields, frozen=True):
+    """Of one that didn't answer, only what others say is known."""
+
+    peer_id: Id
+    name: str
+    reachable: bool  # it answered, itself or through `via`
+    via: Id | None = None
+    error: str | None = None  # why it didn't
+    addresses: tuple[str, ...] = ()
+    dialable: bool = False
+    listens: bool = False
+    dial_back_failure: str | None = None
+    public_ip: str | None = None
+    has_key: bool = False
+    version: str | None = None
+    uptime: Amount | None = None
+    clock_offset: Signed | None = None  # its time of day less the observer's
+    clock_error: Amount = 0.0  # at most, in that figure
+    max_descriptors: Count | None = None
+    usage: tuple[Usage, ...] = ()
+    stalls: tuple[Stalled, ...] = ()
+    initial_peers: tuple[Seed, ...] = ()
+    averagers: tuple[AveragerStatus, ...] = ()
+
+    @property
+    def prefixes(self) -> set[str]:
+        return {each.prefix for each in self.averagers}
+
+
+class Way(Fields, frozen=True, omit_defaults=True):
+    """A link as one end sees it."""
+
+    connected: bool = False
+    rtt: Amount | None = None
+    clock_offset: Signed | None = None
+    resets: Count = 0
+    last_reset: Amount | None = None
+    problem: str | None = None  # why it can't reach the other end
+    probed: bool = False
+    rate: Amount | None = None  # bytes a second towards the other end, from a probe
+
+
+class Link(Fields, frozen=True):
+    peers: tuple[Id, Id]
+    health: Health
+    ways: tuple[Way, Way]  # from the first peer, and from the second
+
+    @property
+    def resets(self) -> int:
+        """Both ends count the same ones."""
+        return max(way.resets for way in self.ways)
+
+    @property
+    def rtt(self) -> float | None:
+        return min((way.rtt for way in self.ways if way.rtt is not None), default=None)
+
+    @property
+    def rate(self) -> float | None:
+        return min((way.rate for way in self.ways if way.rate is not None), default=None)
+
+    def other(self, peer_id: str) -> str:
+        return self.peers[self.peers[0] == peer_id]
+
+
+class Diagnosis(Fields, frozen=True):
+    format: int
+    version: str
+    time: Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # when the crawl began; steps count back from its end
+    seconds: Amount
+    probed: bool
+    unvisited: Count  # peers that the time ran out for
+    findings: tuple[Finding, ...]
+    initial_peers: tuple[Seed, ...]
+    networks: tuple[tuple[Id, ...], ...]  # of the peers that answered, the largest first
+    peers: tuple[Peer, ...]
+    links: tuple[Link, ...]
+
+    def count(self, severity: Severity) -> int:
+        return sum(finding.severity is severity for finding in self.findings)
+
+
+class _Header(Fields, frozen=True):
+    format: int
+
+
+def to_json(diagnosis: Diagnosis) -> bytes:
+    return msgspec.json.encode(diagnosis)
+
+
+def from_json(data: bytes) -> Diagnosis:
+    """Raises ValueError. A file may come from anybody, so it is trusted no more than a peer is."""
+    try:
+        if (found := msgspec.json.decode(data, type=_Header).format) != FORMAT:
+            raise ValueError(f"it has format {found}, and this release reads format {FORMAT}; upgrade p2pavg")
+        diagnosis = msgspec.json.decode(data, type=Diagnosis)
+    except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
+        raise ValueError(f"it isn't the output of `p2pavg diagnose --json`: {printable(str(error))}") from None
+    named = {peer_id for link in diagnosis.links for peer_id in link.peers}.union(*diagnosis.networks)
+    if unlisted := named - {peer.peer_id for peer in diagnosis.peers}:
+        raise ValueError(f"it refers to the peer {min(unlisted)}, but doesn't list it")
+    return defused(diagnosis)
+
+
+def defused(value: T) -> T:
+    """The same value, with no control character in any text."""
+    cleaned: Any = value
+    if type(value) is str:
+        cleaned = printable(str(value))
+    elif isinstance(value, tuple):
+        cleaned = tuple(map(defused, value))
+    elif isinstance(value, msgspec.Struct):
+        texts = ((name, getattr(value, name)) for name in value.__struct_fields__)
+        cleaned = replace(value, **{name: defused(each) for name, each in texts if isinstance(each, _HOLDS_TEXT)})
+    result: T = cleaned
+    return result
+
+
+_HOLDS_TEXT = (str, tuple, msgspec.Struct)

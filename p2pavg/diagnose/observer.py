@@ -1,0 +1,80 @@
+"""Puts one question to one peer. The observer is no node: it doesn't listen, and has no routing table or links."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+import trio
+
+from p2pavg.dht.status import MAX_STATUS, Answer, Question
+from p2pavg.errors import DialError, RemoteError
+from p2pavg.net import wire
+from p2pavg.net.address import Address
+from p2pavg.net.dialler import Dialler
+from p2pavg.net.environment import Environment
+from p2pavg.net.handshake import Handshaker, Hello, Purpose
+from p2pavg.net.identity import Identity, PeerID
+from p2pavg.net.pulse import Pulse
+from p2pavg.net.tasks import open_tasks
+from p2pavg.net.wire import Contact
+
+TICK = 0.1
+NOTABLE_STALL = 10.0
+
+
+class Route(NamedTuple):
+    """Where a peer answered."""
+
+    address: Address  # with its id
+    ip: str
+
+
+class Reply(NamedTuple):
+    answer: Answer
+    route: Route
+    asked: float  # on trio's clock
+    answered: float
+
+
+class Observer:
+    def __init__(self, env: Environment, psk: bytes | None, timeout: float) -> None:
+        self.env, self.timeout = env, timeout
+        self.pulse = Pulse(3 * NOTABLE_STALL)
+        self.pulse.interval = TICK
+        identity = Identity(env.rng.randbytes(32))
+        contact = Contact(identity.peer_id, 0, "p2pavg diagnose", ())
+        handshaker = Handshaker(identity, psk, env)
+        self._dialler = Dialler(env, self.pulse, handshaker, lambda why: Hello(contact, why, env.wall_time()), timeout)
+
+    async def ask(
+        self,
+        addresses: Sequence[Address],
+        peer_id: PeerID | None,
+        question: Question,
+        on_error: Callable[[Address, DialError], None] | None = None,
+    ) -> Reply:
+        """Raises NetworkError. The caller bounds the wait for the answer. Without an id, only one address is tried."""
+        if peer_id is None:
+            channel, hello, address = await self._dialler.dial(addresses[0], Purpose.OBSERVE)
+        else:
+            channel, hello, address = await self._dialler.race(addresses, peer_id, Purpose.OBSERVE, on_error)
+        try:
+            asked = trio.current_time()
+            await channel.send(wire.encode(question))
+            data = await channel.receive(MAX_STATUS)
+            answered = trio.current_time()
+        finally:
+            channel.close()
+        if (answer := wire.decode(data, Answer)).refusal is not None:
+            raise RemoteError(wire.printable(answer.refusal))
+        return Reply(answer, Route(address.with_peer(hello.contact.peer_id), channel.stream.remote_ip), asked, answered)
+
+
+@asynccontextmanager
+async def open_observer(env: Environment, psk: bytes | None, timeout: float) -> AsyncIterator[Observer]:
+    observer = Observer(env, psk, timeout)
+    async with open_tasks() as tasks:
+        tasks.start_soon(observer.pulse.run)
+        yield observer

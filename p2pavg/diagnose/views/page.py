@@ -1,0 +1,57 @@
+"""One self-contained page. Its script gets the diagnosis as data, and makes only text nodes of what peers said."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from pathlib import Path
+from string import Template
+
+import msgspec
+from msgspec.structs import replace
+
+from p2pavg.diagnose.model import Diagnosis
+from p2pavg.diagnose.words import Names, culprits, scope, verdict
+
+_ASSETS = Path(__file__).with_name("assets")
+_SCRIPTS = ("parts.js", "graph.js", "matrix.js", "timeline.js", "details.js", "page.js")
+
+
+def page_data(diagnosis: Diagnosis, refresh: float | None = None) -> bytes:
+    """Links name peers by index, and rosters are left out: both grow with the square of the swarm."""
+    names, index = Names(diagnosis.peers), {peer.peer_id: at for at, peer in enumerate(diagnosis.peers)}
+    peers = [
+        replace(peer, averagers=tuple(replace(each, roster=(), last_members=()) for each in peer.averagers))
+        for peer in diagnosis.peers
+    ]
+    links = [(index[link.peers[0]], index[link.peers[1]], link.health, *link.ways) for link in diagnosis.links]
+    shown = {
+        "peers": peers,
+        "links": links,
+        "labels": [names(peer.peer_id) for peer in peers],
+        "culprits": culprits(diagnosis),
+        "verdict": verdict(diagnosis),
+        "scope": scope(diagnosis),
+        "refresh": refresh,
+    }
+    return msgspec.json.encode(msgspec.structs.asdict(diagnosis) | shown)
+
+
+def to_html(diagnosis: Diagnosis, refresh: float | None = None) -> str:
+    """With `refresh`, the page fetches `page.json` from beside itself every so many seconds."""
+    style, script = _read("page.css"), "".join(map(_read, _SCRIPTS))
+    policy = f"default-src 'none'; img-src data:; style-src {_digest(style)}; script-src {_digest(script)}"
+    return Template(_read("page.html")).substitute(
+        policy=policy + ("; connect-src 'self'" if refresh else ""),
+        style=style,
+        script=script,
+        data=page_data(diagnosis, refresh).decode().replace("<", "\\u003c"),  # so that no name can end the element
+    )
+
+
+def _read(name: str) -> str:
+    return (_ASSETS / name).read_text(encoding="utf-8")
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

@@ -1,0 +1,164 @@
+"""The terminal report. Peers' words go in only as `Text`, which rich never reads as markup."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from p2pavg.dht.status import AveragerStatus
+from p2pavg.diagnose.model import Diagnosis, Finding, Health, Link, Peer, Severity, Way
+from p2pavg.diagnose.words import Names, count, culprits, duration, scope, size, verdict
+
+MAX_ROWS = 32
+MAX_MATRIX = 12
+NAME_WIDTH = 32
+_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "bold blue"}
+_TROUBLE = (Health.DOWN, Health.ONE_WAY, Health.FLAKY, Health.SLOW)
+
+
+def report(diagnosis: Diagnosis) -> RenderableType:
+    names = Names(diagnosis.peers)
+    worst = next((each for each in (Severity.ERROR, Severity.WARNING) if diagnosis.count(each)), None)
+    heading = Text.assemble((verdict(diagnosis), _STYLES[worst] if worst else "bold green"), ": ", scope(diagnosis))
+    sections = [*map(_finding, diagnosis.findings)]
+    if diagnosis.peers:
+        sections += [_peers(diagnosis, names), *_prefixes(diagnosis), *_matrix(diagnosis, names)]
+    return Group(heading, *(Padding(section, (1, 0, 0, 0), expand=False) for section in sections))
+
+
+def _finding(finding: Finding) -> RenderableType:
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(width=7, no_wrap=True)
+    grid.add_column(overflow="fold")
+    grid.add_row(Text(finding.severity.upper(), _STYLES[finding.severity]), Text(finding.message, "bold"))
+    for line in finding.evidence:
+        grid.add_row(Text("-", "dim", justify="right"), Text(line))
+    grid.add_row(Text("fix:", "cyan", justify="right"), Text(finding.advice))
+    return grid
+
+
+def _table(*headers: str, right: Sequence[str] = ()) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1), caption_justify="left")
+    for header in headers:
+        table.add_column(header, justify="right" if header in right else "left", overflow="fold")
+    return table
+
+
+def _short(name: str, style: str = "") -> Text:
+    text = Text(name, style)
+    text.truncate(NAME_WIDTH, overflow="ellipsis")
+    return text
+
+
+def _peers(diagnosis: Diagnosis, names: Names) -> Table:
+    blamed, split = culprits(diagnosis), len(diagnosis.networks) > 1
+    network = {peer_id: str(at) for at, each in enumerate(diagnosis.networks, 1) for peer_id in each}
+    shown = list(diagnosis.peers)
+    if len(shown) > MAX_ROWS:
+        shown = sorted(shown, key=lambda peer: (peer.peer_id not in blamed, not peer.averagers))[:MAX_ROWS]
+    links: dict[str, list[Link]] = {peer.peer_id: [] for peer in diagnosis.peers}
+    for link in diagnosis.links:
+        for end in link.peers if link.health is not Health.IDLE else ():
+            links[end].append(link)
+    figures = ("Links", "Bad", "RTT", "Memory")
+    table = _table("", "Peer", *(["Net"] if split else []), "Address", *figures, "Doing", right=figures)
+    for peer in shown:
+        own, severity = links[peer.peer_id], blamed.get(peer.peer_id)
+        rtts, bad = [link.rtt for link in own if link.rtt is not None], sum(link.health in _TROUBLE for link in own)
+        table.add_row(
+            Text("!", _STYLES[severity]) if severity else "",
+            _short(names(peer.peer_id), _STYLES[severity] if severity else ""),
+            *([network.get(peer.peer_id, "")] if split else []),
+            Text(_host_port(peer.addresses[0]) if peer.addresses else "client"),
+            str(len(own)),
+            Text(str(bad or ""), "red"),
+            duration(statistics.median(rtts)) if rtts else "",
+            size(peer.usage[-1].memory) if peer.usage else "",
+            _doing(peer),
+        )
+    if hidden := len(diagnosis.peers) - len(shown):
+        table.caption = f"and {count(hidden, 'more peer')}, which --html and --json list"
+    return table
+
+
+def _host_port(address: str) -> str:
+    match address.split("/"):
+        case ["", kind, host, "tcp", port]:
+            return f"[{host}]:{port}" if kind == "ip6" else f"{host}:{port}"
+    return address
+
+
+def _doing(peer: Peer) -> Text:
+    if not peer.reachable:
+        return Text("no answer", "red")
+    if not peer.averagers:
+        return Text("DHT only", "dim")
+    averager = max(peer.averagers, key=lambda each: (each.current is not None, each.payload_bytes))
+    if averager.current:
+        verb = "averaging" if averager.current.allreduce else "waiting"
+        return Text(f"{verb} {duration(averager.current.seconds)}")
+    number = _last_round([averager])
+    return Text("no round yet" if number is None else f"after round {number}")
+
+
+def _last_round(averagers: Sequence[AveragerStatus]) -> int | None:
+    return max((step.number or 0 for each in averagers for step in each.steps if step.applied), default=None)
+
+
+def _prefixes(diagnosis: Diagnosis) -> Iterator[Table]:
+    groups: dict[str, list[AveragerStatus]] = {}
+    for averager in (each for peer in diagnosis.peers for each in peer.averagers):
+        groups.setdefault(averager.prefix, []).append(averager)
+    figures = ("Peers", "Round", "Size", "Waiting", "Exchange")
+    table = _table("Prefix", *figures, "Kernels", right=figures)
+    for prefix, group in list(groups.items())[:MAX_ROWS]:
+        steps = [step for each in group for step in each.steps if step.applied]
+        table.add_row(
+            _short(prefix),
+            str(len(group)),
+            str(_last_round(group) or ""),
+            size(statistics.median_low(each.payload_bytes for each in group)),
+            duration(statistics.median(step.matchmaking for step in steps)) if steps else "",
+            duration(statistics.median(step.allreduce + step.commit for step in steps)) if steps else "",
+            Text(", ".join(sorted({each.kernel for each in group}))),
+        )
+    if groups:
+        yield table
+
+
+def _matrix(diagnosis: Diagnosis, names: Names) -> Iterator[RenderableType]:
+    """Only where it says more than the table does."""
+    troubled = any(link.health in _TROUBLE for link in diagnosis.links)
+    if len(diagnosis.peers) > MAX_MATRIX or not (troubled or diagnosis.probed):
+        return
+    cells = {
+        (end, link.other(end)): _cell(link, way)
+        for link in diagnosis.links
+        for end, way in zip(link.peers, link.ways, strict=True)
+    }
+    numbers = [str(at) for at in range(1, len(diagnosis.peers) + 1)]
+    table = _table("From / to", *numbers, right=numbers)
+    for number, row in zip(numbers, diagnosis.peers, strict=True):
+        label = Text.assemble((f"{number:>{len(numbers[-1])}} ", "dim"), _short(names(row.peer_id)))
+        table.add_row(label, *(cells.get((row.peer_id, column.peer_id), "") for column in diagnosis.peers))
+    unit = "Mbit/s" if diagnosis.probed else "round trips in ms"
+    yield Group(table, Text(f"{unit}; 3r: three resets; X: no connection; ~: slow; .: idle", "dim"))
+
+
+def _cell(link: Link, way: Way) -> Text:
+    if way.problem or link.health is Health.DOWN:
+        return Text("X", "bold red")
+    if link.health is Health.FLAKY:
+        return Text(f"{link.resets}r", "bold red")
+    if link.health is Health.IDLE:
+        return Text(".", "dim")
+    rtt = None if link.rtt is None or any(each.probed for each in link.ways) else link.rtt * 1e3
+    figure = way.rate * 8e-6 if way.rate is not None else rtt
+    text = "ok" if figure is None else f"{figure:.0f}" if figure >= 9.95 else f"{figure:.1f}"
+    return Text(f"~{text}", "bold yellow") if link.health is Health.SLOW else Text(text, "green")
