@@ -36,6 +36,9 @@ _EXPORTS: dict[str, str] = {
     "ValueWithExpiration": "p2pavg.dht",
     "get_dht_time": "p2pavg.dht",
     "log_visible_maddrs": "p2pavg.dht",
+    "AllReduceStrategy": "p2pavg.optim",
+    "DiLoCoOptimizer": "p2pavg.optim",
+    "Optimizer": "p2pavg.optim",
 }
 
 __all__ = sorted(_EXPORTS)  # noqa: PLE0605
@@ -67,6 +70,9 @@ if TYPE_CHECKING:
     from p2pavg.dht import ValueWithExpiration as ValueWithExpiration
     from p2pavg.dht import get_dht_time as get_dht_time
     from p2pavg.dht import log_visible_maddrs as log_visible_maddrs
+    from p2pavg.optim import AllReduceStrategy as AllReduceStrategy
+    from p2pavg.optim import DiLoCoOptimizer as DiLoCoOptimizer
+    from p2pavg.optim import Optimizer as Optimizer
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,0 +1,6 @@
+"""Optimizers that train one model across peers that come and go. See docs/training.md."""
+
+from p2pavg.optim.diloco import AllReduceStrategy, DiLoCoOptimizer
+from p2pavg.optim.optimizer import Optimizer
+
+__all__ = ["AllReduceStrategy", "DiLoCoOptimizer", "Optimizer"]

@@ -1,0 +1,137 @@
+"""DiLoCo (Douillard et al., 2023): many inner steps on each peer, then one outer step on their mean displacement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from p2pavg.averaging.control import check_number
+from p2pavg.compression.codecs import CompressionBase, NoCompression, check_compression
+from p2pavg.dht import DHT
+from p2pavg.dht.legacy import check_options
+from p2pavg.optim.arguments import check_averager_opts, check_count, given_optimizer
+from p2pavg.optim.base import SwarmOptimizer, Terms
+from p2pavg.optim.replica import Factory, OuterReplica
+from p2pavg.optim.schedule import SchedulerFactory
+from p2pavg.optim.shared_state import describe_optimizer
+from p2pavg.optim.site import make_site
+from p2pavg.optim.swarm import Swarm
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+WAIT_SECONDS = 600.0
+_NO_COMPRESSION = NoCompression()
+
+
+class AllReduceStrategy(Enum):
+    WAIT_FOR_ALL = "WAIT_FOR_ALL"  # every live peer takes all its inner steps
+    NO_WAIT = "NO_WAIT"  # the first peer to finish calls the others in
+
+
+class DiLoCoOptimizer(SwarmOptimizer):
+    """Call `step` as with any optimizer. Every `num_inner_steps`th call also averages and takes the outer step.
+
+    With a `process_group` every rank makes one and calls `step`, only the first needs a `dht`, and `batch_size` counts
+    the samples of all ranks. See docs/training.md for the other arguments.
+    """
+
+    def __init__(
+        self,
+        *,
+        dht: DHT | None,
+        run_id: str,
+        batch_size: int,
+        num_inner_steps: int,
+        outer_optimizer: Factory,
+        inner_optimizer: torch.optim.Optimizer | Factory,
+        params: Iterable[Any] | None = None,
+        scheduler: SchedulerFactory | None = None,
+        grad_compression: CompressionBase = _NO_COMPRESSION,
+        state_averaging_compression: CompressionBase = _NO_COMPRESSION,
+        all_reduce_strategy: AllReduceStrategy = AllReduceStrategy.WAIT_FOR_ALL,
+        timeout_waiting_for_peers: float | None = None,
+        matchmaking_time: float = 15.0,
+        averaging_timeout: float = 60.0,
+        load_state_timeout: float = 600.0,
+        client_mode: bool | None = None,
+        averager_opts: Mapping[str, Any] | None = None,
+        tracker_opts: Mapping[str, Any] | None = None,
+        verbose: bool = False,
+        min_peers: int = 1,
+        expected_peers: int | None = None,
+        process_group: ProcessGroup | None = None,
+        **hivemind_options: object,
+    ) -> None:
+        if not hivemind_options.pop("use_local_updates", True) or hivemind_options.pop("auxiliary", False):
+            raise ValueError("DiLoCo always steps locally and has no auxiliary peers; Optimizer offers both choices")
+        check_options("Optimizer", hivemind_options)
+        check_compression(state_averaging_compression, "state_averaging_compression")
+        self.batch_size = check_count("batch_size", batch_size)
+        self.num_inner_steps = check_count("num_inner_steps", num_inner_steps)
+        self.all_reduce_strategy = AllReduceStrategy(all_reduce_strategy)
+        matchmaking_time = check_number("matchmaking_time", matchmaking_time)
+        patience = self._patience(timeout_waiting_for_peers, matchmaking_time)
+        options = {
+            "compression": check_compression(grad_compression, "grad_compression"),
+            "min_group_size": check_count("min_peers", min_peers),
+            "min_matchmaking_time": matchmaking_time,
+            "straggler_timeout": patience,
+            "expected_peers": 1 if expected_peers is None else expected_peers,  # the first round awaits all, too
+            "client_mode": client_mode,
+            "allow_state_sharing": True,
+            **check_averager_opts(averager_opts),
+        }
+        super().__init__(given_optimizer("inner_optimizer", inner_optimizer, params), scheduler)
+        site = make_site(self._trainable, process_group)
+        replica = OuterReplica(site, outer_optimizer)
+        terms = Terms(
+            dht=dht,
+            run_id=run_id,
+            schema=describe_optimizer("the outer optimizer", replica.optimizer),
+            round_timeout=patience + check_number("averaging_timeout", averaging_timeout, zero=False),
+            load_timeout=check_number("load_state_timeout", load_state_timeout, zero=False),
+            verbose=verbose,
+            averager_options=options,
+        )
+        self._start(site, replica, replica.optimizer, terms)
+
+    def _patience(self, given: float | None, matchmaking_time: float) -> float:
+        if self.all_reduce_strategy is AllReduceStrategy.WAIT_FOR_ALL:
+            return WAIT_SECONDS if given is None else check_number("timeout_waiting_for_peers", given)
+        if given is not None:
+            raise ValueError("timeout_waiting_for_peers is for WAIT_FOR_ALL; NO_WAIT waits for matchmaking_time")
+        return matchmaking_time
+
+    def step(self, closure: Callable[[], Any] | None = None, batch_size: int | None = None, scaler: Any = None) -> Any:
+        """Take an inner step, and whatever else is due. When it returns, the model's parameters may be others'."""
+        return self._step(
+            closure, self.batch_size if batch_size is None else check_count("batch_size", batch_size), scaler
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """With the model's own, all that a resume needs, at any step. It is no collective."""
+        outer = self.state_averager.optimizer
+        return {"state_dict_outer": outer.state_dict(), "state_dict_inner": self.inner_optimizer.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if missing := [key for key in ("state_dict_outer", "state_dict_inner") if key not in state_dict]:
+            raise ValueError(f"this is not a DiLoCoOptimizer's state_dict: it has no {missing[0]!r}")
+        sizes = [len(group["params"]) for group in state_dict["state_dict_inner"]["param_groups"]]
+        if sizes != [len(group["params"]) for group in self.param_groups]:  # before the outer half is loaded
+            raise ValueError("this checkpoint's inner optimizer has other parameter groups")
+        self.state_averager.optimizer.load_state_dict(state_dict["state_dict_outer"])
+        self.inner_optimizer.load_state_dict(state_dict["state_dict_inner"])
+
+    def _position(self) -> int:
+        return self._ledger.epoch * self.num_inner_steps + min(self._ledger.step, self.num_inner_steps)
+
+    def _is_due(self, swarm: Swarm) -> bool:
+        follows = self._ledger.joining or self.all_reduce_strategy is AllReduceStrategy.NO_WAIT
+        return self._ledger.step >= self.num_inner_steps or (follows and swarm.is_called(self._ledger.current))
+
+    def _advice_terms(self) -> tuple[str, int, str]:
+        return "num_inner_steps", self.num_inner_steps, "grad_compression"

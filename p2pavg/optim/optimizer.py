@@ -1,0 +1,163 @@
+"""Epochs of a fixed number of samples, counted over all peers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from p2pavg.averaging.control import check_number
+from p2pavg.compression.codecs import CompressionBase, NoCompression, check_compression
+from p2pavg.dht import DHT
+from p2pavg.dht.legacy import check_options
+from p2pavg.matchmaking.schema import Entry
+from p2pavg.optim.arguments import check_averager_opts, check_count, given_optimizer
+from p2pavg.optim.base import SwarmOptimizer, Terms
+from p2pavg.optim.outcome import Contribution
+from p2pavg.optim.replica import Factory, GradientReplica, OuterReplica, Replica
+from p2pavg.optim.report import EpochReport
+from p2pavg.optim.schedule import SchedulerFactory
+from p2pavg.optim.shared_state import describe_optimizer
+from p2pavg.optim.site import make_site
+from p2pavg.optim.swarm import Swarm
+
+LOAD_SECONDS = 600.0
+_NO_COMPRESSION = NoCompression()
+_TAKE_THE_MEAN = functools.partial(torch.optim.SGD, lr=1.0)  # a whole step along the mean displacement
+
+
+class Optimizer(SwarmOptimizer):
+    """Peers accumulate gradients until they have `target_batch_size` samples between them, average, and all step.
+
+    With `use_local_updates` each steps on its own batches instead, and the parameters are averaged. The scheduler steps
+    once an epoch. See docs/training.md for the other arguments.
+    """
+
+    def __init__(
+        self,
+        *,
+        dht: DHT,
+        run_id: str,
+        target_batch_size: int,
+        optimizer: torch.optim.Optimizer | Factory,
+        batch_size_per_step: int | None = None,
+        params: Iterable[Any] | None = None,
+        scheduler: SchedulerFactory | None = None,
+        use_local_updates: bool = False,
+        matchmaking_time: float = 15.0,
+        averaging_timeout: float = 60.0,
+        grad_compression: CompressionBase = _NO_COMPRESSION,
+        state_averaging_compression: CompressionBase = _NO_COMPRESSION,
+        client_mode: bool | None = None,
+        auxiliary: bool = False,
+        averager_opts: Mapping[str, Any] | None = None,
+        verbose: bool = False,
+        **hivemind_options: object,
+    ) -> None:
+        check_options("Optimizer", hivemind_options)
+        check_compression(grad_compression, "grad_compression")
+        check_compression(state_averaging_compression, "state_averaging_compression")
+        self.target_batch_size = check_count("target_batch_size", target_batch_size)
+        self.batch_size_per_step = batch_size_per_step
+        if batch_size_per_step is not None:
+            check_count("batch_size_per_step", batch_size_per_step)
+        self.use_local_updates, self.auxiliary = bool(use_local_updates), bool(auxiliary)
+        self._served = b""  # the head whose round an auxiliary peer attended last
+        matchmaking_time = check_number("matchmaking_time", matchmaking_time)
+        averaging_timeout = check_number("averaging_timeout", averaging_timeout, zero=False)
+        options = {
+            "compression": state_averaging_compression if use_local_updates else grad_compression,
+            "min_group_size": 1,
+            "min_matchmaking_time": matchmaking_time,
+            "straggler_timeout": averaging_timeout,
+            "expected_peers": 1,  # the first round awaits all, too
+            "client_mode": client_mode,
+            "auxiliary": auxiliary,
+            "allow_state_sharing": not auxiliary,
+            **check_averager_opts(averager_opts),
+        }
+        super().__init__(inner := given_optimizer("optimizer", optimizer, params), scheduler)
+        site, schema = make_site(self._trainable, None), [Entry("use_local_updates", str(self.use_local_updates))]
+        replica: Replica
+        if use_local_updates:
+            replica = OuterReplica(site, _TAKE_THE_MEAN)
+        else:
+            replica = GradientReplica(self._trainable, inner)
+            schema += describe_optimizer("the optimizer", inner)
+        terms = Terms(
+            dht=dht,
+            run_id=run_id,
+            schema=schema,
+            round_timeout=matchmaking_time + 2 * averaging_timeout,
+            load_timeout=LOAD_SECONDS,
+            verbose=verbose,
+            averager_options=options,
+        )
+        self._start(site, replica, inner, terms)
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        batch_size: int | None = None,
+        scaler: Any = None,
+        grad_scaler: Any = None,
+    ) -> Any:
+        """Count a batch, and end the epoch if that is due. `grad_scaler` is Hivemind's name for `scaler`.
+
+        An auxiliary peer calls it in a loop, with no arguments. It serves a round if one is due, or returns shortly.
+        """
+        if self.auxiliary and self._swarm:
+            if closure or batch_size or scaler or grad_scaler:
+                raise ValueError("an auxiliary peer doesn't train, so its step() takes no arguments")
+            return self._serve(self._swarm)
+        if (samples := self.batch_size_per_step if batch_size is None else batch_size) is None:
+            raise ValueError("pass batch_size to step(), or batch_size_per_step to the constructor")
+        return self._step(closure, check_count("batch_size", samples), scaler or grad_scaler)
+
+    def load_state_from_peers(self) -> None:
+        if not self.auxiliary:
+            super().load_state_from_peers()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The wrapped optimizer's, which carries the epoch and the lineage too."""
+        return self.inner_optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.inner_optimizer.load_state_dict(state_dict)
+
+    def _use_gradients(self, closure: Callable[[], Any] | None, samples: int) -> Any:
+        if not isinstance(self._replica, GradientReplica):
+            return super()._use_gradients(closure, samples)
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._replica.accumulate(self._ledger.samples, samples)
+        return loss
+
+    def _serve(self, swarm: Swarm) -> None:
+        swarm.wait()
+        swarm.tracking = lineage = swarm.leader()
+        swarm.publish()
+        if lineage is None or not swarm.is_called(lineage) or lineage.head == self._served:
+            return
+        control = swarm.attend(Contribution(swarm.name, None))
+        try:
+            while not control.done():
+                swarm.wait()
+        finally:
+            control.cancel()
+        if outcome := swarm.outcome(control):
+            self._served, self._ledger.lineage = outcome.parent.head, outcome.child
+            self.last_round = EpochReport.of(outcome)
+
+    def _position(self) -> int:
+        return self._ledger.epoch
+
+    def _is_due(self, swarm: Swarm) -> bool:
+        full = self.tracker.global_progress.samples_accumulated >= self.target_batch_size
+        return full or swarm.is_called(self._ledger.current)
+
+    def _advice_terms(self) -> tuple[str, int, str]:
+        codec = "state_averaging_compression" if self.use_local_updates else "grad_compression"
+        return "target_batch_size", self.target_batch_size, codec

@@ -1,0 +1,122 @@
+"""Stopping and resuming."""
+
+import io
+from pathlib import Path
+
+import pytest
+import torch
+
+from p2pavg import Optimizer
+from tests.optim.trainers import STEPS, assert_identical, make_model
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "diloco-checkpoint-v1.pt"
+
+
+def save(trainer):
+    saved = {"model": trainer.model.state_dict(), "optimizer": trainer.opt.state_dict(), "steps": trainer.steps}
+    torch.save(saved, stream := io.BytesIO())
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
+
+
+def resume(run, saved, index=None, **options):
+    trainer = run.add(index=index, model=make_model(77, saved["model"]["0.weight"].dtype), **options)
+    trainer.opt.load_state_dict(saved["optimizer"])
+    trainer.model.load_state_dict(saved["model"])
+    trainer.steps = saved["steps"]
+    return trainer
+
+
+def take_steps(run, trainers, count):
+    run.each(trainers, lambda trainer: [trainer.step() for _ in range(count)])
+
+
+@pytest.mark.parametrize(
+    ("peers", "steps", "dtype", "options"),
+    [
+        (2, 2 * STEPS, torch.float32, {}),
+        (2, 2 * STEPS + 1, torch.bfloat16, {}),
+        (1, 8, torch.float32, {"kind": Optimizer}),
+        (1, 8, torch.float32, {"kind": Optimizer, "use_local_updates": True}),
+    ],
+)
+def test_a_resume_gives_the_bits_of_an_unbroken_run(run, peers, steps, dtype, options):
+    unbroken = [run.add(model=make_model(dtype=dtype), **options) for _ in range(peers)]
+    run.meet(unbroken)
+    take_steps(run, unbroken, steps)
+    checkpoints = [save(trainer) for trainer in unbroken]
+    run.train(unbroken, 5)
+    for trainer in unbroken:
+        trainer.opt.shutdown()
+    resumed = [resume(run, saved, index, **options) for index, saved in enumerate(checkpoints)]
+    run.meet(resumed)
+    run.train(resumed, 5)
+    assert_identical(unbroken + resumed)
+
+
+def test_checkpoints_of_different_epochs(run):
+    trainers, checkpoints = run.start(2), []
+    for epoch, trainer in zip((1, 3), trainers, strict=True):
+        run.train(trainers, epoch)
+        checkpoints.append(save(trainer))
+    for trainer in trainers:
+        trainer.opt.shutdown()
+    resumed = [resume(run, saved) for saved in checkpoints]
+    run.meet(resumed)
+    run.train(resumed, 5)
+    assert_identical(resumed)
+    assert resumed[0].steps <= checkpoints[0]["steps"] + 3 * STEPS
+
+
+@pytest.mark.parametrize("source", ["outer", "outer without the model", "OpenDiLoCo"])
+def test_fresh_peers_never_overwrite_a_resumed_run(run, source):
+    original = run.add()
+    original.train(2)
+    saved = save(original)
+    original.opt.shutdown()
+    fresh, resumed = run.start(2, seed=9), run.add(seed=8)
+    take_steps(run, fresh, 1)
+    outer = saved["optimizer"]["state_dict_outer"]
+    if source == "OpenDiLoCo":
+        del outer["p2pavg_tensors"], outer["param_groups"][0]["p2pavg"]
+        outer["state"]["local_epoch"] = 2
+    resumed.opt.state_averager.optimizer.load_state_dict(outer)
+    if source != "outer without the model":
+        resumed.model.load_state_dict(saved["model"])
+    resumed.opt.load_state_from_peers()
+    run.train(fresh, 1)
+    assert_identical([original, resumed, *fresh])
+
+
+def test_the_first_format_still_loads(run):
+    saved = torch.load(FIXTURE, weights_only=True)
+    trainer = resume(run, saved)
+    assert (trainer.opt.local_epoch, trainer.opt.tracker.local_progress.samples_accumulated) == (2, 4)
+    trainer.train(4)
+    unbroken = run.add(index=0, run_id="unbroken")
+    unbroken.train(4)
+    torch.testing.assert_close(trainer.parameters, unbroken.parameters, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("damage", ["version", "record", "shape", "keys"])
+def test_a_bad_checkpoint_changes_nothing(run, damage):
+    trainer = run.add()
+    trainer.train(1)
+    saved = save(trainer)["optimizer"]
+    trainer.train(2)
+    before, outer = trainer.bits, saved["state_dict_outer"]
+    if damage == "version":
+        outer["param_groups"][0]["p2pavg"]["version"] = 2
+    elif damage == "record":
+        outer["param_groups"][0]["p2pavg"]["head"] = "not hex"
+    elif damage == "shape":
+        outer["p2pavg_tensors"][1] = torch.zeros(1)
+    with pytest.raises(ValueError, match=r"checkpoint|state_dict"):
+        trainer.opt.load_state_dict(outer if damage == "keys" else saved)
+    assert trainer.bits == before
+
+
+def test_a_checkpoint_from_before_the_first_step_is_a_fresh_start(run):
+    trainer = resume(run, save(run.add(run_id="unused")), index=0)
+    reference = run.add(index=0, run_id="reference")
+    run.train([trainer, reference], 1)
+    assert torch.equal(trainer.parameters, reference.parameters)

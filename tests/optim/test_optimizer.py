@@ -1,0 +1,121 @@
+"""Optimizer, whose epochs are counted in the samples of all peers."""
+
+import collections
+import math
+import threading
+
+import pytest
+import torch
+
+from p2pavg import Optimizer
+from tests.optim.trainers import BATCH, INNER, assert_identical, batch, decay, flat, loss_of, make_model, until
+
+
+def train_and_record(run, trainers, epochs):
+    """Which batches went into each epoch depends on the threads' timing. Each trainer has its own batch size."""
+    used = collections.defaultdict(list)
+
+    def train(trainer):
+        while (epoch := trainer.opt.local_epoch) < epochs:
+            data = batch(trainer.index, trainer.steps, BATCH + trainer.index)
+            used[epoch].append((trainer.index, data))
+            trainer.steps += 1
+            trainer.opt.zero_grad()
+            loss_of(trainer.model, *data).backward()
+            trainer.opt.step(batch_size=len(data[0]))
+
+    run.each(trainers, train)
+    return [used[epoch] for epoch in range(epochs)]
+
+
+@pytest.mark.parametrize("peers", [1, 3])
+def test_it_matches_one_process_on_the_same_samples(run, peers):
+    trainers = run.start(peers, kind=Optimizer)
+    epochs, model = train_and_record(run, trainers, 4), make_model()
+    optimizer = INNER(model.parameters())
+    scheduler = decay(optimizer)
+    for batches in epochs:
+        inputs, targets = map(torch.cat, zip(*(data for _, data in batches), strict=True))
+        assert len(inputs) >= 24 if peers > 1 else len(inputs) == 24
+        optimizer.zero_grad()
+        loss_of(model, inputs, targets).backward()
+        optimizer.step()
+        scheduler.step()
+    assert_identical(trainers)
+    assert trainers[0].opt.last_round.global_batch == len(inputs)
+    torch.testing.assert_close(trainers[0].parameters, flat(model.parameters()), rtol=0, atol=2e-6)
+
+
+def test_local_updates_end_in_the_weighted_mean_of_the_parameters(run):
+    trainers = run.start(2, kind=Optimizer, use_local_updates=True)
+    (batches,), weighted = train_and_record(run, trainers, 1), []
+    for index in range(2):
+        model, own = make_model(), [data for peer, data in batches if peer == index]
+        optimizer = INNER(model.parameters())
+        for data in own:
+            optimizer.zero_grad()
+            loss_of(model, *data).backward()
+            optimizer.step()
+        weighted.append(len(own) * (BATCH + index) * flat(model.parameters()))
+    expected = sum(weighted) / trainers[0].opt.last_round.global_batch
+    assert torch.equal(trainers[0].parameters, trainers[1].parameters)
+    torch.testing.assert_close(trainers[0].parameters, expected, rtol=0, atol=2e-6)
+
+
+def test_the_others_samples_count_towards_the_epoch(run):
+    first, second = run.start(2, kind=Optimizer)
+    for trainer in (first, first, first, second, second):
+        trainer.step()
+    until(lambda: second.opt.tracker.global_progress.samples_accumulated == 5 * BATCH)
+    finished = run.spawn(second.step)
+    until(lambda: first.opt.tracker.global_progress.samples_accumulated == 6 * BATCH)
+    first.step()
+    finished.result(30)
+    assert (first.opt.local_epoch, first.opt.last_round.global_batch) == (1, 7 * BATCH)
+
+
+def test_a_joiner_gets_the_optimizers_state_and_the_schedule(run):
+    trainers = run.start(2, kind=Optimizer)
+    run.train(trainers, 3)
+    trainers.append(run.add(seed=9, kind=Optimizer))
+    trainers[-1].step()
+    assert_identical(trainers)
+    run.train(trainers, 5)
+    assert_identical(trainers)
+
+
+def test_a_bf16_model_and_a_batch_of_nans(run):
+    trainers = [run.add(model=make_model(dtype=torch.bfloat16), kind=Optimizer) for _ in range(2)]
+    run.meet(trainers)
+    trainers[1].backward()
+    trainers[1].model[0].weight.grad[0, 0] = math.nan
+    trainers[1].opt.step()
+    run.train(trainers, 2)
+    assert [(each.name, each.reason) for each in trainers[0].reports[0].excluded] == [("t1", "non_finite")]
+    assert_identical(trainers)
+    assert trainers[1].parameters.isfinite().all()
+
+
+def test_an_auxiliary_peer_carries_two_clients(run):
+    helper, stop = run.add(seed=9, kind=Optimizer, auxiliary=True), threading.Event()
+    untouched, clients = helper.parameters, run.start(2, kind=Optimizer, dht_opts={"client_mode": True})
+    run.meet([helper, *clients])
+
+    def serve():
+        while not stop.is_set():
+            helper.opt.step()
+
+    serving = run.spawn(serve)
+    try:
+        run.train(clients, 3)
+    finally:
+        stop.set()
+    serving.result(30)
+    assert_identical(clients)
+    assert (helper.opt.local_epoch, clients[0].opt.tracker.global_progress.num_peers) == (3, 2)
+    assert torch.equal(helper.parameters, untouched)
+
+
+def test_a_step_needs_a_batch_size(run):
+    with pytest.raises(ValueError, match="batch_size_per_step"):
+        run.add(kind=Optimizer, batch_size_per_step=None).step()
