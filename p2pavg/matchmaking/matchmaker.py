@@ -141,6 +141,8 @@ class Matchmaker:
             self._inbox.clear()
         while self._inbox:
             self._receive(self._own, self._inbox.popleft(), 0.0)
+        for seat in self.participant.round.seats if self.participant.round else ():
+            self.roster.learn(seat.member, now, self.roster.lease)  # a holder would take a forgotten one for dead
         self.roster.expire(now)
         self._choose_leader(now)
         self._bound_holding(now)

@@ -59,7 +59,8 @@ class Registration:
                 logger.debug("Skipping the roster entry of %s: %s", lease.peer_id, error)
                 continue
             if member.contact.peer_id == lease.peer_id:
-                self._roster.learn(member, self._dht.node.pulse.now(), lease.ttl)
+                # Its renewal is seen only at the next read, so the entry must last until then.
+                self._roster.learn(member, self._dht.node.pulse.now(), max(lease.ttl, 1.25 * RENEWAL))
         self.last_read = trio.current_time()
         self._on_read()
 
