@@ -44,7 +44,8 @@ class Meter:
             return
         up, down = (now - then for now, then in zip(self._totals(), self._origin[1:], strict=True))
         self.up = max(self.up, up / seconds if up >= FEWEST_BYTES else 0)
-        self.down = max(self.down, down / seconds if down >= FEWEST_BYTES else 0)
+        # Some of what was read since the origin may have arrived before it.
+        self.down = max(self.down, down / (seconds + SETTLE_SECONDS) if down >= FEWEST_BYTES else 0)
 
     def _totals(self) -> tuple[int, int]:
         up = sum(lane.delivered() - written for lane, (written, _) in self._lanes.items())

@@ -18,7 +18,7 @@ CAPS_TRIED = 8
 SLOWEST, FASTEST = 1.0, 1e12  # bytes a second; a claim beyond them counts as the bound
 
 SMALLEST_FRAME, FIRST_FRAME, LARGEST_FRAME = 16 << 10, 256 << 10, 8 << 20
-FRAMES_A_SHARE = 32  # the last frame's trip overlaps with nothing, so it must be a small part of the whole
+FRAMES_A_SHARE = 256  # the last frame's trip overlaps with nothing, so it must be a small part of the whole
 SHORTEST_FRAME_SECONDS, LONGEST_FRAME_SECONDS = 0.004, 0.25
 
 LONG_RTT = 0.02
@@ -39,7 +39,8 @@ def plan_round(joins: Sequence[tuple[Member, Join]]) -> Plan:
     return Plan(
         tuple(round(fraction * PARTS) for fraction in fractions),
         _frame_bytes(min(known), size / sharing) if known else FIRST_FRAME,
-        _lanes(min(speeds), max(each.rtt for each in capacities), size / sharing, len(joins)),
+        _lanes(min(speeds), max(each.rtt or 0 for each in capacities), size / sharing, len(joins)),
+        all(each.rtt is not None and each.rtt < LONG_RTT for each in capacities),
     )
 
 

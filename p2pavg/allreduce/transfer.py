@@ -108,6 +108,7 @@ class Transfer:
     timeouts: Timeouts
     sizes: Sizes
     lender: loans.Lender
+    lead: float  # by what fraction of its strip a part may run ahead of the mean
     meter: Meter = field(default_factory=Meter)
     lanes: dict[Channel, Link] = field(default_factory=dict)
 
@@ -134,6 +135,7 @@ class Transfer:
         self.lanes[lane] = self.link(seat)
         self.meter.watch(lane)
         lane.use_buffer(buffer)
+        lane.stream.set_near(self.round.plan.near)
         try:
             yield
         finally:

@@ -36,12 +36,12 @@ class Resources:
         size = self.payload.offsets[-1]
         return Capacity(bandwidth, declared is not None, self.settings.auxiliary, self._round_trip(), size)
 
-    def _round_trip(self) -> float:
+    def _round_trip(self) -> float | None:
         if not isinstance(leader := self.matchmaker.leader, RemotePeer):
-            return 0.0
+            return 0.0 if leader else None
         if leader.link.least_rtt >= LONG_RTT:
             leader.link.ping()  # earlier pings may have queued behind tensors, and between rounds there are none
-        return leader.link.least_rtt if leader.link.rtt is not None else 0.0
+        return leader.link.least_rtt if leader.link.rtt is not None else None
 
     def avoid(self, mailbox: int) -> None:
         self._avoided[mailbox] = self.matchmaker.node.pulse.now() + AVOID_SECONDS

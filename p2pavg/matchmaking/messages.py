@@ -20,6 +20,9 @@ T = TypeVar("T")
 MAX_MEMBERS = 1024  # under one prefix
 MAX_GATHER = 4 << 20
 MAX_GATHER_TOTAL = 24 << 20  # for one group
+MAX_EXCLUSIONS = 512  # in one message, which then fits its limit even beside the most gather data
+MAX_ROUND_NUMBER = 2**62
+SLOWEST_LINK = 2000  # bytes a second
 MAX_GROUP_BITS = 64
 MAX_LANES = 16  # to one peer
 
@@ -67,7 +70,7 @@ class Capacity(Message, frozen=True):
     bandwidth: NonNegative | None = None  # bytes a second
     declared: bool = False  # by the user, and not measured
     auxiliary: bool = False  # it neither contributes nor receives
-    rtt: NonNegative = 0.0  # to its coordinator
+    rtt: NonNegative | None = None  # to its coordinator
     size: Count = 0  # of the payload, in wire form
 
 
@@ -75,6 +78,7 @@ class Plan(Message, frozen=True):
     parts: Few[Count]  # each seat's share, relative to their sum
     frame_bytes: Size
     lanes: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]  # from each contributor to each owner
+    near: bool = False  # whether all round trips are known to be short
 
 
 class Join(Message, frozen=True):
@@ -201,6 +205,11 @@ class Round(Message, frozen=True, tag=8):
             raise ValueError("a round needs one share for each seat, and one seat for each peer")
         if not any(self.plan.parts):
             raise ValueError("a round needs an owner")
+
+    @property
+    def delivery_time(self) -> float:
+        """How much later than the others a member may hear of the round, which carries everyone's gather data."""
+        return len(self.seats) * sum(len(seat.gather) for seat in self.seats) // (10 * SLOWEST_LINK) * 10.0
 
     @property
     def mark(self) -> RoundMark:

@@ -24,6 +24,9 @@ class Stream(Protocol):
     def unacknowledged(self) -> int:
         """How many of the bytes that were taken are still on their way to another host; 0 if the system can't tell."""
 
+    def set_near(self, near: bool) -> None:
+        """Say whether bulk data is about to cross a short path, in a window that its sender bounds."""
+
     def try_send(self, data: bytes | memoryview) -> int:
         """Return how many bytes were taken; 0 means to wait."""
 

@@ -76,6 +76,8 @@ class SocketStream:
         self._socket = sock
         self.remote_ip = remote_ip
         self.peer_pid: int | None = None
+        self._near = False
+        self._replaced: bytes | None = None  # the system's congestion control, while another is in use
         with contextlib.suppress(OSError):  # a connection that is reset already fails at its first use
             if sock.family in _FAMILIES.values():
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -94,6 +96,24 @@ class SocketStream:
 
                 return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
         return 0
+
+    def set_near(self, near: bool) -> None:
+        """BBR sizes its window by the empty path's round trip, so it stalls when its ACKs queue behind data that goes
+        the other way. On a short path that is most of the time. On a long one BBR copes better with loss, and stays.
+        """
+        was_near, self._near = self._near, near
+        if sys.platform != "linux" or near == was_near:
+            return
+        option = (socket.IPPROTO_TCP, socket.TCP_CONGESTION)
+        with contextlib.suppress(OSError):
+            if near and (name := self._socket.getsockopt(*option, 16)).startswith(b"bbr"):
+                self._replaced = name
+                try:
+                    self._socket.setsockopt(*option, b"cubic")
+                except OSError:
+                    self._socket.setsockopt(*option, b"reno")  # the only one that every user may choose
+            elif not near and self._replaced:
+                self._socket.setsockopt(*option, self._replaced)
 
     def try_send(self, data: bytes | memoryview) -> int:
         try:

@@ -185,6 +185,9 @@ class Stream:
             self._transmit(bytes(data[start : min(start + step, count)]))
         return count
 
+    def set_near(self, near):
+        pass
+
     def unacknowledged(self):
         self._check_open()
         now = trio.current_time()
