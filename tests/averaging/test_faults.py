@@ -5,6 +5,8 @@ import torch
 import trio
 
 from p2pavg import AllreduceException, Float16Compression, MatchmakingException
+from p2pavg.errors import Reason
+from p2pavg.net.link import Fault
 from tests.sim.trainers import average, finish, named, start_trainer, start_trainers, when
 from tests.sim.world import simulated, until
 
@@ -82,6 +84,32 @@ async def test_the_coordinator_dies_while_it_sends_commit(world, told):
     await finish(controls[1:])
     assert {each.value for each in others} == {2.5 if told else 3}
     assert len({each.report.round_id for each in others}) == 1
+
+
+@simulated
+async def test_a_holder_awaits_the_members_of_its_round_even_if_its_roster_had_lost_them(world):
+    a, b, c, d = trainers = await start_trainers(world, 4)
+    for deaf in (c, d):
+        world.delays[a.host.ip, deaf.host.ip] = 1.0
+    for other in (b, c):
+        d.matchmaker.roster.remove(other.matchmaker.mailbox, Fault(Reason.DISCONNECTED, "its lease ran out"))
+    d.matchmaker._registration.read = trio.sleep_forever
+    world.delays[b.host.ip, d.host.ip] = 1.0
+    controls = [trainer.step() for trainer in trainers]
+    await finish([controls[1]], within=20)
+    a.process.kill()
+    world.reset(d.host, a.host)
+    world.delays[a.host.ip, d.host.ip] = 0.001
+    await finish(controls[2:], within=20)
+    assert b.value == c.value == d.value == 2.5
+
+
+@simulated
+async def test_a_roster_keeps_its_live_members_between_two_reads(world):
+    trainers = await start_trainers(world, 4, peer_timeout=2, straggler_timeout=3)
+    for _ in range(45):
+        await trio.sleep(1)
+        assert [len(trainer.matchmaker.roster.entries) for trainer in trainers] == 4 * [4]
 
 
 @simulated
