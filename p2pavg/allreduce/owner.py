@@ -82,6 +82,7 @@ class Owner:
         guest, timeout = self._guests[seat], self._transfer.timeouts.sender
         stop = self._bounds[batch + 1]
         if guest.position < stop:
+            timeout += self._transfer.round.delivery_time if guest.attempt < 0 else 0
             with self._transfer.node.pulse.patience(timeout, guest.heard) as patience:
                 while guest.position < stop:
                     await self._arrived.wait()

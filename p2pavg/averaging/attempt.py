@@ -104,7 +104,8 @@ class Attempt:
                 raise ExchangeError(exclude(contact, Phase.ALLREDUCE, Reason.SCHEMA_MISMATCH, detail)) from None
 
     async def _prepare(self) -> None:
-        payload, seconds = self._resources.payload, LOCK_PATIENCE * self._node.peer_timeout
+        payload, settings = self._resources.payload, self._resources.settings
+        seconds = LOCK_PATIENCE * min(settings.sender_timeout or math.inf, self._node.peer_timeout)
         with self._node.pulse.patience(seconds) as patience:
             await self._resources.lock.writer_gone()
         if patience.cancelled_caught:

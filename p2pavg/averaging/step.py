@@ -18,7 +18,7 @@ from p2pavg.averaging.resources import Resources
 from p2pavg.errors import Reason
 from p2pavg.matchmaking.commit import Outcome
 from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
-from p2pavg.matchmaking.messages import Join, Round, RoundMark, Terms
+from p2pavg.matchmaking.messages import MAX_EXCLUSIONS, Join, Round, RoundMark, Terms
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks
 
@@ -141,10 +141,12 @@ class Step:
             if participant.refusal:
                 raise _EndedError(participant.refusal, f"this peer was refused, {participant.refusal}")
             self._update_join()
-            if timeout is not None and participant.waiting and participant.waiting.assembled:
-                # The group is found, which is all that the timeout bounds. It may yet fall apart.
-                give_up = max(give_up, trio.current_time() + min(timeout, self._node.peer_timeout))
-            elif trio.current_time() >= give_up:
+            # The timeout bounds finding a group, so it rests while one is found, and begins again if that falls apart.
+            if participant.waiting and participant.waiting.assembled:
+                give_up = math.inf
+            elif timeout is not None and give_up == math.inf:
+                give_up = trio.current_time() + timeout
+            if trio.current_time() >= give_up:
                 raise self._timed_out()
             with trio.move_on_at(give_up):
                 await participant.changed.wait()
@@ -182,7 +184,7 @@ class Step:
         if join.scheduled is not None and abs(scheduled - join.scheduled) < 1:
             scheduled = join.scheduled
         weight = 0.0 if self._triggered is None or self._resources.settings.auxiliary else control.weight
-        excluded = (*self._excluded, *participant.lost)
+        excluded = (*self._excluded, *participant.lost)[-MAX_EXCLUSIONS:]
         participant.amend(
             replace(join, triggered=self._triggered, weight=weight, scheduled=scheduled, excluded=excluded)
         )

@@ -23,10 +23,11 @@ from p2pavg.matchmaking.schema import Schema
 from p2pavg.net.identity import PeerID
 
 MAX_NAMED = 8  # in one sentence
+ANSWER_SECONDS = 3.0  # for a member to find its coordinator
 MAX_ABORTS = 2  # that name one peer, in one step
 
 
-@dataclass
+@dataclass(eq=False)
 class Standing:
     """What the coordinator knows of a live member. All times are on its own clock."""
 
@@ -38,7 +39,9 @@ class Standing:
     applied: RoundMark | None = None
     busy: bool = False  # in a round, or holding one
     silent: bool = False  # for `peer_timeout`
-    declined: Exclusion | None = None
+    declined: Exclusion | None = None  # why it gave up the step that was meant for this round
+    gave_up: bool = False  # on any step since its last round
+    passed_over: bool = False  # a round has already gone without this very join
     progress: Progress | None = None
 
     @property
@@ -119,6 +122,7 @@ class _Group:
         self.newest = max((each.applied for each in live if each.applied), key=lambda m: m.recency, default=None)
         # If every member of the newest round has just failed, the others continue its sequence without them.
         self.current = [each for each in counted if not self.single or each.applied == self.newest] or counted
+        self.regrouping = any(each.gave_up for each in self.joined)
         self.first_round = self.newest is None and not self.comeback and self.terms.expected is not None
 
     def decide(self) -> Close | Wait:
@@ -161,7 +165,10 @@ class _Group:
 
     def _await_roster(self) -> Wait | None:
         terms, start = self.terms, self.joins[0].since
-        deadline = min((join.deadline for join in self.joins if join.deadline is not None), default=math.inf)
+        # A latecomer's deadline may have passed while it waited for an earlier round.
+        viable = self._viable_since()
+        deadlines = [(each, each.join.deadline) for each in self.joined if each.join and each.join.deadline is not None]
+        deadline = min((at for each, at in deadlines if at >= viable or each in self.current), default=math.inf)
         if self.now >= deadline:
             return None
         limits = [(self._awaited_until(each), each) for each in self._absent(self.joined)]
@@ -178,8 +185,9 @@ class _Group:
 
     def _awaited_until(self, absent: Standing) -> float:
         terms, mailbox = self.terms, absent.member.mailbox
-        # A member whose step timed out is likely to step again, though not at once.
-        excused = absent.declined and (self.comeback or absent.declined.reason is not Reason.STRAGGLER)
+        # One that timed out is likely to step again. So is any, if others that gave up are already back.
+        returning = absent.declined and (absent.declined.reason is Reason.STRAGGLER or self.regrouping)
+        excused = absent.declined and (self.comeback or not returning)
         if excused or absent.member.contact.peer_id in self.dropped:
             return -math.inf
         if self.comeback:
@@ -193,20 +201,23 @@ class _Group:
         if absent.progress and absent.progress.tracking in heads:  # an optimizer that has joined since the last round
             return self._straggler_limit()
         scheduled = min((join.scheduled for join in self.joins if join.scheduled is not None), default=-math.inf)
-        return max(self._viable_since() + terms.min_time, absent.added + terms.min_time, scheduled)
+        settling = terms.min_time if absent.schema else max(terms.min_time, ANSWER_SECONDS)
+        return max(self._viable_since() + terms.min_time, absent.added + settling, scheduled)
 
     def _viable_since(self) -> float:
         """When the join came that made a group possible at all."""
         enough = sorted(each.arrived for each in self.joined)[self.terms.min_size - 1]
         return max(enough, min(each.arrived for each in self.current if each.join))
 
-    def _straggler_limit(self) -> float:
+    def _straggler_limit(self, patience: float | None = None) -> float:
         # A latecomer's long wait doesn't count against the others, and those who come together get in together.
         first = min((_triggered_at(each) for each in self.current), default=math.inf)
         if self.first_round:
             first = max(first, *(each.added for each in self.live))
         grace = min(self.terms.min_time, self.terms.straggler_timeout)
-        return max(first + self.terms.straggler_timeout, self._viable_since() + grace)
+        return max(
+            first + (self.terms.straggler_timeout if patience is None else patience), self._viable_since() + grace
+        )
 
     def _await_triggers(self) -> Wait | None:
         late = [each for each in self.joined if not each.triggered]
@@ -216,7 +227,7 @@ class _Group:
             if not any(each.member.mailbox in self.comeback for each in late):
                 return None
         reason = f"no trigger yet from {names(late)}"
-        until = self._straggler_limit()
+        until = self._straggler_limit(self.terms.min_time if all(each.passed_over for each in late) else None)
         if self._shortfall(self.ready) or until == math.inf:
             # No group can go on without them. Past the limit it no longer counts as found, so that timeouts apply.
             until = min(map(_triggered_at, self.joined)) + self.terms.straggler_timeout

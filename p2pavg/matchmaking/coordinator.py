@@ -18,7 +18,9 @@ from p2pavg.matchmaking.commit import Witness
 from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.lineage import find_stale
 from p2pavg.matchmaking.messages import (
+    MAX_EXCLUSIONS,
     MAX_MEMBERS,
+    MAX_ROUND_NUMBER,
     Join,
     LeftOut,
     Member,
@@ -55,13 +57,6 @@ class _Notes:
         self.spent = -1  # its last nonce that entered a round or was refused
         self.named = -1  # its nonce when a round last went without it
         self.told = -math.inf
-        self._seen: tuple[int, bool] | None = None
-        self._arrived = 0.0
-
-    def arrival(self, status: Status, now: float) -> float:
-        if self._seen != (seen := (status.nonce, status.join is not None)):
-            self._seen, self._arrived = seen, now
-        return self._arrived
 
 
 class Coordinator:
@@ -123,7 +118,7 @@ class Coordinator:
 
     def _judge(self, running: _Running) -> None:
         round_, mark = running.round, running.round.mark
-        overdue = self._pulse.now() - running.started > 2 * self._peer_timeout
+        overdue = self._pulse.now() - running.started > 2 * self._peer_timeout + round_.delivery_time
         if outcome := commit.judge(round_, self._witnesses(mark.nonces), entry_overdue=overdue):
             del self._running[round_.id]
             self._decided.append(mark)
@@ -181,11 +176,13 @@ class Coordinator:
         standing.applied = peer.status.applied if peer.status else None
         if status:
             notes = self._notes_on(entry.member.mailbox)
-            standing.arrived = notes.arrival(status, now)
+            standing.arrived, standing.passed_over = peer.status_since, status.nonce == notes.named
             seated = any(
                 entry.member.mailbox == s.member.mailbox for r in self._running.values() for s in r.round.seats
             )
             standing.busy = seated or status.round_id is not None or status.held is not None
+            last_nonce = status.applied.nonces.get(entry.member.mailbox, 0) if status.applied else 0
+            standing.gave_up = status.declined is not None and status.declined_at > last_nonce
             if status.nonce > notes.spent and not seated:
                 # A cancel excuses a member from the round that was forming then, not from one long after.
                 latest = status.nonce == status.declined_at + 1 and status.nonce > notes.named
@@ -232,7 +229,7 @@ class Coordinator:
         for each in live:
             peer = self._roster.peer(each.member.mailbox)
             if each.join and peer and peer.status:
-                waiting = Waiting(peer.status.nonce, reason, wait.assembled, (*others, *wait.missing))
+                waiting = Waiting(peer.status.nonce, reason, wait.assembled, (*others, *wait.missing)[:MAX_EXCLUSIONS])
                 notes, last = self._notes_on(each.member.mailbox), peer.posted(Waiting)
                 urgent = not isinstance(last, Waiting) or (last.nonce, last.assembled) != (
                     waiting.nonce,
@@ -274,11 +271,11 @@ class Coordinator:
         )
         plan = self._planner(joins)
         earlier = [group.previous, *(each.applied for each in group.members)]
-        number = 1 + max((mark.number for mark in earlier if mark), default=0)
+        number = min(1 + max((mark.number for mark in earlier if mark), default=0), MAX_ROUND_NUMBER)
         identity = [(s.member.contact.peer_id, s.member.contact.incarnation, s.member.mailbox, s.nonce) for s in seats]
         round_id = hashlib.sha256(wire.encode((identity, plan))).digest()[:16]
         parent = group.previous.id if group.previous else None
-        round_ = Round(round_id, number, parent, seats, plan, (*excluded.values(), *stale.values()))
+        round_ = Round(round_id, number, parent, seats, plan, (*excluded.values(), *stale.values())[:MAX_EXCLUSIONS])
         self._running[round_id] = _Running(round_, self._pulse.now())
         for peer, _ in spent:
             peer.post(round_)

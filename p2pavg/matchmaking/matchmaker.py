@@ -50,7 +50,9 @@ from p2pavg.net.tasks import Signal, open_tasks
 logger = logging.getLogger(__name__)
 
 HOLD_TIMEOUTS = 4  # how many `peer_timeout`s a staged result is held for
+LONG_STALL = 0.7  # of `peer_timeout`; with the gap between heartbeats, the members may have given up by then
 FIRST_REREAD = 1.0  # seconds into a wait
+_STALLED = Fault(Reason.UNRESPONSIVE, "it stalled while it coordinated the round")
 _SHUT_DOWN = Fault(Reason.LEFT, "its averager shut down")
 
 
@@ -136,7 +138,7 @@ class Matchmaker:
     def _advance(self) -> float:
         self._advanced = now = self.node.pulse.now()
         stalled, self._lost_time = self.node.pulse.lost - self._lost_time, self.node.pulse.lost
-        if stalled > self.node.peer_timeout / 3:
+        if stalled and stalled + 3 * self.node.pulse.interval > LONG_STALL * self.node.peer_timeout:
             self._coordinator.new_term()
             self._inbox.clear()
         while self._inbox:
@@ -163,6 +165,8 @@ class Matchmaker:
         new = self._most_senior(now, None if loss else old)
         if new is old and (old is None or self._term_of(old) == self._leader_term):
             return
+        if old and not loss and self.participant.is_bound:
+            loss = _STALLED
         self.leader, self._leader_term = new, self._term_of(new) if new else 0
         logger.debug("%s now follows %s", self.member, new and new.member)
         lost = None
@@ -211,7 +215,7 @@ class Matchmaker:
         for peer in self.roster.peers:
             following, last = peer is self.leader, peer.posted(Status)
             if peer is self._own:
-                peer.status = self.participant.status(self._coordinator.term, following=following)
+                peer.on_status(self.participant.status(self._coordinator.term, following=following), 0.0)
             elif following or (peer.lead and peer.lead.leading) or (isinstance(last, Status) and last.following):
                 peer.post(self._unlisted(peer))
                 peer.post(self.participant.status(self._term_of(peer), following=following))
@@ -238,15 +242,17 @@ class Matchmaker:
                     peer.post(lead)
 
     def _look_for_others(self) -> None:
-        """While a group is open, whoever would close it rereads the roster, less often the longer it waits."""
-        joins = [self.participant.join] if self.leader is None else []
-        starts = [join.since for join in joins if join]
-        if self.leader is self._own:
+        """A member with no coordinator keeps looking, since none could dial a client to say that it has come.
+
+        While a group is open, its coordinator rereads the roster too, less often the longer it waits.
+        """
+        now, last_read = trio.current_time(), self._registration.last_read
+        if self.leader is None and self._registration.registered and now - last_read >= FIRST_REREAD:
+            self._registration.reread()
+        elif self.leader is self._own:
             asking = [(p.status.join, p.clock_offset) for p in self.roster.peers if p.status and not p.fault]
             starts = [join.triggered + offset for join, offset in asking if join and join.triggered is not None]
-        if starts:
-            now, start = trio.current_time(), min(starts)
-            if now - max(start, self._registration.last_read) >= max(FIRST_REREAD, (now - start) / 2):
+            if starts and now - max(min(starts), last_read) >= max(FIRST_REREAD, (now - min(starts)) / 2):
                 self._registration.reread()
 
     def _on_notice(self, link: Link, sender: int, raw: msgspec.Raw | None) -> None:
@@ -301,7 +307,7 @@ class Matchmaker:
             case Board():
                 peer.board = body
             case Status():
-                peer.status, peer.clock_offset = body, clock_offset
+                peer.on_status(body, clock_offset)
             case LeftOut() if body.exclusion.peer_id == self.node.peer_id:
                 self.participant.on_left_out(body)
             case Left() | Farewell() | Unknown() | LeftOut():

@@ -34,6 +34,7 @@ class Peer:
         self.status: Status | None = None
         self.progress: Progress | None = None
         self.board: Board | None = None
+        self.status_since = 0.0  # when its nonce last changed
         self.clock_offset = 0.0  # our clock less its clock, as of that status
         self._posted: dict[type[Body], tuple[int, Body]] = {}
 
@@ -48,6 +49,11 @@ class Peer:
     def loss(self, patience: float) -> Fault | None:
         """Why it can't be counted on, if it is gone or has been silent for `patience` seconds."""
         return self.fault
+
+    def on_status(self, status: Status, clock_offset: float) -> None:
+        if self.status is None or (self.status.term, self.status.nonce) != (status.term, status.nonce):
+            self.status_since = trio.current_time()
+        self.status, self.clock_offset = status, clock_offset
 
     def posted(self, kind: type[Body]) -> Body | None:
         return self._posted[kind][1] if kind in self._posted else None
