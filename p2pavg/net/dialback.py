@@ -14,7 +14,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 import trio
 
-from p2pavg.errors import DialError, NetworkError
+from p2pavg.errors import DialError, DialFailure, NetworkError, RemoteError
 from p2pavg.net.address import Address
 from p2pavg.net.dialler import STAGGER
 from p2pavg.net.handshake import Purpose
@@ -182,13 +182,17 @@ class DialBack:
         announced = [each.with_peer(None) for each in request.addresses if not (remote and each.is_loopback)]
         observed = [Address.of(link.remote_ip, port) for port in request.ports] if link.remote_ip else []
         addresses = list(dict.fromkeys([*announced[:MAX_TRIED], *([link.address] if link.address else []), *observed]))
-        why = "no answer"
+        errors: list[DialError] = []
         with self._node.pulse.patience(DIAL_SECONDS + STAGGER * len(addresses)):
             try:
-                dialled = await self._node.dialler.race(addresses, link.contact.peer_id, Purpose.CHECK)
+                dialled = await self._node.dialler.race(
+                    addresses, link.contact.peer_id, Purpose.CHECK, lambda _, error: errors.append(error)
+                )
             except DialError as error:
-                why = str(error)
+                errors.append(error)
             else:
                 dialled.channel.close()
                 return _Result(dialled.address)
-        return _Result(None, printable(f"{', '.join(map(str, addresses))}: {why}"))
+        if not remote and all(error.failure is DialFailure.SILENT for error in errors):
+            raise RemoteError("no answer from this very host, which means overload and not a closed port")
+        return _Result(None, printable(f"{', '.join(map(str, addresses))}: {errors[-1] if errors else 'no answer'}"))
