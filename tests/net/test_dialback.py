@@ -136,7 +136,11 @@ async def test_a_peer_on_loopback_is_dialable_until_one_from_another_host_joins(
 async def test_a_slow_check_within_one_host_makes_nobody_a_client(world):
     seed = await start(world)
     local = await start(world, Address.of("127.0.0.1", PORT), host=seed.host, port=7001)
-    seed.host.connect = lambda address: trio.sleep_forever()
+
+    async def never_connect(address):
+        await trio.sleep_forever()
+
+    seed.host.connect = never_connect
     for _ in range(2):
         assert not await local.process.run(local.dht.dial_back.check)
     assert not is_client(local)
