@@ -41,22 +41,24 @@ def read_until(process, start):
     return line
 
 
-def test_it_trains_four_identical_replicas_on_the_smallest_text(tmp_path):
+def test_it_ends_with_identical_replicas_after_a_kill_and_a_late_start_on_the_smallest_text(tmp_path):
     (tmp_path / "text").write_bytes(TEXT.encode()[: data.MIN_BYTES])
-    with demo("--rounds", 2, "--inner-steps", 4, "--data", tmp_path / "text") as process:
+    with demo("--rounds", 8, "--inner-steps", 4, "--data", tmp_path / "text") as process:
         output = process.stdout.read()
         assert process.wait() == 0, output
     before, after = map(float, re.search(r"Held-out loss: (\S+) -> (\S+)", output).groups())
     digests = re.findall(r"sha256 (\w+)", output)
     assert after < before - 1
-    assert (len(digests), len(set(digests)), output.count("4 averaged")) == (4, 1, 2)
+    assert (len(digests), len(set(digests))) == (4, 1)
+    assert re.search(r"4 averaged.*Killing trainer-0.*Starting trainer-4.*trainer-4 has downloaded", output, re.DOTALL)
+    assert "trainer-0 was killed by signal 9" in output
 
 
 def test_it_outlives_a_trainer_and_ctrl_c_leaves_no_process():
     with demo("--rounds", 10_000, "--inner-steps", 1) as process:
         read_until(process, "round")
         children = psutil.Process(process.pid).children(recursive=True)
-        children[-1].kill()
+        sorted(children, key=lambda child: child.pid)[-2].kill()  # the last one is the latecomer
         while "3 averaged" not in read_until(process, "round"):
             pass
         os.killpg(process.pid, signal.SIGINT)

@@ -1,4 +1,7 @@
-"""`p2pavg demo`: a seed and four trainer processes on loopback, which train a small transformer with DiLoCo."""
+"""`p2pavg demo`: a seed and four trainer processes on loopback, which train a small transformer with DiLoCo.
+
+On the way one trainer is killed and a new one joins.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,11 @@ import argparse
 import signal
 import time
 
+from p2pavg.cli.demo.churn import VICTIM, Churn, Cue
 from p2pavg.cli.demo.data import load_corpus
 from p2pavg.cli.demo.display import Display
 from p2pavg.cli.demo.messages import Job
-from p2pavg.cli.demo.processes import start_trainers
+from p2pavg.cli.demo.processes import Trainers, start_trainers
 from p2pavg.cli.demo.standings import Standings
 from p2pavg.dht import DHT
 from p2pavg.errors import P2PAvgError
@@ -28,24 +32,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
     corpus = load_corpus(arguments.data)
-    jobs = [Job(rank, TRAINERS, corpus, arguments.rounds, arguments.inner_steps) for rank in range(TRAINERS)]
+    jobs = [Job(rank, TRAINERS, corpus, arguments.rounds, arguments.inner_steps) for rank in range(TRAINERS + 1)]
     display = Display(jobs[0])
     display.introduce()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with start_trainers(jobs) as trainers, DHT(name="seed", host_maddrs="/ip4/127.0.0.1/tcp/0") as seed:
         address = str(seed.get_visible_maddrs()[0])
-        trainers.send(address)
         standings = Standings(trainers.pids)
         with display.live(address, standings):
-            for rank, event in trainers.events():
-                standings.record(rank, event)
-                display.update(rank, event)
-                if standings.stillborn:
-                    break
+            _direct(jobs[0], trainers, address, standings, display)
     display.conclude(standings, time.monotonic() - started)
     if problem := standings.problem():
         raise P2PAvgError(problem)
     return 0
+
+
+def _direct(job: Job, trainers: Trainers, address: str, standings: Standings, display: Display) -> None:
+    """Returns when every live trainer has finished."""
+    churn, victim, latecomer = Churn(job), standings.replicas[VICTIM], standings.replicas[TRAINERS]
+    latecomer.waiting = True
+    for rank in range(TRAINERS):
+        trainers.release(rank, address)
+    for rank, event in trainers.events():
+        standings.record(rank, event)
+        display.update(rank, event)
+        if (cue := churn.cue(rank, event)) is Cue.KILL and not victim.failure:
+            display.announce_kill(victim)
+            victim.sacrificed = True
+            trainers.kill(VICTIM)
+        elif cue is Cue.START:
+            display.announce_start(latecomer)
+            latecomer.waiting = False
+            trainers.release(TRAINERS, address)
+        if standings.stillborn or standings.have_reached(job.rounds):
+            return
 
 
 def _count(text: str) -> int:

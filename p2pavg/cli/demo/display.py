@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from p2pavg.cli.demo.messages import Averaged, Event, Failed, Job, Logged, Started, trainer_name
+from p2pavg.cli.demo.messages import Averaged, CaughtUp, Event, Failed, Job, Logged, Started, trainer_name
 from p2pavg.cli.demo.standings import Replica, Standings
 
 DIGEST_DIGITS = 16
@@ -52,24 +52,36 @@ class Display:
                     f"round {event.round:>2}/{self._job.rounds}  held-out loss {event.held_out_loss:.3f}  "
                     f"{event.members} averaged in {event.seconds * 1000:.0f} ms"
                 )
+            case CaughtUp():
+                self._say(
+                    f"{trainer_name(rank)} has downloaded the state of round {event.round}: "
+                    f"held-out loss {event.held_out_loss:.3f}",
+                    "cyan",
+                )
             case Logged():
                 self._say(f"{trainer_name(rank)}: {event.line}", "yellow")
             case Failed():
                 self._say(f"{trainer_name(rank)} {event.reason}", "red")
+
+    def announce_kill(self, victim: Replica) -> None:
+        self._say(f"Killing {victim.name} (pid {victim.pid}) with SIGKILL", "cyan")
+
+    def announce_start(self, latecomer: Replica) -> None:
+        self._say(f"Starting {latecomer.name}, with random weights", "cyan")
 
     def conclude(self, standings: Standings, seconds: float) -> None:
         if not (self._first and standings.survivors):
             return
         before, after = self._first.held_out_loss, standings.survivors[0].held_out_loss
         self._say(f"\nHeld-out loss: {before:.3f} -> {after:.3f} nats a byte, in {seconds:.0f} s")
-        for each in standings.replicas:
+        for each in (each for each in standings.replicas if not each.waiting):
             self._say(f"  {each.name}  {each.failure or (each.averaged and f'sha256 {each.averaged.digest}')}")
         if standings.identical:
-            self._say(f"{len(standings.survivors)} of {len(standings.replicas)} replicas are bit-identical.", "green")
+            self._say(f"All {len(standings.survivors)} live replicas are bit-identical.", "green")
 
     def _table(self, standings: Standings) -> Table:
         table = Table("", "pid", "local steps", "", "loss", "round", "digest", box=None, header_style="dim")
-        for each in standings.replicas:
+        for each in (each for each in standings.replicas if not each.waiting):
             table.add_row(each.name, str(each.pid), *self._cells(each), style="red" if each.failure else None)
         return table
 

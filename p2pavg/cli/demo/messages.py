@@ -19,6 +19,10 @@ class Job:
     rounds: int
     inner_steps: int
 
+    @property
+    def is_late(self) -> bool:
+        return self.rank >= self.trainers
+
 
 @dataclass(frozen=True)
 class Started:
@@ -37,7 +41,16 @@ class Stepped:
 class Averaged:
     round: int
     members: int
-    seconds: float  # of exchange and commit, without the wait for slower trainers
+    seconds: float  # of the exchange and the outer step, without the wait for slower trainers
+    held_out_loss: float
+    digest: str
+
+
+@dataclass(frozen=True)
+class CaughtUp:
+    """It has downloaded the others' state."""
+
+    round: int
     held_out_loss: float
     digest: str
 
@@ -52,4 +65,4 @@ class Failed:
     reason: str
 
 
-Event = Started | Stepped | Averaged | Logged | Failed
+Event = Started | Stepped | Averaged | CaughtUp | Logged | Failed

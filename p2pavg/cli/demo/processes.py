@@ -30,10 +30,12 @@ class Trainers:
     def pids(self) -> list[int]:
         return [process.pid or 0 for process in self._processes]
 
-    def send(self, seed_address: str) -> None:
-        for pipe in self._pipes:
-            with suppress(OSError):  # `events` tells why it has gone
-                pipe.send(seed_address)
+    def release(self, rank: int, seed_address: str) -> None:
+        with suppress(OSError):  # `events` tells why it has gone
+            self._pipes[rank].send(seed_address)
+
+    def kill(self, rank: int) -> None:
+        self._processes[rank].kill()
 
     def events(self) -> Iterator[tuple[int, Event]]:
         """By rank, until every trainer has exited."""
@@ -74,7 +76,7 @@ class Trainers:
 
 @contextmanager
 def start_trainers(jobs: Sequence[Job]) -> Iterator[Trainers]:
-    """Call it before any thread is started. The trainers wait for `send`."""
+    """Call it before any thread is started. Each trainer waits for `release`."""
     for module in ("p2pavg.cli.demo.trainer", "torch._dynamo"):  # torch's optimizers import the second on first use
         import_module(module)
     trainers = Trainers()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from p2pavg.cli.demo.messages import Averaged, Event, Failed, Started, Stepped, trainer_name
+from p2pavg.cli.demo.messages import Averaged, CaughtUp, Event, Failed, Started, Stepped, trainer_name
 
 
 @dataclass
@@ -14,8 +14,10 @@ class Replica:
     pid: int
     started: Started | None = None
     stepped: Stepped | None = None
-    averaged: Averaged | None = None
+    averaged: Averaged | CaughtUp | None = None
     failure: str | None = None
+    waiting: bool = False  # to be started later
+    sacrificed: bool = False  # the demo killed it
 
 
 class Standings:
@@ -29,7 +31,7 @@ class Standings:
                 replica.started = event
             case Stepped():
                 replica.stepped = event
-            case Averaged():
+            case Averaged() | CaughtUp():
                 replica.averaged = event
             case Failed():
                 replica.failure = replica.failure or event.reason
@@ -40,15 +42,22 @@ class Standings:
         return any(each.failure for each in self.replicas) and not any(each.averaged for each in self.replicas)
 
     @property
-    def survivors(self) -> list[Averaged]:
-        return [each.averaged for each in self.replicas if each.averaged and not each.failure]
+    def present(self) -> list[Replica]:
+        return [each for each in self.replicas if not (each.failure or each.waiting or each.sacrificed)]
+
+    def have_reached(self, round_: int) -> bool:
+        return all(each.averaged and each.averaged.round >= round_ for each in self.present)
+
+    @property
+    def survivors(self) -> list[Averaged | CaughtUp]:
+        return [each.averaged for each in self.present if each.averaged]
 
     @property
     def identical(self) -> bool:
         return len({each.digest for each in self.survivors}) == 1
 
     def problem(self) -> str | None:
-        problems = [f"{each.name} {each.failure}" for each in self.replicas if each.failure]
+        problems = [f"{each.name} {each.failure}" for each in self.replicas if each.failure and not each.sacrificed]
         if self.survivors and not self.identical:
             problems.append("the replicas differ")
         return "; ".join(problems) or None
