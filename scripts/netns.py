@@ -135,7 +135,7 @@ class Network:
 
     def set_isolated(self, host: Host, isolated: bool) -> None:
         """Make the switch drop all of a host's packets, in silence, or pass them again."""
-        self._ip(f"link set {host.port} type bridge_slave state {0 if isolated else 3}")
+        _run(f"bridge -n {self._switch} link set dev {host.port} state {0 if isolated else 3}")
 
     def _ip(self, arguments: str) -> None:
         _run(f"ip -n {self._switch} {arguments}")
