@@ -8,7 +8,8 @@
     leaks      memory and descriptors must stay flat over 1,000 rounds, half of them aborted
 
 As root, `faults` gives each peer a network namespace and also makes partitions. Nothing else is listened on or dialled
-but loopback. A seed fixes the faults and their moments, though not the kernel's scheduling.
+but loopback. A seed fixes the faults and their moments, though not the kernel's scheduling. On a
+machine so loaded that peers log stalls which no fault caused, raise --peer-timeout.
 """
 
 import argparse

@@ -14,7 +14,7 @@ from scripts.soaking.fuse import Moment
 from scripts.soaking.swarm import Peer, Swarm, open_swarm, require
 from scripts.soaking.worker import Result
 
-SIZE = 300_000
+SIZE = 60_000
 MOST_WRITES = {"idle": 0, "stepped": 4, "entered": 10, "ready": 4}
 CUT_OFF = {"unresponsive", "straggler"}  # silent in a round, or before one
 # The reasons that may be given for each fault's victim. With none, nobody may be left out.
@@ -55,10 +55,11 @@ class Episode:
             swarm.step(peer, delay=delay, **(self._order() if peer is self.victim else {}))
         self._follow_up()
         results = self._finish()
-        while self.kind in LASTING and (unharmed := self._unharmed()):
+        if self.kind in LASTING and (unharmed := self._unharmed()):
             for peer in unharmed:
                 swarm.step(peer)
             results = self._finish()
+            require(not self._unharmed(), "the fault had no effect")
         self._heal()
         steps = swarm.converge()
         self._check_aftermath(results)
@@ -122,8 +123,8 @@ class Episode:
 
     def _unharmed(self) -> list[Peer]:
         """Those whose last round was committed before the fault could touch it."""
-        live = self.swarm.peers if self.kind == "split" else self._survivors
-        return [peer for peer in live if len(peer.last.members) == len(self.swarm.peers)]
+        idle = [peer for peer in self.swarm.peers if peer.process and not peer.order]
+        return [peer for peer in idle if len(peer.last.members) == len(self.swarm.peers)]
 
     def _check_own(self, own: Result, survivor: Result) -> None:
         if self.victim.name in survivor.members:

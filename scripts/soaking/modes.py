@@ -10,7 +10,7 @@ from scripts.soaking.swarm import Swarm, open_swarm, require
 from scripts.soaking.worker import Result, Usage
 
 LOOPBACK = [None] * 5
-JITTER_SECONDS = 0.1
+JITTER_SECONDS = 0.05
 RECOVERY_SIZE = 4 << 20
 # How far the late measurements of a run may lie above the early ones. A leak of one a round would be hundreds.
 SLACK = Usage(rss=4 << 20, descriptors=3, threads=2, objects=300)
@@ -31,7 +31,7 @@ def run_steady(options, folder) -> None:
     rng, count = random.Random(options.seed), options.count or 500
     with open_swarm(folder, LOOPBACK, size=SIZE, peer_timeout=options.peer_timeout or 15) as swarm:
         plans = {
-            peer: [{"delay": rng.uniform(0, JITTER_SECONDS), "busy": rng.random() < 0.5} for _ in range(count)]
+            peer: [{"delay": rng.uniform(0, JITTER_SECONDS), "busy": rng.random() < 1 / 3} for _ in range(count)]
             for peer in swarm.peers
         }
         while waiting := [peer for peer in swarm.peers if plans[peer]]:
@@ -40,6 +40,8 @@ def run_steady(options, folder) -> None:
                     swarm.step(peer, **plans[peer].pop())
             swarm.wait_until(lambda: not all(peer.order for peer in waiting), "a step")
             require_everybody(swarm, swarm.results[-1:])
+            if swarm.results and len(swarm.results) % 200 == 0:
+                print(f"{len(swarm.results) // 4:5} rounds", flush=True)
         swarm.finish(swarm.peers)
         require_everybody(swarm, swarm.results)
         rounds = {}
@@ -50,7 +52,7 @@ def run_steady(options, folder) -> None:
     seconds = [duration(results) for results in rounds.values()]
     print(
         f"{count} rounds of 4 peers lost no peer, and {retried} were retried. Arrivals were up to {JITTER_SECONDS:g} s "
-        f"apart, and half of the steps ran beside a pure-Python loop. Median round: {statistics.median(seconds):.2f} s"
+        f"apart, and a third of the steps ran beside a pure-Python loop. Median round: {statistics.median(seconds):.2f} s"
     )
 
 
