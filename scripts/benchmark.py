@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import json
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -59,6 +60,7 @@ def measure(arguments: argparse.Namespace) -> report.Results:
 
 def main() -> int:
     arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that peers and namespaces are cleaned up
     arguments.out.mkdir(parents=True, exist_ok=True)
     results = measure(arguments)
     (arguments.out / "results.json").write_text(json.dumps(results, default=dataclasses.asdict, indent=1))

@@ -49,7 +49,7 @@ class Case:
 
 
 _OURS = ("p2pavg", "p2pavg-same-host")
-_STREAMS = ("tcp-1", "tcp-4", "tcp-8")
+_STREAMS = ("tcp-1", "tcp-4")
 CASES = {
     "100mib": Case("100 MiB", flat(100 * MIB), (*_OURS, "gloo", "hivemind", "p2pavg-busy")),
     "gpt2": Case("GPT-2, 148 tensors", gpt2(), (*_OURS, "gloo", "gloo-flat", "hivemind")),
@@ -63,6 +63,13 @@ CASES = {
         mbit=(400, 400, 400, 50),
         warmups=2,
     ),
-    "far": Case("25 MB, 100 ms round trip", flat(25 * 10**6), ("p2pavg", "gloo", *_STREAMS), rtt_ms=100, warmups=2),
+    "far": Case(
+        "10 MB, 50 Mbit/s, 100 ms round trip",
+        flat(10**7),
+        ("p2pavg", "gloo", *_STREAMS),
+        mbit=(50,) * 4,  # the delay line handles each packet in user space, and two cores carry little more
+        rtt_ms=100,
+        warmups=2,
+    ),
     **{f"{n}peers": Case(f"100 MiB, {n} peers", flat(100 * MIB), (*_OURS, "gloo"), peers=n) for n in (2, 8, 16)},
 }

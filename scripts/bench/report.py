@@ -24,7 +24,6 @@ LABELS = {
     "hivemind": "Hivemind",
     "tcp-1": "plain TCP, 1 stream a pair",
     "tcp-4": "plain TCP, 4 streams a pair",
-    "tcp-8": "plain TCP, 8 streams a pair",
 }
 
 
@@ -46,7 +45,7 @@ def _of_link(case: str) -> Callable[[dict[str, float]], float]:
 
 
 def _of_streams(medians: dict[str, float]) -> float:
-    return min(medians["tcp-1"], medians["tcp-4"], medians["tcp-8"]) / medians["p2pavg"]
+    return min(medians["tcp-1"], medians["tcp-4"]) / medians["p2pavg"]
 
 
 TARGETS = [

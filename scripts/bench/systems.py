@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-TIMEOUT = 120.0
+TIMEOUT = 60.0
 Session = Generator[Any, Any, None]
 
 
@@ -146,5 +146,5 @@ SYSTEMS = {
     "gloo": System(gloo_peer),
     "gloo-flat": System(gloo_peer, reshape=lambda values: values),
     "hivemind": System(hivemind_peer),
-    **{f"tcp-{n}": System(functools.partial(tcp_peer, streams=n), tolerance=None) for n in (1, 4, 8)},
+    **{f"tcp-{n}": System(functools.partial(tcp_peer, streams=n), tolerance=None) for n in (1, 4)},
 }

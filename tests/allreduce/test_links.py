@@ -1,0 +1,111 @@
+"""How well rounds fill simulated links, in virtual time."""
+
+import tracemalloc
+
+import pytest
+
+from p2pavg.allreduce import butterfly, planner, shares
+from tests.sim import network
+from tests.sim.trainers import finish, start_trainers
+from tests.sim.world import simulated
+
+SIZE = 6_000_000  # bytes
+FAST, SLOW = 8e6, 1e6
+
+
+async def start(world, rates, each=None, size=SIZE):
+    world.latency = 0.001
+    trainers = await start_trainers(world, len(rates), each, size=size // 4)
+    for trainer, rate in zip(trainers, rates, strict=True):
+        trainer.host.rate = rate
+    return trainers
+
+
+async def run_round(trainers):
+    """Its duration, and the payloads that each member sent."""
+    for value, trainer in enumerate(trainers):
+        trainer.fill(value)
+    seconds = await finish([trainer.step() for trainer in trainers], within=60)
+    mean = (len(trainers) - 1) / 2
+    assert all(bool((trainer.tensors[0] == mean).all()) for trainer in trainers)
+    size = trainers[0].tensors[0].nbytes
+    return seconds, [round(sum(trainer.report.bytes_sent.values()) / size, 1) for trainer in trainers]
+
+
+@pytest.fixture(autouse=True)
+def coarse_segments(monkeypatch):
+    monkeypatch.setattr(network, "SEGMENT", 64 << 10)  # fewer events, so a quicker test
+
+
+@simulated
+async def test_a_slow_member_loses_its_share_after_one_round_and_for_good(world):
+    trainers = await start(world, [SLOW, FAST, FAST, FAST])
+    assert (await run_round(trainers))[1] == [1.5] * 4
+    for _ in range(4):
+        seconds, sent = await run_round(trainers)
+        assert sent == [1.0, 1.7, 1.7, 1.7]
+        assert SIZE / SLOW / seconds > 0.92
+
+
+@simulated
+async def test_a_declared_rate_counts_from_the_first_round(world):
+    rates = [FAST, FAST, FAST, SLOW]
+    trainers = await start(world, rates, {i: {"bandwidth": rate * 8e-6} for i, rate in enumerate(rates)})
+    assert (await run_round(trainers))[1] == [1.7, 1.7, 1.7, 1.0]
+
+
+@simulated
+async def test_equal_links_keep_equal_shares_and_stay_full(world):
+    trainers = await start(world, [SLOW] * 4)
+    for _ in range(3):
+        seconds, sent = await run_round(trainers)
+        assert sent == [1.5] * 4
+    assert 1.5 * SIZE / SLOW / seconds > 0.95
+
+
+@simulated
+async def test_shares_follow_a_link_that_recovers_and_then_slows(world):
+    trainers = await start(world, [FAST, FAST, FAST, SLOW])
+    await run_round(trainers)
+    for rate, rounds, sent in ((FAST, 5, 1.5), (SLOW, 4, 1.0)):
+        trainers[3].host.rate = rate
+        history = [(await run_round(trainers))[1][3] for _ in range(rounds)]
+        assert history[-1] == sent
+        assert history == sorted(history, reverse=rate == SLOW)
+
+
+@simulated
+async def test_several_lanes_fill_a_long_link_that_one_stream_cannot(world, monkeypatch):
+    monkeypatch.setattr(network, "WINDOW", 128 << 10)
+    world.latency = 0.05
+    trainers = await start_trainers(world, 2, size=16_000_000 // 4)
+    seconds = [(await run_round(trainers))[0] for _ in range(3)][-1]
+    monkeypatch.setattr(planner, "MOST_LANES", 1)
+    assert (await run_round(trainers))[0] > 2 * seconds
+
+
+@simulated
+async def test_a_part_that_waits_for_late_means_is_not_taken_for_silence(world):
+    a, b = trainers = await start(world, [FAST] * 2, {1: {"sender_timeout": 2}}, size=3_000_000)
+    for _ in range(2):
+        await run_round(trainers)
+    world.delays[b.host.ip, a.host.ip] = 4
+    await run_round(trainers)
+    assert all(trainer.report.attempts == 1 and not trainer.report.resets for trainer in trainers)
+
+
+@simulated
+async def test_a_round_allocates_no_more_than_its_budget(world, monkeypatch):
+    budget = 1 << 20
+    monkeypatch.setattr(shares, "BUFFER_BYTES", budget)
+    monkeypatch.setattr(butterfly, "BUFFER_BYTES", 0)  # no arena, so that every buffer is allocated in the round
+    monkeypatch.setattr(network, "WINDOW", 32 << 10)
+    trainers = await start_trainers(world, 3, size=3_000_000 // 4)
+    await run_round(trainers)
+    tracemalloc.start()
+    try:
+        await finish([trainer.step() for trainer in trainers], within=60)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert budget / 2 < peak / len(trainers) < 1.5 * budget  # the rest is the simulator's bytes in flight
