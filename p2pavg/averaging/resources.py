@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import dataclass, field
 
 from p2pavg.allreduce.butterfly import Butterfly
@@ -15,7 +14,6 @@ from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import Capacity
 from p2pavg.matchmaking.peer import RemotePeer
 
-REPORTS_KEPT = 16
 AVOID_SECONDS = 600.0  # for how long a member to which a lane failed is given no share
 
 
@@ -27,7 +25,7 @@ class Resources:
     payload: Payload
     lock: TensorLock
     last_round: RoundReport | None = None
-    reports: deque[RoundReport] = field(default_factory=lambda: deque(maxlen=REPORTS_KEPT))  # failed steps' too
+    seat_key: bytes = b""  # for the next step's join
     _avoided: dict[int, float] = field(default_factory=dict)
 
     def capacity(self) -> Capacity:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import trio
 
@@ -23,7 +23,7 @@ MAX_DIFFERENCES = 4
 
 class History:
     def __init__(self, resources: Resources, steps: Sequence[Step]) -> None:
-        self.replica: Callable[[], Replica | None] = lambda: None  # an optimizer sets it
+        self.replica: Replica | None = None  # an optimizer sets it
         self._resources, self._steps, self._matchmaker = resources, steps, resources.matchmaker
         self._traces: deque[Trace] = deque(maxlen=STEPS_KEPT)
         self._last_applied: Trace | None = None
@@ -60,7 +60,7 @@ class History:
             steps=tuple(map(_describe, self._traces)),
             last_members=tuple(map(str, last.report.members)) if last and last.report and last.sequenced else (),
             no_lane_to=tuple(map(_id, avoided[:MAX_LISTED])),
-            replica=self.replica(),
+            replica=self.replica,
         )
 
     def _awaited(self) -> Iterable[Exclusion]:

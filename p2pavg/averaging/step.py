@@ -168,6 +168,7 @@ class Step:
             # Early enough for the coordinator's answer to come before the timeout does.
             deadline=None if give_up == math.inf else give_up - min(1.0, (give_up - now) / 4),
             capacity=self._resources.capacity(),
+            seat_key=self._resources.seat_key,
             lineage=progress.lineage if (progress := self._matchmaker.bulletin.own) else None,
             unreachable=self._resources.avoided(),
             comeback=tuple(self._round.mark.nonces) if self._round else (),
@@ -284,7 +285,6 @@ class Step:
             excluded=tuple({each.peer_id: each for each in named}.values()),
         )
         self._reported = report
-        self._resources.reports.append(report)
         return report
 
     def _enter(self, phase: Phase, when: float | None = None) -> None:

@@ -69,7 +69,7 @@ class Difference(Fields, frozen=True):
 
 
 class Replica(Fields, frozen=True):
-    """An optimizer's shared parameters, as of its last round."""
+    """An optimizer's shared parameters, as it brought them to its last round."""
 
     epoch: Count
     lineage: Name

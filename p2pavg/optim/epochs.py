@@ -82,13 +82,14 @@ class Epochs:
         try:
             while self._ledger.current.head == head:
                 control = swarm.attend(contribution := self._contribute())
-                outcome = self._await_round(control)
-                if outcome and outcome.parent.head == head:
-                    self._commit(outcome, contribution, arrived, waited)
-                elif target := outcome.parent if outcome else swarm.ahead():
-                    self._download(target, control if outcome or not control.done() else None)
-                else:
-                    self._pause()
+                match self._await_round(control):
+                    case Outcome() as outcome if outcome.parent.head == head:
+                        self._commit(outcome, contribution, arrived, waited)
+                    case Outcome(parent=target) | (Lineage() as target):
+                        self._download(target, control)
+                    case None:
+                        self._pause()
+                        self.catch_up()
         finally:
             swarm.waiting = False
             swarm.publish()
@@ -114,17 +115,20 @@ class Epochs:
         finite = not (ledger.samples or replica.has_copies) or replica.is_finite()
         return Contribution(swarm.name, swarm.lineage, ledger.samples * finite, finite, own, self._frozen_digest)
 
-    def _await_round(self, control: StepControl) -> Outcome | None:
-        """Returns with the step still pending if others turn out to be ahead."""
+    def _await_round(self, control: StepControl) -> Outcome | Lineage | None:
+        """The round, or a lineage that turns out to be ahead while the step is pending, or None if it failed."""
         started = time.monotonic()
         try:
-            # Once this peer has promised, those who are ahead may just have applied the same round sooner.
-            while not control.done() and not (self._swarm.ahead() and not control._promised):
+            while not control.done():
+                # Once this peer has promised, those who are ahead may just have applied the same round sooner.
+                if (target := self._swarm.ahead()) and not control._promised:
+                    self._waited += time.monotonic() - started
+                    return target
                 self._wait()
         except BaseException:
             control.cancel()
             raise
-        outcome = self._swarm.outcome(control) if control.done() else None
+        outcome = self._swarm.outcome(control)
         self._waited += outcome.report.seconds["matchmaking"] if outcome else time.monotonic() - started
         return outcome
 
@@ -143,6 +147,7 @@ class Epochs:
         self.say("%s", self.report)
         for each in outcome.non_finite:
             logger.warning("Run %r, epoch %d: %s", swarm.prefix, ledger.epoch, each)
+        swarm.show_digest(own)
         self._check_frozen(outcome)
         self._repair_drift(outcome, own)
 
@@ -212,6 +217,7 @@ class Epochs:
                     self._site.tick()
             ledger.joining = late and ledger.epoch > 0
         self.downloads += 1
+        self._swarm.show_digest(None)
         self._replica.write_model()
 
     def say(self, message: str, *args: object) -> None:

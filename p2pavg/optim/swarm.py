@@ -15,7 +15,7 @@ from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.report import AllreduceException
 from p2pavg.averaging.state_download import Download
 from p2pavg.averaging.state_format import State
-from p2pavg.dht import DHT
+from p2pavg.dht import DHT, status
 from p2pavg.errors import Reason, ShutdownError
 from p2pavg.matchmaking.bulletin import View
 from p2pavg.matchmaking.lineage import Lineage, leading
@@ -25,7 +25,7 @@ from p2pavg.net import wire
 from p2pavg.net.identity import PeerID
 from p2pavg.optim.ledger import Ledger
 from p2pavg.optim.outcome import Contribution, Outcome
-from p2pavg.optim.replica import Replica
+from p2pavg.optim.replica import Replica, fingerprint
 from p2pavg.optim.shared_state import export_state
 from p2pavg.runtime import Future, Runtime
 
@@ -49,7 +49,8 @@ class Swarm(DecentralizedAverager):
         self._echo: Progress | None = None  # this peer's own, as the coordinator last told it to all
         self._changed = threading.Event()
         super().__init__(replica.buffers, dht, **options)
-        matchmaker = self._service.wait().resources.matchmaker
+        engine = self._service.wait()
+        matchmaker, self._history = engine.resources.matchmaker, engine.history
         self.name = matchmaker.node.contact.name
         self._bulletin, self._schema = matchmaker.bulletin, matchmaker.config.schema.digest
         self._bulletin.listener = self._on_view
@@ -113,7 +114,16 @@ class Swarm(DecentralizedAverager):
     def is_called(self, lineage: Lineage) -> bool:
         return any(progress.waiting for _, progress in self.on([lineage.head]))
 
+    def show_digest(self, own: Contribution | None) -> None:
+        """Let a diagnosis compare the parameters that this peer brought to its last round, unless they are gone."""
+        shown = None
+        if own and own.lineage and own.digest:
+            shown = status.Replica(own.lineage.epoch, own.lineage.head.hex(), own.digest.hex())
+        self._history.replica = shown
+
     def attend(self, contribution: Contribution) -> StepControl:
+        # Sums follow the seats, so the same contributions give the same bits whichever peers bring them.
+        self._service.wait().resources.seat_key = fingerprint(self._replica.buffers) if contribution.samples else b""
         control: StepControl = self.step(
             wire.encode(contribution), weight=contribution.samples, timeout=self._timeout, wait=False
         )
