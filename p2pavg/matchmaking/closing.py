@@ -249,7 +249,7 @@ class _Group:
         return Wait(reason, until, assembled, [_absence(each) for each in missing])
 
     def _close(self, members: list[Standing]) -> Close:
-        members = sorted(members, key=lambda each: each.member.contact.peer_id)
+        members = sorted(members, key=lambda each: (each.join and each.join.seat_key, each.member.contact.peer_id))
         if not self.single:
             return Close(members, [], None)
         # One that has been silent since before the last round was named then.

@@ -96,6 +96,7 @@ class Join(Message, frozen=True):
     comeback: Few[Count] = ()  # after an abort, the members of that round
     excluded: Few[Exclusion] = ()  # whom this step's aborts have named
     lineage: Lineage | None = None  # an optimizer's
+    seat_key: Digest = b""  # seats are in its order, and then in that of the peer ids
 
 
 class Seat(Message, frozen=True):

@@ -19,7 +19,7 @@ from p2pavg.optim.arguments import parameters_of
 from p2pavg.optim.checkpoint import Checkpoints
 from p2pavg.optim.epochs import Epochs, Rules
 from p2pavg.optim.ledger import Ledger
-from p2pavg.optim.replica import Replica, digest
+from p2pavg.optim.replica import Replica, fingerprint
 from p2pavg.optim.report import EpochReport, advise
 from p2pavg.optim.scaling import unscale
 from p2pavg.optim.schedule import Schedule, SchedulerFactory
@@ -28,8 +28,6 @@ from p2pavg.optim.swarm import Swarm
 from p2pavg.optim.tracker import Tracker
 
 logger = logging.getLogger(__name__)
-
-FROZEN_SAMPLE = 256  # values of each frozen tensor, which are enough to tell two initialisations apart
 
 
 class StateAverager(NamedTuple):
@@ -232,4 +230,4 @@ class SwarmOptimizer(torch.optim.Optimizer, ABC):
 
     def _frozen_digest(self) -> bytes:
         whole = [each for each in self._frozen if not is_sharded(each)]
-        return digest(each.detach().flatten()[:FROZEN_SAMPLE].bfloat16() for each in whole) if whole else b""
+        return fingerprint(whole) if whole else b""

@@ -36,6 +36,7 @@ class _Record(msgspec.Struct):
     epoch_steps: Count = 0
     epoch_samples: Count = 0
     joining: bool = False
+    first_rank: bool = True
 
     def lineage(self) -> Lineage | None:
         if self.root is None:
@@ -98,6 +99,7 @@ class Checkpoints:
         if own := ledger.lineage:
             chain = (own.root.hex(), own.head.hex(), own.epoch, own.samples, own.shared_samples)
             record = _Record(VERSION, *chain, ledger.step, ledger.samples, ledger.joining)
+        record.first_rank = self._leads
         saved["param_groups"][0][RECORD] = msgspec.structs.asdict(record)
         if self._leads and (ledger.visible if self._replica.has_copies else ledger.samples):
             saved[TENSORS] = [tensor.detach() for tensor in self._tensors]
@@ -109,6 +111,10 @@ class Checkpoints:
             record, tensors = _read_record(marker, state), saved.get(TENSORS) if self._leads else None
             if [len(group["params"]) for group in groups] != [len(each["params"]) for each in optimizer.param_groups]:
                 raise ValueError("this checkpoint has other parameter groups, or another number of parameters")
+            if self._leads and not record.first_rank:
+                raise ValueError(
+                    "this checkpoint is from a site's later rank, which has no outer state; load the first's"
+                )
             if tensors is not None:
                 check_shapes("this checkpoint", tensors, self._tensors)
             self._loading = record, tensors

@@ -102,19 +102,22 @@ class Optimizer(SwarmOptimizer):
         closure: Callable[[], Any] | None = None,
         batch_size: int | None = None,
         scaler: Any = None,
-        grad_scaler: Any = None,
+        **aliases: Any,
     ) -> Any:
         """Count a batch, and end the epoch if that is due. `grad_scaler` is Hivemind's name for `scaler`.
 
         An auxiliary peer calls it in a loop, with no arguments. It serves a round if one is due, or returns shortly.
         """
+        scaler = aliases.pop("grad_scaler", scaler)  # as a named parameter, it would change what `GradScaler.step` does
+        if aliases:
+            raise TypeError(f"step() got an unexpected keyword argument {next(iter(aliases))!r}")
         if self.auxiliary and self._swarm:
-            if closure or batch_size or scaler or grad_scaler:
+            if closure or batch_size or scaler:
                 raise ValueError("an auxiliary peer doesn't train, so its step() takes no arguments")
             return self._serve(self._swarm)
         if (samples := self.batch_size_per_step if batch_size is None else batch_size) is None:
             raise ValueError("pass batch_size to step(), or batch_size_per_step to the constructor")
-        return self._step(closure, check_count("batch_size", samples), scaler or grad_scaler)
+        return self._step(closure, check_count("batch_size", samples), scaler)
 
     def load_state_from_peers(self) -> None:
         if not self.auxiliary:

@@ -13,6 +13,7 @@ from p2pavg.averaging.state_format import bytes_of
 from p2pavg.matchmaking.lineage import HASH_BYTES
 from p2pavg.optim.site import Site
 
+FINGERPRINT_VALUES = 256
 Factory = Callable[[Any], torch.optim.Optimizer]
 
 
@@ -21,6 +22,11 @@ def digest(tensors: Iterable[torch.Tensor]) -> bytes:
     for tensor in tensors:
         hashed.update(bytes_of(tensor.detach().cpu().contiguous()))
     return hashed.digest()[:HASH_BYTES]
+
+
+def fingerprint(tensors: Iterable[torch.Tensor]) -> bytes:
+    """Of the start of each tensor, which is cheap and nearly always tells two sets apart."""
+    return digest(each.detach().flatten()[:FINGERPRINT_VALUES] for each in tensors)
 
 
 def build_optimizer(name: str, factory: Factory, parameters: Any) -> torch.optim.Optimizer:

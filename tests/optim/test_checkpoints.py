@@ -33,7 +33,7 @@ def take_steps(run, trainers, count):
 @pytest.mark.parametrize(
     ("peers", "steps", "dtype", "options"),
     [
-        (2, 2 * STEPS, torch.float32, {}),
+        (4, 2 * STEPS, torch.float32, {}),
         (2, 2 * STEPS + 1, torch.bfloat16, {}),
         (1, 8, torch.float32, {"kind": Optimizer}),
         (1, 8, torch.float32, {"kind": Optimizer, "use_local_updates": True}),
@@ -97,7 +97,7 @@ def test_the_first_format_still_loads(run):
     torch.testing.assert_close(trainer.parameters, unbroken.parameters, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("damage", ["version", "record", "shape", "keys"])
+@pytest.mark.parametrize("damage", ["version", "record", "rank", "shape", "keys"])
 def test_a_bad_checkpoint_changes_nothing(run, damage):
     trainer = run.add()
     trainer.train(1)
@@ -108,6 +108,8 @@ def test_a_bad_checkpoint_changes_nothing(run, damage):
         outer["param_groups"][0]["p2pavg"]["version"] = 2
     elif damage == "record":
         outer["param_groups"][0]["p2pavg"]["head"] = "not hex"
+    elif damage == "rank":
+        outer["param_groups"][0]["p2pavg"]["first_rank"] = False
     elif damage == "shape":
         outer["p2pavg_tensors"][1] = torch.zeros(1)
     with pytest.raises(ValueError, match=r"checkpoint|state_dict"):

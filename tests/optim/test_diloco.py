@@ -97,11 +97,11 @@ def test_a_bf16_model_keeps_fp32_outer_state(run):
     torch.testing.assert_close(trainers[0].parameters, reference_diloco(2, 3), rtol=0, atol=0.05)
 
 
-@pytest.mark.parametrize("unscaled", [None, "inner", "wrapper"])
-@pytest.mark.parametrize("through_scaler", [False, True])
+@pytest.mark.parametrize(
+    ("unscaled", "through_scaler"),
+    [(None, False), ("inner", False), ("wrapper", False), (None, True), ("wrapper", True)],
+)
 def test_grad_scaler_and_clipping(run, unscaled, through_scaler):
-    if through_scaler and unscaled == "inner":
-        unscaled = "wrapper"  # a scaler must be given the same optimizer for both calls
     trainer, scaler = run.add(), torch.amp.GradScaler("cpu", init_scale=1024)
     opt, clip = trainer.opt, lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 

@@ -116,6 +116,20 @@ def test_an_auxiliary_peer_carries_two_clients(run):
     assert torch.equal(helper.parameters, untouched)
 
 
+@pytest.mark.parametrize("through_scaler", [False, True])
+def test_scaled_gradients_count_unscaled_and_overflows_not_at_all(run, through_scaler):
+    options = {"kind": Optimizer, "index": 0, "optimizer": lambda params: torch.optim.SGD(params, lr=0.1)}
+    plain, scaled = run.add(run_id="plain", **options), run.add(**options)
+    plain.train(1)
+    scaler = torch.amp.GradScaler("cpu")
+    for step in (0, 1, None, 2, 3, 4, 5):
+        scaled.opt.zero_grad()
+        scaler.scale(loss_of(scaled.model, *batch(0, step or 0)) * (math.inf if step is None else 1)).backward()
+        scaler.step(scaled.opt) if through_scaler else scaled.opt.step(grad_scaler=scaler)
+        scaler.update()
+    assert_identical([plain, scaled])
+
+
 def test_a_step_needs_a_batch_size(run):
     with pytest.raises(ValueError, match="batch_size_per_step"):
         run.add(kind=Optimizer, batch_size_per_step=None).step()

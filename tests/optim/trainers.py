@@ -112,7 +112,7 @@ class Run:
         self._pool = self.stack.enter_context(concurrent.futures.ThreadPoolExecutor(16))
         self._hosts, self._all, self._indices = {}, [], itertools.count()
         monkeypatch.setattr("p2pavg.dht.dht.System", self._make_host)
-        self._seed = self.stack.enter_context(DHT(name="seed"))
+        self.address = self.stack.enter_context(DHT(name="seed")).get_visible_maddrs()
 
     def _make_host(self):
         self._all.append(Cabled(self._hosts))
@@ -120,7 +120,7 @@ class Run:
 
     def add(self, *, index=None, model=None, seed=0, kind=DiLoCoOptimizer, dht_opts=None, **options):
         index, model = next(self._indices) if index is None else index, model or make_model(seed)
-        dht = DHT(self._seed.get_visible_maddrs(), name=f"t{index}", same_host_lanes=False, **dht_opts or {})
+        dht = DHT(self.address, name=f"t{index}", same_host_lanes=False, **dht_opts or {})
         self.stack.enter_context(dht)
         usual = {"run_id": "run", "params": model.parameters(), "matchmaking_time": 0.05, "scheduler": decay}
         if kind is Optimizer:

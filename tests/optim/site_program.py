@@ -1,0 +1,110 @@
+"""Run by torchrun on two ranks, which form one site. The first rank also runs a plain partner peer on a thread."""
+
+import datetime
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+from p2pavg import DHT, AllreduceException, DiLoCoOptimizer
+from tests.optim import trainers
+from tests.optim.trainers import BATCH, INNER, OUTER, STEPS, batch, decay, flat, loss_of, make_model, reference_diloco
+
+GROUP_TIMEOUT = 3.0
+
+
+class Site:
+    def __init__(self, run, wrap, run_id, seed=0, group=None, outer=OUTER):
+        self.model, self.steps = make_model(seed), 0
+        self.forward = wrap(self.model)
+        dht = run and run.stack.enter_context(DHT(run.address))
+        self.opt = DiLoCoOptimizer(
+            dht=dht,
+            run_id=run_id,
+            batch_size=BATCH,
+            num_inner_steps=STEPS,
+            params=self.model.parameters(),
+            inner_optimizer=INNER,
+            outer_optimizer=outer,
+            scheduler=decay,
+            matchmaking_time=0.05,
+            process_group=group or dist.group.WORLD,
+        )
+        if run:
+            trainers.until(lambda: self.opt._swarm.others or outer is not OUTER)
+        dist.barrier()
+
+    def train(self, epoch):
+        while self.opt.local_epoch < epoch:
+            self.opt.zero_grad()
+            loss_of(self.forward, *(half.chunk(2)[dist.get_rank()] for half in batch(0, self.steps))).backward()
+            self.opt.step()
+            self.steps += 1
+
+    def check_same_bits(self, partner):
+        """On both ranks and on the partner."""
+        whole = flat(each.full_tensor() if hasattr(each, "full_tensor") else each for each in self.model.parameters())
+        seen = [None, None]
+        dist.all_gather_object(seen, (self.opt.local_epoch, self.opt.param_groups[0]["lr"], whole.tolist()))
+        assert seen[0] == seen[1]
+        if partner:
+            assert seen[0] == (partner.opt.local_epoch, partner.opt.param_groups[0]["lr"], partner.parameters.tolist())
+        return whole
+
+
+def train_both(run, site, partner, epoch, delay=0.0):
+    finished = run and run.spawn(lambda: time.sleep(delay) or partner.train(epoch))
+    site.train(epoch)
+    if finished:
+        finished.result(60)
+    return site.check_same_bits(partner)
+
+
+def shard(model):
+    fully_shard(model[0])
+    return fully_shard(model)
+
+
+def check(run, name, wrap):
+    partner = run and run.add(index=1, run_id=name)
+    site = Site(run, wrap, name)
+    torch.testing.assert_close(train_both(run, site, partner, 3), reference_diloco(2, 3), rtol=0, atol=1e-5)
+    assert (site.opt.last_round.global_batch, site.opt.tracker.global_progress.num_peers) == (2 * STEPS * BATCH, 2)
+    saved = site.opt.state_dict()
+    site.opt.shutdown()
+
+    late = Site(run, wrap, name, seed=9)
+    late.opt.load_state_from_peers()
+    late.check_same_bits(partner)
+    late.opt.load_state_dict(saved)
+    train_both(run, late, partner, 5)
+    late.opt.shutdown()
+    return partner
+
+
+def check_waiting_and_failing(run, partner):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=GROUP_TIMEOUT))
+    site = Site(run, torch.nn.parallel.DistributedDataParallel, "fsdp", group=group)
+    train_both(run, site, partner, 6, delay=GROUP_TIMEOUT + 1)
+    assert site.opt.last_round.wait_seconds > GROUP_TIMEOUT
+    odd = Site(run, torch.nn.parallel.DistributedDataParallel, "fsdp", outer=lambda params: OUTER(params, lr=0.1))
+    with pytest.raises(AllreduceException, match=r"outer optimizer's lr is 0\.1"):
+        odd.train(1)
+
+
+def main():
+    dist.init_process_group("gloo")
+    run = trainers.Run(pytest.MonkeyPatch()) if dist.get_rank() == 0 else None
+    check(run, "ddp", torch.nn.parallel.DistributedDataParallel)
+    check_waiting_and_failing(run, check(run, "fsdp", shard))
+    if run:
+        run.stack.close()
+    sys.stdout.write(f"rank {dist.get_rank()} passed\n")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
