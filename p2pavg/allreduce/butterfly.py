@@ -23,6 +23,7 @@ from p2pavg.allreduce.transfer import WAIT, Opening, Timeouts, Traffic, Transfer
 from p2pavg.matchmaking.messages import Member, Plan, Round
 from p2pavg.net import wire
 from p2pavg.net.channel import Channel
+from p2pavg.net.gil import haste
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
@@ -70,6 +71,13 @@ class _Exchange:
             (seat.member.contact.peer_id, seat.member.contact.incarnation): index
             for index, seat in enumerate(transfer.round.seats)
         }
+
+    async def stage(self) -> None:
+        async with open_tasks(wait=True) as working:
+            for owner in self.owners.values():
+                working.start_soon(owner.run)
+            for contributor in self.contributors:
+                working.start_soon(contributor.run)
 
 
 class Butterfly:
@@ -120,14 +128,11 @@ class Butterfly:
             self._began.notify()
             serving.start_soon(transfer.meter.run)
             try:
-                async with open_tasks(wait=True) as working:
-                    for owner in exchange.owners.values():
-                        working.start_soon(owner.run)
-                    for contributor in exchange.contributors:
-                        working.start_soon(contributor.run)
-                on_staged()
-                self._learn(transfer)
-                await trio.sleep_forever()
+                with haste():
+                    await exchange.stage()
+                    on_staged()
+                    self._learn(transfer)
+                    await trio.sleep_forever()
             finally:
                 lender.take_back()
                 self._exchange = None

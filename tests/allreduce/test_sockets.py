@@ -15,6 +15,7 @@ from p2pavg import BlockwiseQuantization, NoCompression
 from p2pavg.allreduce import loans
 from p2pavg.allreduce.payload import Payload
 from p2pavg.errors import ConnectionLostError
+from p2pavg.net import gil
 from p2pavg.net.system import SocketStream
 from tests.averaging.loopback import Swarm, average
 
@@ -103,6 +104,24 @@ def test_kernels_leave_the_network_thread_where_cores_allow(cores, off_thread, m
     monkeypatch.setattr(Payload, "reduce", lambda *args: (threads.add(threading.current_thread().name), reduce(*args)))
     run_round(NoCompression(), same_host_lanes=False)
     assert (threads != {"p2pavg"}) == off_thread
+
+
+def test_the_switch_interval_is_short_during_a_round_and_restored_after_it(monkeypatch):
+    usual, seen, reduce = sys.getswitchinterval(), set(), Payload.reduce
+    monkeypatch.setattr(Payload, "reduce", lambda *args: (seen.add(sys.getswitchinterval()), reduce(*args)))
+    run_round(NoCompression())
+    assert list(seen) == [pytest.approx(gil.SHORT_INTERVAL)]
+    assert sys.getswitchinterval() == usual
+
+
+def test_a_switch_interval_that_the_program_sets_during_a_round_stays():
+    usual = sys.getswitchinterval()
+    try:
+        with gil.haste():
+            sys.setswitchinterval(0.5)
+        assert sys.getswitchinterval() == 0.5
+    finally:
+        sys.setswitchinterval(usual)
 
 
 @pytest.fixture
