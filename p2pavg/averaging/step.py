@@ -172,6 +172,7 @@ class Step:
             lineage=progress.lineage if (progress := self._matchmaker.bulletin.own) else None,
             unreachable=self._resources.avoided(),
             comeback=tuple(self._round.mark.nonces) if self._round else (),
+            aborted=self._round.number if self._round else 0,
         )
 
     def _update_join(self) -> None:

@@ -150,6 +150,7 @@ class Coordinator:
             now = trio.current_time()
             everyone = [entry for entry in self._roster.entries.values() if entry.peer and not entry.peer.fault]
             live = [each for entry in everyone if (each := self._standing(entry, bits, now))]
+            live = [screening.without_old_blame(each, live) for each in live]
             odd, unfit = screening.mismatches(live), screening.unfit(live)
             fit = [each for each in live if each.member.mailbox not in odd and each.member.mailbox not in unfit]
             self._refuse(live, unfit)

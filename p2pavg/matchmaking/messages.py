@@ -97,6 +97,7 @@ class Join(Message, frozen=True):
     excluded: Few[Exclusion] = ()  # whom this step's aborts have named
     lineage: Lineage | None = None  # an optimizer's
     seat_key: Digest = b""  # seats are in its order, and then in that of the peer ids
+    aborted: Count = 0  # the number of the round that `comeback` is about
 
 
 class Seat(Message, frozen=True):

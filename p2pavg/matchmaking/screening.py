@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from p2pavg.errors import Reason
 from p2pavg.matchmaking.closing import Standing, repeat_offenders
 from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.messages import MAX_GATHER_TOTAL
 from p2pavg.net.identity import PeerID
+
+
+def without_old_blame(standing: Standing, live: Sequence[Standing]) -> Standing:
+    """One that was cut off blames those who went on without it. They aren't regrouping, and must be awaited."""
+    if (join := standing.join) is None or not join.comeback:
+        return standing
+    moved_on = {
+        each.member.contact.peer_id
+        for each in live
+        if each.applied and each.applied.number >= join.aborted and each.member.mailbox in join.comeback
+    }
+    if not moved_on:
+        return standing
+    excluded = tuple(each for each in join.excluded if each.peer_id not in moved_on)
+    return dataclasses.replace(standing, join=replace(join, comeback=(), excluded=excluded))
 
 
 def mismatches(live: Sequence[Standing]) -> dict[int, Exclusion]:

@@ -359,6 +359,22 @@ async def test_both_sides_of_a_partition_rejoin_and_one_learns_that_it_is_stale(
     assert all(named(each.report) == {each.name: "stale"} for each in small)
 
 
+@pytest.mark.parametrize("victim", [0, 3])
+@simulated
+async def test_those_whom_a_cut_off_peer_blamed_are_awaited_when_it_returns(world, victim):
+    trainers = await start_slow(world)
+    controls = await mid_round(trainers)
+    others = [each for each in trainers if each is not trainers[victim]]
+    world.block([trainers[victim].host], [each.host for each in (world.seed_peer, *others)])
+    await finish([controls[each] for each in others], within=2 * PEER_TIMEOUT)
+    world.heal()
+    await trio.sleep(PEER_TIMEOUT)
+    early = [each.step() for each in others[1:]]
+    await trio.sleep(3)
+    await finish([others[0].step(), *early, controls[trainers[victim]]], within=10)
+    assert [len(each.report.members) for each in trainers] == [4] * 4
+
+
 @simulated
 async def test_clocks_may_be_apart_and_jump(world):
     hosts = [world.add_host() for _ in range(3)]
