@@ -17,6 +17,7 @@ from p2pavg.allreduce.contributor import Contributor
 from p2pavg.allreduce.loans import Lender
 from p2pavg.allreduce.meter import Bandwidth
 from p2pavg.allreduce.owner import Owner
+from p2pavg.allreduce.pace import Pace, lead_for
 from p2pavg.allreduce.payload import Payload
 from p2pavg.allreduce.shares import BUFFER_BYTES, choose_sizes, cut_strips
 from p2pavg.allreduce.transfer import WAIT, Opening, Timeouts, Traffic, Transfer
@@ -29,7 +30,6 @@ from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
 
 ALIGNMENT = 64
-LEAD_SECONDS = 0.06  # of this member's link: how much of its parts may be on their way, with no mean back yet
 
 
 def _allocate(size: int) -> memoryview:
@@ -118,9 +118,9 @@ class Butterfly:
 
     async def run(self, round_: Round, seat: int, traffic: Traffic, on_staged: Callable[[], None]) -> None:
         """Stage the mean, call `on_staged`, and serve the others until cancelled. Raises ExchangeError."""
-        sizes, lender, lead = choose_sizes(round_.plan), Lender(round_.id), self._lead(round_.plan, seat)
+        sizes, lender, pace = choose_sizes(round_.plan), Lender(round_.id), self._pace(round_.plan, seat)
         transfer = Transfer(
-            self._node, round_, seat, self._payload, self.staging, traffic, self._timeouts, sizes, lender, lead
+            self._node, round_, seat, self._payload, self.staging, traffic, self._timeouts, sizes, lender, pace
         )
         async with open_tasks() as serving:
             self._exchange = exchange = _Exchange(transfer, self._buffers, serving, receives=not self._auxiliary)
@@ -140,12 +140,10 @@ class Butterfly:
                 by_silence = sorted(exchange.contributors, key=lambda each: each.silence)
                 self._silences = {round_.seats[each.owner].member.mailbox: each.silence for each in by_silence}
 
-    def _lead(self, plan: Plan, seat: int) -> float:
+    def _pace(self, plan: Plan, seat: int) -> Pace:
         """A long path needs all the window that TCP will give, so only short ones get a limit."""
         parts_bytes = len(self.staging) * (1 - plan.parts[seat] / sum(plan.parts))
-        if not plan.near or self.bandwidth.estimate is None or not parts_bytes:
-            return 1.0
-        return self.bandwidth.estimate * LEAD_SECONDS / parts_bytes
+        return Pace(lead_for(self.bandwidth.estimate if plan.near else None, parts_bytes), self._timeouts.sender)
 
     def _learn(self, transfer: Transfer) -> None:
         transfer.meter.sample()

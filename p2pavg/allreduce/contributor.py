@@ -9,6 +9,7 @@ from collections.abc import Callable
 import trio
 
 from p2pavg.allreduce import loans
+from p2pavg.allreduce.meter import opens_with_burst
 from p2pavg.allreduce.shares import WINDOW_BYTES, Strip
 from p2pavg.allreduce.transfer import MIN_FRAME_BYTES, WAIT, Opening, Resume, Transfer
 from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError
@@ -20,8 +21,7 @@ from p2pavg.net.tasks import Signal, open_tasks
 FIRST_PAUSE = 0.01
 MAX_PAUSE = 1.0
 MAX_FRUITLESS_RESETS = 32  # in a row, with no whole frame between them
-SHORTEST_LEAD = 4  # frames
-LONGEST_HOLD = 0.25
+SHORTEST_LEAD = 3  # batches
 SMALLEST_LOAN = 1 << 20  # for a shorter strip, agreeing on loans costs more than they save
 
 
@@ -35,8 +35,9 @@ class Contributor:
         self._buffer = allocate(buffer_size(self._frame_bytes))
         self._contributes = bool(transfer.round.seats[transfer.seat].weight)
         self._written = self._bounds[0 if self._contributes else -1]  # up to where the part has left on this lane
-        self._wrote, self._staged = Signal(), Signal()
-        self._lead = max(transfer.lead * self.remaining, SHORTEST_LEAD * self._frame_bytes)
+        self._wrote = Signal()
+        self._size = self.remaining
+        transfer.pace.report(number, 0)
         self._lane: Channel | None = None
         self._opened = self._heard = -math.inf
         self._problem = "its lane stayed silent"
@@ -131,11 +132,11 @@ class Contributor:
     async def _send_part(self, lane: Channel, lend: bool) -> None:
         """A batch is encoded where its mean will be staged, which can't come before the owner has all of it."""
         transfer, bounds, cuts = self._transfer, self._bounds, self._strip.cuts
-        position = self._written
+        position, free = self._written, bounds[0] + WINDOW_BYTES * opens_with_burst(transfer.round.number)
         for batch in range(bisect.bisect_right(bounds, position) - 1, len(cuts) - 1):
             start, stop = bounds[batch : batch + 2]
-            if not lend:
-                await self._keep_in_step(stop)
+            if not lend and stop > free:
+                await transfer.pace.admit((start - bounds[0]) / self._size, SHORTEST_LEAD / (len(cuts) - 1))
             arguments = (*cuts[batch : batch + 2], transfer.staging[start:stop])
             part = await transfer.compute(stop - start, transfer.payload.encode, *arguments)
             while position < stop:
@@ -146,16 +147,6 @@ class Contributor:
             if lend and not part.readonly:  # encoding took time, and a loan waits for nothing
                 await trio.lowlevel.checkpoint()
 
-    async def _keep_in_step(self, stop: int) -> None:
-        """Left to TCP, lanes share a link unevenly and overflow its queue, and the round ends on one lane alone.
-
-        The opening burst is free, for the meter's sake. A hold is brief, so that the owner never takes it for silence.
-        """
-        if stop > max(self._mean_position + self._lead, self._bounds[0] + WINDOW_BYTES):
-            with trio.move_on_after(min(LONGEST_HOLD, self._transfer.timeouts.sender / 10)):
-                while stop > self._mean_position + self._lead and self._written > self._mean_position:
-                    await self._staged.wait()
-
     async def _read_mean(self, lane: Channel) -> None:
         transfer = self._transfer
         while self.remaining:
@@ -164,4 +155,4 @@ class Contributor:
                 await self._wrote.wait()
             await transfer.read_data(lane, self.owner, coming, transfer.staging[self._mean_position :])
             self._mean_position += coming.size
-            self._staged.notify()
+            transfer.pace.report(self._number, 1 - self.remaining / self._size)

@@ -1,6 +1,6 @@
 """Learns this member's bandwidth from its rounds.
 
-A whole round runs at the slowest member's pace, and so says little of the others. But it opens with a burst, in which
+A whole round runs at the slowest member's pace, and so says little of the others. But it can open with a burst:
 everybody fills each owner's window as fast as the links allow. So a round's rate is the best of the averages from its
 start to moments that double. No such average can exceed the link's rate, and the best of a few rounds is the estimate:
 nothing that the planner does can push it too high, which is why shares don't oscillate.
@@ -14,11 +14,16 @@ import trio
 
 from p2pavg.net.channel import Channel
 
-SETTLE_SECONDS = 0.01  # left out: data that came before this member began, and what a token bucket had saved up
-SHORTEST_SECONDS = 0.04
-FEWEST_BYTES = 256 << 10
+FIRST_SAMPLE_SECONDS = 0.02
+FEWEST_BYTES = 1 << 20
+UNCOUNTED_BYTES = 512 << 10  # of a burst: a shaper's token bucket may let so much through at any speed
 ROUNDS_KEPT = 3
 NOTABLE_CHANGE = 0.05
+
+
+def opens_with_burst(round_number: int) -> bool:
+    """A burst overflows queues, so only one of the rounds that an estimate rests on has one."""
+    return round_number % ROUNDS_KEPT == 1
 
 
 class Meter:
@@ -27,29 +32,24 @@ class Meter:
     def __init__(self) -> None:
         self.up = self.down = 0.0
         self._lanes: dict[Channel, tuple[int, int]] = {}  # what each had carried before
-        self._origin: tuple[float, int, int] | None = None
+        self._start = trio.current_time()
 
     def watch(self, lane: Channel) -> None:
         self._lanes.setdefault(lane, (lane.written, lane.arrived))
 
     async def run(self) -> None:
-        await trio.sleep(SETTLE_SECONDS)
-        self._origin = start, _, _ = trio.current_time(), *self._totals()
         while True:
-            await trio.sleep(max(trio.current_time() - start, SHORTEST_SECONDS))
-            self.sample()
+            await trio.sleep(max(trio.current_time() - self._start, FIRST_SAMPLE_SECONDS))
+            self.sample(UNCOUNTED_BYTES)
 
-    def sample(self) -> None:
-        if self._origin is None or (seconds := trio.current_time() - self._origin[0]) < 0.99 * SHORTEST_SECONDS:
-            return
-        up, down = (now - then for now, then in zip(self._totals(), self._origin[1:], strict=True))
-        self.up = max(self.up, up / seconds if up >= FEWEST_BYTES else 0)
-        # Some of what was read since the origin may have arrived before it.
-        self.down = max(self.down, down / (seconds + SETTLE_SECONDS) if down >= FEWEST_BYTES else 0)
-
-    def _totals(self) -> tuple[int, int]:
+    def sample(self, uncounted: int = 0) -> None:
+        seconds = max(trio.current_time() - self._start, FIRST_SAMPLE_SECONDS)
         up = sum(lane.delivered() - written for lane, (written, _) in self._lanes.items())
-        return up, sum(lane.arrived - arrived for lane, (_, arrived) in self._lanes.items())
+        down = sum(lane.arrived - arrived for lane, (_, arrived) in self._lanes.items())
+        if up >= FEWEST_BYTES:
+            self.up = max(self.up, (up - uncounted) / seconds)
+        if down >= FEWEST_BYTES:
+            self.down = max(self.down, (down - uncounted) / seconds)
 
 
 class Bandwidth:

@@ -18,6 +18,7 @@ import trio
 
 from p2pavg.allreduce import loans
 from p2pavg.allreduce.meter import Meter
+from p2pavg.allreduce.pace import Pace
 from p2pavg.allreduce.payload import Payload
 from p2pavg.allreduce.shares import Sizes, Strip
 from p2pavg.errors import P2PAvgError, ProtocolError, Reason
@@ -108,7 +109,7 @@ class Transfer:
     timeouts: Timeouts
     sizes: Sizes
     lender: loans.Lender
-    lead: float  # by what fraction of its strip a part may run ahead of the mean
+    pace: Pace
     meter: Meter = field(default_factory=Meter)
     lanes: dict[Channel, Link] = field(default_factory=dict)
 

@@ -37,9 +37,10 @@ def coarse_segments(monkeypatch):
     monkeypatch.setattr(network, "SEGMENT", 64 << 10)  # fewer events, so a quicker test
 
 
+@pytest.mark.parametrize("fast", [FAST, 1e9])
 @simulated
-async def test_a_slow_member_loses_its_share_after_one_round_and_for_good(world):
-    trainers = await start(world, [SLOW, FAST, FAST, FAST])
+async def test_a_slow_member_loses_its_share_after_one_round_and_for_good(world, fast):
+    trainers = await start(world, [SLOW, fast, fast, fast])
     assert (await run_round(trainers))[1] == [1.5] * 4
     for _ in range(4):
         seconds, sent = await run_round(trainers)
@@ -67,7 +68,7 @@ async def test_equal_links_keep_equal_shares_and_stay_full(world):
 async def test_shares_follow_a_link_that_recovers_and_then_slows(world):
     trainers = await start(world, [FAST, FAST, FAST, SLOW])
     await run_round(trainers)
-    for rate, rounds, sent in ((FAST, 5, 1.5), (SLOW, 4, 1.0)):
+    for rate, rounds, sent in ((FAST, 7, 1.5), (SLOW, 4, 1.0)):
         trainers[3].host.rate = rate
         history = [(await run_round(trainers))[1][3] for _ in range(rounds)]
         assert history[-1] == sent
