@@ -8,27 +8,36 @@ namespace p2pavg {
 namespace {
 
 struct Avx2Team : SerialTeam {
+  static constexpr int kLanes = 8;
+
+  // Left rolled, this loop is vectorised into one iteration, and the array that it works on stays in a register.
+  template <class F>
+  P2P_INLINE static void each_lane(F step) {
+#pragma GCC unroll 1
+    for (int lane = 0; lane < kLanes; ++lane) step(lane);
+  }
+
   template <class F>
   P2P_INLINE void read_halves(const Byte* from, int n, F take) const {
-    alignas(32) float wide[kBlockValues];
     int i = 0;
-    for (; i + 8 <= n; i += 8) {
-      _mm256_store_ps(wide + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + 2 * i))));
+    for (; i + kLanes <= n; i += kLanes) {
+      alignas(32) float wide[kLanes];
+      _mm256_store_ps(wide, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + 2 * i))));
+      each_lane([&](int lane) P2P_LAMBDA { take(i + lane, wide[lane]); });
     }
-    for (; i < n; ++i) wide[i] = _cvtsh_ss(load<uint16_t>(from, i));
-    each(n, [&wide, take](int j) P2P_LAMBDA { take(j, wide[j]); });
+    for (; i < n; ++i) take(i, from_half(load<uint16_t>(from, i)));
   }
 
   template <class F>
   P2P_INLINE void write_halves(Byte* to, int n, F give) const {
-    alignas(32) float wide[kBlockValues];
-    each(n, [&wide, give](int j) P2P_LAMBDA { wide[j] = give(j); });
     int i = 0;
-    for (; i + 8 <= n; i += 8) {
-      const __m128i halves = _mm256_cvtps_ph(_mm256_load_ps(wide + i), _MM_FROUND_TO_NEAREST_INT);
+    for (; i + kLanes <= n; i += kLanes) {
+      alignas(32) float wide[kLanes];
+      each_lane([&](int lane) P2P_LAMBDA { wide[lane] = give(i + lane); });
+      const __m128i halves = _mm256_cvtps_ph(_mm256_load_ps(wide), _MM_FROUND_TO_NEAREST_INT);
       _mm_storeu_si128(reinterpret_cast<__m128i*>(to + 2 * i), halves);
     }
-    for (; i < n; ++i) store(to, i, to_half(wide[i]));
+    for (; i < n; ++i) store(to, i, to_half(give(i)));
   }
 };
 
