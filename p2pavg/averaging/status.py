@@ -36,7 +36,7 @@ class History:
         if report.attempts == 1:  # an abort also breaks the lanes between members that did nothing wrong
             for peer_id in report.resets:
                 if link := self._matchmaker.node.connected(peer_id):
-                    link.note_break()
+                    link.note_break(within=trio.current_time() - trace.started)
 
     def status(self) -> AveragerStatus:
         resources, matchmaker, step = self._resources, self._matchmaker, self._steps[0] if self._steps else None

@@ -27,6 +27,7 @@ from p2pavg.net.wire import Contact
 HEARTBEATS_PER_TIMEOUT = 5
 FIRST_REDIAL = 0.05
 BREAKS_KEPT = 64
+SAME_BREAK = 0.005
 _PROVES_ABSENCE = (DialFailure.REFUSED, DialFailure.WRONG_PEER, DialFailure.NOT_P2PAVG, DialFailure.SELF)
 
 
@@ -134,8 +135,11 @@ class Link:
         self._announce()
         self._keep_connected()
 
-    def note_break(self) -> None:
-        self.broken_at = (*self.broken_at[1 - BREAKS_KEPT :], self._pulse.now())
+    def note_break(self, within: float = SAME_BREAK) -> None:
+        """One reset may break several connections, so none counts that follows another `within` these seconds."""
+        now = self._pulse.now()
+        if not self.broken_at or now - self.broken_at[-1] > within:
+            self.broken_at = (*self.broken_at[1 - BREAKS_KEPT :], now)
 
     def update(self, contact: Contact) -> None:
         self.contact = contact
