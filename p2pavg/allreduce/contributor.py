@@ -9,8 +9,8 @@ from collections.abc import Callable
 import trio
 
 from p2pavg.allreduce import loans
-from p2pavg.allreduce.meter import opens_with_burst
-from p2pavg.allreduce.shares import WINDOW_BYTES, Strip
+from p2pavg.allreduce.meter import burst_bytes
+from p2pavg.allreduce.shares import Strip
 from p2pavg.allreduce.transfer import MIN_FRAME_BYTES, WAIT, Opening, Resume, Transfer
 from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError
 from p2pavg.net import wire
@@ -132,7 +132,9 @@ class Contributor:
     async def _send_part(self, lane: Channel, lend: bool) -> None:
         """A batch is encoded where its mean will be staged, which can't come before the owner has all of it."""
         transfer, bounds, cuts = self._transfer, self._bounds, self._strip.cuts
-        position, free = self._written, bounds[0] + WINDOW_BYTES * opens_with_burst(transfer.round.number)
+        position = self._written
+        # A member with no share is likely the one whose link sets the pace, and a burst would cost everybody time.
+        free = bounds[0] + (burst_bytes(transfer.round.number) if transfer.round.plan.parts[transfer.seat] else 0)
         for batch in range(bisect.bisect_right(bounds, position) - 1, len(cuts) - 1):
             start, stop = bounds[batch : batch + 2]
             if not lend and stop > free:

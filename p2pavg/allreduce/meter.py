@@ -15,15 +15,20 @@ import trio
 from p2pavg.net.channel import Channel
 
 FIRST_SAMPLE_SECONDS = 0.02
+BURST_BYTES = 1 << 20
 FEWEST_BYTES = 1 << 20
 UNCOUNTED_BYTES = 512 << 10  # of a burst: a shaper's token bucket may let so much through at any speed
 ROUNDS_KEPT = 3
 NOTABLE_CHANGE = 0.05
 
 
-def opens_with_burst(round_number: int) -> bool:
-    """A burst overflows queues, so only one of the rounds that an estimate rests on has one."""
-    return round_number % ROUNDS_KEPT == 1
+def burst_bytes(round_number: int) -> int:
+    """What each lane may send before it is paced.
+
+    A burst overflows queues, so only one of the rounds that an estimate rests on has one. So has the second round,
+    since the first spends its opening on handshakes.
+    """
+    return BURST_BYTES if round_number == 2 or round_number % ROUNDS_KEPT == 1 else 0
 
 
 class Meter:

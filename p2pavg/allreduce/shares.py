@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from p2pavg.matchmaking.messages import Plan
 
-BUFFER_BYTES = 36 << 20  # for all of a member's lanes in one round
+BUFFER_BYTES = 30 << 20  # for all of a member's lanes in one round
 CIPHER_BUFFERS = 4  # for each strip that two members exchange: both directions, of our lane and of theirs
 SMALLEST_FRAME = 2 << 10
-WINDOW_BYTES = 1 << 20  # from each member, so that a round opens with a burst long enough to measure
+WINDOW_BYTES = 2 << 20  # from each member, so that a round can open with a burst long enough to measure
 
 
 class Strip(NamedTuple):
