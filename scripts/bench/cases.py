@@ -28,7 +28,7 @@ class Case:
     mbit: tuple[float, ...] = ()  # each peer's link
     rtt_ms: float = 0
     warmups: int = 1
-    repeats: int = 1  # short rounds are noisy and cheap, so they are run this many times as often
+    repeats: float = 1  # times the usual number of rounds: brief ones are noisy and cheap, long ones steady and dear
 
     @property
     def size(self) -> int:
@@ -52,9 +52,11 @@ _OURS = ("p2pavg", "p2pavg-same-host")
 _STREAMS = ("tcp-1", "tcp-4")
 CASES = {
     "100mib": Case("100 MiB", flat(100 * MIB), (*_OURS, "gloo", "hivemind", "p2pavg-busy")),
-    "gpt2": Case("GPT-2, 148 tensors", gpt2(), (*_OURS, "gloo", "gloo-flat", "hivemind")),
+    "gpt2": Case("GPT-2, 148 tensors", gpt2(), (*_OURS, "gloo", "gloo-flat")),
+    # On its own, or the peers of all five systems would need over 20 GiB at once.
+    "gpt2-hivemind": Case("GPT-2, beside Hivemind", gpt2(), ("p2pavg", "hivemind"), repeats=0.6),
     "1mb": Case("1 MB", flat(10**6), (*_OURS, "gloo", "hivemind"), repeats=3),
-    "1gib": Case("1 GiB", flat(1024 * MIB), ("p2pavg", "p2pavg-tenth", "gloo")),
+    "1gib": Case("1 GiB", flat(1024 * MIB), ("p2pavg", "p2pavg-tenth")),
     "even": Case("25 MB, 200 Mbit/s", flat(25 * 10**6), ("p2pavg", "p2pavg-8bit", "gloo", "hivemind"), mbit=(200,) * 4),
     "uneven": Case(
         "25 MB, 400/400/400/50 Mbit/s",
@@ -62,6 +64,7 @@ CASES = {
         ("p2pavg", "gloo", "hivemind"),
         mbit=(400, 400, 400, 50),
         warmups=2,
+        repeats=0.6,
     ),
     "far": Case(
         "10 MB, 50 Mbit/s, 100 ms round trip",
@@ -70,6 +73,7 @@ CASES = {
         mbit=(50,) * 4,  # the delay line handles each packet in user space, and two cores carry little more
         rtt_ms=100,
         warmups=2,
+        repeats=0.6,
     ),
     **{f"{n}peers": Case(f"100 MiB, {n} peers", flat(100 * MIB), (*_OURS, "gloo"), peers=n) for n in (2, 8, 16)},
 }

@@ -51,10 +51,10 @@ def _of_streams(medians: dict[str, float]) -> float:
 TARGETS = [
     *(
         target
-        for case in ("100mib", "gpt2")
+        for case, other in (("100mib", "100mib"), ("gpt2", "gpt2-hivemind"))
         for target in (
             Target(case, "encrypted TCP, in gloo's time", _ratio("p2pavg", "gloo"), at_most=1.8),
-            Target(case, "encrypted TCP, speed over Hivemind's", _ratio("hivemind", "p2pavg"), at_least=6),
+            Target(other, "encrypted TCP, speed over Hivemind's", _ratio("hivemind", "p2pavg"), at_least=6),
             Target(case, "same-host lanes, in gloo's time", _ratio("p2pavg-same-host", "gloo"), at_most=0.9),
         )
     ),

@@ -146,7 +146,7 @@ def run_case(case: Case, launchers: dict[str, subprocess.Popen[str]], rounds: in
             stack.callback(group.stop)
             with group.noting_failure():
                 group.start(launchers[group.system], hosts, folder)
-        for number in range(case.warmups + rounds * case.repeats):
+        for number in range(case.warmups + max(round(rounds * case.repeats), 1)):
             for group in groups:
                 if not group.result.failure:
                     with group.noting_failure():
