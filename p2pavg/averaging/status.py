@@ -33,16 +33,17 @@ class History:
         if not (report := trace.report) or not trace.applied:
             return
         self._last_applied = trace
-        if report.attempts == 1:  # an abort also breaks the lanes between members that did nothing wrong
-            for peer_id in report.resets:
-                if link := self._matchmaker.node.connected(peer_id):
-                    link.note_break(within=trio.current_time() - trace.started)
+        if report.resets and report.attempts == 1:  # an abort also breaks lanes between members that did no wrong
+            for entry in self._matchmaker.roster.entries.values():
+                if (contact := entry.member.contact).peer_id in report.resets:
+                    self._matchmaker.node.link(contact).note_break(within=trio.current_time() - trace.started)
 
     def status(self) -> AveragerStatus:
         resources, matchmaker, step = self._resources, self._matchmaker, self._steps[0] if self._steps else None
         members = {mailbox: entry.member for mailbox, entry in matchmaker.roster.entries.items()}
         avoided = [members[mailbox] for mailbox in resources.avoided() if mailbox in members]
         last = self._last_applied
+        report = (last.report if last else None) or RoundReport()
         return AveragerStatus(
             prefix=printable(resources.settings.prefix),
             schema=matchmaker.config.schema.digest.hex()[:16],
@@ -58,7 +59,8 @@ class History:
             explanation=printable(step.explain()) if step else "",
             awaited=_name(self._awaited(), MAX_LISTED) if step else (),
             steps=tuple(map(_describe, self._traces)),
-            last_members=tuple(map(str, last.report.members)) if last and last.report and last.sequenced else (),
+            last_members=tuple(map(str, report.members)) if last and last.sequenced else (),
+            partners=tuple(map(str, report.bytes_received)),
             no_lane_to=tuple(map(_id, avoided[:MAX_LISTED])),
             replica=self.replica,
         )

@@ -78,7 +78,7 @@ def _serving_http(dht: DHT, arguments: argparse.Namespace) -> contextlib.Abstrac
     from p2pavg.diagnose import server
     from p2pavg.diagnose.diagnosis import Survey
 
-    node = dht._service.wait().node
-    others = [address for address in dht.initial_peers if address.with_peer(None) not in node.own_addresses]
+    kademlia = dht._service.wait()
+    node, others = kademlia.node, [each.address for each in kademlia.initial_peers if not each.is_self]
     survey = Survey([*read_initial_peers(node.listening[0]), *others], node.config.psk)
     return server.serving(arguments.http, server.crawling(survey), options.CRAWL_INTERVAL)

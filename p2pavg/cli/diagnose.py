@@ -7,8 +7,8 @@ import contextlib
 import os
 import signal
 import sys
-import time
 from pathlib import Path
+from time import sleep
 
 from rich.console import Console
 
@@ -120,7 +120,7 @@ def _print(data: bytes) -> None:
 def _watch(survey: Survey, arguments: argparse.Namespace) -> None:
     while True:
         _show(survey.diagnose(), arguments)
-        time.sleep(arguments.interval)
+        sleep(arguments.interval)
 
 
 def _serve(survey: Survey, arguments: argparse.Namespace) -> None:
@@ -128,4 +128,4 @@ def _serve(survey: Survey, arguments: argparse.Namespace) -> None:
 
     with server.serving(arguments.http, server.crawling(survey), arguments.interval):
         while True:
-            time.sleep(1)
+            sleep(1)

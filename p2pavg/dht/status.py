@@ -37,7 +37,7 @@ class Named(Fields, frozen=True):
     """A peer that was left out of a round, or is awaited."""
 
     peer_id: Id
-    name: Name
+    name: Text
     reason: Reason
     detail: Text
 
@@ -51,7 +51,7 @@ class StepStatus(Fields, frozen=True):
     allreduce: Amount = 0.0
     commit: Amount = 0.0
     applied: bool = False
-    round_id: Name | None = None
+    round_id: Text | None = None
     number: Count | None = None
     size: Count = 0
     attempts: Count = 1
@@ -64,7 +64,7 @@ class StepStatus(Fields, frozen=True):
 
 
 class Difference(Fields, frozen=True):
-    schema: Name
+    schema: Text
     detail: Text
 
 
@@ -72,18 +72,18 @@ class Replica(Fields, frozen=True):
     """An optimizer's shared parameters, as it brought them to its last round."""
 
     epoch: Count
-    lineage: Name
-    digest: Name
+    lineage: Text
+    digest: Text
 
 
 class AveragerStatus(Fields, frozen=True):
     prefix: Text
-    schema: Name  # a digest
+    schema: Text  # a digest
     tensors: Count
     payload_bytes: Count
-    kernel: Name
-    mode: Name  # "node", "client" or "aux"
-    stage: Name
+    kernel: Text
+    mode: Text  # "node", "client" or "aux"
+    stage: Text
     coordinator: Id | None = None
     roster: Annotated[tuple[Id, ...], Meta(max_length=MAX_MEMBERS)] = ()
     differences: Some[Difference] = ()  # from the other schemas that it has seen
@@ -93,6 +93,7 @@ class AveragerStatus(Fields, frozen=True):
     steps: Some[StepStatus] = ()  # the oldest first
     # Of the last round that it applied, if all of the prefix's peers share one sequence of rounds.
     last_members: Annotated[tuple[Id, ...], Meta(max_length=MAX_MEMBERS)] = ()
+    partners: Annotated[tuple[Id, ...], Meta(max_length=MAX_MEMBERS)] = ()  # from whom that round brought it data
     no_lane_to: Some[Id] = ()
     replica: Replica | None = None
 

@@ -51,7 +51,7 @@ def build_links(
 ) -> tuple[list[Link], list[list[str]]]:
     """The links between the peers in `ids`, and the networks of those that have a status."""
     ways, fresh = _views(statuses, ids)
-    _add_lane_failures(ways, statuses, ids)
+    _add_lanes(ways, statuses, ids)
     _add_probes(ways, probes, ids)
     answered = {ids[peer_id] for peer_id in statuses}
     pairs = {(a, b) if order[a] < order[b] else (b, a) for a, b in ways}
@@ -99,12 +99,15 @@ def _current_neighbours(
             yield each
 
 
-def _add_lane_failures(ways: Ways, statuses: Mapping[PeerID, Status], ids: Mapping[PeerID, str]) -> None:
+def _add_lanes(ways: Ways, statuses: Mapping[PeerID, Status], ids: Mapping[PeerID, str]) -> None:
     listed = set(ids.values())
     for peer_id, status in statuses.items():
-        for other in {each for averager in status.averagers for each in averager.no_lane_to} & listed:
-            if other != ids[peer_id] and not (way := ways.get((ids[peer_id], other), _UNKNOWN)).problem:
-                ways[ids[peer_id], other] = replace(way, problem="a round was aborted, as it had no working lane there")
+        own = ids[peer_id]
+        for other in {each for averager in status.averagers for each in averager.partners} & listed - {own}:
+            ways[own, other] = replace(ways.get((own, other), _UNKNOWN), exchanged=True)
+        for other in {each for averager in status.averagers for each in averager.no_lane_to} & listed - {own}:
+            if not (way := ways.get((own, other), _UNKNOWN)).problem:
+                ways[own, other] = replace(way, problem="a round was aborted, as it had no working lane there")
 
 
 def _add_probes(ways: Ways, probes: Probes, ids: Mapping[PeerID, str]) -> None:
@@ -130,7 +133,7 @@ def _health(ways: tuple[Way, Way], heard: tuple[bool, bool], both_answered: bool
         return Health.ONE_WAY if any(working) else Health.DOWN
     if any(way.resets for way in ways):
         return Health.FLAKY
-    return Health.OK if any(way.connected or way.probed for way in ways) else Health.IDLE
+    return Health.OK if any(way.connected or way.probed or way.exchanged for way in ways) else Health.IDLE
 
 
 def _networks(peers: Sequence[str], links: Sequence[Link], proven: Iterable[Link]) -> list[list[str]]:

@@ -107,6 +107,7 @@ class Way(Fields, frozen=True, omit_defaults=True):
     """A link as one end sees it."""
 
     connected: bool = False
+    exchanged: bool = False  # tensors came this way in its last round, on lanes, which need no control connection
     rtt: Amount | None = None
     clock_offset: Signed | None = None
     resets: Count = 0

@@ -78,6 +78,12 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def part(some: int, whole: int, noun: str) -> str:
+    if some == whole:
+        return f"the one {noun}" if whole == 1 else f"both {noun}s" if whole == 2 else f"all {whole} {noun}s"
+    return f"{some} of the {count(whole, noun)}"
+
+
 def duration(seconds: float) -> str:
     for unit, size, limit in (("ms", 1e-3, 0.9995), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172800)):
         if seconds < limit:
@@ -85,8 +91,8 @@ def duration(seconds: float) -> str:
     return f"{_short(seconds / 86400)} days"
 
 
-def size(count_: float) -> str:
-    return _scaled(count_, ("B", "kB", "MB", "GB", "TB"))
+def size(in_bytes: float) -> str:
+    return _scaled(in_bytes, ("B", "kB", "MB", "GB", "TB"))
 
 
 def rate(bytes_a_second: float) -> str:

@@ -43,7 +43,8 @@ def read_until(process, start):
 
 def test_it_ends_with_identical_replicas_after_a_kill_and_a_late_start_on_the_smallest_text(tmp_path):
     (tmp_path / "text").write_bytes(TEXT.encode()[: data.MIN_BYTES])
-    with demo("--rounds", 8, "--inner-steps", 4, "--data", tmp_path / "text") as process:
+    page = tmp_path / "run.html"
+    with demo("--rounds", 8, "--inner-steps", 4, "--data", tmp_path / "text", "--html", page) as process:
         output = process.stdout.read()
         assert process.wait() == 0, output
     before, after = map(float, re.search(r"Held-out loss: (\S+) -> (\S+)", output).groups())
@@ -52,6 +53,8 @@ def test_it_ends_with_identical_replicas_after_a_kill_and_a_late_start_on_the_sm
     assert (len(digests), len(set(digests))) == (4, 1)
     assert re.search(r"4 averaged.*Killing trainer-0.*Starting trainer-4.*trainer-4 has downloaded", output, re.DOTALL)
     assert "trainer-0 was killed by signal 9" in output
+    assert '"labels":["seed","trainer-0","trainer-1","trainer-2","trainer-3","trainer-4"]' in page.read_text()
+    assert "trainer-0 doesn't answer" in page.read_text()
 
 
 def test_it_outlives_a_trainer_and_ctrl_c_leaves_no_process():

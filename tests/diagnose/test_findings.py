@@ -52,7 +52,24 @@ async def test_a_link_that_resets_is_blamed_and_its_ends_are_not(world):
     await reset_now_and_then(world, trainers, b.host, d.host)
     diagnosis = await diagnose(world)
     assert summary(diagnosis) == [("error", "bad_link", ["b", "d"])]
-    assert "b is fine with 3 of its 3 other peers" in text_of(diagnosis.findings[0])
+    assert "b is fine with all 3 other peers" in text_of(diagnosis.findings[0])
+
+
+@simulated
+async def test_lanes_that_break_in_rounds_count_where_there_is_no_control_connection(world):
+    _, b, c = trainers = await start_trainers(world, 3, size=1 << 17)
+    for trainer in trainers:
+        trainer.host.rate = 1e6
+    for _ in range(2):
+        controls = [trainer.step() for trainer in trainers]
+        await trio.sleep(0.3)
+        for connection in b.node.link(c.node.contact).connections:
+            connection.retire()
+        await trio.sleep(0.1)
+        for stream in [each for each in b.host.streams if each.peer.host is c.host and each.received > 10_000]:
+            stream.reset()
+        await finish(controls)
+    assert summary(await diagnose(world)) == [("error", "bad_link", ["b", "c"])]
 
 
 @simulated

@@ -9,6 +9,7 @@ import argparse
 import signal
 import time
 
+from p2pavg.cli import options
 from p2pavg.cli.demo.churn import VICTIM, Churn, Cue
 from p2pavg.cli.demo.data import load_corpus
 from p2pavg.cli.demo.display import Display
@@ -27,11 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--inner-steps", type=_count, default=40, metavar="N", help="local steps before each round (default: 40)"
     )
+    parser.add_argument("--html", metavar="FILE", help="save the page that `p2pavg diagnose` would make of this run")
 
 
 def run(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
     corpus = load_corpus(arguments.data)
+    if arguments.html:
+        options.check_writable(arguments.html)
     jobs = [Job(rank, TRAINERS, corpus, arguments.rounds, arguments.inner_steps) for rank in range(TRAINERS + 1)]
     display = Display(jobs[0])
     display.introduce()
@@ -41,7 +45,11 @@ def run(arguments: argparse.Namespace) -> int:
         standings = Standings(trainers.pids)
         with display.live(address, standings):
             _direct(jobs[0], trainers, address, standings, display)
+        page = _diagnose(seed) if arguments.html else None
     display.conclude(standings, time.monotonic() - started)
+    if page:
+        options.write_file(arguments.html, page)
+        print(f"Open {arguments.html} to see the run's peers, links and rounds, as `p2pavg diagnose` shows them.")
     if problem := standings.problem():
         raise P2PAvgError(problem)
     return 0
@@ -66,6 +74,13 @@ def _direct(job: Job, trainers: Trainers, address: str, standings: Standings, di
             trainers.release(TRAINERS, address)
         if standings.stillborn or standings.have_reached(job.rounds):
             return
+
+
+def _diagnose(seed: DHT) -> str:
+    from p2pavg.diagnose.diagnosis import Survey
+    from p2pavg.diagnose.views.page import to_html
+
+    return to_html(Survey(seed.get_visible_maddrs(), seed._config.psk).diagnose())
 
 
 def _count(text: str) -> int:

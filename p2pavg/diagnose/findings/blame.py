@@ -8,13 +8,14 @@ takes many to explain the trouble, it is the fault of the network that they shar
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from p2pavg.diagnose.findings.swarm import Swarm
 from p2pavg.diagnose.links import Typical
 from p2pavg.diagnose.model import Finding, Health, Kind, Link, Severity
-from p2pavg.diagnose.words import capped, count, duration, rate
+from p2pavg.diagnose.words import capped, count, duration, part, rate
 
 REPEATED = 2  # resets of one link; a single one is an accident
 MAX_LINK_FINDINGS = 8
@@ -52,7 +53,9 @@ def _stands_out(troubled: int, in_use: int) -> bool:
 
 
 def _in_use(swarm: Swarm, peer_id: str) -> list[Link]:
-    return [link for link in swarm.links_of[peer_id] if link.health is not Health.IDLE and swarm.is_inside(link)]
+    """Lanes alone clear nobody: one that is reset between rounds is replaced unnoticed."""
+    inside = filter(swarm.is_inside, swarm.links_of[peer_id])
+    return [it for it in inside if it.health in _BROKEN or any(way.connected or way.probed for way in it.ways)]
 
 
 def _assign(swarm: Swarm, troubled: Sequence[Link]) -> Blame:
@@ -86,10 +89,10 @@ def broken_links(swarm: Swarm) -> Iterator[Finding]:
 def _bad_peer(swarm: Swarm, peer_id: str, links: list[Link], fine: int, others: int) -> Finding:
     name, partners = swarm.name(peer_id), swarm.name.sorted(link.other(peer_id) for link in links)
     flaky, serious = [link for link in links if link.health is Health.FLAKY], any(map(_is_serious, links))
-    share = f"{len(links)} of the {len(_in_use(swarm, peer_id))} peers that it talks to"
-    evidence = [f"{_resets(flaky)}, with {swarm.name.of(link.other(peer_id) for link in flaky)}"] if flaky else []
+    share = f"{part(len(links), len(_in_use(swarm, peer_id)), 'peer')} that it talks to"
+    evidence = [_resets(flaky)] if flaky else []
     evidence += capped(_trouble(swarm, link) for link in links if link.health is not Health.FLAKY)
-    evidence += [f"{fine} of the {count(others, 'link')} between other peers had no trouble"] if others else []
+    evidence += [f"{part(fine, others, 'link')} between other peers had no trouble"] if others else []
     if len(flaky) == len(links):
         message = f"{name} {'keeps losing' if serious else 'once lost'} its connections, to {share}"
         cause = "Check its network card, cable and driver (`ip -s link`, `dmesg`), and any NAT or firewall before it"
@@ -102,7 +105,7 @@ def _bad_peer(swarm: Swarm, peer_id: str, links: list[Link], fine: int, others: 
         peers=(peer_id,),
         message=message,
         evidence=tuple(evidence),
-        advice=f"The fault is on {name}, not on the peers that report it. {cause}, or run without it.",
+        advice=f"The fault is this peer's, and not that of those who report it. {cause}, or run without it.",
         affected=partners,
     )
 
@@ -113,7 +116,7 @@ def _bad_link(swarm: Swarm, link: Link) -> Finding:
     kind, advice = Kind.BAD_LINK, "Check the path between these two hosts: routes, MTU, and any firewall or NAT on it."
     if link.health is Health.ONE_WAY:
         kind, message = Kind.ONE_WAY_LINK, f"{swarm.name(one)} can't reach {swarm.name(other)}, but the other way works"
-        advice = f"Let {swarm.name(one)} through the firewall of {swarm.name(other)}, or check its route there."
+        advice = "Let the first peer through the second one's firewall, or check its route there."
     else:
         message = f"The link between {ends} " + ("is down" if link.health is Health.DOWN else "keeps breaking")
     return Finding(
@@ -131,7 +134,7 @@ def _alibi(swarm: Swarm, peer_id: str, link: Link) -> str:
     if not others:
         return f"{swarm.name(peer_id)} uses no other link, so the fault may also be its own"
     fine = sum(each.health in (Health.OK, Health.SLOW) and each.health is not link.health for each in others)
-    return f"{swarm.name(peer_id)} is fine with {fine} of its {count(len(others), 'other peer')}"
+    return f"{swarm.name(peer_id)} is fine with {part(fine, len(others), 'other peer')}"
 
 
 def _resets(links: Sequence[Link]) -> str:
@@ -155,7 +158,10 @@ def slow_links(swarm: Swarm) -> Iterator[Finding]:
             severity=Severity.WARNING,
             peers=(peer_id,),
             message=f"{swarm.name(peer_id)} has a slow connection, and every round that it is in waits for it",
-            evidence=capped(_slowness(swarm, link, typical) for link in links),
+            evidence=(
+                f"its links to {part(len(links), len(_in_use(swarm, peer_id)), 'peer')} are slow",
+                _slowness(swarm, min(links, key=lambda link: (link.rate or math.inf, -(link.rtt or 0))), typical),
+            ),
             advice="Check its network card's speed and what else uses it. If that is all it has, pass it as "
             "bandwidth= so that it gets a smaller share, and compress.",
             affected=swarm.name.sorted(link.other(peer_id) for link in links),

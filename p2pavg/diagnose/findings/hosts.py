@@ -28,7 +28,7 @@ def versions(swarm: Swarm) -> Iterator[Finding]:
             peers=swarm.name.sorted(odd),
             message=f"The p2pavg release on {swarm.name.of(odd)} isn't the others'",
             evidence=capped(f"{camp[0].version} on {swarm.name.of(peer.peer_id for peer in camp)}" for camp in found),
-            advice=f"Install the same release everywhere; most have {found[0][0].version}.",
+            advice="Install the same release everywhere.",
         )
 
 

@@ -12,6 +12,8 @@ from p2pavg.errors import DialFailure
 
 MAX_APART = 3  # peers that don't answer and get a finding each
 
+_GONE = "Its process is gone. Read the end of its log, and `dmesg` for an out-of-memory kill."
+_SILENT = "It is stopped, swapping or cut off. Check that its host is up, and try `py-spy dump` on it."
 _SEED_ADVICE = {
     DialFailure.REFUSED: "Start that peer again, or correct its port.",
     DialFailure.UNREACHABLE: "Check that its host is up and that a firewall lets that port through.",
@@ -62,10 +64,6 @@ def unreachable_peers(swarm: Swarm) -> Iterator[Finding]:
             for named in averager.awaited:
                 waiters.setdefault(named.peer_id, []).append(peer_id)
     apart = [peer for peer in silent if len(silent) <= MAX_APART or peer.peer_id in waiters]
-    advice = (
-        "A refused connection means that its process is gone: read the end of its log, and the kernel's for an "
-        "out-of-memory kill. Silence means that it is stopped, swapping or cut off: try `py-spy dump` on it."
-    )
     for peer in apart:
         waiting = waiters.get(peer.peer_id, [])
         yield Finding(
@@ -75,7 +73,7 @@ def unreachable_peers(swarm: Swarm) -> Iterator[Finding]:
             message=f"{swarm.name(peer.peer_id)} doesn't answer"
             + (", and a round is waiting for it" if waiting else ""),
             evidence=tuple(_absence(swarm, peer)),
-            advice=advice,
+            advice=_GONE if "refused" in (peer.error or "") else _SILENT,
             affected=swarm.name.sorted(waiting),
         )
     if rest := [peer for peer in silent if peer not in apart]:
@@ -85,7 +83,7 @@ def unreachable_peers(swarm: Swarm) -> Iterator[Finding]:
             peers=tuple(peer.peer_id for peer in rest),
             message=f"{count(len(rest), 'peer')} that others still list didn't answer",
             evidence=capped(f"{swarm.name(peer.peer_id)}: {peer.error}" for peer in rest),
-            advice=advice,
+            advice="One that refuses connections is gone, so read its log. Any other is stopped or cut off.",
         )
 
 

@@ -15,7 +15,7 @@ from p2pavg.errors import Reason
 NOTABLE_WAIT, LONG_WAIT = 1.0, 10.0
 MIN_ROUNDS = 3  # to speak of a habit
 HABIT = 0.6  # of the rounds
-LATE_SECONDS, LATE_SHARE = 0.25, 0.15  # at least, and of the time from one round to the next
+LATE_SECONDS, LATE_SHARE = 0.25, 0.1  # at least, and of the time from one round to the next
 BOUND_SECONDS, BOUND_SHARE = 1.0, 0.5
 _DROPS = (Reason.DISCONNECTED, Reason.UNRESPONSIVE)
 
@@ -43,7 +43,7 @@ def waiting(swarm: Swarm) -> Iterator[Finding]:
             severity=Severity.WARNING if _waited(longest) >= LONG_WAIT else Severity.INFO,
             peers=tuple(named.peer_id for named in roots),
             message=f"A round of '{prefix}' has been waiting {duration(_waited(longest))}{whom}",
-            evidence=(f"{who} stepped: {longest.explanation}", *capped(_doing(swarm, group, each) for each in roots)),
+            evidence=(f"{who} stepped", *capped([_doing(swarm, group, it) for it in roots] or [longest.explanation])),
             advice="See what that peer is busy with (`py-spy dump`): data loading, evaluation or a checkpoint. The "
             "others go on without it after straggler_timeout."
             if roots
@@ -56,7 +56,7 @@ def waiting(swarm: Swarm) -> Iterator[Finding]:
 def _doing(swarm: Swarm, group: Group, named: Named) -> str:
     name, averager = swarm.name(named.peer_id, named.name), group.get(named.peer_id)
     if averager is None:
-        return f"{name} {'is cut off from them' if swarm.is_live(named.peer_id) else 'does not answer'}: {named.detail}"
+        return f"{name} is cut off from them" if swarm.is_live(named.peer_id) else f"{name} doesn't answer"
     if averager.current:
         return f"{name} answers, and has begun its step but not triggered it"
     if not averager.steps:

@@ -21,7 +21,9 @@ def page_data(diagnosis: Diagnosis, refresh: float | None = None) -> bytes:
     """Links name peers by index, and rosters are left out: both grow with the square of the swarm."""
     names, index = Names(diagnosis.peers), {peer.peer_id: at for at, peer in enumerate(diagnosis.peers)}
     peers = [
-        replace(peer, averagers=tuple(replace(each, roster=(), last_members=()) for each in peer.averagers))
+        replace(
+            peer, averagers=tuple(replace(each, roster=(), last_members=(), partners=()) for each in peer.averagers)
+        )
         for peer in diagnosis.peers
     ]
     links = [(index[link.peers[0]], index[link.peers[1]], link.health, *link.ways) for link in diagnosis.links]

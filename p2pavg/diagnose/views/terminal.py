@@ -20,6 +20,13 @@ MAX_MATRIX = 12
 NAME_WIDTH = 32
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "bold blue"}
 _TROUBLE = (Health.DOWN, Health.ONE_WAY, Health.FLAKY, Health.SLOW)
+_KEYS = {
+    Health.DOWN: "X: no connection",
+    Health.ONE_WAY: "X: no connection",
+    Health.FLAKY: "3r: three resets",
+    Health.SLOW: "~: slow",
+    Health.IDLE: ".: idle",
+}
 
 
 def report(diagnosis: Diagnosis) -> RenderableType:
@@ -51,9 +58,8 @@ def _table(*headers: str, right: Sequence[str] = ()) -> Table:
 
 
 def _short(name: str, style: str = "") -> Text:
-    text = Text(name, style)
-    text.truncate(NAME_WIDTH, overflow="ellipsis")
-    return text
+    """Cut in the middle, since names tend to differ at one end."""
+    return Text(name if len(name) <= NAME_WIDTH else f"{name[: NAME_WIDTH - 14]}...{name[-11:]}", style)
 
 
 def _peers(diagnosis: Diagnosis, names: Names) -> Table:
@@ -148,7 +154,9 @@ def _matrix(diagnosis: Diagnosis, names: Names) -> Iterator[RenderableType]:
         label = Text.assemble((f"{number:>{len(numbers[-1])}} ", "dim"), _short(names(row.peer_id)))
         table.add_row(label, *(cells.get((row.peer_id, column.peer_id), "") for column in diagnosis.peers))
     unit = "Mbit/s" if diagnosis.probed else "round trips in ms"
-    yield Group(table, Text(f"{unit}; 3r: three resets; X: no connection; ~: slow; .: idle", "dim"))
+    healths = {link.health for link in diagnosis.links}
+    keys = dict.fromkeys(key for health, key in _KEYS.items() if health in healths)
+    yield Group(table, Text("; ".join([unit, *keys]), "dim"))
 
 
 def _cell(link: Link, way: Way) -> Text:

@@ -1,10 +1,11 @@
 // The peer graph. Each network has a frame: a ring while names fit, and otherwise a disc with its culprits outside.
 
-const GRAPH_WIDTH = 660;
+const GRAPH_WIDTH = 620;
 const RING_LIMIT = 24;
+const HEIGHTS = [[5, 280], [11, 360], [RING_LIMIT, 420], [Infinity, 590]]; // by the number of peers
 const MAX_NAMED = 8;
-const CROWD = 150; // links of one kind, beyond which they are drawn faintly
-const MAX_EDGES = 2500;
+const CROWD = 30; // links of one kind, beyond which they are drawn faintly
+const MAX_EDGES = 500; // of one kind; a click shows all of a peer's
 
 // A peer that doesn't answer stands with the network of one that knows it.
 function homeOf(peer) {
@@ -16,17 +17,17 @@ function frames(swarm) {
   for (const peer of swarm.peers) groups[homeOf(peer)].push(peer);
   const columns = groups.length === 1 ? 1 : groups.length <= 4 ? 2 : 3;
   const width = (GRAPH_WIDTH - 16 * (columns - 1)) / columns;
-  const height = columns > 1 ? width : swarm.peers.length > RING_LIMIT ? 500 : swarm.peers.length > 5 ? 390 : 290;
+  const height = columns > 1 ? width : HEIGHTS.find(([most]) => swarm.peers.length <= most)[1];
   return groups.map((peers, at) => ({
     peers, width, height, framed: columns > 1, x: (at % columns) * (width + 16), y: Math.floor(at / columns) * (height + 16),
   }));
 }
 
-function place({ peers, x, y, width, height, framed }, spots) {
+function place({ peers, x, y, width, height, framed }) {
   const centre = [x + width / 2, y + height / 2 + (framed ? 10 : 0)];
   const reach = Math.min(width, height) / 2 - (framed ? 62 : 40);
   const put = (peer, radius, angle, rest) =>
-    spots.set(peer, { x: centre[0] + radius * Math.cos(angle), y: centre[1] + radius * Math.sin(angle), angle, framed, ...rest });
+    (peer.spot = { x: centre[0] + radius * Math.cos(angle), y: centre[1] + radius * Math.sin(angle), angle, framed, ...rest });
   if (peers.length <= (framed ? 8 : RING_LIMIT)) {
     const [radius, size] = [peers.length > 1 ? reach : 0, peers.length > 12 ? 9 : 12];
     peers.forEach((peer, at) => put(peer, radius, 2 * Math.PI * (at / peers.length - 0.25), { size, named: true }));
@@ -34,11 +35,11 @@ function place({ peers, x, y, width, height, framed }, spots) {
   }
   const named = foremost(peers.filter((peer) => peer.blame), MAX_NAMED);
   const others = peers.filter((peer) => !named.includes(peer)).sort((a, b) => b.active.length - a.active.length);
-  const disc = named.length ? reach - 22 : reach + 26;
-  const size = Math.min(9, (0.52 * disc) / Math.sqrt(others.length));
+  const disc = named.length ? reach - 30 : reach + 26;
+  const size = Math.min(9, (0.56 * disc) / Math.sqrt(others.length));
   const goldenAngle = Math.PI * (3 - Math.sqrt(5));
   others.forEach((peer, at) => put(peer, disc * Math.sqrt((at + 0.4) / others.length), at * goldenAngle, { size }));
-  named.forEach((peer, at) => put(peer, reach + 14, 2 * Math.PI * (at / named.length - 0.1), { size: 11, named: true }));
+  named.forEach((peer, at) => put(peer, reach, 2 * Math.PI * (at / named.length - 0.1), { size: 11, named: true, framed: true }));
 }
 
 function shapeOf(peer, size) {
@@ -58,10 +59,11 @@ function nameOf(peer, { angle, size, framed }) {
   const at = beside
     ? { x: gap * cos + 2 * Math.sign(cos), y: gap * sin + 4.5, "text-anchor": cos > 0 ? "start" : "end" }
     : { y: sin < -0.1 ? -gap - 1 : gap + 10, "text-anchor": "middle" };
-  return svg("text", { class: "name", ...at }, clip(peer.label, framed ? 16 : beside ? 20 : 24));
+  return svg("text", { class: "name", ...at }, clip(peer.label, framed ? 16 : 18));
 }
 
-function drawNode(peer, spot) {
+function drawNode(peer) {
+  const { spot } = peer;
   const classes = ["node", peer.blame && `blamed ${peer.blame}`, !peer.dialable && "hollow", !peer.reachable && "silent"];
   const sign = !peer.reachable ? "?" : peer.blame && "!";
   const attributes = {
@@ -77,29 +79,27 @@ function drawNode(peer, spot) {
     spot.named && nameOf(peer, spot));
 }
 
-// Marks stand off the middle, where the lines of a ring cross.
-function drawEdge(link, spots, crowded) {
-  const failing = link.ways[1].problem && !link.ways[0].problem ? 1 : 0;
-  const [from, to] = [spots.get(link.ends[failing]), spots.get(link.ends[1 - failing])];
-  const classes = `edge ${link.health}${crowded ? " crowd" : ""}`;
-  const line = svg("line", { class: classes, x1: from.x, y1: from.y, x2: to.x, y2: to.y },
-    svg("title", {}, `${link.ends[0].label} and ${link.ends[1].label}: ${healthName(link)}`));
-  link.line = line;
-  const explained = link.ends.some((end) => end.trouble > 2);
-  if (!TROUBLE.includes(link.health) || explained) return [line];
-  const at = { x: from.x + 0.4 * (to.x - from.x), y: from.y + 0.4 * (to.y - from.y) + 4, "text-anchor": "middle" };
-  const text = link.health === "flaky" ? count(link.resets, "reset") : healthName(link);
-  return [line, svg("text", { class: `mark ${link.health}`, ...at }, text)];
+// One path for each kind of link, since thousands of lines would make the page slow.
+function drawEdges(links, kinds, limit) {
+  return kinds.map((health) => {
+    const all = links.filter((link) => link.health === health);
+    const shown = all.filter((_, at) => at % Math.ceil(all.length / limit) === 0);
+    const d = shown.map(({ ends: [a, b] }) => `M${a.spot.x} ${a.spot.y}L${b.spot.x} ${b.spot.y}`).join("");
+    return d && svg("path", { class: `edge ${health}${all.length > CROWD ? " crowd" : ""}`, d });
+  });
 }
 
-function drawEdges(swarm, spots) {
-  const of = (...kinds) => swarm.links.filter((link) => kinds.includes(link.health));
-  const thinned = (links) => links.filter((_, at) => at % Math.ceil(links.length / MAX_EDGES) === 0);
-  const layers = [swarm.peers.length <= 12 ? of("idle") : [], of("ok"), of(...TROUBLE)];
-  const crowded = (links) => links.length > (links === layers[2] ? CROWD / 6 : CROWD);
-  const drawn = layers.flatMap((links) => thinned(links).map((link) => drawEdge(link, spots, crowded(links))));
-  return [...drawn.map(([line]) => line), ...drawn.map(([, mark]) => mark)];
+// A link that is nobody's fault but its own says what is wrong, off the middle, where the lines of a ring cross.
+function drawMarks(swarm) {
+  const single = swarm.links.filter((link) => TROUBLE.includes(link.health) && !link.ends.some((end) => end.blame && end.trouble > 2));
+  return single.slice(0, MAX_NAMED).map((link) => {
+    const [from, to] = link.ends.map((end) => end.spot);
+    const at = { x: from.x + 0.4 * (to.x - from.x), y: from.y + 0.4 * (to.y - from.y) + 4, "text-anchor": "middle" };
+    return svg("text", { class: `mark ${link.health}`, ...at }, link.health === "flaky" ? count(link.resets, "reset") : healthName(link));
+  });
 }
+
+const drawnKinds = (swarm) => [...(swarm.peers.length <= 12 ? ["idle"] : []), "ok", ...TROUBLE.toReversed()];
 
 function graphLegend(swarm) {
   const node = (peer, classes, label) =>
@@ -112,28 +112,29 @@ function graphLegend(swarm) {
     some((peer) => peer.reachable && !peer.dialable) && node(plain, "hollow", "client"),
     some((peer) => !peer.reachable) && node(plain, "silent", "no answer"),
     ...["error", "warning"].map((blame) => some((peer) => peer.blame === blame) && node({ blame }, `blamed ${blame}`, blame)),
-    ...["ok", ...(swarm.peers.length <= 12 ? ["idle"] : []), ...TROUBLE]
+    ...drawnKinds(swarm)
       .filter((health) => swarm.links.some((link) => link.health === health))
       .map((health) => [swatch(svg("line", { class: `edge ${health}`, x2: 24, y1: 6, y2: 6 })), healthName({ health })]),
   ].filter(Boolean));
 }
 
 function drawGraph(swarm) {
-  const [all, spots] = [frames(swarm), new Map()];
-  all.forEach((frame) => place(frame, spots));
+  const all = frames(swarm);
+  all.forEach(place);
   const boxes = all.filter((frame) => frame.framed).map(({ x, y, width, height }, at) => [
     svg("rect", { class: "frame", x: x + 1, y: y + 1, width: width - 2, height: height - 2, rx: 10 }),
     svg("text", { class: "soft", x: x + 12, y: y + 20 }, `Network ${at + 1}: ${count(swarm.networks[at].length, "peer")}`),
   ]);
-  const nodes = swarm.peers.toSorted((a, b) => !!a.blame - !!b.blame).map((peer) => drawNode(peer, spots.get(peer)));
+  const nodes = swarm.peers.toSorted((a, b) => !!a.blame - !!b.blame).map(drawNode);
+  const edges = svg("g", { class: "edges" }, drawEdges(swarm.links, drawnKinds(swarm), MAX_EDGES), drawMarks(swarm));
   const viewBox = `0 0 ${GRAPH_WIDTH} ${all.at(-1).y + all.at(-1).height}`;
   show("graph", title("Peer graph", "click a peer for its details"),
-    svg("svg", { class: "drawing", viewBox }, boxes, drawEdges(swarm, spots), nodes), graphLegend(swarm));
+    svg("svg", { class: "drawing", viewBox }, boxes, edges, svg("g", { id: "near" }), nodes), graphLegend(swarm));
 }
 
 function focusGraph(swarm, peer) {
   document.querySelector("#graph .drawing").classList.toggle("focused", !!peer);
-  for (const link of swarm.links) link.line?.classList.toggle("near", link.ends.includes(peer));
+  show("near", drawEdges(peer?.active ?? [], drawnKinds(swarm), 1e6));
   for (const node of document.querySelectorAll("#graph [data-peer]")) {
     node.classList.toggle("selected", node.dataset.peer === peer?.peer_id);
   }

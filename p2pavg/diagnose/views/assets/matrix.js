@@ -7,7 +7,8 @@ function cellOf(link, from, probed) {
   if (way.problem || link.health === "down") return [link.health, "\u2715"];
   if (link.health === "flaky") return ["flaky", `\u21bb${link.resets}`];
   if (link.health === "idle") return ["idle", "\u00b7"];
-  const rate = way.rate === undefined ? null : scaled(way.rate * 8, "").replace(" ", "");
+  const megabits = way.rate * 8e-6;
+  const rate = way.rate === undefined ? null : megabits < 999.5 ? short(megabits) : `${short(megabits / 1e3)}G`;
   const figure = (probed ? rate : link.rtt === null ? null : short(link.rtt * 1e3)) ?? "\u2713";
   return link.health === "slow" ? ["slow", `\u25be${figure}`] : ["ok", figure];
 }
@@ -21,9 +22,9 @@ function drawCell(from, to, probed) {
 }
 
 function drawGrid(peers, probed) {
-  const heads = peers.map((peer) => html("th", { scope: "col" }, peerButton(peer)));
+  const heads = peers.map((peer) => html("th", { scope: "col" }, peerButton(peer, 16)));
   const rows = peers.map((from) =>
-    html("tr", {}, html("th", { scope: "row" }, peerButton(from)), peers.map((to) => drawCell(from, to, probed))));
+    html("tr", {}, html("th", { scope: "row" }, peerButton(from, 16)), peers.map((to) => drawCell(from, to, probed))));
   return html("table", { class: peers.length > 10 ? "grid dense" : "grid" },
     html("thead", {}, html("tr", {}, html("th"), heads)), html("tbody", {}, rows));
 }
@@ -46,7 +47,7 @@ function drawOverview(swarm) {
 
 function matrixLegend(swarm, dots) {
   const entries = {
-    ok: swarm.probed ? ["1G", "bit/s"] : ["5", "ms a round trip; \u2713 not timed"],
+    ok: swarm.probed ? ["50", "Mbit/s"] : ["5", "ms a round trip"],
     idle: ["\u00b7", "idle"],
     slow: ["\u25be", "slow"],
     flaky: ["\u21bb3", "resets"],
@@ -54,6 +55,7 @@ function matrixLegend(swarm, dots) {
     down: ["\u2715", "down"],
   };
   const present = Object.entries(entries).filter(([health]) => swarm.links.some((link) => link.health === health));
+  if (!dots && [...document.querySelectorAll("td.cell")].some((cell) => cell.textContent === "\u2713")) present.push(["ok", ["\u2713", "not timed"]]);
   return legend(present.map(([health, [sample, meaning]]) =>
     [html("span", { class: `cell ${health}` }, dots ? "\u00a0" : sample), dots ? healthName({ health }) : meaning]));
 }
@@ -62,9 +64,10 @@ function drawMatrix(swarm) {
   const [total, peers] = [swarm.peers.length, foremost(swarm.peers, MATRIX_LIMIT)];
   const big = total > MATRIX_LIMIT;
   const dots = big && view.allPairs;
-  const note = dots ? "a row and a column a peer" : big ? `the ${peers.length} most troubled or busy` : "from row to column";
+  const note = dots ? "a row and a column a peer" : big ? `the ${peers.length} most relevant peers` : "from row to column";
   peers.sort((a, b) => homeOf(a) - homeOf(b));
   show("matrix", title("Links", note, big && toggle("allPairs", dots ? "Show figures" : `Show all ${total}`)),
-    dots ? drawOverview(swarm) : html("div", { class: "scroll drawing" }, drawGrid(peers, swarm.probed)),
-    matrixLegend(swarm, dots));
+    dots ? drawOverview(swarm) : html("div", { class: "scroll drawing" }, drawGrid(peers, swarm.probed)));
+  document.getElementById("matrix").append(matrixLegend(swarm, dots));
+  document.querySelector(".pair").classList.toggle("wide", total > 11);
 }

@@ -17,11 +17,13 @@ function drawSummary(swarm, problem) {
 function drawFinding(swarm, finding) {
   const peers = finding.peers.map((id) => swarm.byId.get(id)).filter(Boolean);
   const chips = peers.slice(0, MAX_CHIPS).map((peer) => peerButton(peer));
+  // Advice is the one text that quotes no peer, so its backticks can mark commands.
+  const advice = finding.advice.split("`").map((part, at) => (at % 2 ? html("code", {}, part) : part));
   return html("article", { class: `card finding ${finding.severity}`, "data-kind": finding.kind },
     html("h2", {}, html("span", { class: "badge" }, `${SIGNS[finding.severity]} ${finding.severity}`), finding.message),
-    html("ul", {}, finding.evidence.map((line) => html("li", {}, line))),
-    html("div", {}, html("p", {}, html("b", {}, "What to do. "), finding.advice),
-      chips.length > 0 && html("div", { class: "chips" }, chips, peers.length > MAX_CHIPS && `and ${peers.length - MAX_CHIPS} more`)));
+    html("div", {}, html("ul", {}, finding.evidence.map((line) => html("li", {}, line))),
+      chips.length > 0 && html("div", { class: "chips" }, chips, peers.length > MAX_CHIPS && `and ${peers.length - MAX_CHIPS} more`)),
+    html("p", {}, html("b", {}, "What to do. "), advice));
 }
 
 function drawFindings(swarm) {

@@ -20,7 +20,9 @@ const show = (id, ...children) => fill(document.getElementById(id), {}, children
 
 const short = (value) => String(value >= 9.95 ? Math.round(value) : Number(value.toFixed(1)));
 const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
-const clip = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}\u2026` : text);
+// In the middle, since names tend to differ at one end: the host's number, or the process's.
+const clip = (text, length) =>
+  text.length > length ? `${text.slice(0, Math.ceil(0.6 * length))}\u2026${text.slice(Math.ceil(0.6 * length) + 1 - length)}` : text;
 const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
 const stepSeconds = (step) => step.untriggered + step.matchmaking + step.allreduce + step.commit;
 
@@ -58,7 +60,7 @@ const wayFrom = (link, peer) => link.ways[link.ends.indexOf(peer)];
 
 // The peers that most need a look, in their usual order.
 function foremost(peers, limit) {
-  const rank = (peer) => (peer.blame === "error") * 4e6 + !!peer.blame * 2e6 + peer.trouble * 2e3 + peer.active.length;
+  const rank = (peer) => (peer.blame === "error") * 4e6 + !!peer.blame * 2e6 + !!peer.averagers.length * 1e6 + peer.trouble * 2e3 + peer.active.length;
   return peers.toSorted((a, b) => rank(b) - rank(a)).slice(0, limit).sort((a, b) => a.at - b.at);
 }
 
@@ -74,7 +76,7 @@ function describeWay(link, from) {
 
 const healthName = (link) => link.health.replace("_", " ");
 
-function peerButton(peer, length = 64) {
+function peerButton(peer, length = 40) {
   const attributes = { class: peer.blame ? `clip toned ${peer.blame}` : "clip", title: peer.label, click: () => select(peer) };
   return html("button", attributes, peer.blame ? `${SIGNS[peer.blame]} ` : "", clip(peer.label, length));
 }

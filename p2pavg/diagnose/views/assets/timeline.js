@@ -1,7 +1,7 @@
 // Recent steps, a lane for each peer. Rounds may be seconds long and hours apart, so the time between them is cut out.
 
 const PHASES = { untriggered: "before its trigger", matchmaking: "waiting for the others", allreduce: "exchanging", commit: "committing" };
-const LANES = { width: 1240, names: 150, gap: 58, top: 24, pitch: 22, limit: 16, steps: 8 };
+const LANES = { width: 1240, names: 170, gap: 58, top: 24, pitch: 22, limit: 24, steps: 8 };
 
 function lanesOf(swarm, prefix) {
   const lanes = swarm.peers.flatMap((peer) => peer.averagers.filter((each) => each.prefix === prefix).map((averager) => {

@@ -1,0 +1,116 @@
+"""Saves the diagnoses of simulated swarms as JSON, as pages, and as screenshots in light and dark.
+
+Run from the repository root, as `.venv/bin/python -m scripts.diagnose_pages DIRECTORY [SCENE...]`. A scene whose JSON
+is there already isn't simulated again. docs/images/diagnose.png is `culprit-light.png`.
+"""
+
+import argparse
+import logging
+from pathlib import Path
+
+import trio
+
+from p2pavg.diagnose.model import from_json, to_json
+from p2pavg.diagnose.views.page import to_html
+from tests.dht import swarm
+from tests.diagnose.browser import open_browser
+from tests.diagnose.scenes import diagnose, start_converged, train
+from tests.sim.trainers import start_trainer
+from tests.sim.world import simulate
+
+
+async def start_run(world, names, *initial, client=(), **options):
+    trainers = []
+    for name in names:
+        host = world.add_host()
+        host.rate = 2e6
+        for other in world.hosts.values():
+            world.delays[host.ip, other.ip] = world.delays[other.ip, host.ip] = world.rng.uniform(0.001, 0.012)
+        own = {"prefix": "gpt2", "size": 1 << 17, "host": host, "client": name in client, **options}
+        trainers.append(await start_trainer(world, name, *(initial or [each.host for each in trainers[:1]]), **own))
+    await trio.sleep(2)
+    return trainers
+
+
+def pace(world, slow=None):
+    return lambda trainer: world.rng.uniform(4.0, 4.2) + 0.9 * (trainer.name == slow)
+
+
+async def healthy(world):
+    seed = await swarm.start(world, name="seed")
+    trainers = await start_run(world, ["paris", "tokyo", "laptop"], seed, client=["laptop"])
+    await train(world, trainers, 5, pace(world))
+    return await diagnose(world, seed)
+
+
+async def culprit(world):
+    trainers = await start_run(world, [f"node-{at}" for at in range(8)])
+
+    async def reset():
+        for pause in (7.0, 4.6, 9.1):
+            await trio.sleep(pause)
+            world.reset(trainers[5].host)
+
+    await swarm.together(train(world, trainers, 6, pace(world, "node-2")), reset())
+    return await diagnose(world, trainers[0].host)
+
+
+async def split(world):
+    east = await start_run(world, [f"us-east-{at}" for at in range(5)])
+    west = await start_run(world, [f"eu-west-{at}" for at in range(3)])
+    await swarm.together(train(world, east, 3, pace(world)), train(world, west, 3, pace(world)))
+    east[4].process.freeze()
+    for trainer in east[:4]:
+        trainer.step()
+    await trio.sleep(20)
+    return await diagnose(world, east[0].host, west[0].host)
+
+
+async def probed(world):
+    trainers = await start_run(world, [f"trainer-{at}.cluster.example.org:{31000 + at}" for at in range(16)], size=64)
+    await train(world, trainers, 2, pace(world))
+    trainers[3].host.rate = 2e5
+    reaches = trainers[9].host._reaches
+    trainers[9].host._reaches = lambda other: other is not trainers[12].host and reaches(other)
+    return await diagnose(world, trainers[0].host, probe=True)
+
+
+async def large(world):
+    peers = await start_converged(world, ["seed", *(f"volunteer-{at}" for at in range(1, 188))])
+    trainers = await start_run(world, [f"gpu-{at}" for at in range(12)], peers[0], size=1 << 12)
+    for _ in range(3):
+        await train(world, trainers, 1, pace(world))
+        world.reset(trainers[7].host)
+    peers[90].host.clock_skew = 95
+    peers[40].process.kill()
+    await trio.sleep(2)
+    return await diagnose(world, peers[0])
+
+
+def main():
+    scenes = {each.__name__: each for each in (healthy, culprit, split, probed, large)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("directory", type=Path)
+    parser.add_argument("scenes", nargs="*", metavar="scene", help=", ".join(scenes))
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    directory, names = arguments.directory.resolve(), arguments.scenes or list(scenes)
+    directory.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        if not (saved := directory / f"{name}.json").exists():
+            saved.write_bytes(to_json(simulate(scenes[name])))
+        saved.with_suffix(".html").write_text(to_html(from_json(saved.read_bytes())), encoding="utf-8")
+    with open_browser() as browser:
+        page = browser.new_page(viewport={"width": 1280, "height": 800})
+        page.set_default_timeout(120_000)
+        page.on("pageerror", print)
+        for name in names:
+            page.goto((directory / f"{name}.html").as_uri())
+            top = {"x": 0, "y": 0, "width": 1280, "height": page.locator("#peers").bounding_box()["y"]}
+            for scheme in ("light", "dark"):
+                page.emulate_media(color_scheme=scheme)
+                page.screenshot(path=directory / f"{name}-{scheme}.png", full_page=True, clip=top)
+
+
+if __name__ == "__main__":
+    main()

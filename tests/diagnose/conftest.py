@@ -1,0 +1,49 @@
+import os
+import shutil
+
+import pytest
+import trio
+
+from tests.dht import swarm
+from tests.diagnose.scenes import MARKUP, diagnose, train
+from tests.sim.trainers import start_trainer
+from tests.sim.world import simulate
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in ("P2PAVG_SWARM_KEY", "P2PAVG_INITIAL_PEERS", "FORCE_COLOR", "TTY_COMPATIBLE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program on PATH. Without it a test skips, except in CI."""
+
+    def find(name):
+        if not (path := shutil.which(name)):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} isn't on PATH")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def hostile():
+    """A diagnosis whose culprit and prefix are called MARKUP, and where a name is full of control codes."""
+
+    async def scenario(world):
+        seed = await swarm.start(world, name="seed")
+        trainers = [await start_trainer(world, name, seed, prefix=MARKUP) for name in ("a", "b", MARKUP)]
+        for _ in range(3):
+            await train(world, trainers, 1)
+            world.reset(trainers[2].host)
+        contact = seed.dht.node.contact
+        seed.dht.node.contact = type(contact)(
+            contact.peer_id, contact.incarnation, "\x1b[2J\n\u202e", contact.addresses
+        )
+        trainers[0].step()
+        await trio.sleep(2)
+        return await diagnose(world, seed)
+
+    return simulate(scenario)
