@@ -75,5 +75,8 @@ CASES = {
         warmups=2,
         repeats=0.6,
     ),
-    **{f"{n}peers": Case(f"100 MiB, {n} peers", flat(100 * MIB), (*_OURS, "gloo"), peers=n) for n in (2, 8, 16)},
+    **{
+        f"{n}peers": Case(f"100 MiB, {n} peers", flat(100 * MIB), (*_OURS, "gloo"), peers=n, warmups=2)
+        for n in (2, 8, 16)
+    },
 }
