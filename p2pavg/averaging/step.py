@@ -133,8 +133,7 @@ class Step:
     async def _find_group(self) -> Round:
         participant, timeout = self._participant, self.control._timeout
         give_up = math.inf if timeout is None else (trio.current_time() if self._round else self.started) + timeout
-        self._check_wanted()
-        participant.begin(self._first_join(give_up))
+        participant.begin(self._first_join(give_up))  # even if it is cancelled already, so that the others hear that
         self._joined = True
         while participant.entered is None:
             self._check_wanted()

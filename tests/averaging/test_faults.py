@@ -290,12 +290,14 @@ async def test_a_cancel_mid_round_withdraws_one_and_the_others_finish(world):
     check_survivors([a, c], 2, {"b": "cancelled"})
 
 
+@pytest.mark.parametrize("at_once", [False, True])
 @simulated
-async def test_one_that_cancelled_is_not_awaited(world):
+async def test_one_that_cancelled_is_not_awaited(world, at_once):
     a, b, c = trainers = await start_trainers(world, 3)
     await average(trainers)
     control = c.step(require_trigger=True)
-    await trio.sleep(1)
+    if not at_once:
+        await trio.sleep(1)
     control.cancel()
     await average([a, b], within=0.5)
     assert named(a.report) == {"c": "cancelled"}
