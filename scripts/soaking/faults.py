@@ -59,7 +59,7 @@ class Episode:
             for peer in unharmed:
                 swarm.step(peer)
             results = self._finish()
-            require(not self._unharmed(), "the fault had no effect")
+            require(self.victim.name not in results[0].members, "the fault had no effect")
         self._heal()
         steps = swarm.converge()
         self._check_aftermath(results)
