@@ -70,7 +70,7 @@ class CatchUp:
                 self._follow_rounds()
                 state = self._follow_download()
                 if state or self._is_pointless():
-                    self._settle_pending(wait)
+                    self._settle_pending(wait, withdraw=self._pending is pending)
                     return state
                 wait()
         finally:
@@ -126,10 +126,10 @@ class CatchUp:
                 self.missed.append(Missed(outcome, [each.to("cpu", copy=True) for each in self._replica.buffers]))
                 self._track(outcome.child)
 
-    def _settle_pending(self, wait: Callable[[], None]) -> None:
-        """A round that has only this peer's join so far is left, to be entered again with samples."""
+    def _settle_pending(self, wait: Callable[[], None], *, withdraw: bool) -> None:
+        """A round to which this peer was called is about to start. The caller's own may be a whole epoch away."""
         if control := self._pending:
-            if not control.began_allreduce:
+            if withdraw and not control.began_allreduce:
                 control._returning = True
                 control.cancel()
             while not control.done():

@@ -17,7 +17,7 @@ from p2pavg.averaging.state_format import Snapshot, copy_state, seal
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.compression import NoCompression
 from tests.dht import swarm
-from tests.sim.trainers import Trainer, average
+from tests.sim.trainers import Trainer, average, finish
 from tests.sim.world import simulated, until
 
 SIZE = 1 << 20  # values, so 4 MiB
@@ -30,7 +30,8 @@ class Holder(Trainer):
 
     def take_snapshot(self):
         self.snapshots += 1
-        return seal(copy_state((self.name, self.tensors), NoCompression()))
+        with self.engine.resources.lock.reading():
+            return seal(copy_state((self.name, self.tensors), NoCompression()))
 
     async def download(self, timeout=None):
         return await self.process.run(Download(self.engine.resources, timeout).run)
@@ -146,6 +147,17 @@ async def test_rounds_go_on_during_a_download_and_dont_tear_it(world):
     assert not results
     await until(lambda: results, 60)
     assert summary(results[0]) == ("a", [1.0], SIZE)
+
+
+@simulated
+async def test_a_donor_serves_in_the_middle_of_its_exchange(world):
+    pair = [await start(world, "a", 1, priority=1), await start(world, "b", 3, rate=2e5, shares=False)]
+    controls = [each.step() for each in pair]
+    await until(lambda: pair[0].participant.round, 5)
+    assert summary(await (await start(world, "joiner")).download()) == ("a", [1.0], SIZE)
+    assert not controls[0].done()
+    await finish(controls, within=60)
+    assert [each.value for each in pair] == [2, 2]
 
 
 @simulated
