@@ -370,10 +370,13 @@ async def test_those_whom_a_cut_off_peer_blamed_are_awaited_when_it_returns(worl
     world.block([trainers[victim].host], [each.host for each in (world.seed_peer, *others)])
     await finish([controls[each] for each in others], within=2 * PEER_TIMEOUT)
     world.heal()
+    late = others.pop(0 if victim else -1)
+    world.block([trainers[victim].host], [late.host])
     await trio.sleep(PEER_TIMEOUT)
-    early = [each.step() for each in others[1:]]
+    early = [each.step() for each in others]
     await trio.sleep(3)
-    await finish([others[0].step(), *early, controls[trainers[victim]]], within=10)
+    world.heal()
+    await finish([late.step(), *early, controls[trainers[victim]]], within=2 * PEER_TIMEOUT)
     assert [len(each.report.members) for each in trainers] == [4] * 4
 
 
