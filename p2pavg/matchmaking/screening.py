@@ -18,13 +18,11 @@ def without_old_blame(standing: Standing, live: Sequence[Standing]) -> Standing:
     """One that was cut off blames those who went on without it. They aren't regrouping, and must be awaited."""
     if (join := standing.join) is None or not join.comeback:
         return standing
-    moved_on = {
-        each.member.contact.peer_id
-        for each in live
-        if each.applied and each.applied.number >= join.aborted and each.member.mailbox in join.comeback
-    }
-    if not moved_on:
+    later = {mark.id: mark for each in live if (mark := each.applied) and mark.number >= join.aborted}
+    seated = {mailbox for mark in later.values() for mailbox in mark.nonces}.intersection(join.comeback)
+    if not seated:
         return standing
+    moved_on = {each.member.contact.peer_id for each in live if each.member.mailbox in seated}
     excluded = tuple(each for each in join.excluded if each.peer_id not in moved_on)
     return dataclasses.replace(standing, join=replace(join, comeback=(), excluded=excluded))
 
