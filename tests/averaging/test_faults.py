@@ -369,14 +369,18 @@ async def test_those_whom_a_cut_off_peer_blamed_are_awaited_when_it_returns(worl
     others = [each for each in trainers if each is not trainers[victim]]
     world.block([trainers[victim].host], [each.host for each in (world.seed_peer, *others)])
     await finish([controls[each] for each in others], within=2 * PEER_TIMEOUT)
+    await trio.sleep(PEER_TIMEOUT)
+    blamed = {each.peer_id for each in trainers[victim].participant.join.excluded}
     world.heal()
-    late = others.pop(0 if victim else -1)
+    late = [each for each in others if each.id in blamed][-1]
+    others.remove(late)
     world.block([trainers[victim].host], [late.host])
     await trio.sleep(PEER_TIMEOUT)
     early = [each.step() for each in others]
     await trio.sleep(3)
     world.heal()
-    await finish([late.step(), *early, controls[trainers[victim]]], within=2 * PEER_TIMEOUT)
+    await trio.sleep(PEER_TIMEOUT)
+    await finish([late.step(), *early, controls[trainers[victim]]], within=10)
     assert [len(each.report.members) for each in trainers] == [4] * 4
 
 
