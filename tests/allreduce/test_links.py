@@ -4,7 +4,9 @@ import tracemalloc
 
 import pytest
 
-from p2pavg.allreduce import butterfly, planner, shares
+from p2pavg.allreduce import butterfly, loans, planner, shares
+from p2pavg.allreduce.transfer import DATA, LOAN, Transfer
+from p2pavg.net.channel import HEADER
 from tests.sim import network
 from tests.sim.trainers import finish, start_trainers
 from tests.sim.world import simulated
@@ -93,6 +95,31 @@ async def test_a_part_that_waits_for_late_means_is_not_taken_for_silence(world):
     world.delays[b.host.ip, a.host.ip] = 4
     await run_round(trainers)
     assert all(trainer.report.attempts == 1 and not trainer.report.resets for trainer in trainers)
+
+
+BAD_FRAMES = {
+    "a loan from another host": lambda lane: lane.seal(loans.NOTE.pack(4096, 8, 4096), LOAN),
+    "an empty one": lambda lane: lane.seal(b"", DATA),
+    "one over the limit": lambda lane: HEADER.pack(DATA, 1 << 30),
+    "a forged one": lambda lane: HEADER.pack(DATA, 1000) + bytes(1016),
+}
+
+
+@pytest.mark.parametrize("kind", BAD_FRAMES)
+@pytest.mark.parametrize("direction", ["part", "mean"])
+@simulated
+async def test_a_bad_frame_costs_a_reset_and_spoils_nothing(world, kind, direction, monkeypatch):
+    trainers = await start_trainers(world, 2, size=25_000)
+    pending, send_data = [BAD_FRAMES[kind]], Transfer.send_data
+
+    async def spoil(transfer, lane, seat, data, *, lend):
+        if pending and data.readonly == (direction == "part"):  # a part is a read-only view of its tensor
+            await lane.write(pending.pop()(lane))
+        await send_data(transfer, lane, seat, data, lend=lend)
+
+    monkeypatch.setattr(Transfer, "send_data", spoil)
+    await run_round(trainers)
+    assert all(trainer.report.attempts == 1 and trainer.report.resets for trainer in trainers)
 
 
 @simulated
