@@ -55,7 +55,14 @@ def measure(arguments: argparse.Namespace) -> report.Results:
             for system, result in results[name].items():
                 times = [" ".join(f"{seconds:.3f}" for seconds in each) for each in (result.warmups, result.seconds)]
                 print(f"{case.title}: {system}: ({times[0]}) {times[1]}", file=sys.stderr)
+            save(results, arguments.out)  # so that an interrupted run keeps what it has
     return results
+
+
+def save(results: report.Results, folder: Path) -> None:
+    (folder / "results.json").write_text(json.dumps(results, default=dataclasses.asdict, indent=1))
+    (folder / "results.md").write_text(report.render(results))
+    (folder / "results.svg").write_text(chart.render(results))
 
 
 def main() -> int:
@@ -63,10 +70,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that peers and namespaces are cleaned up
     arguments.out.mkdir(parents=True, exist_ok=True)
     results = measure(arguments)
-    (arguments.out / "results.json").write_text(json.dumps(results, default=dataclasses.asdict, indent=1))
-    (arguments.out / "results.md").write_text(text := report.render(results))
-    (arguments.out / "results.svg").write_text(chart.render(results))
-    print(text)
+    print(report.render(results))
     return any(result.failure for case in results.values() for result in case.values())
 
 
