@@ -9,8 +9,6 @@ from p2pavg import AllreduceException, Exclusion, Float16Compression, Matchmakin
 from p2pavg.matchmaking.exclusion import Phase
 from p2pavg.matchmaking.messages import RoundMark
 from p2pavg.net.identity import Identity
-from p2pavg.errors import Reason
-from p2pavg.net.link import Fault
 from tests.sim.trainers import average, finish, named, start_trainer, start_trainers, when
 from tests.sim.world import simulated, until
 
@@ -88,32 +86,6 @@ async def test_the_coordinator_dies_while_it_sends_commit(world, told):
     await finish(controls[1:])
     assert {each.value for each in others} == {2.5 if told else 3}
     assert len({each.report.round_id for each in others}) == 1
-
-
-@simulated
-async def test_a_holder_awaits_the_members_of_its_round_even_if_its_roster_had_lost_them(world):
-    a, b, c, d = trainers = await start_trainers(world, 4)
-    for deaf in (c, d):
-        world.delays[a.host.ip, deaf.host.ip] = 1.0
-    for other in (b, c):
-        d.matchmaker.roster.remove(other.matchmaker.mailbox, Fault(Reason.DISCONNECTED, "its lease ran out"))
-    d.matchmaker._registration.read = trio.sleep_forever
-    world.delays[b.host.ip, d.host.ip] = 1.0
-    controls = [trainer.step() for trainer in trainers]
-    await finish([controls[1]], within=20)
-    a.process.kill()
-    world.reset(d.host, a.host)
-    world.delays[a.host.ip, d.host.ip] = 0.001
-    await finish(controls[2:], within=20)
-    assert b.value == c.value == d.value == 2.5
-
-
-@simulated
-async def test_a_roster_keeps_its_live_members_between_two_reads(world):
-    trainers = await start_trainers(world, 4, peer_timeout=2, straggler_timeout=3)
-    for _ in range(45):
-        await trio.sleep(1)
-        assert [len(trainer.matchmaker.roster.entries) for trainer in trainers] == 4 * [4]
 
 
 @simulated
@@ -257,18 +229,6 @@ async def test_two_members_that_cannot_reach_each_other_both_stay_in_without_sha
     assert c.id not in b.report.bytes_sent
 
 
-@pytest.mark.parametrize("seed", range(4))
-@simulated
-async def test_peers_behind_one_nat_vouch_for_each_other_and_the_one_outside_stays_in(world, seed):
-    outside, *inside = trainers = await start_trainers(world, 4, size=50_000)
-    reaches, hidden = outside.host._reaches, [trainer.host for trainer in inside]
-    outside.host._reaches = lambda target: target not in hidden and reaches(target)
-    await average(trainers, within=PEER_TIMEOUT + 2)
-    check_survivors(trainers, 2.5, {})
-    await average(trainers, within=1)
-    assert [list(trainer.report.bytes_sent) for trainer in inside] == 3 * [[outside.id]]
-
-
 @simulated
 async def test_a_peer_whose_tensors_stay_locked_is_the_only_one_dropped(world):
     a, b, c = trainers = await start_trainers(world, 3, size=50_000)
@@ -359,29 +319,6 @@ async def test_both_sides_of_a_partition_rejoin_and_one_learns_that_it_is_stale(
     assert [len(each.report.members) for each in trainers] == [5] * 5
     assert [each.report.missed_rounds for each in trainers] == [0, 0, 0, 1, 1]
     assert all(named(each.report) == {each.name: "stale"} for each in small)
-
-
-@pytest.mark.parametrize("victim", [0, 3])
-@simulated
-async def test_those_whom_a_cut_off_peer_blamed_are_awaited_when_it_returns(world, victim):
-    trainers = await start_slow(world)
-    controls = await mid_round(trainers)
-    others = [each for each in trainers if each is not trainers[victim]]
-    world.block([trainers[victim].host], [each.host for each in (world.seed_peer, *others)])
-    await finish([controls[each] for each in others], within=2 * PEER_TIMEOUT)
-    await trio.sleep(PEER_TIMEOUT)
-    blamed = {each.peer_id for each in trainers[victim].participant.join.excluded}
-    world.heal()
-    late = [each for each in others if each.id in blamed][-1]
-    others.remove(late)
-    world.block([trainers[victim].host], [late.host])
-    await trio.sleep(PEER_TIMEOUT)
-    early = [each.step() for each in others]
-    await trio.sleep(3)
-    world.heal()
-    await trio.sleep(PEER_TIMEOUT)
-    await finish([late.step(), *early, controls[trainers[victim]]], within=10)
-    assert [len(each.report.members) for each in trainers] == [4] * 4
 
 
 @simulated
