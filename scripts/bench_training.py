@@ -9,7 +9,6 @@ spent computing is that of the peer with the lowest, over the whole run; waiting
 import argparse
 import concurrent.futures
 import multiprocessing
-import os
 import sys
 import time
 from typing import NamedTuple
@@ -90,8 +89,6 @@ class Alone:
 
 def train(case: str, rank: int, hosts: list[netns.Host], arguments: argparse.Namespace) -> Result:
     netns.enter(hosts[rank].namespace)
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, cores[rank % len(cores) :: len(hosts)])  # or three may share one core, and one have two
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model, corpus = Transformer(), load_corpus(None)
@@ -137,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", type=int, default=4)
     parser.add_argument("--mbit", type=float, default=200)
-    parser.add_argument("--steps", type=int, default=800, help="on each peer")
+    parser.add_argument("--steps", type=int, default=600, help="on each peer")
     parser.add_argument("--inner-steps", type=int, default=100)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     arguments = parser.parse_args()

@@ -2,72 +2,86 @@
 
     .venv/bin/python scripts/finetune_churn.py
 
-Each peer is docs/examples/causal_lm.py. It downloads the model, and needs about 14 GB of memory.
+Each peer is docs/examples/causal_lm.py. It downloads the model, and needs about 8 GB of memory.
 """
 
 import argparse
 import contextlib
+import multiprocessing
 import os
 import queue
 import re
-import subprocess
+import runpy
 import sys
 import tempfile
 import threading
 import time
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from p2pavg import DHT
 from p2pavg.cli.demo.data import load_corpus
 
 EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "causal_lm.py"
+PRELOAD = ["p2pavg.optim", "transformers.models.gpt2.modeling_gpt2", "transformers.models.auto.tokenization_auto"]
 PEERS = 4
-KILL_AFTER, JOIN_AFTER = 2, 3  # epochs
+KILL_AFTER, JOIN_AFTER = 1, 2  # epochs
 SILENCE_SECONDS = 900
 
 
+def run_site(argv: list[str], output: Connection) -> None:
+    for descriptor in (1, 2):
+        os.dup2(output.fileno(), descriptor)
+    sys.argv[1:] = argv
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+
+
 class Sites:
+    """They are forks of one server, so the imports are paid for once."""
+
     def __init__(self, options: list[str], stack: contextlib.ExitStack) -> None:
-        self.processes: list[subprocess.Popen[str]] = []
+        self.processes: list[BaseProcess] = []
         self.lines: queue.Queue[tuple[int, str | None]] = queue.Queue(1000)
         self._options, self._stack = options, stack
+        os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(PRELOAD)
 
     def start(self) -> None:
-        site = len(self.processes)
-        process = subprocess.Popen(
-            [sys.executable, EXAMPLE, *self._options, f"--site={site}"],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            env={**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
-        )
-        self._stack.enter_context(process)
+        site, (ours, theirs) = len(self.processes), self._context.Pipe(duplex=False)
+        with theirs:
+            process = self._context.Process(target=run_site, args=([*self._options, f"--site={site}"], theirs))
+            process.start()
         self._stack.callback(process.kill)
         self.processes.append(process)
-        threading.Thread(target=self._read, args=(site, process), daemon=True).start()
+        threading.Thread(target=self._read, args=(site, ours), daemon=True).start()
 
-    def _read(self, site: int, process: subprocess.Popen[str]) -> None:
-        for line in process.stdout or ():
-            self.lines.put((site, line.rstrip()))
+    def _read(self, site: int, pipe: Connection) -> None:
+        with pipe, open(pipe.fileno(), closefd=False) as stream:
+            for line in stream:
+                self.lines.put((site, line.rstrip()))
         self.lines.put((site, None))
 
 
 def watch(sites: Sites) -> list[str]:
     """Kill and start on cue, and return what each site printed."""
-    outputs, ended = [""] * (PEERS + 1), 0
+    outputs, ended, killed = [""] * (PEERS + 1), 0, False
     while ended < len(sites.processes):
         site, line = sites.lines.get(timeout=SILENCE_SECONDS)
         if line is None:
             ended += 1
-            if sites.processes[site].wait() > 0:
-                sys.exit(f"site-{site} failed")
+            sites.processes[site].join()
+            if (status := sites.processes[site].exitcode) and not (site == 0 and killed):
+                sys.exit(f"site-{site} ended with status {status}")
             continue
         print(f"site-{site}: {line}", flush=True)
         outputs[site] += line + "\n"
         if site == 0 and f"epoch {KILL_AFTER}:" in line:
-            time.sleep(2)  # into its next epoch
+            time.sleep(1)  # into its next epoch
             print("Killing site-0", flush=True)
             sites.processes[0].kill()
+            killed = True
         if site == 1 and f"epoch {JOIN_AFTER}:" in line:
             print(f"Starting site-{PEERS}", flush=True)
             sites.start()
@@ -76,8 +90,8 @@ def watch(sites: Sites) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--epochs", type=int, default=8)
-    parser.add_argument("--inner-steps", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--inner-steps", type=int, default=2)
     arguments, corpus = parser.parse_args(), load_corpus(None)
     with contextlib.ExitStack() as stack:
         text = Path(stack.enter_context(tempfile.TemporaryDirectory()), "text")
@@ -85,7 +99,9 @@ def main() -> None:
         seed = stack.enter_context(DHT(name="seed"))
         options = [f"--data={text}", f"--initial-peers={seed.get_visible_maddrs()[0]}", f"--expected-sites={PEERS}"]
         options += [f"--epochs={arguments.epochs}", f"--inner-steps={arguments.inner_steps}"]
-        sites = Sites([*options, "--batch-size=2", "--context=64", "--matchmaking-time=2"], stack)
+        sites = Sites(
+            [*options, "--batch-size=2", "--context=64", "--freeze-embeddings", "--matchmaking-time=2"], stack
+        )
         for _ in range(PEERS):
             sites.start()
         outputs = watch(sites)

@@ -20,13 +20,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedul
 
 from p2pavg import DHT, DiLoCoOptimizer, Float16Compression, log_visible_maddrs
 
+HELD_OUT_WINDOWS = 16
 log = logging.getLogger("causal_lm")
 
 
 def parse_arguments(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
-    parser.add_argument("--data", type=Path, required=True, help="a text file, whose end is held out")
+    parser.add_argument("--data", type=Path, required=True, help="a text file, of which a few passages are held out")
     parser.add_argument("--initial-peers", nargs="*")
     parser.add_argument("--host-maddrs", nargs="*")
     parser.add_argument("--site", type=int, default=0, help="a number of this site's own, which picks its batches")
@@ -36,7 +37,8 @@ def parse_arguments(argv=None):
     parser.add_argument("--inner-steps", type=int, default=50)
     parser.add_argument("--batch-size", type=int, default=8, help="on each rank")
     parser.add_argument("--context", type=int, default=128)
-    parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--lr", type=float, default=3e-5)
+    parser.add_argument("--freeze-embeddings", action="store_true", help="they then take no copies and no traffic")
     parser.add_argument("--matchmaking-time", type=float, default=15.0)
     return parser.parse_args(argv)
 
@@ -44,8 +46,8 @@ def parse_arguments(argv=None):
 def load_windows(arguments):
     tokens = AutoTokenizer.from_pretrained(arguments.model)(arguments.data.read_text("utf-8"), verbose=False)
     windows = torch.tensor(tokens["input_ids"]).unfold(0, arguments.context, arguments.context)
-    held_out = max(len(windows) // 20, 1)
-    return windows[:-held_out], windows[-held_out:][:: max(held_out // 16, 1)]
+    is_held_out = torch.arange(len(windows)) % max(len(windows) // HELD_OUT_WINDOWS, 10) == 0
+    return windows[~is_held_out], windows[is_held_out]
 
 
 @torch.no_grad()
@@ -85,6 +87,7 @@ def train(arguments, device="cpu"):
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     windows, held_out = load_windows(arguments)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(device).train()
+    model.get_input_embeddings().requires_grad_(not arguments.freeze_embeddings)
     forward = torch.nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
     with contextlib.ExitStack() as stack:
         dht = None
