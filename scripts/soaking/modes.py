@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import time
 
 from scripts import netns
 from scripts.soaking.faults import SIZE, resume
@@ -12,8 +13,8 @@ from scripts.soaking.worker import Result, Usage
 LOOPBACK = [None] * 5
 JITTER_SECONDS = 0.05
 RECOVERY_SIZE = 4 << 20
-# How far the late measurements of a run may lie above the early ones. A leak of one a round would be hundreds.
-SLACK = Usage(rss=4 << 20, descriptors=3, threads=2, objects=300)
+# How far the last measurement may lie above the first. A leak of one a round would be hundreds.
+SLACK = Usage(rss=4 << 20, descriptors=3, threads=2, objects=100)
 
 
 def require_everybody(swarm: Swarm, results: list[Result]) -> None:
@@ -52,7 +53,7 @@ def run_steady(options, folder) -> None:
     seconds = [duration(results) for results in rounds.values()]
     print(
         f"{count} rounds of 4 peers lost no peer, and {retried} were retried. Arrivals were up to {JITTER_SECONDS:g} s "
-        f"apart, and a third of the steps ran beside a pure-Python loop. Median round: {statistics.median(seconds):.2f} s"
+        f"apart, and a third of the steps ran beside a Python loop. Median round: {statistics.median(seconds):.2f} s"
     )
 
 
@@ -110,19 +111,21 @@ def run_gil(options, folder) -> None:
 
 
 def run_nat(options, folder) -> None:
+    """Two peers behind one NAT may pass dial-back through each other. It then takes an abort to find the way."""
     require(not netns.missing(nat=True), f"a NAT {netns.missing(nat=True)}")
-    layouts = {"each behind a NAT of its own": [1, 1], "behind one NAT": [2]}
-    for title, counts in layouts.items():
+    count = options.count or 20
+    for title, sizes in {"behind one NAT": [2], "each behind a NAT of its own": [1, 1]}.items():
         with netns.Network() as network:
             seed, public = network.add_host(), network.add_host()
-            hidden = [host for count in counts for host in network.add_hosts_behind_nat(count)]
+            hidden = [host for size in sizes for host in network.add_hosts_behind_nat(size)]
             with open_swarm(folder, [seed, *hidden, public], size=SIZE) as swarm:
-                for _ in range(options.count or 20):
-                    require_everybody(swarm, results := swarm.average())
-                modes = ["client" if each.client else "dialable" for each in results]
-                require(modes == ["client", "client", "dialable"], f"dial-back made the peers {modes}")
-                print(f"Two peers {title}, and one dialable: {options.count or 20} rounds of all three", flush=True)
-                if len(counts) == 2:
+                for _ in range(count):
+                    require_everybody(swarm, swarm.average())
+                clients = [peer.name for peer in swarm.peers if peer.last.client]
+                aborts = sum(each.report.attempts - 1 for each in swarm.results if each.name == "c")
+                print(f"a and b {title}, c dialable: {count} rounds of all three, {aborts} aborts, clients {clients}")
+                if len(sizes) == 2:
+                    require((clients, aborts) == (["a", "b"], 0), "dial-back didn't find out who is behind a NAT")
                     swarm.kill(swarm.peers.pop())
                     errors = [each.error or "it averaged" for each in swarm.average(timeout=5)]
                     require(all("dialable" in error for error in errors), f"with no dialable peer: {errors}")
@@ -135,27 +138,36 @@ def run_leaks(options, folder) -> None:
     rounds, aborted, history = 0, 0, []
     with open_swarm(folder, LOOPBACK, size=SIZE, peer_timeout=options.peer_timeout or 15) as swarm:
         swarm.converge()
-        while rounds < count or aborted < count // 2:
-            require(rounds < 2 * count, f"only {aborted} of {rounds} rounds were aborted")
-            victim, moment = rng.choice(swarm.peers), Moment("entered", rng.randrange(4))
-            fault = rng.choice([{"poison": True}, {"injury": "cancel", "moment": moment}])
-            for peer in swarm.peers:
-                swarm.step(peer, **(fault if peer is victim else {}))
-            aborted += any(each.report.attempts > 1 for each in swarm.finish(swarm.peers))
-            if rng.random() < 0.2:
-                swarm.step(victim, injury="reset", moment=moment)
-            due = rounds >= len(history) * count / 10
-            rounds += 1 + swarm.converge()
-            swarm.results.clear()
-            if due or rounds >= count:
-                history.append([each.usage for each in swarm.average(measure=True)])
-                print(f"{rounds:5} rounds, {aborted:4} aborted: " + "   ".join(map(_format, history[-1])), flush=True)
-    # The first fifth fills the bounded caches.
-    for early, late in zip(zip(*history[2:5], strict=True), zip(*history[-3:], strict=True), strict=True):
-        for name, slack in SLACK._asdict().items():
-            growth = max(getattr(each, name) for each in late) - max(getattr(each, name) for each in early)
-            require(growth <= slack, f"{name} grew by {growth}")
-    print("Memory, descriptors, threads and Python objects stayed flat")
+        for goal in (count // 5, count):  # the first fifth fills the bounded caches
+            while rounds < goal or aborted < goal // 2:
+                require(rounds < 2 * goal, f"only {aborted} of {rounds} rounds were aborted")
+                aborted += _abort_a_round(rng, swarm)
+                rounds += 1 + swarm.converge()
+                swarm.results.clear()
+            history.append(_settled_usage(swarm))
+            print(f"{rounds:5} rounds, {aborted:4} aborted: " + "; ".join(map(_format, history[-1])), flush=True)
+    for early, late in zip(*history, strict=True):
+        for name, before, after, slack in zip(Usage._fields, early, late, SLACK, strict=True):
+            require(after - before <= slack, f"{name} grew from {before} to {after}")
+    print("Memory, descriptors, threads and the library's objects stayed flat")
+
+
+def _abort_a_round(rng: random.Random, swarm: Swarm) -> bool:
+    """A cancel may come too late to abort it."""
+    victim, moment = rng.choice(swarm.peers), Moment("entered", rng.randrange(4))
+    fault = rng.choice([{"poison": True}, {"injury": "cancel", "moment": moment}])
+    for peer in swarm.peers:
+        swarm.step(peer, **(fault if peer is victim else {}))
+    aborted = any(each.report.attempts > 1 for each in swarm.finish(swarm.peers))
+    if rng.random() < 0.2:
+        swarm.step(victim, injury="reset", moment=moment)
+    return aborted
+
+
+def _settled_usage(swarm: Swarm) -> list[Usage]:
+    """After a reset both ends dial, and the spare connection stays for two peer timeouts."""
+    time.sleep(2.5 * swarm.dht_options["peer_timeout"])
+    return [each.usage for each in swarm.average(measure=True)]
 
 
 def _format(usage: Usage) -> str:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import psutil
 import torch
+import trio
 
 from p2pavg import DHT, AllreduceException, DecentralizedAverager, RoundReport
 from scripts import netns
@@ -52,7 +53,7 @@ class Usage(NamedTuple):
     rss: int
     descriptors: int
     threads: int
-    objects: int
+    objects: int  # of the library's own classes, and trio's tasks
 
 
 class Fired(NamedTuple):
@@ -181,8 +182,9 @@ def _spin_until(done: Callable[[], bool]) -> None:
 
 def _measure() -> Usage:
     gc.collect()
-    process = psutil.Process()
-    return Usage(process.memory_info().rss, process.num_fds(), process.num_threads(), len(gc.get_objects()))
+    process, kinds = psutil.Process(), map(type, gc.get_objects())
+    objects = sum(kind is trio.lowlevel.Task or str(kind.__module__).startswith("p2pavg") for kind in kinds)
+    return Usage(process.memory_info().rss, process.num_fds(), process.num_threads(), objects)
 
 
 def run(name: str, setup: Setup, pipe) -> None:
