@@ -90,7 +90,7 @@ def watch(sites: Sites) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, default=10, help="enough for the late site to start before the end")
     parser.add_argument("--inner-steps", type=int, default=2)
     arguments, corpus = parser.parse_args(), load_corpus(None)
     with contextlib.ExitStack() as stack:
