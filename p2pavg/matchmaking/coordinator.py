@@ -67,6 +67,7 @@ class Coordinator:
         self._running: dict[bytes, _Running] = {}
         self._decided: deque[RoundMark] = deque(maxlen=MAX_MEMBERS)  # until every member has had its verdict
         self._notes: dict[int, _Notes] = {}
+        self._led = -math.inf  # when this member was last the coordinator
 
     def new_term(self) -> None:
         """After a stall the members may have turned to another coordinator, so all that they said is void."""
@@ -96,7 +97,8 @@ class Coordinator:
         for running in list(self._running.values()):
             self._judge(running)
         followers = [(p, s) for p in self._roster.peers if (s := self.status_of(p)) and s.following]
-        leading = leader is self._roster.own
+        if leading := leader is self._roster.own:
+            self._led = trio.current_time()
         for peer, status in followers:
             if status.held:
                 self._recover(peer, status, status.held, leading)
@@ -139,7 +141,9 @@ class Coordinator:
             peer.post(Waiting(status.nonce, wire.printable(reason)))
 
     def _redirect(self, peer: Peer, status: Status, leader: Peer | None) -> None:
-        if leader:
+        if leader and trio.current_time() - max(self._led, peer.status_since) < FADING * self._peer_timeout:
+            peer.post(Waiting(status.nonce, f"it is turning to a new coordinator, {leader.member}"))
+        elif leader:
             detail = f"it has no connection to the coordinator, {leader.member}"
             missing = exclude(peer.member.contact, Phase.MATCHMAKING, Reason.UNREACHABLE, detail)
             peer.post(Waiting(status.nonce, missing.detail, missing=(missing,)))

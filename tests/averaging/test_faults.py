@@ -450,3 +450,18 @@ async def test_extreme_values_from_one_member_still_make_a_round_that_all_can_re
     c.participant.amend = lambda join: amend(replace(join, excluded=many))
     await finish([a.step(), b.step(bytes(3_000_000)), c.step()])
     assert [each.value for each in trainers] == [2] * 3
+
+
+@simulated
+async def test_a_step_that_times_out_during_a_hand_over_does_not_call_itself_unreachable(world):
+    b, c = await start_trainers(world, 2)
+    host = world.add_host()
+    host.clock_skew = -600  # which makes it the most senior
+    world.block([host], [c.host])
+    control = c.step(timeout=5)
+    await start_trainer(world, "senior", world.seed_peer, host=host)
+    await finish([control], within=6)
+    assert b.matchmaker.leader.member.contact.name == "senior"
+    assert "turning to a new coordinator, senior" in str(control.exception())
+    await finish([control := c.step(timeout=12)], within=13)
+    assert named(control.exception().report) == {c.name: "unreachable"}

@@ -319,11 +319,10 @@ class Chaos:
         await swarm.together(*map(self._start, wanted))
 
     def _has_hub(self):
-        """Whether some survivor that can be dialled has met all the others."""
+        """Whether all survivors have heard of one among them that can be dialled."""
         up = [site.trainer for site in self.sites if site.up]
         return any(
-            hub.node.contact.dialable and all(each is hub or each.id in {i for i, _ in hub.node.links} for each in up)
-            for hub in up
+            hub.node.contact.dialable and all(each is hub or hub.id in each.peer.known for each in up) for hub in up
         )
 
     async def _await(self, condition, failure, promise="no silent wait"):
