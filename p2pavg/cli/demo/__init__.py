@@ -14,7 +14,7 @@ from p2pavg.cli.demo.churn import VICTIM, Churn, Cue
 from p2pavg.cli.demo.data import load_corpus
 from p2pavg.cli.demo.display import Display
 from p2pavg.cli.demo.messages import Job
-from p2pavg.cli.demo.processes import Trainers, start_trainers
+from p2pavg.cli.demo.processes import STOP_SIGNALS, Trainers, start_trainers
 from p2pavg.cli.demo.standings import Standings
 from p2pavg.dht import DHT
 from p2pavg.errors import P2PAvgError
@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     jobs = [Job(rank, TRAINERS, corpus, arguments.rounds, arguments.inner_steps) for rank in range(TRAINERS + 1)]
     display = Display(jobs[0])
     display.introduce()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop in STOP_SIGNALS:  # a script's background job inherits SIGINT as ignored
+        signal.signal(stop, signal.default_int_handler)
     with start_trainers(jobs) as trainers, DHT(name="seed", host_maddrs="/ip4/127.0.0.1/tcp/0") as seed:
         address = str(seed.get_visible_maddrs()[0])
         standings = Standings(trainers.pids)
