@@ -135,6 +135,10 @@ class Ledger(logging.Handler):
 
     def check_agreement(self):
         """Crashes, resets and cancels never divide the survivors. Only being cut off does."""
+        for round_id, calls in self.rounds.items():
+            if len(calls) == len(self._members[round_id]) and all(call.report.missed_rounds for call in calls):
+                failed = any(each.reason not in ("straggler", "stale") for each in calls[0].report.excluded)
+                require(failed, "one sequence of rounds", "latecomers went on without the newest round's members")
         if self.network_cut:
             return
 
