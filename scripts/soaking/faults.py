@@ -47,8 +47,8 @@ class Episode:
     moment: Moment
     delays: list[float]
 
-    def run(self) -> tuple[list[Result], int]:
-        """Return the survivors' last results under the fault, and the steps that convergence took."""
+    def run(self) -> tuple[list[Result], float]:
+        """Return the survivors' last results under the fault, and the seconds from the heal to a full round."""
         swarm = self.swarm
         swarm.results.clear()
         for peer, delay in zip(swarm.peers, self.delays, strict=True):
@@ -61,9 +61,10 @@ class Episode:
             results = self._finish()
             require(self.victim.name not in results[0].members, "the fault had no effect")
         self._heal()
-        steps = swarm.converge()
+        healed = time.monotonic()
+        swarm.converge()
         self._check_aftermath(results)
-        return results, steps
+        return results, time.monotonic() - healed
 
     @property
     def _suspects(self) -> list[Peer]:
@@ -187,7 +188,7 @@ def run_campaign(options, folder) -> None:
     timeout, count = options.peer_timeout or 2.0, options.count or 216
     timing = {"peer_timeout": timeout, "straggler_timeout": 1.5 * timeout, "min_matchmaking_time": timeout / 4}
     schedule = [kind for _ in range(0, count, len(kinds)) for kind in rng.sample(kinds, len(kinds))][:count]
-    tally, against_coordinator, most_steps = Counter(), 0, 0
+    tally, against_coordinator, slowest = Counter(), 0, 0
     with nullcontext() if lacking else netns.Network() as network:
         hosts = [network and network.add_host() for _ in range(5)]
         with open_swarm(folder, hosts, size=SIZE, **timing) as swarm:
@@ -200,14 +201,14 @@ def run_campaign(options, folder) -> None:
                     end="",
                     flush=True,
                 )
-                results, steps = episode.run()
+                results, seconds = episode.run()
                 outcome = {f"{each.reason} during {each.phase}" for each in results[0].report.excluded}
                 print(summary := ", ".join(sorted(outcome)) or "nobody left out")
                 tally[kind, summary] += 1
-                against_coordinator, most_steps = against_coordinator + (role == "coordinator"), max(most_steps, steps)
+                against_coordinator, slowest = against_coordinator + (role == "coordinator"), max(slowest, seconds)
     for (kind, summary), times in sorted(tally.items()):
         print(f"{times:5}  {kind:13} {summary}")
     print(
         f"{count} faults, {against_coordinator} against the coordinator, with peer_timeout={timeout:g}: no survivors "
-        f"disagreed, none hung, every exclusion was right, and all were together again within {most_steps} steps"
+        f"disagreed, none hung, every exclusion was right, and all were together again within {slowest:.1f} s"
     )

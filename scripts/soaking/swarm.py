@@ -15,7 +15,7 @@ from scripts.soaking import worker
 from scripts.soaking.worker import Fired, Order, Result, Setup
 
 HANG_SECONDS = 120.0
-MAX_STEPS_TO_CONVERGE = 10
+CONVERGE_SECONDS = 30.0  # not a count of steps: those take milliseconds, and TCP takes its time to notice a heal
 
 
 class BrokenPromiseError(Exception):
@@ -104,6 +104,7 @@ class Swarm:
     def converge(self, **options) -> int:
         """Step whoever is idle until all have applied one new round of everybody. Return the most steps taken."""
         mark, steps = next(self._numbers), dict.fromkeys(self.peers, 0)
+        deadline = time.monotonic() + CONVERGE_SECONDS
 
         def is_behind(peer: Peer) -> bool:
             members = peer.last.members if peer.last else {}
@@ -113,7 +114,7 @@ class Swarm:
             for peer in behind:
                 if not peer.order:
                     steps[peer] += 1
-                    require(steps[peer] <= MAX_STEPS_TO_CONVERGE, f"{peer.name} is still in no round of everybody")
+                    require(time.monotonic() < deadline, f"no round of everybody within {CONVERGE_SECONDS:g} s")
                     self.step(peer, **options)
             self.wait_until(lambda: not all(peer.order for peer in behind), "a round of everybody")
         return max(steps.values())
