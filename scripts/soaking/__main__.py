@@ -41,7 +41,7 @@ def main() -> int:
     parser.add_argument("mode", choices=[*MODES, "all"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, help="instead of the mode's number above")
-    parser.add_argument("--peer-timeout", type=float, help="default: 2 s for `faults`, and otherwise the library's")
+    parser.add_argument("--peer-timeout", type=float, help="default: 5 s for `faults`, and otherwise the library's")
     parser.add_argument("--kinds", nargs="+", choices=faults.REASONS, metavar="KIND", help=", ".join(faults.REASONS))
     options = parser.parse_args()
     if options.count is not None and options.count < (100 if options.mode in ("leaks", "all") else 1):

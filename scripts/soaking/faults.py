@@ -185,7 +185,7 @@ def run_campaign(options, folder) -> None:
     if lacking:
         print(f"On loopback, without partitions: that {lacking}")
     require(kinds, "none of those faults can be injected here")
-    timeout, count = options.peer_timeout or 2.0, options.count or 216
+    timeout, count = options.peer_timeout or 5.0, options.count or 216
     timing = {"peer_timeout": timeout, "straggler_timeout": 1.5 * timeout, "min_matchmaking_time": timeout / 4}
     schedule = [kind for _ in range(0, count, len(kinds)) for kind in rng.sample(kinds, len(kinds))][:count]
     tally, against_coordinator, slowest = Counter(), 0, 0
