@@ -40,6 +40,7 @@ class Standing:
     busy: bool = False  # in a round, or holding one
     silent: bool = False  # for `peer_timeout`
     declined: Exclusion | None = None  # why it gave up the step that was meant for this round
+    faded: bool = False  # it has joined, but has been too quiet since for that to count
     gave_up: bool = False  # on any step since its last round
     passed_over: bool = False  # a round has already gone without this very join
     progress: Progress | None = None
@@ -269,5 +270,7 @@ def _absence(standing: Standing) -> Exclusion:
         reason = Reason.UNREACHABLE if standing.silent else Reason.STRAGGLER  # or it is only just starting
         return exclude(standing.member.contact, Phase.MATCHMAKING, reason, "it hasn't answered the coordinator yet")
     detail = "it didn't trigger its step in time" if standing.join else "it didn't call step in time"
-    frozen = "; it is silent, so it may be frozen" if standing.silent else ""
+    if standing.faded:
+        detail = "it called step, but then fell silent"
+    frozen = "; it is silent, so it may be frozen" if standing.silent and not standing.faded else ""
     return exclude(standing.member.contact, Phase.MATCHMAKING, Reason.STRAGGLER, detail + frozen)

@@ -193,7 +193,8 @@ class Coordinator:
                 latest = status.nonce == status.declined_at + 1 and status.nonce > notes.named
                 if latest and now - standing.arrived < self._roster.lease:
                     standing.declined = status.declined
-                if status.join and status.following and silence < FADING * self._peer_timeout:
+                standing.faded = status.join is not None and silence >= FADING * self._peer_timeout
+                if status.join and status.following and not standing.faded:
                     standing.join = _on_our_clock(status.join, peer.clock_offset)
         return standing
 
