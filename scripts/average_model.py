@@ -1,6 +1,5 @@
 """Four processes average four different copies of a real model's weights, over encrypted TCP on loopback.
 
-    .venv/bin/pip install huggingface_hub safetensors
     .venv/bin/python scripts/average_model.py [--model distilbert/distilgpt2]
 
 Exits with 1 unless the results are bit-identical, and within 1e-6 of the float64 weighted mean, relative to each

@@ -1,7 +1,7 @@
 """How torch's dtypes, tensors and streams are handed to the native code, which doesn't know torch."""
 
 import torch
-from torch.utils.dlpack import to_dlpack
+import torch.utils.dlpack
 
 from p2pavg import _native
 from p2pavg._native import Format
@@ -16,7 +16,7 @@ DTYPE_FORMATS = {
 
 def export(tensor: torch.Tensor) -> object:
     """A DLPack capsule. It is of a detached alias, which keeps the storage alive if the user replaces `.data`."""
-    return to_dlpack(tensor.detach())
+    return torch.utils.dlpack.to_dlpack(tensor.detach())  # type: ignore[attr-defined]  # public, but not in __all__
 
 
 def mark_current_stream(engine: _native.Engine, device: torch.device) -> None:
