@@ -26,13 +26,15 @@ class Data:
 
     def __init__(self, shapes: list[list[int]], rank: int, peers: int) -> None:
         self.tensors = [torch.zeros(shape) for shape in shapes]
-        self._rank, self._peers = rank, peers
+        self._rank, self._peers, self._input = rank, peers, torch.zeros(PERIOD)
 
     def fill(self, number: int) -> None:
-        inputs = torch.randn(self._peers, PERIOD, generator=torch.Generator().manual_seed(number))
-        self._mean = inputs.mean(0)
-        for piece in self._pieces():
-            piece.copy_(inputs[self._rank, : len(piece)])
+        generator, self._mean = torch.Generator().manual_seed(number), torch.zeros(PERIOD)
+        for rank in range(self._peers):  # one at a time, or they would count as the peer's extra memory
+            self._mean.add_(self._input.normal_(generator=generator), alpha=1 / self._peers)
+            if rank == self._rank:
+                for piece in self._pieces():
+                    piece.copy_(self._input[: len(piece)])
 
     def check(self) -> tuple[float, int]:
         """The largest error, and a checksum of the bits."""
