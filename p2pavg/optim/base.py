@@ -30,7 +30,8 @@ from p2pavg.optim.tracker import Tracker
 logger = logging.getLogger(__name__)
 
 
-class StateAverager(NamedTuple):
+@dataclass(frozen=True)
+class StateAverager:
     """The optimizers, under the names that Hivemind's trainers save them by."""
 
     optimizer: torch.optim.Optimizer
@@ -79,7 +80,7 @@ class SwarmOptimizer(torch.optim.Optimizer, ABC):
         """`saved` is the optimizer whose `state_dict` carries the lineage."""
         if not isinstance(terms.run_id, str) or not terms.run_id:
             raise ValueError(f"run_id must be a string that names the run, not {terms.run_id!r}")
-        self.dht, self.run_id, self._site, self._replica = terms.dht, terms.run_id, site, replica
+        self._site, self._replica = site, replica
         self.state_averager = StateAverager(saved, self.inner_optimizer)
         self._swarm: Swarm | None = None
         if site.leads:
@@ -220,9 +221,9 @@ class SwarmOptimizer(torch.optim.Optimizer, ABC):
         whole_epoch = not self._ledger.joining
         self._epochs.end_epoch()
         if whole_epoch and not self._advised and (report := self._epochs.report):
-            if advice := advise(report, *self._advice_terms(), swarm._payload.offsets[-1] / max(swarm.total_size, 1)):
+            if advice := advise(report, *self._advice_terms(), swarm.bytes_per_value):
                 self._advised = True
-                logger.warning("Run %r: %s", self.run_id, advice)
+                logger.warning("Run %r: %s", swarm.prefix, advice)
         return self._news()
 
     def _seek(self) -> None:

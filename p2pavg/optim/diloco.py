@@ -70,9 +70,9 @@ class DiLoCoOptimizer(SwarmOptimizer):
             raise ValueError("DiLoCo always steps locally and has no auxiliary peers; Optimizer offers both choices")
         check_options("Optimizer", hivemind_options)
         check_compression(state_averaging_compression, "state_averaging_compression")
-        self.batch_size = check_count("batch_size", batch_size)
-        self.num_inner_steps = check_count("num_inner_steps", num_inner_steps)
-        self.all_reduce_strategy = AllReduceStrategy(all_reduce_strategy)
+        self._batch_size = check_count("batch_size", batch_size)
+        self._num_inner_steps = check_count("num_inner_steps", num_inner_steps)
+        self._strategy = AllReduceStrategy(all_reduce_strategy)
         matchmaking_time = check_number("matchmaking_time", matchmaking_time)
         patience = self._patience(timeout_waiting_for_peers, matchmaking_time)
         options = {
@@ -100,7 +100,7 @@ class DiLoCoOptimizer(SwarmOptimizer):
         self._start(site, replica, replica.optimizer, terms)
 
     def _patience(self, given: float | None, matchmaking_time: float) -> float:
-        if self.all_reduce_strategy is AllReduceStrategy.WAIT_FOR_ALL:
+        if self._strategy is AllReduceStrategy.WAIT_FOR_ALL:
             return WAIT_SECONDS if given is None else check_number("timeout_waiting_for_peers", given)
         if given is not None:
             raise ValueError("timeout_waiting_for_peers is for WAIT_FOR_ALL; NO_WAIT waits for matchmaking_time")
@@ -108,9 +108,8 @@ class DiLoCoOptimizer(SwarmOptimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, batch_size: int | None = None, scaler: Any = None) -> Any:
         """Take an inner step, and whatever else is due. When it returns, the model's parameters may be others'."""
-        return self._step(
-            closure, self.batch_size if batch_size is None else check_count("batch_size", batch_size), scaler
-        )
+        samples = self._batch_size if batch_size is None else check_count("batch_size", batch_size)
+        return self._step(closure, samples, scaler)
 
     def state_dict(self) -> dict[str, Any]:
         """With the model's own, all that a resume needs, at any step. It is no collective."""
@@ -127,11 +126,11 @@ class DiLoCoOptimizer(SwarmOptimizer):
         self.inner_optimizer.load_state_dict(state_dict["state_dict_inner"])
 
     def _position(self) -> int:
-        return self._ledger.epoch * self.num_inner_steps + min(self._ledger.step, self.num_inner_steps)
+        return self._ledger.epoch * self._num_inner_steps + min(self._ledger.step, self._num_inner_steps)
 
     def _is_due(self, swarm: Swarm) -> bool:
-        follows = self._ledger.joining or self.all_reduce_strategy is AllReduceStrategy.NO_WAIT
-        return self._ledger.step >= self.num_inner_steps or (follows and swarm.is_called(self._ledger.current))
+        follows = self._ledger.joining or self._strategy is AllReduceStrategy.NO_WAIT
+        return self._ledger.step >= self._num_inner_steps or (follows and swarm.is_called(self._ledger.current))
 
     def _advice_terms(self) -> tuple[str, int, str]:
-        return "num_inner_steps", self.num_inner_steps, "grad_compression"
+        return "num_inner_steps", self._num_inner_steps, "grad_compression"

@@ -17,7 +17,7 @@ from p2pavg.optim.catch_up import CatchUp, Missed
 from p2pavg.optim.ledger import Ledger
 from p2pavg.optim.outcome import Contribution, Outcome
 from p2pavg.optim.replica import Replica, digest
-from p2pavg.optim.report import EpochReport
+from p2pavg.optim.report import EpochReport, report_epoch
 from p2pavg.optim.shared_state import SharedState, load_state
 from p2pavg.optim.site import Site
 from p2pavg.optim.swarm import Swarm
@@ -142,7 +142,7 @@ class Epochs:
         self._replica.write_model()
         now = time.monotonic()
         computing, exchanging = arrived - self._began - waited_before, now - arrived - (self._waited - waited_before)
-        self.report = EpochReport.of(outcome, (max(computing, 0.0), self._waited, max(exchanging, 0.0)))
+        self.report = report_epoch(outcome, (max(computing, 0.0), self._waited, max(exchanging, 0.0)))
         self._began, self._waited = now, 0.0
         self.say("%s", self.report)
         for each in outcome.non_finite:
@@ -213,7 +213,7 @@ class Epochs:
             for outcome, mean in missed:
                 if outcome.parent.head == ledger.current.head:
                     self._apply(outcome, mean)
-                    self.report = EpochReport.of(outcome)
+                    self.report = report_epoch(outcome)
                     self._site.tick()
             ledger.joining = late and ledger.epoch > 0
         self.downloads += 1

@@ -17,7 +17,7 @@ from p2pavg.optim.arguments import check_averager_opts, check_count, given_optim
 from p2pavg.optim.base import SwarmOptimizer, Terms
 from p2pavg.optim.outcome import Contribution
 from p2pavg.optim.replica import Factory, GradientReplica, OuterReplica, Replica
-from p2pavg.optim.report import EpochReport
+from p2pavg.optim.report import report_epoch
 from p2pavg.optim.schedule import SchedulerFactory
 from p2pavg.optim.shared_state import describe_optimizer
 from p2pavg.optim.site import make_site
@@ -59,11 +59,11 @@ class Optimizer(SwarmOptimizer):
         check_options("Optimizer", hivemind_options)
         check_compression(grad_compression, "grad_compression")
         check_compression(state_averaging_compression, "state_averaging_compression")
-        self.target_batch_size = check_count("target_batch_size", target_batch_size)
-        self.batch_size_per_step = batch_size_per_step
+        self._target_batch_size = check_count("target_batch_size", target_batch_size)
+        self._batch_size_per_step = batch_size_per_step
         if batch_size_per_step is not None:
             check_count("batch_size_per_step", batch_size_per_step)
-        self.use_local_updates, self.auxiliary = bool(use_local_updates), bool(auxiliary)
+        self._use_local_updates, self._auxiliary = bool(use_local_updates), bool(auxiliary)
         self._served = b""  # the head whose round an auxiliary peer attended last
         matchmaking_time = check_number("matchmaking_time", matchmaking_time)
         averaging_timeout = check_number("averaging_timeout", averaging_timeout, zero=False)
@@ -79,7 +79,7 @@ class Optimizer(SwarmOptimizer):
             **check_averager_opts(averager_opts),
         }
         super().__init__(inner := given_optimizer("optimizer", optimizer, params), scheduler)
-        site, schema = make_site(self._trainable, None), [Entry("use_local_updates", str(self.use_local_updates))]
+        site, schema = make_site(self._trainable, None), [Entry("use_local_updates", str(self._use_local_updates))]
         replica: Replica
         if use_local_updates:
             replica = OuterReplica(site, _TAKE_THE_MEAN)
@@ -111,16 +111,16 @@ class Optimizer(SwarmOptimizer):
         scaler = aliases.pop("grad_scaler", scaler)  # as a named parameter, it would change what `GradScaler.step` does
         if aliases:
             raise TypeError(f"step() got an unexpected keyword argument {next(iter(aliases))!r}")
-        if self.auxiliary and self._swarm:
+        if self._auxiliary and self._swarm:
             if closure or batch_size or scaler:
                 raise ValueError("an auxiliary peer doesn't train, so its step() takes no arguments")
             return self._serve(self._swarm)
-        if (samples := self.batch_size_per_step if batch_size is None else batch_size) is None:
+        if (samples := self._batch_size_per_step if batch_size is None else batch_size) is None:
             raise ValueError("pass batch_size to step(), or batch_size_per_step to the constructor")
         return self._step(closure, check_count("batch_size", samples), scaler)
 
     def load_state_from_peers(self) -> None:
-        if not self.auxiliary:
+        if not self._auxiliary:
             super().load_state_from_peers()
 
     def state_dict(self) -> dict[str, Any]:
@@ -152,15 +152,15 @@ class Optimizer(SwarmOptimizer):
             control.cancel()
         if outcome := swarm.outcome(control):
             self._served, self._ledger.lineage = outcome.parent.head, outcome.child
-            self.last_round = EpochReport.of(outcome)
+            self.last_round = report_epoch(outcome)
 
     def _position(self) -> int:
         return self._ledger.epoch
 
     def _is_due(self, swarm: Swarm) -> bool:
-        full = self.tracker.global_progress.samples_accumulated >= self.target_batch_size
+        full = self.tracker.global_progress.samples_accumulated >= self._target_batch_size
         return full or swarm.is_called(self._ledger.current)
 
     def _advice_terms(self) -> tuple[str, int, str]:
-        codec = "state_averaging_compression" if self.use_local_updates else "grad_compression"
-        return "target_batch_size", self.target_batch_size, codec
+        codec = "state_averaging_compression" if self._use_local_updates else "grad_compression"
+        return "target_batch_size", self._target_batch_size, codec

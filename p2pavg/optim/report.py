@@ -24,29 +24,29 @@ class EpochReport(RoundReport):
     wait_seconds: float  # for a group, or for a download
     exchange_seconds: float  # from reading the model to writing it, without that wait
 
-    @classmethod
-    def of(cls, outcome: Outcome, times: tuple[float, float, float] | None = None) -> EpochReport:
-        """Without `times`, for a peer that only attended, they are the round's own."""
-        phases = outcome.report.seconds
-        computing, waiting, exchanging = times or (0.0, phases["matchmaking"], phases["allreduce"] + phases["commit"])
-        fields = {each.name: getattr(outcome.report, each.name) for each in dataclasses.fields(RoundReport)}
-        fields["excluded"] = (*outcome.report.excluded, *outcome.non_finite)
-        return cls(
-            **fields,
-            epoch=outcome.child.epoch,
-            num_peers=outcome.num_peers,
-            global_batch=outcome.samples,
-            compute_seconds=computing,
-            wait_seconds=waiting,
-            exchange_seconds=exchanging,
-        )
-
     def __str__(self) -> str:
         return (
             f"epoch {self.epoch}: {self.num_peers} peer{'' if self.num_peers == 1 else 's'}, "
             f"global batch {self.global_batch}; {self.compute_seconds:.2f} s computing, "
             f"{self.wait_seconds:.2f} s waiting, {self.exchange_seconds:.2f} s exchanging"
         )
+
+
+def report_epoch(outcome: Outcome, times: tuple[float, float, float] | None = None) -> EpochReport:
+    """Without `times`, for a peer that only attended, they are the round's own."""
+    phases = outcome.report.seconds
+    computing, waiting, exchanging = times or (0.0, phases["matchmaking"], phases["allreduce"] + phases["commit"])
+    fields = {each.name: getattr(outcome.report, each.name) for each in dataclasses.fields(RoundReport)}
+    fields["excluded"] = (*outcome.report.excluded, *outcome.non_finite)
+    return EpochReport(
+        **fields,
+        epoch=outcome.child.epoch,
+        num_peers=outcome.num_peers,
+        global_batch=outcome.samples,
+        compute_seconds=computing,
+        wait_seconds=waiting,
+        exchange_seconds=exchanging,
+    )
 
 
 def advise(report: EpochReport, setting: str, value: int, codec_setting: str, bytes_per_value: float) -> str | None:

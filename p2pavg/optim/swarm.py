@@ -81,6 +81,11 @@ class Swarm(DecentralizedAverager):
         ledger = self._ledger
         return replace(ledger.current, has_donor=self.allow_state_sharing) if ledger.visible else None
 
+    @property
+    def bytes_per_value(self) -> float:
+        """On the wire, under the codec."""
+        return self._payload.offsets[-1] / max(self.total_size, 1)
+
     def publish(self) -> None:
         own = self.lineage
         head = tracked.head if (tracked := self.tracking or own) else None

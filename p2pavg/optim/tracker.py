@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from p2pavg.optim.ledger import Ledger
 from p2pavg.optim.report import EpochReport
 from p2pavg.optim.swarm import Swarm
 
 
-class LocalProgress(NamedTuple):
+@dataclass(frozen=True)
+class LocalProgress:
     epoch: int
     samples_accumulated: int
 
 
-class GlobalProgress(NamedTuple):
+@dataclass(frozen=True)
+class GlobalProgress:
     epoch: int
     samples_accumulated: int
     num_peers: int  # in the last round; before the first, those that are present
@@ -40,12 +42,10 @@ class Tracker:
     @property
     def global_progress(self) -> GlobalProgress:
         swarm, own, report = self._swarm, self._ledger.lineage, self._last_round()
-        samples = self._ledger.samples + sum(
-            each.samples for _, each in (swarm.on([own.head]) if swarm and own else ())
-        )
-        return GlobalProgress(
-            self.global_epoch, samples, report.num_peers if report else 1 + len(swarm.others if swarm else ())
-        )
+        alongside = swarm.on([own.head]) if swarm and own else ()
+        samples = self._ledger.samples + sum(progress.samples for _, progress in alongside)
+        num_peers = report.num_peers if report else 1 + len(swarm.others if swarm else ())
+        return GlobalProgress(self.global_epoch, samples, num_peers)
 
     @contextlib.contextmanager
     def pause_updates(self) -> Iterator[None]:
