@@ -32,10 +32,14 @@ _EXPORTS: dict[str, str] = {
     "Uniform8BitQuantization": "p2pavg.compression",
     "DHT": "p2pavg.dht",
     "DHTExpiration": "p2pavg.dht",
+    "JoinError": "p2pavg.dht",
+    "ListenError": "p2pavg.dht",
     "PeerID": "p2pavg.dht",
     "ValueWithExpiration": "p2pavg.dht",
     "get_dht_time": "p2pavg.dht",
     "log_visible_maddrs": "p2pavg.dht",
+    "P2PAvgError": "p2pavg.errors",
+    "ShutdownError": "p2pavg.errors",
     "AllReduceStrategy": "p2pavg.optim",
     "DiLoCoOptimizer": "p2pavg.optim",
     "Optimizer": "p2pavg.optim",
@@ -66,10 +70,14 @@ if TYPE_CHECKING:
     from p2pavg.compression import Uniform8BitQuantization as Uniform8BitQuantization
     from p2pavg.dht import DHT as DHT
     from p2pavg.dht import DHTExpiration as DHTExpiration
+    from p2pavg.dht import JoinError as JoinError
+    from p2pavg.dht import ListenError as ListenError
     from p2pavg.dht import PeerID as PeerID
     from p2pavg.dht import ValueWithExpiration as ValueWithExpiration
     from p2pavg.dht import get_dht_time as get_dht_time
     from p2pavg.dht import log_visible_maddrs as log_visible_maddrs
+    from p2pavg.errors import P2PAvgError as P2PAvgError
+    from p2pavg.errors import ShutdownError as ShutdownError
     from p2pavg.optim import AllReduceStrategy as AllReduceStrategy
     from p2pavg.optim import DiLoCoOptimizer as DiLoCoOptimizer
     from p2pavg.optim import Optimizer as Optimizer
