@@ -62,6 +62,10 @@ class StepStatus(Fields, frozen=True):
     def seconds(self) -> float:
         return self.untriggered + self.matchmaking + self.allreduce + self.commit
 
+    @property
+    def ended_ago(self) -> float:
+        return max(self.ago - self.seconds, 0.0)
+
 
 class Difference(Fields, frozen=True):
     schema: Text
@@ -96,6 +100,11 @@ class AveragerStatus(Fields, frozen=True):
     partners: Annotated[tuple[Id, ...], Meta(max_length=MAX_MEMBERS)] = ()  # from whom that round brought it data
     no_lane_to: Some[Id] = ()
     replica: Replica | None = None
+
+    @property
+    def waited(self) -> float:
+        """How long the current step has run since its own trigger."""
+        return self.current.seconds - self.current.untriggered if self.current else 0.0
 
 
 class Usage(Fields, frozen=True):

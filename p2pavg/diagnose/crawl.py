@@ -35,7 +35,12 @@ class Visit:
     reply: Reply | None = None
     error: NetworkError | None = None
     done: bool = False
-    tried: tuple[int, int] = (0, 0)  # how many of the addresses and relays
+    addresses_tried: int = 0
+    relays_tried: int = 0
+
+    @property
+    def has_untried_route(self) -> bool:
+        return (self.addresses_tried, self.relays_tried) != (len(self.addresses), len(self.relays))
 
     @property
     def via(self) -> PeerID | None:
@@ -64,13 +69,16 @@ async def crawl(observer: Observer, initial_peers: Sequence[Address], time_limit
     return result
 
 
+def _failure(error: NetworkError | None) -> DialFailure | None:
+    return error.failure if isinstance(error, DialError) else None
+
+
 def _seed(address: Address, error: NetworkError | None, peer_id: PeerID | None = None) -> Seed:
-    failure = error.failure if isinstance(error, DialError) else DialFailure.CLOSED if error else None
     peer_id = peer_id or address.peer_id
     return Seed(
         address=str(address.with_peer(None)),
         peer_id=str(peer_id) if peer_id else None,
-        failure=failure,
+        failure=(_failure(error) or DialFailure.CLOSED) if error else None,
         detail=printable(str(error or "")),
     )
 
@@ -98,7 +106,7 @@ class _Crawler:
         self, addresses: Sequence[Address], peer_id: PeerID | None, visit: Visit | None
     ) -> Reply | NetworkError:
         def note(_: Address, error: DialError) -> None:
-            if visit and not (isinstance(visit.error, DialError) and visit.error.failure is DialFailure.SILENT):
+            if visit and _failure(visit.error) is not DialFailure.SILENT:
                 visit.error = error
 
         problem: NetworkError = self._silence
@@ -108,7 +116,7 @@ class _Crawler:
                 return _checked(reply, reply.route.address.peer_id)
             except NetworkError as error:
                 problem = error
-            if not isinstance(problem, ConnectionLostError) and getattr(problem, "failure", None) != DialFailure.CLOSED:
+            if not isinstance(problem, ConnectionLostError) and _failure(problem) is not DialFailure.CLOSED:
                 break
         return problem
 
@@ -124,8 +132,8 @@ class _Crawler:
         dial_failed = trio.Event()
 
         async def dial() -> None:
-            addresses, visit.tried = list(visit.addresses), (len(visit.addresses), visit.tried[1])
-            outcome = await self._ask_directly(addresses, visit.contact.peer_id, visit)
+            visit.addresses_tried = len(visit.addresses)
+            outcome = await self._ask_directly(list(visit.addresses), visit.contact.peer_id, visit)
             if isinstance(outcome, NetworkError):
                 visit.error = outcome
                 dial_failed.set()
@@ -142,8 +150,9 @@ class _Crawler:
 
     async def _ask_relays(self, visit: Visit) -> bool:
         peer_id = visit.contact.peer_id
-        while visit.tried[1] < len(visit.relays):
-            relay, visit.tried = visit.relays[visit.tried[1]].address, (visit.tried[0], visit.tried[1] + 1)
+        while visit.relays_tried < len(visit.relays):
+            relay = visit.relays[visit.relays_tried].address
+            visit.relays_tried += 1
             try:
                 reply = await self._observer.ask([relay], relay.peer_id, Relay(peer_id, AskStatus()))
                 self._take(visit, _checked(reply, peer_id))
@@ -174,8 +183,7 @@ class _Crawler:
         if relay and len(visit.relays) < MAX_RELAYS:
             visit.relays.append(relay)
         # One that failed at once gets another try for a new address or relay. One that took its time doesn't.
-        silent = visit.error is self._silence or getattr(visit.error, "failure", None) is DialFailure.SILENT
-        if is_new or (visit.done and not silent and visit.tried != (len(visit.addresses), len(visit.relays))):
+        if is_new or (visit.done and _failure(visit.error) is not DialFailure.SILENT and visit.has_untried_route):
             visit.done = False
             self._tasks.start_soon(self._visit, visit)
 

@@ -26,7 +26,7 @@ from p2pavg.runtime import Future, Runtime
 
 TIMEOUT = 3.0
 TIME_LIMIT = 25.0
-MOURNING = 900.0  # a peer that was lost longer ago than this, and still doesn't answer, is no news
+NEWS_SECONDS = 900.0  # a peer that was lost longer ago than this, and still doesn't answer, is no news
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,13 @@ def analyse(result: Crawl, probes: Probes | None) -> Diagnosis:
 def _missed(statuses: Sequence[Status]) -> set[PeerID]:
     """The peers whose absence would be news: nobody heard them say goodbye, or lost them long ago."""
     mentions = [each for status in statuses for each in status.neighbours]
-    settled = {(e.contact.peer_id, e.contact.incarnation) for e in mentions if e.left or e.problem_age > MOURNING}
+    settled = {(e.contact.peer_id, e.contact.incarnation) for e in mentions if e.left or e.problem_age > NEWS_SECONDS}
     return {
         each.contact.peer_id
         for each in mentions
         if each.connected
         or (each.dialable and (each.contact.peer_id, each.contact.incarnation) not in settled)
-        or (each.problem and each.problem_age <= MOURNING and not each.left and not each.dialable)
+        or (each.problem and each.problem_age <= NEWS_SECONDS and not each.left and not each.dialable)
     }
 
 

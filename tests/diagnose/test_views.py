@@ -7,6 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
@@ -22,8 +23,8 @@ SAVED = ROOT / "tests" / "fixtures" / "diagnosis-v1.json"
 DEFUSED = "\\x1b[2J\\n\\u202e"
 
 
-def render(diagnosis):
-    console = Console(file=io.StringIO(), width=200)
+def render(diagnosis, width=200):
+    console = Console(file=io.StringIO(), width=width)
     console.print(report(diagnosis))
     return console.file.getvalue()
 
@@ -65,6 +66,25 @@ def test_the_terminal_gets_no_markup_or_control_codes_from_a_peer_or_a_file(host
     saved = json.loads(SAVED.read_bytes())
     saved["findings"][0]["evidence"] = ["\x1b]0;title\x07"]
     assert (text + render(from_json(json.dumps(saved).encode()))).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("width", [60, 80, 120])
+@pytest.mark.parametrize(
+    ("address", "shown"),
+    [
+        ("/ip4/192.168.100.200/tcp/31337", "192.168.100.200:31337"),
+        ("/ip6/2001:db8:85a3:1234:5678:8a2e:370:7334/tcp/31337", "[2001:db8:85a3:1234:5678:8a2e:370:7334]:31337"),
+        ("/dns4/trainer-0.trainers.research.svc.example/tcp/31337", "trainer-0.trainers.research.svc.example:31337"),
+    ],
+)
+def test_the_terminal_keeps_every_address_whole(width, address, shown):
+    diagnosis = from_json(SAVED.read_bytes())
+    peers = tuple(
+        replace(peer, name=f"a-host-with-a-long-{peer.name}", addresses=(address,)) for peer in diagnosis.peers
+    )
+    text = render(replace(diagnosis, peers=peers), width)
+    assert text.count(shown) == len(peers)
+    assert "Memory" in text
 
 
 def test_graphviz_draws_names_as_they_are(hostile, program):

@@ -6,8 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from p2pavg.dht.status import Usage
-from p2pavg.diagnose.findings.state import camps
-from p2pavg.diagnose.findings.swarm import RECENT, Swarm
+from p2pavg.diagnose.findings.swarm import RECENT, Swarm, camps
 from p2pavg.diagnose.model import Finding, Kind, Severity
 from p2pavg.diagnose.words import capped, count, duration, size
 

@@ -95,7 +95,7 @@ def _absence(swarm: Swarm, peer: Peer) -> Iterator[str]:
     if lost := [(end, way.problem) for end, way in views if way.problem]:
         yield f"from {swarm.name.of(end for end, _ in lost)}: {lost[0][1]}"
     for charge in swarm.charges.get(peer.peer_id, [])[:1]:
-        ago = duration(max(charge.step.ago - charge.step.seconds, 0))
+        ago = duration(charge.step.ended_ago)
         yield f"a round of '{charge.prefix}' lost it {ago} ago: {charge.named.reason}, {charge.named.detail}"
 
 

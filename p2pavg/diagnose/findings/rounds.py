@@ -20,29 +20,24 @@ BOUND_SECONDS, BOUND_SHARE = 1.0, 0.5
 _DROPS = (Reason.DISCONNECTED, Reason.UNRESPONSIVE)
 
 
-def _waited(averager: AveragerStatus) -> float:
-    """Since its own trigger."""
-    return averager.current.seconds - averager.current.untriggered if averager.current else 0.0
-
-
 def waiting(swarm: Swarm) -> Iterator[Finding]:
     for prefix, group in swarm.groups:
-        waiters = {peer_id: each for peer_id, each in group.items() if _waited(each) >= NOTABLE_WAIT}
+        waiters = {peer_id: each for peer_id, each in group.items() if each.waited >= NOTABLE_WAIT}
         if not waiters:
             continue
-        longest = max(waiters.values(), key=_waited)
+        longest = max(waiters.values(), key=lambda each: each.waited)
         awaited = {named.peer_id: named for each in waiters.values() for named in each.awaited}
         # One that is itself waiting is only a link in the chain.
-        roots = [named for peer_id, named in awaited.items() if peer_id not in group or not _waited(group[peer_id])]
+        roots = [named for peer_id, named in awaited.items() if peer_id not in group or not group[peer_id].waited]
         if not roots and any(each.current and each.current.allreduce for each in waiters.values()):
             continue  # data is moving among all of them
         whom = f" for {listed([swarm.name(named.peer_id, named.name) for named in roots])}" if roots else ""
         who = f"{swarm.name.of(waiters)} {'has' if len(waiters) == 1 else 'have'}"
         yield Finding(
             kind=Kind.WAITING,
-            severity=Severity.WARNING if _waited(longest) >= LONG_WAIT else Severity.INFO,
+            severity=Severity.WARNING if longest.waited >= LONG_WAIT else Severity.INFO,
             peers=tuple(named.peer_id for named in roots),
-            message=f"A round of '{prefix}' has been waiting {duration(_waited(longest))}{whom}",
+            message=f"A round of '{prefix}' has been waiting {duration(longest.waited)}{whom}",
             evidence=(f"{who} stepped", *capped([_doing(swarm, group, it) for it in roots] or [longest.explanation])),
             advice="See what that peer is busy with (`py-spy dump`): data loading, evaluation or a checkpoint. The "
             "others go on without it after straggler_timeout."
@@ -61,26 +56,26 @@ def _doing(swarm: Swarm, group: Group, named: Named) -> str:
         return f"{name} answers, and has begun its step but not triggered it"
     if not averager.steps:
         return f"{name} answers, but has never called step"
-    ended = max(averager.steps[-1].ago - averager.steps[-1].seconds, 0)
-    return f"{name} answers, but hasn't called step since its last one ended {duration(ended)} ago"
+    ago = duration(averager.steps[-1].ended_ago)
+    return f"{name} answers, but hasn't called step since its last one ended {ago} ago"
 
 
 def _cycles(averager: AveragerStatus) -> list[tuple[StepStatus, float]]:
     """Each applied step that follows another, with the time from the end of that one to its own."""
     pairs = itertools.pairwise(averager.steps)
-    return [(b, (a.ago - a.seconds) - (b.ago - b.seconds)) for a, b in pairs if a.applied and b.applied]
+    return [(b, a.ended_ago - b.ended_ago) for a, b in pairs if a.applied and b.applied]
 
 
 def stragglers(swarm: Swarm) -> Iterator[Finding]:
     """Members leave matchmaking together, so the one that waited least came last. That needs no common clock."""
     for prefix, group in swarm.groups:
         waits: dict[str | None, dict[str, float]] = {}
-        periods = [period for each in group.values() for _, period in _cycles(each)]
+        period = statistics.median([period for each in group.values() for _, period in _cycles(each)] or [0])
         for peer_id, averager in group.items():
             for step in averager.steps:
                 if step.applied and step.attempts == 1 and averager.mode != "aux":
                     waits.setdefault(step.round_id, {})[peer_id] = step.matchmaking
-        margin = max(LATE_SECONDS, LATE_SHARE * statistics.median(periods or [0]))
+        margin = max(LATE_SECONDS, LATE_SHARE * period)
         lateness: dict[str, list[float]] = {peer_id: [] for peer_id in group}
         for members in (each for each in waits.values() if len(each) > 1):
             usual = statistics.median_high(members.values())
@@ -91,8 +86,7 @@ def stragglers(swarm: Swarm) -> Iterator[Finding]:
             if len(late) >= max(MIN_ROUNDS, HABIT * len(delays)):
                 evidence.append(
                     f"it came late to {len(late)} of its last {len(delays)} rounds, by "
-                    f"{duration(statistics.median(late))} of the {duration(statistics.median(periods or [0]))} "
-                    "from one round to the next"
+                    f"{duration(statistics.median(late))} of the {duration(period)} from one round to the next"
                 )
             charges = [each for each in swarm.charges.get(peer_id, []) if each.prefix == prefix and each.step.applied]
             if (missed := occasions([each for each in charges if each.named.reason is Reason.STRAGGLER])) > 1:
@@ -116,10 +110,8 @@ def dropped(swarm: Swarm) -> Iterator[Finding]:
         charges = [each for each in swarm.charges.get(peer.peer_id, []) if each.named.reason in _DROPS]
         if charges := [each for each in charges if swarm.network_of[each.witness] == swarm.network_of[peer.peer_id]]:
             last, times = charges[0], occasions(charges)
-            ago = max(last.step.ago - last.step.seconds, 0)
-            restarted = (
-                [f"it has restarted since, {duration(uptime)} ago"] if (uptime := peer.uptime or 0) < ago else []
-            )
+            ago, uptime = last.step.ended_ago, peer.uptime or 0
+            restarted = [f"it has restarted since, {duration(uptime)} ago"] if uptime < ago else []
             yield Finding(
                 kind=Kind.DROPPED_PEER,
                 severity=Severity.WARNING if times > 1 else Severity.INFO,

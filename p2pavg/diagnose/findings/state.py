@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
 from p2pavg.dht.status import AveragerStatus, StepStatus
-from p2pavg.diagnose.findings.swarm import Group, Swarm, occasions
+from p2pavg.diagnose.findings.swarm import Group, Swarm, camps, occasions
 from p2pavg.diagnose.model import Finding, Kind, Severity
 from p2pavg.diagnose.words import capped, count, duration, size
 from p2pavg.errors import Reason
-
-T = TypeVar("T")
 
 _RELOAD = (
     "An optimizer repairs this at its next round. With a plain averager, call load_state_from_peers() on that peer, "
     "and see the other findings for why it was apart."
 )
-
-
-def camps(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """The majority first."""
-    found: dict[Hashable, list[T]] = {}
-    for item in items:
-        found.setdefault(key(item), []).append(item)
-    return sorted(found.values(), key=lambda camp: -len(camp))
 
 
 def schemas(swarm: Swarm) -> Iterator[Finding]:
@@ -62,7 +51,7 @@ def non_finite(swarm: Swarm) -> Iterator[Finding]:
     for peer in swarm.live:
         if charges := [each for each in swarm.charges.get(peer.peer_id, []) if each.named.reason is Reason.NON_FINITE]:
             last = charges[0]
-            ago = max(last.step.ago - last.step.seconds, 0)
+            ago = last.step.ended_ago
             own = [step for each in peer.averagers if each.prefix == last.prefix for step in each.steps[-1:]]
             yield Finding(
                 kind=Kind.NON_FINITE,

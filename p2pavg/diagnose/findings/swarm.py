@@ -1,13 +1,16 @@
-"""A diagnosis, indexed for the checks."""
+"""What the checks share: a diagnosis, indexed, and two ways to count its peers' word."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple, TypeVar
 
 from p2pavg.dht.status import AveragerStatus, Named, StepStatus
 from p2pavg.diagnose.model import Diagnosis, Link
 from p2pavg.diagnose.words import Names
+
+T = TypeVar("T")
 
 RECENT = 3600.0  # a step that ended longer ago is history, unless it is its averager's last
 
@@ -40,7 +43,7 @@ class Swarm:
                 groups.setdefault((averager.prefix, self.network_of[peer.peer_id]), {})[peer.peer_id] = averager
         self.groups: list[tuple[str, Group]] = [(prefix, group) for (prefix, _), group in groups.items()]
         self.charges: dict[str, list[Charge]] = {}  # by the peer that they name, the latest first
-        for charge in sorted(self._charges(), key=lambda each: each.step.ago - each.step.seconds):
+        for charge in sorted(self._charges(), key=lambda each: each.step.ended_ago):
             self.charges.setdefault(charge.named.peer_id, []).append(charge)
 
     def is_live(self, peer_id: str) -> bool:
@@ -55,13 +58,18 @@ class Swarm:
         for prefix, group in self.groups:
             for witness, averager in group.items():
                 for step in averager.steps:
-                    if step.ago - step.seconds < RECENT or step is averager.steps[-1]:
+                    if step.ended_ago < RECENT or step is averager.steps[-1]:
                         yield from (Charge(witness, prefix, step, named) for named in step.excluded)
 
 
 def occasions(charges: list[Charge]) -> int:
     """Every member reports a round's exclusions, so they are counted by the one that saw the most."""
-    counts: dict[str, int] = {}
-    for charge in charges:
-        counts[charge.witness] = counts.get(charge.witness, 0) + 1
-    return max(counts.values(), default=0)
+    return max(Counter(charge.witness for charge in charges).values(), default=0)
+
+
+def camps(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """The items that agree on `key`, the majority first."""
+    found: dict[Hashable, list[T]] = {}
+    for item in items:
+        found.setdefault(key(item), []).append(item)
+    return sorted(found.values(), key=lambda camp: -len(camp))

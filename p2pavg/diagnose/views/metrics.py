@@ -85,9 +85,7 @@ def _averagers(diagnosis: Diagnosis) -> Iterator[Metric]:
     labels = ["peer_id", "name", "prefix"]
     every = {(peer.peer_id, peer.name, each.prefix): each for peer in diagnosis.peers for each in peer.averagers}
     last = {key: step for key, each in every.items() for step in each.steps if step.applied}
-    waits: Samples = {
-        key: each.current.seconds - each.current.untriggered if each.current else 0 for key, each in every.items()
-    }
+    waits: Samples = {key: each.waited for key, each in every.items()}
     phases: Samples = {
         (*key, phase): getattr(step, phase)
         for key, step in last.items()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, JustifyMethod, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -18,6 +19,7 @@ from p2pavg.diagnose.words import Names, count, culprits, duration, scope, size,
 MAX_ROWS = 32
 MAX_MATRIX = 12
 NAME_WIDTH = 32
+BESIDE_ADDRESS = 58  # the least width that the other columns of the peers' table are readable in
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "bold blue"}
 _TROUBLE = (Health.DOWN, Health.ONE_WAY, Health.FLAKY, Health.SLOW)
 _KEYS = {
@@ -35,7 +37,7 @@ def report(diagnosis: Diagnosis) -> RenderableType:
     heading = Text.assemble((verdict(diagnosis), _STYLES[worst] if worst else "bold green"), ": ", scope(diagnosis))
     sections = [*map(_finding, diagnosis.findings)]
     if diagnosis.peers:
-        sections += [_peers(diagnosis, names), *_prefixes(diagnosis), *_matrix(diagnosis, names)]
+        sections += [_Peers(diagnosis, names), *_prefixes(diagnosis), *_matrix(diagnosis, names)]
     return Group(heading, *(Padding(section, (1, 0, 0, 0), expand=False) for section in sections))
 
 
@@ -53,7 +55,8 @@ def _finding(finding: Finding) -> RenderableType:
 def _table(*headers: str, right: Sequence[str] = ()) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1), caption_justify="left")
     for header in headers:
-        table.add_column(header, justify="right" if header in right else "left", overflow="fold")
+        justify: JustifyMethod = "right" if header in right else "left"
+        table.add_column(header, justify=justify, overflow="fold", no_wrap=header == "Address")
     return table
 
 
@@ -62,18 +65,34 @@ def _short(name: str, style: str = "") -> Text:
     return Text(name if len(name) <= NAME_WIDTH else f"{name[: NAME_WIDTH - 14]}...{name[-11:]}", style)
 
 
-def _peers(diagnosis: Diagnosis, names: Names) -> Table:
+@dataclass
+class _Peers:
+    """An address is never folded, so that it can be copied. Where a column of them doesn't fit, they go below."""
+
+    diagnosis: Diagnosis
+    names: Names
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
+        shown, blamed = list(self.diagnosis.peers), culprits(self.diagnosis)
+        if len(shown) > MAX_ROWS:
+            shown = sorted(shown, key=lambda peer: (peer.peer_id not in blamed, not peer.averagers))[:MAX_ROWS]
+        fits = max(len(_address(peer)) for peer in shown) + BESIDE_ADDRESS <= options.max_width
+        yield _peer_table(self.diagnosis, shown, self.names, with_addresses=fits)
+        if not fits:
+            yield Text()
+            yield from (Text.assemble(_short(self.names(peer.peer_id)), ": ", _address(peer)) for peer in shown)
+
+
+def _peer_table(diagnosis: Diagnosis, shown: Sequence[Peer], names: Names, *, with_addresses: bool) -> Table:
     blamed, split = culprits(diagnosis), len(diagnosis.networks) > 1
     network = {peer_id: str(at) for at, each in enumerate(diagnosis.networks, 1) for peer_id in each}
-    shown = list(diagnosis.peers)
-    if len(shown) > MAX_ROWS:
-        shown = sorted(shown, key=lambda peer: (peer.peer_id not in blamed, not peer.averagers))[:MAX_ROWS]
     links: dict[str, list[Link]] = {peer.peer_id: [] for peer in diagnosis.peers}
     for link in diagnosis.links:
         for end in link.peers if link.health is not Health.IDLE else ():
             links[end].append(link)
     figures = ("Links", "Bad", "RTT", "Memory")
-    table = _table("", "Peer", *(["Net"] if split else []), "Address", *figures, "Doing", right=figures)
+    place = [*(["Net"] if split else []), *(["Address"] if with_addresses else [])]
+    table = _table("", "Peer", *place, *figures, "Doing", right=figures)
     for peer in shown:
         own, severity = links[peer.peer_id], blamed.get(peer.peer_id)
         rtts, bad = [link.rtt for link in own if link.rtt is not None], sum(link.health in _TROUBLE for link in own)
@@ -81,7 +100,7 @@ def _peers(diagnosis: Diagnosis, names: Names) -> Table:
             Text("!", _STYLES[severity]) if severity else "",
             _short(names(peer.peer_id), _STYLES[severity] if severity else ""),
             *([network.get(peer.peer_id, "")] if split else []),
-            Text(_host_port(peer.addresses[0]) if peer.addresses else "client"),
+            *([Text(_address(peer))] if with_addresses else []),
             str(len(own)),
             Text(str(bad or ""), "red"),
             duration(statistics.median(rtts)) if rtts else "",
@@ -93,7 +112,8 @@ def _peers(diagnosis: Diagnosis, names: Names) -> Table:
     return table
 
 
-def _host_port(address: str) -> str:
+def _address(peer: Peer) -> str:
+    address = peer.addresses[0] if peer.addresses else "client"
     match address.split("/"):
         case ["", kind, host, "tcp", port]:
             return f"[{host}]:{port}" if kind == "ip6" else f"{host}:{port}"
