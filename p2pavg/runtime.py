@@ -50,16 +50,6 @@ class Future(concurrent.futures.Future[T]):
         with self._condition:
             return not self.cancelled() and super().set_running_or_notify_cancel()
 
-    def resolve(self, result: T) -> None:
-        """Set the result, unless a cancel came first."""
-        with contextlib.suppress(concurrent.futures.InvalidStateError):
-            self.set_result(result)
-
-    def reject(self, error: BaseException) -> None:
-        """Set the exception, unless a cancel came first."""
-        with contextlib.suppress(concurrent.futures.InvalidStateError):
-            self.set_exception(error)
-
     def __await__(self) -> Generator[Any, None, T]:
         if trio.lowlevel.in_trio_task():
             return self._wait_in_trio().__await__()
@@ -83,6 +73,18 @@ class Future(concurrent.futures.Future[T]):
         return self.result()
 
 
+def resolve(future: Future[T], result: T) -> None:
+    """Set the result, unless a cancel came first."""
+    with contextlib.suppress(concurrent.futures.InvalidStateError):
+        future.set_result(result)
+
+
+def reject(future: Future[T], error: BaseException) -> None:
+    """Set the exception, unless a cancel came first."""
+    with contextlib.suppress(concurrent.futures.InvalidStateError):
+        future.set_exception(error)
+
+
 class _Task(Future[T]):
     """The future of a coroutine on the network thread. Cancelling one cancels the other."""
 
@@ -102,12 +104,12 @@ class _Task(Future[T]):
         try:
             if not self.cancelled():
                 with self._scope:
-                    self.resolve(await function(*args))
+                    resolve(self, await function(*args))
         except trio.Cancelled:
-            self.reject(ShutdownError("the interpreter is exiting"))
+            reject(self, ShutdownError("the interpreter is exiting"))
             raise
         except BaseException as error:  # not even SystemExit may end the thread that all others share
-            self.reject(error)
+            reject(self, error)
 
 
 class Runtime:
@@ -156,7 +158,7 @@ class Runtime:
             try:
                 self._nursery.start_soon(task.run, function, args)
             except RuntimeError:
-                task.reject(ShutdownError("the interpreter is exiting"))
+                reject(task, ShutdownError("the interpreter is exiting"))
 
         self.call_soon(start)
         return task

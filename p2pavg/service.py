@@ -8,12 +8,12 @@ import logging
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import trio
 
 from p2pavg.errors import ShutdownError
-from p2pavg.runtime import Future, Runtime
+from p2pavg.runtime import Future, Runtime, reject, resolve
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -48,6 +48,10 @@ class Service(Generic[T]):
         self._scope = trio.CancelScope()
         self._calls: dict[trio.CancelScope, None] = {}
         self._failure: Exception | None = None
+
+    @property
+    def begun(self) -> bool:
+        return self._life is not None
 
     @property
     def alive(self) -> bool:
@@ -94,7 +98,7 @@ class Service(Generic[T]):
         with self._lock:
             self._stopping = True
         if self._life is None:
-            self.ready.reject(self._ended())
+            reject(self.ready, self._ended())
         elif not self._life.done():
             with contextlib.suppress(ShutdownError):
                 self._runtime.call_soon(self._begin_stop)
@@ -148,12 +152,12 @@ class Service(Generic[T]):
         finally:
             self._stop.set()
             self._settle()
-            self.ready.reject(self._failure or self._ended())
+            reject(self.ready, self._failure or self._ended())
 
     async def _hold(self) -> None:
         async with self._opener() as self._value:
             self._settle()
-            self.ready.resolve(self._value)
+            resolve(self.ready, self._value)
             try:
                 await self._stop.wait()
             finally:
@@ -164,3 +168,40 @@ class Service(Generic[T]):
     def _settle(self) -> None:
         self._settled.set()
         self._started.set()
+
+
+class Background(Generic[T]):
+    """What users see of a service: the same six methods on a DHT and on an averager."""
+
+    _service: Service[T]
+
+    def run_in_background(self, await_ready: bool = True, timeout: float | None = None) -> None:
+        """Start an object that was made with `start=False`. Harmless twice."""
+        self._service.start()
+        if await_ready:
+            try:
+                self.wait_until_ready(timeout)
+            except TimeoutError:
+                raise
+            except BaseException:  # after Ctrl-C in the constructor, nobody has the object to shut it down
+                self.shutdown()
+                raise
+
+    def wait_until_ready(self, timeout: float | None = None) -> None:
+        """Wait for start-up, and raise what it raised. A TimeoutError leaves it running."""
+        self._service.wait(timeout)
+
+    def is_alive(self) -> bool:
+        return self._service.alive
+
+    def shutdown(self) -> None:
+        """Bounded, and harmless twice. A DHT stops its averagers first; an averager leaves its DHT running."""
+        self._service.stop()
+
+    def __enter__(self) -> Self:
+        if not self._service.begun:
+            self.run_in_background()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()

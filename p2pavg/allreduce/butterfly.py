@@ -14,13 +14,14 @@ import numpy as np
 import trio
 
 from p2pavg.allreduce.contributor import Contributor
+from p2pavg.allreduce.frames import wait_aloud
 from p2pavg.allreduce.loans import Lender
 from p2pavg.allreduce.meter import Bandwidth
 from p2pavg.allreduce.owner import Owner
 from p2pavg.allreduce.pace import Pace, lead_for
 from p2pavg.allreduce.payload import Payload
 from p2pavg.allreduce.shares import BUFFER_BYTES, choose_sizes, cut_strips
-from p2pavg.allreduce.transfer import WAIT, Opening, Timeouts, Traffic, Transfer
+from p2pavg.allreduce.transfer import Opening, Timeouts, Traffic, Transfer
 from p2pavg.matchmaking.messages import Member, Plan, Round
 from p2pavg.net import wire
 from p2pavg.net.channel import Channel
@@ -174,9 +175,6 @@ class Butterfly:
         """A contributor may hear of a round before its owner does."""
         with self._node.pulse.patience(2 * self._node.peer_timeout):
             while self._exchange is None or self._exchange.transfer.round.id != round_id:
-                with trio.move_on_after(self._timeouts.keepalive) as idle:
-                    await self._began.wait()
-                if idle.cancelled_caught:
-                    await lane.send(b"", WAIT)
+                await wait_aloud(lane, self._began, self._timeouts.keepalive)
             return self._exchange
         return None

@@ -9,12 +9,13 @@ from collections.abc import Callable
 import trio
 
 from p2pavg.allreduce import loans
+from p2pavg.allreduce.frames import MIN_FRAME_BYTES, read_answer
 from p2pavg.allreduce.meter import burst_bytes
 from p2pavg.allreduce.shares import Strip
-from p2pavg.allreduce.transfer import MIN_FRAME_BYTES, WAIT, Opening, Resume, Transfer
+from p2pavg.allreduce.transfer import Opening, Resume, Transfer
 from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError
 from p2pavg.net import wire
-from p2pavg.net.channel import MESSAGE, Channel, buffer_size
+from p2pavg.net.channel import Channel, buffer_size
 from p2pavg.net.lanes import send_request
 from p2pavg.net.tasks import Signal, open_tasks
 
@@ -117,11 +118,7 @@ class Contributor:
         raise ConnectionLostError("a lane kept from an earlier round was dead")
 
     async def _read_resume(self, lane: Channel) -> Resume:
-        while (frame := await lane.next_frame(MIN_FRAME_BYTES)) == (WAIT, 0):
-            await lane.read_body(0)
-        if frame[0] != MESSAGE:
-            raise ProtocolError(f"it sent a frame of kind {frame[0]} where its answer was due")
-        resume = wire.decode(await lane.read_body(frame[1]), Resume)
+        resume = wire.decode(await read_answer(lane, MIN_FRAME_BYTES), Resume)
         if not self._mean_position <= resume.position <= self._bounds[-1]:
             raise ProtocolError("it asked to resume outside its strip")
         self._sent_position = resume.position

@@ -13,8 +13,9 @@ from collections.abc import Callable
 import trio
 
 from p2pavg.allreduce import loans
+from p2pavg.allreduce.frames import wait_aloud
 from p2pavg.allreduce.shares import Strip
-from p2pavg.allreduce.transfer import WAIT, Opening, Resume, Transfer
+from p2pavg.allreduce.transfer import Opening, Resume, Transfer
 from p2pavg.errors import NetworkError
 from p2pavg.net import wire
 from p2pavg.net.channel import Channel, buffer_size
@@ -144,10 +145,7 @@ class Owner:
         limit, lend = min(opening.frame_bytes, self._frame_bytes), opening.borrows and bool(lane.stream.peer_pid)
         while position < self._bounds[-1]:
             if position == self._bounds[self._reduced]:
-                with trio.move_on_after(transfer.timeouts.keepalive) as idle:
-                    await self._advanced.wait()
-                if idle.cancelled_caught:
-                    await lane.send(b"", WAIT)
+                await wait_aloud(lane, self._advanced, transfer.timeouts.keepalive)
                 continue
             frame = transfer.staging[position : self._bounds[self._reduced]][:limit]
             await transfer.send_data(lane, seat, frame, lend=lend)

@@ -45,11 +45,12 @@ class Payload:
             segments.append((tensor.numel(), dtype, codec.wire_format or dtype))
         layout = _native.Layout(segments, chunk_bytes or 0)
 
+        self.tensors = tensors.tensors
         self.specs = tuple(specs)
         self.chunk_bytes = layout.chunk_bytes
         self.offsets: Sequence[int] = layout.offsets
         self.kernel = reducer.name
-        self._tensors = tensors
+        self._list = tensors
         self._holders = _make_holders(layout, tensors, backends)
         self._reduces_in_place = [holder.backend for holder in self._holders] == [reducer]
         self._reducer = _native.Bound(reducer.engine, layout, [None] * len(specs))
@@ -58,7 +59,7 @@ class Payload:
 
     def label(self, index: int) -> str:
         """What errors call a tensor: its index, and its name if it has one."""
-        return self._tensors.label(index)
+        return self._list.label(index)
 
     def mark(self) -> None:
         """Orders later reads and writes after the work now queued on the calling thread's CUDA streams."""
@@ -67,7 +68,7 @@ class Payload:
 
     def open(self) -> None:
         """Binds the tensors' present storage. Raises ValueError if one has changed its shape, dtype or device."""
-        self._tensors.check_unchanged()
+        self._list.check_unchanged()
         for holder in self._holders:
             holder.open()
 

@@ -1,6 +1,6 @@
 """The user's tensors: which ones can be averaged, and what to call them in errors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -12,9 +12,11 @@ class TensorList:
 
     def __init__(self, tensors: Iterable[torch.Tensor], infos: Iterable[object] | None = None) -> None:
         if isinstance(tensors, torch.Tensor):
-            raise TypeError("expected a list of tensors, not one tensor: write [tensor]")
+            raise TypeError("expected a list of tensors, not one tensor: wrap a single one in a list")
+        if isinstance(tensors, Mapping):
+            raise TypeError("expected a list of tensors, not a mapping: pass its values()")
         self.tensors = tuple(tensors)
-        self.names = [None] * len(self.tensors) if infos is None else [_name_in(info) for info in infos]
+        self.names = [None] * len(self.tensors) if infos is None else [name_in(info) for info in infos]
         if len(self.names) != len(self.tensors):
             raise ValueError(f"tensor_infos has {len(self.names)} entries for {len(self.tensors)} tensors")
         for index, tensor in enumerate(self.tensors):
@@ -43,7 +45,7 @@ def _describe(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> st
     return f"{dtype_name(dtype)} {tuple(shape)} on {device}"
 
 
-def _name_in(info: object) -> str | None:
+def name_in(info: object) -> str | None:
     """A tensor's info is its name, or an object that has the name as `key` (like Hivemind's) or as `name`."""
     candidates = (info, getattr(info, "key", None), getattr(info, "name", None))
     return next((name for name in candidates if isinstance(name, str)), None)

@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-import msgspec
 import trio
 
 from p2pavg.allreduce import loans
+from p2pavg.allreduce.frames import DATA, LOAN, WAIT, FrameBytes
 from p2pavg.allreduce.meter import Meter
 from p2pavg.allreduce.pace import Pace
 from p2pavg.allreduce.payload import Payload
@@ -33,11 +33,6 @@ from p2pavg.net.wire import Count, Message
 T = TypeVar("T")
 
 CPU_KERNELS = ("avx2", "portable")
-DATA = 1
-WAIT = 2  # an empty frame: the owner is alive and awaits somebody else, so only the root of a stall is blamed
-LOAN = 3  # says where the data lies in the sender's memory
-MIN_FRAME_BYTES = 1024
-MAX_FRAME_BYTES = 16 << 20
 
 
 class Opening(Message, frozen=True):
@@ -45,7 +40,7 @@ class Opening(Message, frozen=True):
     strip: Count
     attempt: Count
     position: Count  # up to where the mean has arrived
-    frame_bytes: Annotated[int, msgspec.Meta(ge=MIN_FRAME_BYTES, le=MAX_FRAME_BYTES)]
+    frame_bytes: FrameBytes
     borrows: bool = False  # whether the mean may come as loans
 
     @property

@@ -1,9 +1,10 @@
 """Averaging tensors with other peers."""
 
 from p2pavg.averaging.averager import AveragingMode, DecentralizedAverager
-from p2pavg.averaging.control import AveragingStage, StepControl
+from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.metrics import average_metrics
 from p2pavg.averaging.report import AllreduceException, MatchmakingException, RoundReport
+from p2pavg.averaging.request import AveragingStage
 from p2pavg.errors import Reason
 from p2pavg.matchmaking.exclusion import Exclusion
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import trio
 
 from p2pavg.allreduce.transfer import ExchangeError, Traffic, run_kernel
-from p2pavg.averaging.control import StepControl
+from p2pavg.averaging.request import Request
 from p2pavg.averaging.resources import Resources
 from p2pavg.errors import ProtocolError, Reason
 from p2pavg.matchmaking.commit import Outcome
@@ -26,10 +26,10 @@ LOCK_PATIENCE = 0.9  # of the others' patience, so that this peer names the true
 
 
 class Attempt:
-    def __init__(self, resources: Resources, round_: Round, control: StepControl, traffic: Traffic) -> None:
+    def __init__(self, resources: Resources, round_: Round, request: Request, traffic: Traffic) -> None:
         self.gathered: dict[PeerID, Any] = {}
         self.staged_at: float | None = None
-        self._resources, self._round, self._control, self._traffic = resources, round_, control, traffic
+        self._resources, self._round, self._request, self._traffic = resources, round_, request, traffic
         self._matchmaker, self._participant = resources.matchmaker, resources.matchmaker.participant
         self._node = resources.matchmaker.node
         self._seat = [seat.member.mailbox for seat in round_.seats].index(self._matchmaker.mailbox)
@@ -64,8 +64,7 @@ class Attempt:
                 await participant.changed.wait()
             if (outcome := participant.outcome).commit:
                 size = max(self._resources.settings.target_group_size or 0, len(self._round.seats))
-                participant.bits = next_bits(participant.bits, self._seat, size)
-                self._matchmaker.poke()
+                participant.move_to(next_bits(participant.bits, self._seat, size))
                 await self._apply()
             return outcome
 
@@ -92,7 +91,6 @@ class Attempt:
             if error.exclusion.peer_id == self._node.peer_id:
                 raise
             self._participant.mark_failed(error.exclusion)
-            self._matchmaker.poke()
 
     def _read_gathered(self) -> None:
         for seat in self._round.seats:
@@ -123,10 +121,9 @@ class Attempt:
         return self._resources.payload.find_non_finite() if self._round.seats[self._seat].weight else None
 
     def _on_staged(self) -> None:
-        if self._participant.is_bound and self._control._promise():
+        if self._participant.is_bound and self._request.promise():
             self.staged_at = trio.current_time()
             self._participant.mark_ready()
-            self._matchmaker.poke()
 
     async def _apply(self) -> None:
         resources = self._resources

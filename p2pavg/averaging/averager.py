@@ -5,14 +5,16 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from p2pavg.allreduce.payload import make_payload
-from p2pavg.averaging.control import StepControl, check_number, to_float
+from p2pavg.arguments import check_number, to_float
+from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.engine import Engine, describe, open_engine
 from p2pavg.averaging.report import RoundReport
+from p2pavg.averaging.request import Request
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.state_donor import Sharing
 from p2pavg.averaging.state_download import Download
@@ -29,7 +31,7 @@ from p2pavg.matchmaking.schema import Entry
 from p2pavg.net import values
 from p2pavg.net.identity import PeerID
 from p2pavg.runtime import Runtime
-from p2pavg.service import Service
+from p2pavg.service import Background, Service
 
 if TYPE_CHECKING:
     import torch
@@ -43,7 +45,7 @@ class AveragingMode(Enum):
     AUX = 2
 
 
-class DecentralizedAverager:
+class DecentralizedAverager(Background[Engine]):
     """Averages the caller's own tensors, in place, with the peers that use the same `prefix`.
 
     Subclasses may give `step` another signature, so nothing here calls it.
@@ -83,10 +85,6 @@ class DecentralizedAverager:
         check_options("DecentralizedAverager", hivemind_options)
         if not isinstance(dht, DHT):
             raise TypeError(f"dht must be a p2pavg.DHT, not {type(dht).__module__}.{type(dht).__name__}")
-        if hasattr(averaged_tensors, "shape"):
-            raise TypeError("averaged_tensors must be a sequence of tensors; wrap a single one in a list")
-        if isinstance(averaged_tensors, Mapping):
-            raise TypeError("averaged_tensors must be a sequence of tensors; pass this mapping's values()")
         if next_chunk_timeout is not None:
             check_number("next_chunk_timeout", next_chunk_timeout, zero=False)
         self._settings = settings = Settings(
@@ -108,14 +106,14 @@ class DecentralizedAverager:
             client_mode=bool(client_mode),
         )
         self.dht, self.prefix = dht, prefix
-        self._averaged_tensors = tuple(averaged_tensors)
         self._payload = payload = make_payload(
-            self._averaged_tensors,
+            averaged_tensors,
             compression,
             tensor_infos=tensor_infos,
             chunk_bytes=part_size_bytes,
             reduce_device=reduce_device,
         )
+        self._averaged_tensors = payload.tensors
         self.total_size = sum(tensor.numel() for tensor in self._averaged_tensors)
         self.matchmaking_kwargs: dict[str, Any] = {
             name: getattr(settings, name)
@@ -127,7 +125,7 @@ class DecentralizedAverager:
         allowed = None if allow_state_sharing is None else bool(allow_state_sharing)
         self._sharing = sharing = Sharing(self._take_snapshot, allowed)
         schema = [*describe(payload), *self._schema_entries()]
-        self._service: Service[Engine] = Service(
+        self._service = Service(
             "averager",
             lambda: open_engine(dht._service.wait(), settings, payload, lock, schema, sharing),
             stop_timeout=settings.shutdown_timeout,
@@ -139,35 +137,6 @@ class DecentralizedAverager:
     def _schema_entries(self) -> list[Entry]:
         """What, besides the tensors, all members must agree on."""
         return []
-
-    def run_in_background(self, await_ready: bool = True, timeout: float | None = None) -> None:
-        """Start an averager that was made with `start=False`."""
-        self._service.start()
-        if await_ready:
-            try:
-                self.wait_until_ready(timeout)
-            except TimeoutError:
-                raise
-            except BaseException:  # out of the constructor, nobody has the object to shut it down
-                self.shutdown()
-                raise
-
-    def wait_until_ready(self, timeout: float | None = None) -> None:
-        self._service.wait(timeout)
-
-    def is_alive(self) -> bool:
-        return self._service.alive
-
-    def shutdown(self) -> None:
-        """Withdraw from pending steps and leave the roster, within `shutdown_timeout`. The DHT keeps running."""
-        self._service.stop()
-
-    def __enter__(self) -> Self:
-        self.run_in_background()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.shutdown()
 
     @property
     def peer_id(self) -> PeerID:
@@ -231,14 +200,13 @@ class DecentralizedAverager:
         return call(lambda engine: Download(engine.resources, limit).run())
 
     def get_group_bits(self) -> str:
-        return self._service.wait().resources.matchmaker.participant.bits
+        return self._service.wait().participant.bits
 
     def set_group_bits(self, group_bits: str) -> None:
         check_bits(group_bits)
 
         async def change(engine: Engine) -> None:
-            engine.resources.matchmaker.participant.bits = group_bits
-            engine.resources.matchmaker.poke()
+            engine.participant.move_to(group_bits)
 
         self._service.run(change)
 
@@ -280,15 +248,14 @@ class DecentralizedAverager:
             with contextlib.suppress(ShutdownError):
                 runtime.call_soon(engine.wake)
 
-        control = StepControl(
+        request = Request(
             gather=packed,
             weight=1.0 if weight is None else weight,
             scheduled_time=get_dht_time() if scheduled_time is None else scheduled_time,
             timeout=timeout,
             allow_retries=allow_retries,
-            on_trigger=self._payload.mark,
-            on_change=wake,
         )
+        control = StepControl(request, on_trigger=self._payload.mark, on_change=wake)
         if not require_trigger:
             control.allow_allreduce()
         if not wait:

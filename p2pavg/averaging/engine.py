@@ -22,9 +22,11 @@ from p2pavg.averaging.status import History
 from p2pavg.averaging.step import Step
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.dht.kademlia import Kademlia
-from p2pavg.matchmaking.matchmaker import MatchConfig, open_matchmaker
+from p2pavg.matchmaking.matchmaker import MatchConfig, Matchmaker
+from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.schema import Entry, Schema
 from p2pavg.net.tasks import Signal, open_tasks
+from p2pavg.runtime import reject
 
 MAX_PENDING_STEPS = 64
 _prefixes: weakref.WeakKeyDictionary[Kademlia, set[str]] = weakref.WeakKeyDictionary()
@@ -52,18 +54,22 @@ class Engine:
     def last_round(self) -> RoundReport | None:
         return self.resources.last_round
 
+    @property
+    def participant(self) -> Participant:
+        return self.resources.matchmaker.participant
+
     def submit(self, control: StepControl) -> None:
         if self._closing:
-            control.reject(MatchmakingException("the averager was shut down"))
+            reject(control, MatchmakingException("the averager was shut down"))
         elif sum(not step.control.done() for step in self.steps) >= MAX_PENDING_STEPS:
-            control.reject(MatchmakingException(f"{MAX_PENDING_STEPS} earlier steps are still pending"))
+            reject(control, MatchmakingException(f"{MAX_PENDING_STEPS} earlier steps are still pending"))
         else:
             self.steps.append(step := Step(self.resources, control, lambda: self.steps[0] is step))
             self._tasks.start_soon(self._run, step)
 
     def wake(self) -> None:
         """Call when a control has changed."""
-        self.resources.matchmaker.participant.changed.notify()
+        self.participant.changed.notify()
 
     async def _run(self, step: Step) -> None:
         try:
@@ -74,7 +80,7 @@ class Engine:
             self.wake()
             self._finished.notify()
 
-    async def _close(self) -> None:
+    async def close(self) -> None:
         self._closing = True
         for step in self.steps:
             step.stop()
@@ -111,9 +117,10 @@ async def open_engine(
     )
     timeouts = Timeouts(settings.sender_timeout or node.peer_timeout, settings.reducer_timeout or node.peer_timeout)
     butterfly = Butterfly(node, payload, timeouts, auxiliary=settings.auxiliary)
+    matchmaker = Matchmaker(dht, config)
     taken.add(settings.prefix)
     try:
-        async with open_matchmaker(dht, config) as matchmaker, open_tasks() as tasks:
+        async with matchmaker.running(), open_tasks() as tasks:
             engine = Engine(Resources(settings, matchmaker, butterfly, payload, lock), tasks)
             donor = Donor(engine.resources, sharing or Sharing(), tasks)
             with (
@@ -122,6 +129,6 @@ async def open_engine(
                 dht.reporter.including(engine.history.status),
             ):
                 yield engine
-                await engine._close()
+                await engine.close()
     finally:
         taken.discard(settings.prefix)

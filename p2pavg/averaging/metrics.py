@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, SupportsFloat
 
+from p2pavg.arguments import check_number, to_float
 from p2pavg.averaging.averager import DecentralizedAverager
-from p2pavg.averaging.control import check_number, to_float
 from p2pavg.averaging.settings import MAX_PREFIX
 from p2pavg.dht import DHT
 from p2pavg.errors import ProtocolError

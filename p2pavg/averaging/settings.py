@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from dataclasses import dataclass
 
-from p2pavg.averaging.control import check_number
+from p2pavg.arguments import check_number
 from p2pavg.matchmaking.group_bits import check_bits
 
 MAX_PREFIX = 512

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import msgspec
 import trio
 
-from p2pavg.allreduce.transfer import DATA, WAIT
+from p2pavg.allreduce.frames import DATA, wait_aloud
 from p2pavg.averaging.resources import Resources
 from p2pavg.averaging.state_format import Snapshot
 from p2pavg.averaging.state_messages import Answer, Ask, Fetch, Offer, Push, offer_method, push_method
@@ -137,12 +137,12 @@ class Donor:
 
     async def _serve_snapshot(self, link: Link, lane: Channel, fetch: Fetch) -> None:
         while (held := self._find(fetch) or self._begin_snapshot()) is None:
-            await self._keep_waiting(lane)
+            await wait_aloud(lane, self._changed, self._node.pulse.interval)
         held.readers += 1
         finished = False
         try:
             while held.snapshot is None and held.failure is None:
-                await self._keep_waiting(lane)
+                await wait_aloud(lane, self._changed, self._node.pulse.interval)
             if held.snapshot is None:
                 await lane.send(wire.encode(Answer(refusal=held.failure)))
             elif not (finished := await self._send(lane, held.snapshot, fetch)):
@@ -152,12 +152,6 @@ class Donor:
             if held.snapshot and not finished:
                 held.kept_until = self._node.pulse.now() + self._node.peer_timeout
             self._forget(self._node.pulse.now())
-
-    async def _keep_waiting(self, lane: Channel) -> None:
-        with trio.move_on_after(self._node.pulse.interval) as idle:
-            await self._changed.wait()
-        if idle.cancelled_caught:
-            await lane.send(b"", WAIT)
 
     async def _send(self, lane: Channel, snapshot: Snapshot, fetch: Fetch) -> bool:
         pulse = self._node.pulse

@@ -15,13 +15,13 @@ from typing import NamedTuple
 import msgspec
 import trio
 
-from p2pavg.allreduce.transfer import DATA, MIN_FRAME_BYTES, WAIT
+from p2pavg.allreduce.frames import DATA, MIN_FRAME_BYTES, read_answer
 from p2pavg.averaging.resources import Resources
 from p2pavg.averaging.state_format import Manifest, Snapshot, State, allocate, restore
 from p2pavg.averaging.state_messages import Answer, Ask, Fetch, Offer, Push, offer_method, push_method
 from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError, RemoteError
 from p2pavg.net import wire
-from p2pavg.net.channel import MESSAGE, Channel
+from p2pavg.net.channel import MAX_FRAME, Channel
 from p2pavg.net.identity import PeerID
 from p2pavg.net.lanes import send_request
 from p2pavg.net.link import Link
@@ -172,7 +172,7 @@ class Download:
         """None means that the donor is busier than an equal one."""
         link = self._node.link(contact)
         with self._node.pulse.patience(self._silence, lambda: lane.heard):
-            if (manifest := await self._read_answer(lane)) is None:
+            if (manifest := await self._read_manifest(lane)) is None:
                 return None
             if self._snapshot is None or self._snapshot.manifest != manifest:
                 self._snapshot, self._position = None, 0  # so that its memory is free for the next
@@ -185,15 +185,14 @@ class Download:
             return self._snapshot
         raise _StallError(f"it was silent for {self._silence:g} s: it is frozen, or its network is cut")
 
-    async def _read_answer(self, lane: Channel) -> Manifest | None:
+    async def _read_manifest(self, lane: Channel) -> Manifest | None:
         give_up = self._node.pulse.now() + self._timeout
-        while (frame := await lane.next_frame()) == (WAIT, 0):
-            await lane.read_body(0)
+
+        def check_patience() -> None:
             if self._node.pulse.now() > give_up:
                 raise _StallError(f"it had no snapshot after {self._timeout:g} s")
-        if frame[0] != MESSAGE:
-            raise ProtocolError(f"it sent a frame of kind {frame[0]} where its manifest was due")
-        answer = wire.decode(await lane.read_body(frame[1]), Answer)
+
+        answer = wire.decode(await read_answer(lane, MAX_FRAME, check_patience), Answer)
         if answer.refusal is not None:
             raise RemoteError(wire.printable(answer.refusal))
         return answer.manifest

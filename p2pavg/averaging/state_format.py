@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from p2pavg.allreduce.payload import make_payload
-from p2pavg.allreduce.tensor_list import _name_in, dtype_name
+from p2pavg.allreduce.tensor_list import dtype_name, name_in
 from p2pavg.allreduce.torch_bridge import DTYPE_FORMATS
 from p2pavg.compression.codecs import Codec, CompressionBase, NoCompression
 from p2pavg.errors import ProtocolError
@@ -80,7 +80,7 @@ def copy_state(state: object, compression: CompressionBase) -> Snapshot:
     for index, (tensor, info) in enumerate(zip(tensors, infos, strict=True)):
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             raise TypeError(f"item {index} of the state's tensors is not a dense torch.Tensor")
-        codec, buffer = _encode(tensor, compression.choose(index, _name_in(info), tensor.numel()))
+        codec, buffer = _encode(tensor, compression.choose(index, name_in(info), tensor.numel()))
         layouts.append(Layout(dtype_name(tensor.dtype), tuple(tensor.shape), codec.wire_name, len(buffer)))
         buffers.append(buffer)
     return Snapshot(Manifest(b"", metadata, tuple(layouts)), buffers)

@@ -7,11 +7,7 @@ with one `Answer`, and then with the snapshot's bytes in DATA frames.
 
 from __future__ import annotations
 
-from typing import Annotated
-
-import msgspec
-
-from p2pavg.allreduce.transfer import MAX_FRAME_BYTES, MIN_FRAME_BYTES
+from p2pavg.allreduce.frames import FrameBytes
 from p2pavg.averaging.state_format import Manifest
 from p2pavg.matchmaking.messages import Digest
 from p2pavg.net.wire import Count, Finite, Message, Method, Text
@@ -30,7 +26,7 @@ class Offer(Message, frozen=True):
 class Fetch(Message, frozen=True):
     checksum: Digest  # of a snapshot that has partly arrived, from this donor or another
     position: Count  # up to where
-    frame_bytes: Annotated[int, msgspec.Meta(ge=MIN_FRAME_BYTES, le=MAX_FRAME_BYTES)]
+    frame_bytes: FrameBytes
     max_load: Count | None  # above it, an equal donor is less busy
 
 

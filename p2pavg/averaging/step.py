@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from p2pavg.allreduce.transfer import ExchangeError, Traffic
 from p2pavg.averaging.attempt import Attempt
-from p2pavg.averaging.control import AveragingStage, StepControl
+from p2pavg.averaging.control import StepControl, request_of
 from p2pavg.averaging.report import AllreduceException, MatchmakingException, RoundReport
+from p2pavg.averaging.request import AveragingStage
 from p2pavg.averaging.resources import Resources
 from p2pavg.errors import Reason
 from p2pavg.matchmaking.commit import Outcome
@@ -21,6 +22,7 @@ from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.messages import MAX_EXCLUSIONS, Join, Round, RoundMark, Terms
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks
+from p2pavg.runtime import reject, resolve
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ class Trace(NamedTuple):
 
 class Step:
     def __init__(self, resources: Resources, control: StepControl, is_first: Callable[[], bool]) -> None:
-        self.control = control
+        self.control, self._request = control, request_of(control)
         self.phase = Phase.MATCHMAKING
         self.started = self._phase_started = trio.current_time()
         self._resources, self._is_first = resources, is_first
@@ -87,12 +89,12 @@ class Step:
 
     async def run(self) -> None:
         """Always settles the control."""
-        self.control._explain = self.explain
+        self._request.explain = self.explain
         try:
             async with open_tasks() as tasks:
                 tasks.start_soon(self._remind)
                 gathered = await self._repeat()
-            self.control.resolve(gathered)
+            resolve(self.control, gathered)
         except _EndedError as ended:
             self._fail(ended.exclusion, str(ended))
         except ExchangeError as error:
@@ -101,7 +103,7 @@ class Step:
             logger.exception("Averaging %r failed", self._prefix)
             self._fail(self._own(Reason.CANCELLED, f"it failed: {error!r}"), repr(error), error)
         finally:
-            self.control._explain = None
+            self._request.explain = None
             if not self.control.done():
                 self._fail(self._own(Reason.LEFT, "it shut down"), "the averager was shut down")
 
@@ -112,8 +114,8 @@ class Step:
             previous = self._participant.applied
             self._log(round_.excluded, f"round {round_.number} goes on without")
             self._enter(Phase.ALLREDUCE)
-            self.control._advance(AveragingStage.RUNNING_ALLREDUCE)
-            self._attempt = attempt = Attempt(self._resources, round_, self.control, self._traffic)
+            self._request.advance(AveragingStage.RUNNING_ALLREDUCE)
+            self._attempt = attempt = Attempt(self._resources, round_, self._request, self._traffic)
             outcome = await attempt.run(self._check_wanted)
             if attempt.staged_at is not None:
                 self._enter(Phase.COMMIT, attempt.staged_at)
@@ -123,7 +125,7 @@ class Step:
             self._after_abort(round_, outcome)
 
     async def _await_turn(self) -> None:
-        with trio.move_on_after(math.inf if self.control._timeout is None else self.control._timeout):
+        with trio.move_on_after(self._request.timeout):
             while not self._is_first():
                 self._check_wanted()
                 await self._participant.changed.wait()
@@ -131,8 +133,8 @@ class Step:
             raise self._timed_out()
 
     async def _find_group(self) -> Round:
-        participant, timeout = self._participant, self.control._timeout
-        give_up = math.inf if timeout is None else (trio.current_time() if self._round else self.started) + timeout
+        participant, timeout = self._participant, self._request.timeout
+        give_up = (trio.current_time() if self._round else self.started) + timeout
         participant.begin(self._first_join(give_up))  # even if it is cancelled already, so that the others hear that
         self._joined = True
         while participant.entered is None:
@@ -143,7 +145,7 @@ class Step:
             # The timeout bounds finding a group, so it rests while one is found, and begins again if that falls apart.
             if participant.waiting and participant.waiting.assembled:
                 give_up = math.inf
-            elif timeout is not None and give_up == math.inf:
+            elif give_up == math.inf:
                 give_up = trio.current_time() + timeout
             if trio.current_time() >= give_up:
                 raise self._timed_out()
@@ -162,7 +164,7 @@ class Step:
         )
         return Join(
             terms,
-            self.control._gather,
+            self._request.gather,
             since=self.started,
             # Early enough for the coordinator's answer to come before the timeout does.
             deadline=None if give_up == math.inf else give_up - min(1.0, (give_up - now) / 4),
@@ -175,25 +177,24 @@ class Step:
         )
 
     def _update_join(self) -> None:
-        control, participant, join = self.control, self._participant, self._participant.join
+        request, participant, join = self._request, self._participant, self._participant.join
         if join is None:
             return
-        if control.triggered and self._triggered is None:
+        if request.triggered and self._triggered is None:
             self._triggered = trio.current_time()
         # To the second, or the jitter between two clocks would make every join look new.
-        scheduled = trio.current_time() + control.scheduled_time - self._node.env.wall_time()
+        scheduled = trio.current_time() + request.scheduled_time - self._node.env.wall_time()
         if join.scheduled is not None and abs(scheduled - join.scheduled) < 1:
             scheduled = join.scheduled
-        weight = 0.0 if self._triggered is None or self._resources.settings.auxiliary else control.weight
+        weight = 0.0 if self._triggered is None or self._resources.settings.auxiliary else request.weight
         excluded = (*self._excluded, *participant.lost)[-MAX_EXCLUSIONS:]
         participant.amend(
             replace(join, triggered=self._triggered, weight=weight, scheduled=scheduled, excluded=excluded)
         )
-        self._matchmaker.poke()
         if not (participant.waiting and participant.waiting.assembled):
-            control._advance(AveragingStage.LOOKING_FOR_GROUP)
+            request.advance(AveragingStage.LOOKING_FOR_GROUP)
         else:
-            control._advance(AveragingStage.RUNNING_ALLREDUCE if control.triggered else AveragingStage.AWAITING_TRIGGER)
+            request.advance(AveragingStage.RUNNING_ALLREDUCE if request.triggered else AveragingStage.AWAITING_TRIGGER)
 
     def _after_abort(self, round_: Round, outcome: Outcome) -> None:
         named = (*self._participant.lost, *outcome.excluded)
@@ -204,28 +205,34 @@ class Step:
             accused = mailboxes[self._participant.accused] if self._participant.accused in unreachable else None
             for mailbox in self._resources.butterfly.out_of_reach(accused):
                 self._resources.avoid(mailbox)
-        self.control._release()
-        if not self.control.allow_retries or self._attempts == MAX_ATTEMPTS:
+        self._release()
+        if not self._request.allow_retries or self._attempts == MAX_ATTEMPTS:
             causes = "; ".join(map(str, named)) or "the coordinator changed"
-            limit = f"{MAX_ATTEMPTS} attempts" if self.control.allow_retries else "allow_retries=False"
+            limit = f"{MAX_ATTEMPTS} attempts" if self._request.allow_retries else "allow_retries=False"
             why = self._own(Reason.CANCELLED, f"it gave up after an aborted round ({limit})")
             raise _EndedError(why, f"the round was aborted ({limit}): {causes}")
         self._attempts += 1
         self._attempt = None
         self._enter(Phase.MATCHMAKING)
 
+    def _release(self) -> None:
+        """A cancel that came too late for a round takes effect now that the round is off."""
+        self._request.release()
+        if self._request.withdrawn:
+            self.control.cancel()
+
     def _check_wanted(self) -> None:
-        if self.control._promised:
+        if self._request.promised:
             return
-        if self.control._unwanted:
-            reason = Reason.STRAGGLER if self.control._returning else Reason.CANCELLED
+        if self._request.withdrawn:
+            reason = Reason.STRAGGLER if self._request.returning else Reason.CANCELLED
             raise _EndedError(self._own(reason, "it cancelled its step"), "the step was cancelled")
         if self._stopping:
             raise _EndedError(self._own(Reason.LEFT, "it shut down"), "the averager was shut down")
 
     def _timed_out(self) -> _EndedError:
         why = self._own(Reason.STRAGGLER, "its step timed out before a group was found")
-        return _EndedError(why, f"no group within {self.control._timeout:g} s: {self.explain()}")
+        return _EndedError(why, f"no group within {self._request.timeout:g} s: {self.explain()}")
 
     def _own(self, reason: Reason, detail: str) -> Exclusion:
         return exclude(self._node.contact, self.phase, reason, detail)
@@ -236,7 +243,6 @@ class Step:
             waiting = self._participant.waiting
             named = [*(waiting.missing if waiting else ()), *named, *self._participant.lost]
             self._participant.withdraw(why)
-            self._matchmaker.poke()
         if why.reason is not Reason.STRAGGLER:
             named.append(why)
         if self.phase is Phase.MATCHMAKING and self._excluded:
@@ -244,8 +250,8 @@ class Step:
         kind = MatchmakingException if self.phase is Phase.MATCHMAKING else AllreduceException
         error = kind(f"averaging {self._prefix!r} failed: {message}", self._report(named, 0))
         error.__cause__ = cause
-        self.control._release()
-        self.control.reject(error)
+        self._release()
+        reject(self.control, error)
 
     def _record(self, round_: Round, previous: RoundMark | None) -> None:
         missed = 0
@@ -307,6 +313,6 @@ class Step:
             await trio.sleep(REMINDER_SECONDS)
             reason = self.explain()
             moving = self._attempt and moved < self._traffic.received.total() + self._traffic.sent.total()
-            level = logging.WARNING if self.control.triggered and not moving else logging.INFO
+            level = logging.WARNING if self._request.triggered and not moving else logging.INFO
             waited = trio.current_time() - (self._triggered or self.started)
             logger.log(level, "Averaging %r has waited %.0f s: %s", self._prefix, waited, reason)

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from typing import Literal, Self, TypeVar, overload
+from typing import Literal, TypeVar, overload
 
 from p2pavg.dht.kademlia import Kademlia, open_kademlia
 from p2pavg.dht.legacy import check_options
@@ -19,7 +19,7 @@ from p2pavg.net.identity import PeerID
 from p2pavg.net.system import System
 from p2pavg.net.values import pack
 from p2pavg.runtime import Future
-from p2pavg.service import Service
+from p2pavg.service import Background, Service
 
 T = TypeVar("T")
 Addresses = str | Address | Iterable[object] | None
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 STOP_SECONDS = 3.0
 
 
-class DHT:
+class DHT(Background[Kademlia]):
     """A peer's place in the network, and a table of expiring records that all peers share.
 
     Any number of threads and averagers may use one. See docs/dht.md for the arguments.
@@ -72,7 +72,7 @@ class DHT:
             same_host_lanes=same_host_lanes,
         )
         self._kademlia: Kademlia | None = None
-        self._service: Service[Kademlia] = Service("DHT", self._open, stop_timeout=STOP_SECONDS)
+        self._service = Service("DHT", self._open, stop_timeout=STOP_SECONDS)
         if start:
             self.run_in_background(await_ready)
 
@@ -84,22 +84,6 @@ class DHT:
     def client_mode(self) -> bool:
         """Whether others can't dial this peer: by choice, or because dial-back failed."""
         return not (self._kademlia.node.contact.dialable if self._kademlia else self._config.listen)
-
-    def run_in_background(self, await_ready: bool = True, timeout: float | None = None) -> None:
-        """Start a DHT that was made with `start=False`. Harmless twice."""
-        self._service.start()
-        if await_ready:
-            try:
-                self.wait_until_ready(timeout)
-            except TimeoutError:
-                raise
-            except BaseException:  # after Ctrl-C in the constructor, nobody has the object to shut it down
-                self.shutdown()
-                raise
-
-    def wait_until_ready(self, timeout: float | None = None) -> None:
-        """Wait for start-up, and raise what it raised. A TimeoutError leaves it running."""
-        self._service.wait(timeout)
 
     @overload
     def store(
@@ -162,19 +146,6 @@ class DHT:
         """Addresses to give other peers as `initial_peers`, the likeliest first. With `client_mode` there are none."""
         node = self._service.wait().node
         return [address.with_peer(self.peer_id) for address in node.contact.addresses or node.own_addresses]
-
-    def is_alive(self) -> bool:
-        return self._service.alive
-
-    def shutdown(self) -> None:
-        """Stop this DHT, after the averagers that use it. Bounded, and harmless twice."""
-        self._service.stop()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.shutdown()
 
     def __repr__(self) -> str:
         return f"DHT(name={self._config.name!r}, peer_id={self.peer_id})"

@@ -237,10 +237,8 @@ class Coordinator:
             if each.join and peer and peer.status:
                 waiting = Waiting(peer.status.nonce, reason, wait.assembled, (*others, *wait.missing)[:MAX_EXCLUSIONS])
                 notes, last = self._notes_on(each.member.mailbox), peer.posted(Waiting)
-                urgent = not isinstance(last, Waiting) or (last.nonce, last.assembled) != (
-                    waiting.nonce,
-                    wait.assembled,
-                )
+                gist = (last.nonce, last.assembled) if isinstance(last, Waiting) else None
+                urgent = gist != (waiting.nonce, waiting.assembled)
                 if waiting != last and (urgent or now - notes.told >= UPDATE_SECONDS):
                     notes.told = now
                     peer.post(waiting)

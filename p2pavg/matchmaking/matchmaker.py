@@ -1,59 +1,37 @@
 """One member of a prefix: it picks its coordinator, keeps it informed, and coordinates when its own turn comes.
 
-The coordinator is the most senior member that serves and answers, whether or not it is stepping. One coordinator
-serves all of a prefix's group keys, so that members who applied a round and moved on to another key can still tell
-those who hold it. Every event only records a fact and wakes `_advance`, where all decisions are made.
+One coordinator serves all of a prefix's group keys, so that members who applied a round and moved on to another key
+can still tell those who hold it. Every event only records a fact and wakes `_advance`, where all decisions are made.
 """
 
 from __future__ import annotations
 
-import logging
 import math
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-import msgspec
 import trio
 from msgspec.structs import replace
 
 from p2pavg.dht.kademlia import Kademlia
-from p2pavg.errors import ProtocolError, Reason
 from p2pavg.matchmaking.bulletin import Bulletin
 from p2pavg.matchmaking.coordinator import Coordinator, Planner
-from p2pavg.matchmaking.exclusion import Phase, exclude
-from p2pavg.matchmaking.messages import (
-    Board,
-    Body,
-    Farewell,
-    Intro,
-    Known,
-    Lead,
-    Left,
-    LeftOut,
-    Member,
-    Post,
-    Progress,
-    Status,
-    Unknown,
-)
+from p2pavg.matchmaking.inbox import Inbox
+from p2pavg.matchmaking.messages import Body, Intro, Known, Lead, Left, Member, Status
 from p2pavg.matchmaking.participant import Participant
-from p2pavg.matchmaking.peer import OwnPeer, Peer, RemotePeer, send_once
+from p2pavg.matchmaking.peer import OwnPeer, Peer, RemotePeer
 from p2pavg.matchmaking.registration import RENEWAL, Registration
-from p2pavg.matchmaking.roster import Entry, Roster
+from p2pavg.matchmaking.roster import Roster
 from p2pavg.matchmaking.schema import Schema
+from p2pavg.matchmaking.succession import Succession
 from p2pavg.net import wire
-from p2pavg.net.link import Fault, Link
 from p2pavg.net.tasks import Signal, open_tasks
-
-logger = logging.getLogger(__name__)
 
 HOLD_TIMEOUTS = 4  # how many `peer_timeout`s a staged result is held for
 LONG_STALL = 0.7  # of `peer_timeout`; with the gap between heartbeats, the members may have given up by then
 FIRST_REREAD = 1.0  # seconds into a wait
-_STALLED = Fault(Reason.UNRESPONSIVE, "it stalled while it coordinated the round")
-_SHUT_DOWN = Fault(Reason.LEFT, "its averager shut down")
 
 
 @dataclass(frozen=True)
@@ -71,25 +49,24 @@ class MatchConfig:
 class Matchmaker:
     def __init__(self, dht: Kademlia, config: MatchConfig) -> None:
         self.node = node = dht.node
-        self.config = config
+        self.config, self._dht = config, dht
         self.mailbox = node.env.rng.getrandbits(62)
-        self._inbox: deque[Body] = deque()  # from this member to itself
+        self._to_self: deque[Body] = deque()
         member = Member(node.contact, self.mailbox, node.env.wall_time(), config.client_mode)
-        self._own = OwnPeer(member, node.pulse.now(), self._inbox.append)
+        self._own = OwnPeer(member, node.pulse.now(), self._to_self.append)
         self._own.schema = config.schema
         # A member that is frozen for as long as a straggler is awaited must still be in the roster.
-        self.roster = Roster(self._own, RENEWAL + config.straggler_timeout + node.peer_timeout, node.pulse.now())
-        self.participant = Participant(self.mailbox, config.bits)
-        self.bulletin = Bulletin(self.roster, node.peer_timeout, self.poke)
-        self.leader: Peer | None = None
+        lease = RENEWAL + config.straggler_timeout + node.peer_timeout
+        self.roster = Roster(self._own, lease, node.pulse.now(), self._connect)
+        self.participant = Participant(self.mailbox, config.bits, self._poke)
+        self.bulletin = Bulletin(self.roster, node.peer_timeout, self._poke)
         self._coordinator = Coordinator(self.roster, node.pulse, node.peer_timeout, config.planner)
-        self._registration = Registration(dht, config.prefix, self.roster, self.poke)
-        self._leader_term = 0
-        self._undecided = True  # a senior member hasn't answered yet
+        self._succession = Succession(node, self.roster, self.participant, self._coordinator, config.request_timeout)
+        self._inbox = Inbox(node.pulse, self.roster, self.participant, self._coordinator, self._succession, self._poke)
+        self._registration = Registration(dht, config.prefix, self.roster, self._poke)
         self._known: tuple[object, Known] | None = None
         self._lost_time = node.pulse.lost
         self._advanced = self._ready_at = -math.inf
-        self._settled: bytes | None = None  # a round whose verdict is known to be safe without us
         self._poked = True
         self._wake, self._progress = Signal(), Signal()
 
@@ -97,8 +74,15 @@ class Matchmaker:
     def member(self) -> Member:
         return self._own.member
 
-    def poke(self) -> None:
-        """Call after any change to `participant`."""
+    @property
+    def leader(self) -> Peer | None:
+        return self._succession.leader
+
+    def _connect(self, member: Member) -> Peer:
+        intro = Intro(self.member, self.config.schema)
+        return RemotePeer(member, self.node.pulse.now(), self.node.link(member.contact), intro, self._poke)
+
+    def _poke(self) -> None:
         self._poked = True
         self._wake.notify()
 
@@ -111,7 +95,7 @@ class Matchmaker:
             return wire.printable(self.participant.waiting.reason)
         if self.leader:
             return f"no word yet from the coordinator, {self.leader.member}"
-        if not self._registration.registered or self._undecided:
+        if not self._registration.registered or self._succession.undecided:
             return "it is still looking for the other averagers"
         others = ", ".join(str(e.member) for e in self.roster.entries.values() if e.peer is not self._own)
         return wire.printable(
@@ -133,76 +117,27 @@ class Matchmaker:
     def _tick(self, now: float) -> None:
         idle = not self.participant.is_active and self.leader is not None and not self._coordinator.has_work()
         if not idle or now - self._advanced >= self.node.peer_timeout / 5:
-            self.poke()
+            self._poke()
 
     def _advance(self) -> float:
         self._advanced = now = self.node.pulse.now()
         stalled, self._lost_time = self.node.pulse.lost - self._lost_time, self.node.pulse.lost
         if stalled and stalled + 3 * self.node.pulse.interval > LONG_STALL * self.node.peer_timeout:
             self._coordinator.new_term()
-            self._inbox.clear()
-        while self._inbox:
-            self._receive(self._own, self._inbox.popleft(), 0.0)
+            self._to_self.clear()
+        while self._to_self:
+            self._inbox.record(self._own, self._to_self.popleft(), 0.0)
         for seat in self.participant.round.seats if self.participant.round else ():
             self.roster.learn(seat.member, now, self.roster.lease)  # a holder would take a forgotten one for dead
         self.roster.expire(now)
-        self._choose_leader(now)
+        self._succession.choose(now, registered=self._registration.registered)
         self._bound_holding(now)
         self._report()
         self._announce(now)
         until = min(self.bulletin.advance(self.leader), self._coordinator.advance(self.leader))
         self._look_for_others()
-        self._poked |= bool(self._inbox)
+        self._poked |= bool(self._to_self)
         return until
-
-    def _choose_leader(self, now: float) -> None:
-        old, patience = self.leader, self.node.peer_timeout
-        loss = None if old is None else old.loss(patience)
-        if old and self.roster.peer(old.member.mailbox) is not old:
-            loss = self.roster.departed.get(old.member.mailbox, (None, _SHUT_DOWN))[1]
-        if old and not loss and self._term_of(old) == self._leader_term and self.participant.is_bound:
-            return
-        new = self._most_senior(now, None if loss else old)
-        if new is old and (old is None or self._term_of(old) == self._leader_term):
-            return
-        if old and not loss and self.participant.is_bound:
-            loss = _STALLED
-        self.leader, self._leader_term = new, self._term_of(new) if new else 0
-        logger.debug("%s now follows %s", self.member, new and new.member)
-        lost = None
-        if old and loss and (self.participant.round or loss.reason is not Reason.UNRESPONSIVE):
-            # Between rounds a silent coordinator is only passed over. The next one awaits it like any straggler.
-            phase = Phase.ALLREDUCE if self.participant.round else Phase.MATCHMAKING
-            lost = exclude(old.member.contact, Phase.COMMIT if self.participant.ready else phase, *loss)
-        self.participant.on_coordinator_change(lost)
-
-    def _term_of(self, peer: Peer) -> int:
-        return self._coordinator.term if peer is self._own else peer.lead.term if peer.lead else 0
-
-    def _most_senior(self, now: float, current: Peer | None) -> Peer | None:
-        self._undecided = not self._registration.registered
-        for entry in self.roster.entries.values():
-            if not entry.member.serves:
-                continue
-            peer = self._contact(entry)
-            if peer.loss(self.node.peer_timeout):
-                continue
-            if peer.schema:
-                return current if peer is self._own and self._undecided else peer
-            self._undecided |= now - peer.contacted < self.config.request_timeout
-            if now - peer.contacted < self.node.pulse.interval:  # most answer at once, which saves dialling the rest
-                return current
-        # A group of one needs no lanes, so a member that can't serve may still decide for itself.
-        join = self.participant.join
-        content = current is self._own or (join is not None and join.terms.min_size == 1)
-        alone = all(entry.member.serves or entry.peer is self._own for entry in self.roster.entries.values())
-        return self._own if content and alone and self.participant.is_active and not self._undecided else None
-
-    def _contact(self, entry: Entry) -> Peer:
-        if entry.peer is None:
-            link, intro = self.node.link(entry.member.contact), Intro(self.member, self.config.schema)
-            entry.peer = RemotePeer(entry.member, self.node.pulse.now(), link, intro, self.poke)
-        return entry.peer
 
     def _bound_holding(self, now: float) -> None:
         if self.participant.is_bound:
@@ -218,7 +153,7 @@ class Matchmaker:
                 peer.on_status(self.participant.status(self._coordinator.term, following=following), 0.0)
             elif following or (peer.lead and peer.lead.leading) or (isinstance(last, Status) and last.following):
                 peer.post(self._unlisted(peer))
-                peer.post(self.participant.status(self._term_of(peer), following=following))
+                peer.post(self.participant.status(self._succession.term_of(peer), following=following))
 
     def _unlisted(self, peer: Peer) -> Known:
         key = (peer, peer.lead, self.roster.version)
@@ -231,7 +166,7 @@ class Matchmaker:
         leading = self.leader is self._own and self.member.serves
         if leading:
             for entry in self.roster.entries.values():
-                self._contact(entry)
+                self.roster.contact(entry)
         peers = self.roster.peers
         told = [p for p in peers if leading or p.posted(Lead) or (p.status and p.status.following)]
         if told := [peer for peer in told if peer is not self._own]:
@@ -255,120 +190,59 @@ class Matchmaker:
             if starts and now - max(min(starts), last_read) >= max(FIRST_REREAD, (now - min(starts)) / 2):
                 self._registration.reread()
 
-    def _on_notice(self, link: Link, sender: int, raw: msgspec.Raw | None) -> None:
-        peer = self.roster.peer(sender)
-        if peer and not (isinstance(peer, RemotePeer) and peer.link.contact.peer_id == link.contact.peer_id):
-            raise ProtocolError("it wrote from another member's mailbox")
-        self.poke()
-        if raw is None:
-            if peer:
-                self.roster.remove(sender, _SHUT_DOWN)
-            return
-        post = wire.decode(raw, Post)
-        if isinstance(post.body, Intro):
-            peer = self._on_intro(link, sender, post.body.member)
-        if isinstance(post.body, Left):
-            self._on_left(link, sender, post.body)
-        elif isinstance(post.body, Farewell):
-            self._settled = self.participant.recent[-1] if self.participant.recent else None
-        elif not isinstance(peer, RemotePeer) or (peer.schema is None and not isinstance(post.body, Intro | Unknown)):
-            if not isinstance(post.body, Intro | Unknown) and (peer or self.roster.has_room_for(sender)):
-                send_once(link, sender, self.mailbox, Unknown())
-        elif isinstance(post.body, Unknown):
-            peer.resend()
-        elif peer.is_news(post):
-            self._receive(peer, post.body, trio.current_time() - post.sent)
-
-    def _on_intro(self, link: Link, sender: int, member: Member) -> Peer | None:
-        ours, theirs = link.contact, member.contact
-        if (member.mailbox, theirs.peer_id, theirs.incarnation) != (sender, ours.peer_id, ours.incarnation):
-            raise ProtocolError("it introduced itself as another member")
-        entry = self.roster.learn(member, self.node.pulse.now(), self.roster.lease)
-        return self._contact(entry) if entry else None
-
-    def _on_left(self, link: Link, sender: int, left: Left) -> None:
-        self._coordinator.applied_by_leavers.extend(left.recent)
-        if left.settled and left.recent and left.recent[-1] in self.participant.recent:
-            self._settled = left.recent[-1]
-        if self.roster.peer(sender):
-            self.roster.remove(sender, _SHUT_DOWN)
-        send_once(link, sender, self.mailbox, Farewell())
-
-    def _receive(self, peer: Peer, body: Body, clock_offset: float) -> None:
-        match body:
-            case Intro():
-                peer.schema = body.schema
-            case Known() | Lead():
-                peer.lead = body if isinstance(body, Lead) else peer.lead
-                for member in body.members:
-                    self.roster.learn(member, self.node.pulse.now())
-            case Progress():
-                peer.progress = body
-            case Board():
-                peer.board = body
-            case Status():
-                peer.on_status(body, clock_offset)
-            case LeftOut() if body.exclusion.peer_id == self.node.peer_id:
-                self.participant.on_left_out(body)
-            case Left() | Farewell() | Unknown() | LeftOut():
-                pass
-            case _ if peer is self.leader and self._term_of(peer) == self._leader_term:
-                self.participant.on_message(body)
-
     def _on_contact_change(self) -> None:
         member = replace(self.member, contact=self.node.contact, revision=self.member.revision + 1)
         self.roster.learn(member, self.node.pulse.now())
         for peer in self.roster.peers:
             peer.post(Intro(member, self.config.schema))
         self._registration.reread()
-        self.poke()
+        self._poke()
 
     async def _linger(self) -> bool:
         """Stay until no member can need our word on a round. Return whether they were all seen to have it."""
         applied = self.participant.applied
         if self.node.pulse.now() - self._ready_at > HOLD_TIMEOUTS * self.node.peer_timeout:
             applied = None  # nobody holds it any more
-        self.poke()
+        self._poke()
         while True:
             await self._progress.wait()
-            wanted = applied if applied and applied.id != self._settled else None
+            wanted = applied if applied and applied.id != self._inbox.settled else None
             if self.leader is self._own:
                 if self._coordinator.is_settled(wanted):
                     return True
             elif self._coordinator.is_settled(None):
-                if wanted is None or (self.leader is None and not self._undecided):
+                if wanted is None or (self.leader is None and not self._succession.undecided):
                     return False
                 if self.leader:
                     self.leader.post(Left(tuple(self.participant.recent), settled=False))
 
-
-@asynccontextmanager
-async def open_matchmaker(dht: Kademlia, config: MatchConfig) -> AsyncIterator[Matchmaker]:
-    """Registering goes on in the background if it takes longer than `request_timeout`."""
-    self, node = Matchmaker(dht, config), dht.node
-    node.rpc.mailboxes[self.mailbox] = self._on_notice
-    node.contact_listeners.append(self._on_contact_change)
-    dht.merge_listeners.append(self._registration.reread)
-    node.pulse.add(self._tick)
-    settled = False
-    try:
-        async with open_tasks() as tasks:
-            tasks.start_soon(self._run)
-            async with open_tasks() as registering:
-                registering.start_soon(self._registration.run)
-                with trio.move_on_after(config.request_timeout):
-                    while not self._registration.registered:
-                        await self._progress.wait()
-                yield self
-            with trio.move_on_after(config.linger):
-                settled = await self._linger()
-    finally:
-        del node.rpc.mailboxes[self.mailbox]
-        node.contact_listeners.remove(self._on_contact_change)
-        dht.merge_listeners.remove(self._registration.reread)
-        node.pulse.remove(self._tick)
-        for peer in self.roster.peers:
-            peer.post(Left(tuple(self.participant.recent), settled))
-            peer.close()
-    with trio.move_on_after(min(config.linger, config.request_timeout) / 3):
-        await self._registration.withdraw()
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Registering goes on in the background if it takes longer than `request_timeout`."""
+        node, dht, config = self.node, self._dht, self.config
+        node.rpc.mailboxes[self.mailbox] = self._inbox.on_notice
+        node.contact_listeners.append(self._on_contact_change)
+        dht.merge_listeners.append(self._registration.reread)
+        node.pulse.add(self._tick)
+        settled = False
+        try:
+            async with open_tasks() as tasks:
+                tasks.start_soon(self._run)
+                async with open_tasks() as registering:
+                    registering.start_soon(self._registration.run)
+                    with trio.move_on_after(config.request_timeout):
+                        while not self._registration.registered:
+                            await self._progress.wait()
+                    yield
+                with trio.move_on_after(config.linger):
+                    settled = await self._linger()
+        finally:
+            del node.rpc.mailboxes[self.mailbox]
+            node.contact_listeners.remove(self._on_contact_change)
+            dht.merge_listeners.remove(self._registration.reread)
+            node.pulse.remove(self._tick)
+            for peer in self.roster.peers:
+                peer.post(Left(tuple(self.participant.recent), settled))
+                peer.close()
+        with trio.move_on_after(min(config.linger, config.request_timeout) / 3):
+            await self._registration.withdraw()

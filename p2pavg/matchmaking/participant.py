@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
+from collections.abc import Callable
 
 from p2pavg.matchmaking.commit import Outcome
 from p2pavg.matchmaking.exclusion import Exclusion
@@ -29,7 +30,8 @@ MAX_NOTICES = 8
 
 
 class Participant:
-    def __init__(self, mailbox: int, bits: str) -> None:
+    def __init__(self, mailbox: int, bits: str, on_news: Callable[[], None]) -> None:
+        """`on_news` is called when its step has changed `status`, which the coordinator must then be told."""
         self.bits = bits
         self.changed = Signal()
         self.nonce = 0
@@ -45,7 +47,7 @@ class Participant:
         self.applied: RoundMark | None = None
         self.recent: deque[bytes] = deque(maxlen=ROUNDS_REMEMBERED)
         self.notices: deque[Exclusion] = deque(maxlen=MAX_NOTICES)  # of rounds that went without us
-        self._mailbox = mailbox
+        self._mailbox, self._on_news = mailbox, on_news
         self._failure: Exclusion | None = None
         self._declined: Exclusion | None = None  # outlasts the next join, which may be all that a coordinator sees
         self._declined_at = 0
@@ -80,21 +82,30 @@ class Participant:
         self._leave()
         self.join, self.lost = join, ()
         self.entered = self.outcome = self.accused = self.refusal = None
+        self._on_news()
 
     def amend(self, join: Join) -> None:
         if self.join is not None:
             self.join = join
+            self._on_news()
 
     def withdraw(self, why: Exclusion) -> None:
         self._declined, self._declined_at = why, self.nonce
         self._leave()
+        self._on_news()
+
+    def move_to(self, bits: str) -> None:
+        self.bits = bits
+        self._on_news()
 
     def mark_ready(self) -> None:
         self.ready = self.round is not None
+        self._on_news()
 
     def mark_failed(self, failure: Exclusion) -> None:
         if self.round and not self.ready:
             self._failure, self.accused = failure, failure.peer_id
+            self._on_news()
 
     def on_coordinator_change(self, lost: Exclusion | None) -> None:
         self.lost = (*self.lost, lost)[-MAX_NOTICES:] if lost and self.is_active else self.lost

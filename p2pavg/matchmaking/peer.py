@@ -65,9 +65,6 @@ class Peer:
             self._posted[type(body)] = entry = (next(_sequence), body)
             self._send(*entry)
 
-    def retract(self, kind: type[Body]) -> None:
-        self._posted.pop(kind, None)
-
     def _send(self, sequence: int, body: Body) -> None:
         raise NotImplementedError
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from p2pavg.errors import Reason
@@ -10,6 +11,7 @@ from p2pavg.matchmaking.messages import MAX_MEMBERS, Member
 from p2pavg.matchmaking.peer import Peer
 from p2pavg.net.link import Fault
 
+SHUT_DOWN = Fault(Reason.LEFT, "its averager shut down")
 _UNKNOWN = Fault(Reason.UNREACHABLE, "the coordinator has not heard from it")
 
 
@@ -22,8 +24,8 @@ class Entry:
 
 
 class Roster:
-    def __init__(self, own: Peer, lease: float, now: float) -> None:
-        self.own, self.lease = own, lease
+    def __init__(self, own: Peer, lease: float, now: float, connect: Callable[[Member], Peer]) -> None:
+        self.own, self.lease, self._connect = own, lease, connect
         self.entries = {own.member.mailbox: Entry(own.member, now, now + lease, own)}  # the most senior first
         self.departed: dict[int, tuple[Member, Fault]] = {}  # kept so that a later round can name them
         self.version = 0
@@ -35,6 +37,12 @@ class Roster:
     def peer(self, mailbox: int) -> Peer | None:
         entry = self.entries.get(mailbox)
         return entry.peer if entry else None
+
+    def contact(self, entry: Entry) -> Peer:
+        """Its peer. The first call dials it, and introduces this member."""
+        if entry.peer is None:
+            entry.peer = self._connect(entry.member)
+        return entry.peer
 
     def learn(self, member: Member, now: float, ttl: float | None = None) -> Entry | None:
         """Only the member's own lease renews an entry. Hearsay has no `ttl`, or two members could keep a ghost."""

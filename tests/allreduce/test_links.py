@@ -5,7 +5,8 @@ import tracemalloc
 import pytest
 
 from p2pavg.allreduce import butterfly, loans, planner, shares
-from p2pavg.allreduce.transfer import DATA, LOAN, Transfer
+from p2pavg.allreduce.frames import DATA, LOAN
+from p2pavg.allreduce.transfer import Transfer
 from p2pavg.net.channel import HEADER
 from tests.sim import network
 from tests.sim.trainers import finish, start_trainers

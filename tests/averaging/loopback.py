@@ -19,7 +19,9 @@ class Swarm:
 
     def dht(self, **options):
         self._count += 1
-        return self._stack.enter_context(DHT(self.address, name=chr(ord("a") + self._count - 1), **options))
+        dht = DHT(self.address, name=chr(ord("a") + self._count - 1), **options)
+        self._stack.callback(dht.shutdown)
+        return dht
 
     def averager(self, tensors, dht=None, kind=DecentralizedAverager, **options):
         """A number stands for one tensor that is full of it."""

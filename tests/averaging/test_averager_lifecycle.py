@@ -67,6 +67,12 @@ def test_hiveminds_options_and_attributes(swarm):
     assert (a.matchmaking_kwargs["min_matchmaking_time"], a.get_group_bits()) == (0.02, "")
 
 
+def test_a_with_block_starts_what_is_not_started_and_stops_it(swarm):
+    with swarm.dht(start=False) as dht, swarm.averager(1, dht, start=False, min_group_size=1) as averager:
+        assert list(averager.step()) == [dht.peer_id]
+    assert (dht.is_alive(), averager.is_alive()) == (False, False)
+
+
 def test_it_may_be_made_before_it_or_its_dht_is_started(swarm):
     dht = swarm.dht(start=False)
     averager = swarm.averager(1, dht, start=False, min_group_size=1)

@@ -11,4 +11,4 @@ def make_dht(monkeypatch):
     monkeypatch.delenv("P2PAVG_SWARM_KEY", raising=False)
     monkeypatch.delenv("P2PAVG_SAME_HOST_LANES", raising=False)
     with ExitStack() as stack:
-        yield lambda *args, **options: stack.enter_context(DHT(*args, **options))
+        yield lambda *args, **options: stack.push(DHT(*args, **options))

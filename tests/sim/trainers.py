@@ -8,6 +8,7 @@ import trio
 from p2pavg.allreduce.payload import make_payload
 from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.engine import Engine, describe, open_engine
+from p2pavg.averaging.request import Request
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.compression import NoCompression
@@ -68,15 +69,14 @@ class Trainer:
             tensor.fill_(value)
 
     def step(self, gather=None, *, weight=1.0, timeout=None, allow_retries=True, require_trigger=False, delay=0.0):
-        control = StepControl(
+        request = Request(
             gather=pack(gather),
             weight=weight,
             scheduled_time=self.host.wall_time() + delay,
             timeout=timeout,
             allow_retries=allow_retries,
-            on_trigger=self.engine.resources.payload.mark,
-            on_change=self.engine.wake,
         )
+        control = StepControl(request, on_trigger=self.engine.resources.payload.mark, on_change=self.engine.wake)
         if not require_trigger:
             control.allow_allreduce()
 

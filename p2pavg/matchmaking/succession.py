@@ -1,0 +1,83 @@
+"""Which coordinator this member follows.
+
+1. It is the most senior member that serves and answers, whether or not it is stepping.
+2. A member in a round stays with that round's coordinator until it is lost, however senior a newcomer may be.
+3. A coordinator that begins a new term counts as another one.
+4. A member takes itself for the coordinator only once every senior one has had `request_timeout` to answer.
+"""
+
+from __future__ import annotations
+
+import logging
+
+from p2pavg.errors import Reason
+from p2pavg.matchmaking.coordinator import Coordinator
+from p2pavg.matchmaking.exclusion import Phase, exclude
+from p2pavg.matchmaking.participant import Participant
+from p2pavg.matchmaking.peer import Peer
+from p2pavg.matchmaking.roster import SHUT_DOWN, Roster
+from p2pavg.net.link import Fault
+from p2pavg.net.node import Node
+
+logger = logging.getLogger(__name__)
+
+_STALLED = Fault(Reason.UNRESPONSIVE, "it stalled while it coordinated the round")
+
+
+class Succession:
+    def __init__(
+        self, node: Node, roster: Roster, participant: Participant, coordinator: Coordinator, request_timeout: float
+    ) -> None:
+        self.leader: Peer | None = None
+        self.undecided = True  # a senior member hasn't answered yet
+        self._node, self._roster, self._participant, self._coordinator = node, roster, participant, coordinator
+        self._request_timeout = request_timeout
+        self._term = 0
+
+    def term_of(self, peer: Peer) -> int:
+        return self._coordinator.term if peer is self._roster.own else peer.lead.term if peer.lead else 0
+
+    def follows(self, peer: Peer) -> bool:
+        return peer is self.leader and self.term_of(peer) == self._term
+
+    def choose(self, now: float, *, registered: bool) -> None:
+        """`registered` is whether the roster has been read from the DHT."""
+        old, roster, participant = self.leader, self._roster, self._participant
+        loss = None if old is None else old.loss(self._node.peer_timeout)
+        if old and roster.peer(old.member.mailbox) is not old:
+            loss = roster.departed.get(old.member.mailbox, (None, SHUT_DOWN))[1]
+        if old and not loss and self.follows(old) and participant.is_bound:
+            return
+        self.undecided = not registered
+        new = self._most_senior(now, None if loss else old)
+        if new is old and (old is None or self.follows(old)):
+            return
+        if old and not loss and participant.is_bound:
+            loss = _STALLED
+        self.leader, self._term = new, self.term_of(new) if new else 0
+        logger.debug("%s now follows %s", roster.own.member, new and new.member)
+        lost = None
+        if old and loss and (participant.round or loss.reason is not Reason.UNRESPONSIVE):
+            # Between rounds a silent coordinator is only passed over. The next one awaits it like any straggler.
+            phase = Phase.ALLREDUCE if participant.round else Phase.MATCHMAKING
+            lost = exclude(old.member.contact, Phase.COMMIT if participant.ready else phase, *loss)
+        participant.on_coordinator_change(lost)
+
+    def _most_senior(self, now: float, current: Peer | None) -> Peer | None:
+        own, entries = self._roster.own, self._roster.entries.values()
+        for entry in entries:
+            if not entry.member.serves:
+                continue
+            peer = self._roster.contact(entry)
+            if peer.loss(self._node.peer_timeout):
+                continue
+            if peer.schema:
+                return current if peer is own and self.undecided else peer
+            self.undecided |= now - peer.contacted < self._request_timeout
+            if now - peer.contacted < self._node.pulse.interval:  # most answer at once, which saves dialling the rest
+                return current
+        # A group of one needs no lanes, so a member that can't serve may still decide for itself.
+        join = self._participant.join
+        content = current is own or (join is not None and join.terms.min_size == 1)
+        alone = all(entry.member.serves or entry.peer is own for entry in entries)
+        return own if content and alone and self._participant.is_active and not self.undecided else None
