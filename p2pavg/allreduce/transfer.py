@@ -75,6 +75,9 @@ class Traffic:
     received: Counter[PeerID] = field(default_factory=Counter)
     resets: Counter[PeerID] = field(default_factory=Counter)
 
+    def total(self) -> int:
+        return self.sent.total() + self.received.total()
+
 
 @dataclass(frozen=True)
 class Timeouts:

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 32
 REMINDER_SECONDS = 9.5
-_ORDINARY = (Reason.LEFT, Reason.CANCELLED)
+_ORDINARY = (Reason.LEFT, Reason.CANCELLED, Reason.STALE)  # a stale optimizer is catching up, and says so itself
 
 
 class _EndedError(Exception):
@@ -307,12 +307,16 @@ class Step:
                 logger.log(level, "Averaging %r: %s %s%s", self._prefix, event, who, each)
 
     async def _remind(self) -> None:
-        """A step that awaits only its own trigger keeps nobody here waiting, and a transfer that moves is healthy."""
+        """A healthy run is quiet, so three waits are no warning.
+
+        They are the wait for this step's own trigger, a transfer that moves, and the pause that the user set with
+        `min_matchmaking_time`, unless newcomers keep prolonging it.
+        """
         while True:
-            moved = self._traffic.received.total() + self._traffic.sent.total()
+            moved = self._traffic.total()
             await trio.sleep(REMINDER_SECONDS)
-            reason = self.explain()
-            moving = self._attempt and moved < self._traffic.received.total() + self._traffic.sent.total()
-            level = logging.WARNING if self._request.triggered and not moving else logging.INFO
-            waited = trio.current_time() - (self._triggered or self.started)
-            logger.log(level, "Averaging %r has waited %.0f s: %s", self._prefix, waited, reason)
+            waited, waiting = trio.current_time() - (self._triggered or self.started), self._participant.waiting
+            moving = self._attempt and moved < self._traffic.total()
+            settling = waiting and waiting.settling and waited < 2 * self._resources.settings.min_matchmaking_time
+            level = logging.WARNING if self._request.triggered and not (moving or settling) else logging.INFO
+            logger.log(level, "Averaging %r has waited %.0f s: %s", self._prefix, waited, self.explain())

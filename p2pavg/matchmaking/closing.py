@@ -63,6 +63,7 @@ class Wait:
     until: float = math.inf  # when the decision changes even if nothing happens
     assembled: bool = False
     missing: Sequence[Exclusion] = ()
+    settling: bool = False
 
 
 def names(members: Iterable[Standing]) -> str:
@@ -181,7 +182,8 @@ class _Group:
             stable = max(stable, self._viable_since() + terms.min_time)
         stable = min(stable, start + max(terms.straggler_timeout, terms.min_time))  # however many keep coming
         if stable > self.now and not self.comeback:
-            return Wait(f"all of {names(self.live)} are here, but others may be starting", min(stable, deadline))
+            reason = f"all of {names(self.live)} are here, but others may be starting"
+            return Wait(reason, min(stable, deadline), settling=True)
         return None
 
     def _awaited_until(self, absent: Standing) -> float:

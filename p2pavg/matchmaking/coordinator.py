@@ -232,10 +232,11 @@ class Coordinator:
 
     def _explain(self, live: Sequence[Standing], wait: Wait, others: Sequence[Exclusion], now: float) -> None:
         reason = wire.printable("; ".join([wait.reason, *map(str, others[: closing.MAX_NAMED])]))
+        missing = (*others, *wait.missing)[:MAX_EXCLUSIONS]
         for each in live:
             peer = self._roster.peer(each.member.mailbox)
             if each.join and peer and peer.status:
-                waiting = Waiting(peer.status.nonce, reason, wait.assembled, (*others, *wait.missing)[:MAX_EXCLUSIONS])
+                waiting = Waiting(peer.status.nonce, reason, wait.assembled, missing, wait.settling and not missing)
                 notes, last = self._notes_on(each.member.mailbox), peer.posted(Waiting)
                 gist = (last.nonce, last.assembled) if isinstance(last, Waiting) else None
                 urgent = gist != (waiting.nonce, waiting.assembled)

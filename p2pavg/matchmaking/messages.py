@@ -192,6 +192,7 @@ class Waiting(Message, frozen=True, tag=7):
     reason: Text
     assembled: bool = False  # the group is found, and only triggers are missing
     missing: Few[Exclusion] = ()
+    settling: bool = False  # nobody is missing, and only `min_time` has to pass
 
 
 class Round(Message, frozen=True, tag=8):

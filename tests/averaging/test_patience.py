@@ -1,5 +1,7 @@
 """Stories of whom a group awaits, and for how long, on the simulated network."""
 
+import logging
+
 import pytest
 import trio
 from msgspec.structs import replace
@@ -155,3 +157,17 @@ async def test_a_peer_that_steps_and_then_falls_silent_is_not_said_to_have_misse
     await trio.sleep(10)
     await average([a, b])
     assert [each.detail for each in a.report.excluded] == ["it called step, but then fell silent"]
+
+
+@pytest.mark.parametrize("newcomers", [0, 4])
+@simulated
+async def test_the_pause_before_a_first_round_is_no_warning_unless_newcomers_prolong_it(world, caplog, newcomers):
+    caplog.set_level(logging.INFO, "p2pavg")
+    controls = [each.step() for each in await start_trainers(world, 2, min_matchmaking_time=15)]
+    for number in range(newcomers):
+        await trio.sleep(8)
+        controls.append((await start_trainer(world, f"n{number}", world.seed_peer, min_matchmaking_time=15)).step())
+    await finish(controls, 20)
+    assert {len(each.result()) for each in controls} == {2 + newcomers}
+    levels = {record.levelno for record in caplog.records if "others may be starting" in record.getMessage()}
+    assert levels == ({logging.INFO, logging.WARNING} if newcomers else {logging.INFO})
