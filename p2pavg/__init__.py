@@ -4,6 +4,7 @@ Names are imported on first use, so that a seed or a diagnosis never pays for to
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
@@ -86,7 +87,15 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _EXPORTS:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(_EXPORTS[name]), name)
+        try:
+            value = globals()[name] = getattr(import_module(_EXPORTS[name]), name)
+        except ImportError as error:
+            if find_spec("p2pavg._native") is None:
+                raise ImportError(
+                    f"p2pavg was imported from {__path__[0]}, where its native module isn't built. If that is a "
+                    "clone, start Python in another directory, or run scripts/setup there"
+                ) from error
+            raise
         return value
 
     def __dir__() -> list[str]:

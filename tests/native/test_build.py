@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import p2pavg
 from p2pavg import _native
 from p2pavg.allreduce.backends import CUDA_LIBRARY
 
@@ -41,3 +42,11 @@ def test_the_native_module_needs_no_torch():
 def test_an_unknown_kernel_is_refused():
     with pytest.raises(ValueError, match="no kernel named 'neon'"):
         _native.CpuEngine("neon")
+
+
+def test_sources_that_are_not_built_say_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "p2pavg._native", None)
+    for name in ("p2pavg.compression", "p2pavg.compression.choosers", "p2pavg.compression.codecs"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    with pytest.raises(ImportError, match="where its native module isn't built"):
+        p2pavg.__getattr__("NoCompression")
