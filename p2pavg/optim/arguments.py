@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from p2pavg.optim.replica import Factory, build_optimizer
+from p2pavg.optim.replica import Factory, build_optimizer, parameters_of
 
 _ONE_GROUP = "all peers of a run average in one group, or their models would part"
 _FIXED = {
@@ -36,11 +36,6 @@ def check_averager_opts(options: Mapping[str, Any] | None) -> dict[str, Any]:
         if options and options.get(name) not in (None, ""):
             raise ValueError(f"averager_opts can't set {name}: {advice}")
     return {name: value for name, value in (options or {}).items() if name not in _FIXED}
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    """Tied ones come once."""
-    return list({id(each): each for group in optimizer.param_groups for each in group["params"]}.values())
 
 
 def given_optimizer(

@@ -15,11 +15,10 @@ import torch
 from p2pavg.dht import DHT
 from p2pavg.errors import ShutdownError
 from p2pavg.matchmaking.schema import Entry
-from p2pavg.optim.arguments import parameters_of
 from p2pavg.optim.checkpoint import Checkpoints
 from p2pavg.optim.epochs import Epochs, Rules
 from p2pavg.optim.ledger import Ledger
-from p2pavg.optim.replica import Replica, fingerprint
+from p2pavg.optim.replica import Replica, fingerprint, parameters_of
 from p2pavg.optim.report import EpochReport, advise
 from p2pavg.optim.scaling import unscale
 from p2pavg.optim.schedule import Schedule, SchedulerFactory
@@ -40,10 +39,12 @@ class StateAverager:
 
 @dataclass(frozen=True, kw_only=True)
 class Terms:
+    """How an optimizer takes part in its run."""
+
     dht: DHT | None
     run_id: str
-    schema: Sequence[Entry]
-    round_timeout: float
+    schema: Sequence[Entry]  # what all peers must agree on, besides the tensors' shapes
+    round_timeout: float  # for finding a group, after which the peer warns and asks again
     load_timeout: float
     verbose: bool
     averager_options: dict[str, Any]
@@ -65,9 +66,9 @@ class SwarmOptimizer(torch.optim.Optimizer, ABC):
     def __init__(self, inner: torch.optim.Optimizer, scheduler: SchedulerFactory | None) -> None:
         self.inner_optimizer = inner
         self.__setstate__({})  # sets up torch's hooks, without the groups of its own that `__init__` would make
-        self._all = parameters_of(inner)
-        self._trainable = [each for each in self._all if each.requires_grad]
-        self._frozen = [each for each in self._all if not each.requires_grad]
+        parameters = parameters_of(inner)
+        self._trainable = [each for each in parameters if each.requires_grad]
+        self._frozen = [each for each in parameters if not each.requires_grad]
         if not self._trainable:
             raise ValueError("no parameter has requires_grad set, so there is nothing to train")
         self._schedule, self._ledger = Schedule(inner, scheduler), Ledger()
@@ -91,7 +92,11 @@ class SwarmOptimizer(torch.optim.Optimizer, ABC):
             rules = Rules(terms.load_timeout, terms.verbose, self._seek, self._frozen_digest)
             self._epochs = Epochs(swarm, replica, self._ledger, site, rules)
         exclusive = self._swarm.changing if self._swarm else contextlib.nullcontext
-        Checkpoints(saved, replica, self._ledger, exclusive, leads=site.leads)
+        try:
+            Checkpoints(saved, replica, self._ledger, exclusive, leads=site.leads)  # its hooks keep it alive
+        except BaseException:  # nobody has the object to shut it down, and the others would wait for it
+            self.shutdown()
+            raise
         self.tracker = Tracker(self._ledger, self._swarm, lambda: self.last_round)
 
     @abstractmethod
@@ -153,6 +158,12 @@ class SwarmOptimizer(torch.optim.Optimizer, ABC):
         raise TypeError(f"a {type(self).__name__} holds connections and can't be pickled; save its state_dict()")
 
     def _step(self, closure: Callable[[], Any] | None, samples: int, scaler: Any) -> Any:
+        if closure is not None and not callable(closure):
+            raise TypeError(
+                f"closure must be callable, not {type(closure).__name__}; pass batch_size and scaler by name"
+            )
+        if scaler is not None and not hasattr(scaler, "unscale_"):
+            raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
         if closure is not None and scaler is not None:
             raise ValueError("step() takes a closure or a scaler, not both")
         outdated = self._prepare() and closure is None  # the gradients are of parameters that have been replaced
@@ -169,7 +180,7 @@ class SwarmOptimizer(torch.optim.Optimizer, ABC):
         return self.inner_optimizer.step() if closure is None else self.inner_optimizer.step(closure)
 
     def _prepare(self) -> bool:
-        """Return whether the model was changed."""
+        """Read the model if this is the first step, or the first after a checkpoint. Return whether it was changed."""
         if self._closed:
             raise ShutdownError("the optimizer was shut down")
         if self._ledger.checked:

@@ -16,12 +16,14 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from p2pavg.averaging.control import StepControl
+from p2pavg.averaging.control import StepControl, request_of
 from p2pavg.averaging.report import MatchmakingException
 from p2pavg.averaging.state_format import State
 from p2pavg.errors import ProtocolError
+from p2pavg.matchmaking.bulletin import View
 from p2pavg.matchmaking.lineage import Lineage
 from p2pavg.net.identity import PeerID
+from p2pavg.net.wire import Contact
 from p2pavg.optim.ledger import Ledger
 from p2pavg.optim.outcome import Contribution, Outcome
 from p2pavg.optim.replica import Replica
@@ -40,6 +42,10 @@ REMINDER_SECONDS = 9.5
 class Missed(NamedTuple):
     outcome: Outcome
     mean: list[torch.Tensor]
+
+
+def _sharing(view: View) -> list[Contact]:
+    return [member.contact for member, progress in view if progress.lineage and progress.lineage.has_donor]
 
 
 class CatchUp:
@@ -63,7 +69,7 @@ class CatchUp:
         self._aim_at(target)
 
     def run(self, pending: StepControl | None, wait: Callable[[], None]) -> SharedState | None:
-        """`pending` is a step that the caller had begun. None means that nobody is ahead any more."""
+        """`pending` is a step that the caller had begun. None means that there is nobody to take a state from."""
         self._pending = pending
         try:
             while True:
@@ -106,7 +112,7 @@ class CatchUp:
         swarm, best = self._swarm, self._swarm.ahead()  # read first: it may come of the round that is pending
         if self._pending and self._pending.done():
             self._harvest(self._pending)
-        if best and outranks(best, self._target) and not (self._pending and self._pending._promised):
+        if best and outranks(best, self._target) and not (self._pending and request_of(self._pending).promised):
             self._aim_at(best)
         if self._pending is None and swarm.is_called(self._target) and self._has_room():
             self._pending = swarm.attend(Contribution(swarm.name, swarm.lineage))
@@ -130,24 +136,26 @@ class CatchUp:
         """A round to which this peer was called is about to start. The caller's own may be a whole epoch away."""
         if control := self._pending:
             if withdraw and not control.began_allreduce:
-                control._returning = True
+                request_of(control).returning = True
                 control.cancel()
             while not control.done():
                 wait()
             self._harvest(control)
 
     def _donors(self) -> list[PeerID]:
-        holders = [
-            m.contact.peer_id for m, each in self._swarm.on(self._heads) if each.lineage and each.lineage.has_donor
-        ]
-        return [peer_id for peer_id in holders if self._among is None or peer_id in self._among]
+        return self._able_to_give(self._swarm.on(self._heads))
+
+    def _able_to_give(self, view: View) -> list[PeerID]:
+        """Two clients can't connect, and nobody passes a state on."""
+        dialable = not self._swarm.dht.client_mode
+        able = [contact.peer_id for contact in _sharing(view) if dialable or contact.dialable]
+        return [peer_id for peer_id in able if self._among is None or peer_id in self._among]
 
     def _is_pointless(self) -> bool:
         if self._download:
             return False
         if self._among is not None:
-            sharing = (m for m, each in self._swarm.others if each.lineage and each.lineage.has_donor)
-            return not any(member.contact.peer_id in self._among for member in sharing)
+            return not self._able_to_give(self._swarm.others)
         if (best := self._swarm.ahead()) and not self._swarm.on(self._heads):
             self._aim_at(best)  # all who had the target are gone
         return best is None
@@ -183,8 +191,20 @@ class CatchUp:
         if now - self._reminded < min(REMINDER_SECONDS, self._timeout):
             return
         self._reminded = now
-        holders = ", ".join(str(member) for member, _ in self._swarm.on(self._heads)) or "nobody that is left"
-        why = f"{self._target} is held by {holders}, and none of them could be reached or shares its state"
+        why = self._explain_wait()
         if now - self._failing_since >= self._timeout:
             raise MatchmakingException(f"no state of {self._swarm.prefix!r} within {self._timeout:g} s: {why}")
         logger.warning("Waiting for the state of %r: %s", self._swarm.prefix, why)
+
+    def _explain_wait(self) -> str:
+        if not (holders := self._swarm.on(self._heads)):
+            return f"all who held {self._target} have gone"
+        held = f"{self._target} is held by {', '.join(str(member) for member, _ in holders)}"
+        if not (sharing := _sharing(holders)):
+            return f"{held}, and none of them shares its state (allow_state_sharing)"
+        if self._swarm.dht.client_mode and not any(contact.dialable for contact in sharing):
+            return (
+                f"{held}, but a client can't download from another client, and auxiliary peers hold no state. "
+                "Start a peer that trains and can be dialled, or resume this one from their checkpoint"
+            )
+        return f"{held}, and none of them could be reached"

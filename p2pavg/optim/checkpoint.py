@@ -42,15 +42,8 @@ class _Record(msgspec.Struct):
         if self.root is None:
             return None
         born = 0.0 if self.epoch else time.time()
-        fields = (
-            bytes.fromhex(self.root),
-            bytes.fromhex(self.head),
-            self.epoch,
-            self.samples,
-            self.shared_samples,
-            born,
-        )
-        return msgspec.convert(fields, Lineage)
+        root, head = bytes.fromhex(self.root), bytes.fromhex(self.head)
+        return msgspec.convert((root, head, self.epoch, self.samples, self.shared_samples, born), Lineage)
 
 
 def _read_record(saved: object, state: dict[Any, Any]) -> _Record:
@@ -106,10 +99,12 @@ class Checkpoints:
 
     def _before_load(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """All is checked before anything changes."""
+        if missing := [key for key in ("state", "param_groups") if key not in saved]:
+            raise ValueError(f"this is not a torch optimizer's state_dict: it has no {missing[0]!r}")
         groups, state = [dict(group) for group in saved["param_groups"]], dict(saved["state"])
         if (marker := groups[0].pop(RECORD, None)) is not DOWNLOADED:
             record, tensors = _read_record(marker, state), saved.get(TENSORS) if self._leads else None
-            if [len(group["params"]) for group in groups] != [len(each["params"]) for each in optimizer.param_groups]:
+            if group_sizes(groups) != group_sizes(optimizer.param_groups):
                 raise ValueError("this checkpoint has other parameter groups, or another number of parameters")
             if self._leads and not record.first_rank:
                 raise ValueError(
@@ -137,6 +132,10 @@ class Checkpoints:
         ledger.lineage, ledger.step, ledger.joining = record.lineage(), record.epoch_steps, record.joining
         ledger.samples = 0 if tensors is None else record.epoch_samples
         ledger.visible = tensors is not None and ledger.lineage is not None and self._replica.has_copies
+
+
+def group_sizes(groups: Sequence[dict[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]
 
 
 def check_shapes(what: str, given: Sequence[torch.Tensor], own: Sequence[torch.Tensor]) -> None:

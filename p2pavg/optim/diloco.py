@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from p2pavg.averaging.control import check_number
+from p2pavg.arguments import check_number
 from p2pavg.compression.codecs import CompressionBase, NoCompression, check_compression
 from p2pavg.dht import DHT
 from p2pavg.dht.legacy import check_options
 from p2pavg.optim.arguments import check_averager_opts, check_count, given_optimizer
 from p2pavg.optim.base import SwarmOptimizer, Terms
+from p2pavg.optim.checkpoint import group_sizes
 from p2pavg.optim.replica import Factory, OuterReplica
 from p2pavg.optim.schedule import SchedulerFactory
 from p2pavg.optim.shared_state import describe_optimizer
@@ -72,7 +73,12 @@ class DiLoCoOptimizer(SwarmOptimizer):
         check_compression(state_averaging_compression, "state_averaging_compression")
         self._batch_size = check_count("batch_size", batch_size)
         self._num_inner_steps = check_count("num_inner_steps", num_inner_steps)
-        self._strategy = AllReduceStrategy(all_reduce_strategy)
+        try:
+            self._strategy = AllReduceStrategy(all_reduce_strategy)
+        except ValueError:
+            raise ValueError(
+                f"all_reduce_strategy must be p2pavg's WAIT_FOR_ALL or NO_WAIT, not {all_reduce_strategy!r}"
+            ) from None
         matchmaking_time = check_number("matchmaking_time", matchmaking_time)
         patience = self._patience(timeout_waiting_for_peers, matchmaking_time)
         options = {
@@ -119,8 +125,8 @@ class DiLoCoOptimizer(SwarmOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if missing := [key for key in ("state_dict_outer", "state_dict_inner") if key not in state_dict]:
             raise ValueError(f"this is not a DiLoCoOptimizer's state_dict: it has no {missing[0]!r}")
-        sizes = [len(group["params"]) for group in state_dict["state_dict_inner"]["param_groups"]]
-        if sizes != [len(group["params"]) for group in self.param_groups]:  # before the outer half is loaded
+        inner_groups = state_dict["state_dict_inner"]["param_groups"]
+        if group_sizes(inner_groups) != group_sizes(self.param_groups):  # before the outer half is loaded
             raise ValueError("this checkpoint's inner optimizer has other parameter groups")
         self.state_averager.optimizer.load_state_dict(state_dict["state_dict_outer"])
         self.inner_optimizer.load_state_dict(state_dict["state_dict_inner"])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from msgspec.structs import replace
 
-from p2pavg.averaging.control import StepControl
+from p2pavg.averaging.control import StepControl, request_of
 from p2pavg.matchmaking.lineage import Lineage
 from p2pavg.net.identity import PeerID
 from p2pavg.optim.catch_up import CatchUp, Missed
@@ -62,11 +62,11 @@ class Epochs:
                 ledger.lineage = replace(ledger.lineage, head=digest(replica.shared))
             ledger.visible = True
         self._frozen_digest = self._rules.frozen_digest()
-        self.await_news()
+        self._await_news()
         self._began, self._waited = time.monotonic(), 0.0
         return forgotten
 
-    def await_news(self) -> None:
+    def _await_news(self) -> None:
         """Without a coordinator none comes, and the first round says why."""
         give_up = time.monotonic() + self._swarm.matchmaking_kwargs["request_timeout"] * 2
         while not self._swarm.is_heard and time.monotonic() < give_up:
@@ -121,7 +121,7 @@ class Epochs:
         try:
             while not control.done():
                 # Once this peer has promised, those who are ahead may just have applied the same round sooner.
-                if (target := self._swarm.ahead()) and not control._promised:
+                if (target := self._swarm.ahead()) and not request_of(control).promised:
                     self._waited += time.monotonic() - started
                     return target
                 self._wait()
@@ -144,7 +144,7 @@ class Epochs:
         computing, exchanging = arrived - self._began - waited_before, now - arrived - (self._waited - waited_before)
         self.report = report_epoch(outcome, (max(computing, 0.0), self._waited, max(exchanging, 0.0)))
         self._began, self._waited = now, 0.0
-        self.say("%s", self.report)
+        self._say("%s", self.report)
         for each in outcome.non_finite:
             logger.warning("Run %r, epoch %d: %s", swarm.prefix, ledger.epoch, each)
         swarm.show_digest(own)
@@ -180,7 +180,14 @@ class Epochs:
             *(self._swarm.prefix, ", ".join(map(outcome.label, drifted)), outcome.label(camps[0][0]), REPAIR_EPOCHS),
         )
         if self._swarm.peer_id in drifted:
+            downloads = self.downloads
             self._download(ledger.current, among=camps[0])
+            if self.downloads == downloads:
+                logger.warning(
+                    "Run %r: this peer keeps its drifted parameters, since those who have the right ones have gone, "
+                    "share no state, or are clients like this one",
+                    self._swarm.prefix,
+                )
 
     def _download(
         self, target: Lineage, pending: StepControl | None = None, among: Collection[PeerID] | None = None
@@ -194,12 +201,22 @@ class Epochs:
                 pending.cancel()
             raise
         if among is None:
-            self.say("this peer is at %s, and takes the state of those at %s", self._ledger.current, target)
+            self._say_behind(target)
         if state := catch_up.run(pending, self._wait):
             self._adopt(state, catch_up.missed, late=among is None)
-            self.say("caught up with the others, at %s", self._ledger.current)
+            self._say("caught up with the others, at %s", self._ledger.current)
         self._swarm.publish()
         self._waited += time.monotonic() - started
+
+    def _say_behind(self, target: Lineage) -> None:
+        """Joining is ordinary. Giving up a state that has rounds in it is not."""
+        if (own := self._ledger.current).samples:
+            prefix = self._swarm.prefix
+            logger.warning("Run %r: this peer is stale at %s, and takes the state of those at %s", prefix, own, target)
+        elif target.samples:
+            self._say("this peer is new, and takes the state of those at %s", target)
+        else:
+            self._say("this peer has other initial parameters than an earlier one, and takes that one's")
 
     def _adopt(self, state: SharedState, missed: Sequence[Missed], *, late: bool) -> None:
         ledger = self._ledger
@@ -220,6 +237,6 @@ class Epochs:
         self._swarm.show_digest(None)
         self._replica.write_model()
 
-    def say(self, message: str, *args: object) -> None:
+    def _say(self, message: str, *args: object) -> None:
         unseen = self._rules.verbose and not logger.isEnabledFor(logging.INFO)
         logger.log(logging.WARNING if unseen else logging.INFO, "Run %r, %s", self._swarm.prefix, message % args)

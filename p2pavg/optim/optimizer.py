@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from p2pavg.averaging.control import check_number
+from p2pavg.arguments import check_number
 from p2pavg.compression.codecs import CompressionBase, NoCompression, check_compression
 from p2pavg.dht import DHT
 from p2pavg.dht.legacy import check_options

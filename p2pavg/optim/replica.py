@@ -37,6 +37,11 @@ def build_optimizer(name: str, factory: Factory, parameters: Any) -> torch.optim
     return optimizer
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """Tied ones come once."""
+    return list({id(each): each for group in optimizer.param_groups for each in group["params"]}.values())
+
+
 def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
@@ -89,6 +94,8 @@ class OuterReplica(Replica):
         self.shared = [torch.zeros(shape, dtype=dtype, device="cpu", requires_grad=True) for shape, dtype in shapes]
         self.buffers = [torch.zeros_like(each) for each in self.shared]
         self.optimizer = build_optimizer("outer_optimizer", factory, self.shared)
+        if set(map(id, parameters_of(self.optimizer))) != set(map(id, self.shared)):
+            raise ValueError("outer_optimizer must optimize the parameters that it is given, and not the model's own")
 
     def read_model(self) -> None:
         for shared, own in zip(self.shared, self._site.gather(), strict=True):
@@ -99,7 +106,8 @@ class OuterReplica(Replica):
 
     def matches_model(self) -> bool:
         pairs = zip(self.shared, self._site.gather(), strict=True)
-        return not sum(not torch.equal(shared.detach().to(own.dtype), own.cpu()) for shared, own in pairs)
+        equal = [torch.equal(shared.detach().to(own.dtype), own.cpu()) for shared, own in pairs]  # read to its end
+        return all(equal)
 
     def contribute(self) -> None:
         for buffer, shared, own in zip(self.buffers, self.shared, self._site.gather(), strict=True):

@@ -13,6 +13,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 SchedulerFactory = Callable[[torch.optim.Optimizer], LRScheduler]
+_SCHEDULER_METHODS = ("step", "state_dict", "load_state_dict")
 _SCHEDULED = ("lr", "momentum", "betas")
 
 
@@ -21,6 +22,8 @@ class Schedule:
         if factory is not None and not callable(factory):
             raise TypeError(f"scheduler must be a factory, such as lambda opt: StepLR(opt, 100), not {factory!r}")
         self.scheduler = scheduler = None if factory is None else factory(optimizer)
+        if factory is not None and not all(hasattr(scheduler, name) for name in _SCHEDULER_METHODS):
+            raise TypeError(f"scheduler must return a learning-rate scheduler, not {type(scheduler).__name__}")
         if isinstance(scheduler, ReduceLROnPlateau):
             raise ValueError("ReduceLROnPlateau can't be the scheduler: peers would see different metrics and diverge")
         self._optimizer, self._position = optimizer, 0

@@ -40,7 +40,7 @@ def outranks(one: Lineage, other: Lineage) -> bool:
 
 class Swarm(DecentralizedAverager):
     def __init__(
-        self, replica: Replica, ledger: Ledger, dht: DHT, schema: Sequence[Entry], timeout: float, **options: Any
+        self, replica: Replica, ledger: Ledger, dht: DHT, schema: Sequence[Entry], timeout: float, /, **options: Any
     ) -> None:
         self.others: View = ()
         self.paused = self.waiting = False
@@ -69,9 +69,9 @@ class Swarm(DecentralizedAverager):
         self._echo = next((progress for member, progress in view if member.contact.peer_id == self.peer_id), None)
         self._changed.set()
 
-    def wait(self, seconds: float = POLL_SECONDS) -> None:
-        """Until there is news of the others, of a round or of a download."""
-        self._changed.wait(seconds)
+    def wait(self) -> None:
+        """Until there is news of the others, of a round or of a download, or for a moment."""
+        self._changed.wait(POLL_SECONDS)
         self._changed.clear()
         self.wait_until_ready()  # raises after a shutdown
 
@@ -114,9 +114,11 @@ class Swarm(DecentralizedAverager):
         return best if best and own and outranks(best, own) else None
 
     def on(self, heads: Collection[bytes]) -> View:
+        """The other peers whose lineage has one of these heads."""
         return tuple(each for each in self.others if each[1].lineage and each[1].lineage.head in heads)
 
     def is_called(self, lineage: Lineage) -> bool:
+        """Whether a peer on that lineage has ended its epoch, and waits for a round."""
         return any(progress.waiting for _, progress in self.on([lineage.head]))
 
     def show_digest(self, own: Contribution | None) -> None:

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from p2pavg import Optimizer
-from tests.optim.trainers import STEPS, assert_identical, make_model
+from p2pavg.diagnose.diagnosis import Survey
+from tests.optim.trainers import INNER, STEPS, assert_identical, make_model
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "diloco-checkpoint-v1.pt"
 
@@ -115,6 +116,19 @@ def test_a_bad_checkpoint_changes_nothing(run, damage):
     with pytest.raises(ValueError, match=r"checkpoint|state_dict"):
         trainer.opt.load_state_dict(outer if damage == "keys" else saved)
     assert trainer.bits == before
+
+
+def test_an_optimizer_refuses_the_other_kinds_checkpoint(run):
+    with pytest.raises(ValueError, match="not a torch optimizer's state_dict"):
+        run.add(kind=Optimizer).opt.load_state_dict(run.add(run_id="other").opt.state_dict())
+
+
+def test_a_peer_whose_preloaded_checkpoint_is_refused_leaves_the_run(run):
+    model = make_model()
+    (loaded := INNER(model.parameters())).param_groups[0]["p2pavg"] = {"version": 2}
+    with pytest.raises(ValueError, match="format 1"):
+        run.add(kind=Optimizer, model=model, optimizer=loaded)
+    assert [peer.averagers for peer in Survey(run.address, timeout=30).diagnose().peers] == [(), ()]
 
 
 def test_a_checkpoint_from_before_the_first_step_is_a_fresh_start(run):

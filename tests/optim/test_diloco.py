@@ -208,6 +208,10 @@ def test_the_log_has_each_epoch_and_the_advice_once(run, caplog):
     [
         ({"num_inner_steps": 0}, ValueError, "num_inner_steps"),
         ({"outer_optimizer": 0.7}, TypeError, "must be a factory"),
+        ({"outer_optimizer": lambda _: OUTER(make_model().parameters())}, ValueError, "that it is given"),
+        ({"scheduler": lambda _: None}, TypeError, "must return a learning-rate scheduler"),
+        ({"all_reduce_strategy": "wait"}, ValueError, "WAIT_FOR_ALL or NO_WAIT"),
+        ({"averager_opts": {"timeout": 5}}, TypeError, "unexpected keyword argument 'timeout'"),
         ({"params": None}, ValueError, "params is needed"),
         ({"delay_optimizer_step": True}, ValueError, "pass False"),
         ({"inner_steps": 5}, TypeError, "unexpected keyword"),
@@ -219,6 +223,15 @@ def test_the_log_has_each_epoch_and_the_advice_once(run, caplog):
 def test_bad_arguments(run, options, error, message):
     with pytest.raises(error, match=message):
         run.add(**options)
+
+
+def test_bad_arguments_of_step(run):
+    opt = run.add().opt
+    with pytest.raises(TypeError, match="by name"):
+        opt.step(BATCH)
+    with pytest.raises(TypeError, match="GradScaler"):
+        opt.step(scaler=True)
+    assert opt.tracker.local_progress.samples_accumulated == 0
 
 
 def test_shutdown_ends_a_wait_and_later_steps(run):

@@ -1,14 +1,17 @@
 """Optimizer, whose epochs are counted in the samples of all peers."""
 
 import collections
+import contextlib
 import math
 import threading
 
 import pytest
 import torch
 
-from p2pavg import Optimizer
+from p2pavg import MatchmakingException, Optimizer
 from tests.optim.trainers import BATCH, INNER, assert_identical, batch, decay, flat, loss_of, make_model, until
+
+CLIENT = {"kind": Optimizer, "dht_opts": {"client_mode": True}}
 
 
 def train_and_record(run, trainers, epochs):
@@ -96,24 +99,49 @@ def test_a_bf16_model_and_a_batch_of_nans(run):
     assert trainers[1].parameters.isfinite().all()
 
 
-def test_an_auxiliary_peer_carries_two_clients(run):
-    helper, stop = run.add(seed=9, kind=Optimizer, auxiliary=True), threading.Event()
-    untouched, clients = helper.parameters, run.start(2, kind=Optimizer, dht_opts={"client_mode": True})
-    run.meet([helper, *clients])
+@contextlib.contextmanager
+def serving(run, helper):
+    stop = threading.Event()
 
     def serve():
         while not stop.is_set():
             helper.opt.step()
 
-    serving = run.spawn(serve)
+    served = run.spawn(serve)
     try:
-        run.train(clients, 3)
+        yield
     finally:
         stop.set()
-    serving.result(30)
+    served.result(30)
+
+
+def test_an_auxiliary_peer_carries_two_clients(run):
+    helper = run.add(seed=9, kind=Optimizer, auxiliary=True)
+    untouched, clients = helper.parameters, run.start(2, **CLIENT)
+    run.meet([helper, *clients])
+    with serving(run, helper):
+        run.train(clients, 3)
     assert_identical(clients)
     assert (helper.opt.local_epoch, clients[0].opt.tracker.global_progress.num_peers) == (3, 2)
     assert torch.equal(helper.parameters, untouched)
+
+
+def test_clients_with_only_an_auxiliary_peer_say_why_they_get_no_state(run, caplog, monkeypatch):
+    helper, clients = run.add(kind=Optimizer, auxiliary=True), run.start(2, **CLIENT)
+    run.meet([helper, *clients])
+    with serving(run, helper):
+        run.train(clients, 1)
+        clients[1].model[0].weight.data[0, 0] += 1e-6
+        run.train(clients, 3)  # a drift that can't be repaired doesn't stop the run
+    assert caplog.text.count("keeps its drifted parameters") == 1
+
+    monkeypatch.setattr("p2pavg.optim.optimizer.LOAD_SECONDS", 0.3)
+    monkeypatch.setattr("p2pavg.optim.catch_up.REMINDER_SECONDS", 0.0)
+    late = run.add(**CLIENT)
+    run.meet([helper, *clients, late])
+    with pytest.raises(MatchmakingException, match="a client can't download from another client"):
+        late.step()
+    assert "Waiting for the state of 'run'" in caplog.text
 
 
 @pytest.mark.parametrize("through_scaler", [False, True])
