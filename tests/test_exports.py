@@ -131,7 +131,6 @@ ATTRIBUTES = {
 # Shared between the library's modules, and no part of the promise.
 INTERNAL = {
     "PeerID": "has_signed multihash",
-    "StepControl": "reject resolve",
     "optimizer.last_round": "of",
     **dict.fromkeys(CODECS, "wire_format wire_name"),
 }
