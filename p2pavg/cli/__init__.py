@@ -7,14 +7,19 @@ is asked for is imported.
 from __future__ import annotations
 
 import argparse
+import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
 from p2pavg import __version__
-from p2pavg.cli.options import UsageError, configure_logging
+from p2pavg.cli.usage import UsageError
 from p2pavg.errors import P2PAvgError
+from p2pavg.net.platforms import require_posix
+
+logger = logging.getLogger(__name__)
 
 COMMANDS = {
     "demo": "train a small model on four local peers",
@@ -22,7 +27,7 @@ COMMANDS = {
     "diagnose": "show a swarm's peers and links, and name what is wrong",
     "keygen": "make a swarm key",
 }
-FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
+FAILED, BAD_USAGE, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,14 +39,38 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         configure_logging(verbose=arguments.verbose)
-        try:
-            status: int = arguments.run(arguments)
-        except (UsageError, P2PAvgError) as error:
-            print(f"p2pavg {arguments.command}: error: {error}", file=sys.stderr)
-            return BAD_USAGE if isinstance(error, UsageError) else FAILED
+        return _run(arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    try:
+        require_posix()
+        status: int = arguments.run(arguments)
+        _flush()
+    except BrokenPipeError:  # such as `| head`
+        status = BROKEN_PIPE
+    except (UsageError, P2PAvgError, OSError) as error:
+        logger.debug("The command failed", exc_info=True)
+        print(f"p2pavg {arguments.command}: error: {error}", file=sys.stderr)
+        status = BAD_USAGE if isinstance(error, UsageError) else FAILED
+    try:
+        _flush()
+    except OSError:  # the flush at exit would fail as well, with a traceback
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return status
+
+
+def _flush() -> None:
+    if sys.stdout:  # there is none after `>&-`
+        sys.stdout.flush()
+
+
+def configure_logging(*, verbose: bool) -> None:
+    """One flushed, unwrapped line a message, on standard error."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("p2pavg").setLevel(logging.DEBUG if verbose else logging.INFO)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -9,6 +9,8 @@ import time
 from typing import TYPE_CHECKING
 
 from p2pavg.cli import options
+from p2pavg.cli.options import STOP_SIGNALS
+from p2pavg.cli.usage import usage_errors
 from p2pavg.errors import ShutdownError
 
 if TYPE_CHECKING:
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
 
 ALL_INTERFACES = "/ip4/0.0.0.0/tcp/0"
 STARTUP_SECONDS = 2.0  # for initial peers that don't answer, before the address is logged regardless
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +50,7 @@ def _stop(*_: object) -> None:
 def _serve(arguments: argparse.Namespace) -> None:
     from p2pavg.dht import DHT, log_visible_maddrs  # after the signal handlers, since this is most of start-up
 
-    with options.usage_errors():
+    with usage_errors():
         dht = DHT(
             options.initial_peers(arguments),
             start=False,

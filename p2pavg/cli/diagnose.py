@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 import signal
 import sys
-from pathlib import Path
 from time import sleep
 
 from rich.console import Console
 
 from p2pavg.cli import options
-from p2pavg.cli.options import UsageError
-from p2pavg.dht.settings import read_initial_peers
+from p2pavg.cli.files import check_writable, read_file, write_file
+from p2pavg.cli.usage import UsageError, usage_errors
+from p2pavg.dht.settings import read_initial_peers, read_psk
 from p2pavg.diagnose.diagnosis import TIME_LIMIT, TIMEOUT, Survey
 from p2pavg.diagnose.model import Diagnosis, Severity, from_json, to_json
 from p2pavg.diagnose.views.dot import to_dot
 from p2pavg.diagnose.views.page import to_html
 from p2pavg.diagnose.views.terminal import report
-from p2pavg.net.swarm_key import stretch_swarm_key
+from p2pavg.net.files import plain_text
 
 MAX_FILE = 1 << 30
 PIPED_WIDTH = 120
@@ -59,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.saved and (arguments.initial_peers or arguments.probe or arguments.watch):
         raise UsageError("--from doesn't crawl, so it doesn't go with --initial-peers, --probe or --watch")
     if arguments.html:
-        options.check_writable(arguments.html)
+        check_writable(arguments.html)
     if arguments.saved:
         return _show(_load(arguments.saved), arguments)
     survey = _survey(arguments)
@@ -72,27 +71,23 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _survey(arguments: argparse.Namespace) -> Survey:
-    key: str | bytes | None = options.swarm_key(arguments)
-    if key is None:
-        key = os.environ.get("P2PAVG_SWARM_KEY") or None
-    with options.usage_errors():
+    with usage_errors():
         if not (initial_peers := read_initial_peers(options.initial_peers(arguments))):
             raise UsageError("give --initial-peers, $P2PAVG_INITIAL_PEERS or --from")
-        psk = None if key is None else stretch_swarm_key(key)
+        psk = read_psk(options.swarm_key(arguments))
     return Survey(initial_peers, psk, arguments.probe, arguments.timeout, arguments.time_limit)
 
 
 def _load(name: str) -> Diagnosis:
     try:
-        with Path(name).expanduser().open("rb") as file:
-            return from_json(file.read(MAX_FILE))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"can't read {name}: {error.strerror if isinstance(error, OSError) else error}") from None
+        return from_json(plain_text(read_file(name, MAX_FILE)))
+    except ValueError as error:
+        raise UsageError(f"can't read {name}: {error}") from None
 
 
 def _show(diagnosis: Diagnosis, arguments: argparse.Namespace) -> int:
     if arguments.html:
-        options.write_file(arguments.html, to_html(diagnosis))
+        write_file(arguments.html, to_html(diagnosis))
     if arguments.json or arguments.dot:
         _print(to_json(diagnosis) + b"\n" if arguments.json else to_dot(diagnosis).encode())
     elif (console := Console(highlight=False)).is_terminal:
@@ -109,12 +104,9 @@ def _show(diagnosis: Diagnosis, arguments: argparse.Namespace) -> int:
 
 
 def _print(data: bytes) -> None:
-    try:
+    if sys.stdout:
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
-    except BrokenPipeError:  # such as `| head`; the flush at exit would fail again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise SystemExit(128 + signal.SIGPIPE) from None
 
 
 def _watch(survey: Survey, arguments: argparse.Namespace) -> None:

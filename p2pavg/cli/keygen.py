@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
-from p2pavg.cli.options import UsageError
-from p2pavg.net.identity import create_secret_file
+from p2pavg.cli.usage import UsageError
+from p2pavg.net.files import create_secret_file, expand
 from p2pavg.net.swarm_key import generate_swarm_key
 
 
@@ -20,9 +19,9 @@ def run(arguments: argparse.Namespace) -> int:
         print(key)
         return 0
     try:
-        created = create_secret_file(Path(arguments.file).expanduser(), f"{key}\n".encode())
+        created = create_secret_file(expand(arguments.file), f"{key}\n".encode())
     except OSError as error:
         raise UsageError(f"can't write {arguments.file}: {error.strerror}") from None
     if not created:
-        raise UsageError(f"{arguments.file} exists, and was left as it is")
+        raise UsageError(f"{expand(arguments.file)} exists, and was left as it is")
     return 0

@@ -1,39 +1,21 @@
-"""Options and logging that the commands share."""
+"""Options that the commands share."""
 
 from __future__ import annotations
 
 import argparse
-import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+import signal
 from typing import TYPE_CHECKING
+
+from p2pavg.cli.files import read_file
+from p2pavg.cli.usage import UsageError
 
 if TYPE_CHECKING:
     from p2pavg.net.address import Address
 
 MAX_KEY_FILE = 64 << 10
 CRAWL_INTERVAL = 5.0
-
-
-class UsageError(Exception):
-    """A bad option or file. The command prints it on one line and exits with 2."""
-
-
-@contextmanager
-def usage_errors() -> Iterator[None]:
-    """Report the ValueError of a bad argument as bad usage."""
-    try:
-        yield
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-
-
-def configure_logging(*, verbose: bool) -> None:
-    """One flushed, unwrapped line a message, on standard error."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("p2pavg").setLevel(logging.DEBUG if verbose else logging.INFO)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def add_addresses(parser: argparse.ArgumentParser, flag: str, explanation: str) -> None:
@@ -57,11 +39,7 @@ def swarm_key(arguments: argparse.Namespace) -> bytes | None:
     """None leaves the choice to $P2PAVG_SWARM_KEY."""
     if (name := arguments.swarm_key_file) is None:
         return None
-    try:
-        with Path(name).expanduser().open("rb") as file:
-            key = file.read(MAX_KEY_FILE + 1)
-    except OSError as error:
-        raise UsageError(f"can't read the swarm key file {name}: {error.strerror}") from None
+    key = read_file(name, MAX_KEY_FILE + 1, "the swarm key file")
     if len(key) > MAX_KEY_FILE:
         raise UsageError(f"the swarm key file {name} is over {MAX_KEY_FILE} bytes, so it can hardly be a key")
     return key
@@ -79,26 +57,3 @@ def _http_address(text: str) -> Address:
         return Address.parse(f"127.0.0.1:{text}" if text.isdigit() else text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected PORT or HOST:PORT, not {text!r}") from None
-
-
-def check_writable(name: str) -> None:
-    """So that a mistyped path is reported before the work, and not after it."""
-    path = Path(name).expanduser()
-    if path.is_dir() or not path.parent.is_dir():
-        raise UsageError(f"can't write {name}: {'it is a directory' if path.is_dir() else 'no such directory'}")
-
-
-def write_file(name: str, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    path = Path(name).expanduser()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout, which must stay
-            path.write_text(text, encoding="utf-8")
-        else:
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        raise UsageError(f"can't write {name}: {error.strerror}") from None

@@ -40,13 +40,31 @@ def check_number(name: str, value: object, least: float = -float("inf"), most: f
 
 
 def read_initial_peers(given: object) -> tuple[Address, ...]:
+    if given is None and os.environ.get("P2PAVG_INITIAL_PEERS", "").strip():
+        logger.warning(
+            "Starting a new network, though P2PAVG_INITIAL_PEERS is set: only the p2pavg command reads it. "
+            'To join, pass os.environ["P2PAVG_INITIAL_PEERS"] as initial_peers; to start anew, pass []'
+        )
     addresses = _read_addresses("initial_peers", given, MAX_INITIAL_PEERS)
     for address in addresses:
         if not address.port:
             raise ValueError(f"initial_peers: {address} has port 0; use the address that the peer logged at start-up")
     # A seed's own 0.0.0.0 is often pasted, and means this machine.
     here = {"ip4": "127.0.0.1", "ip6": "::1"}
-    return tuple(Address.of(here[a.kind], a.port, a.peer_id) if a.is_wildcard else a for a in addresses)
+    dialable = (Address.of(here[a.kind], a.port, a.peer_id) if a.is_wildcard else a for a in addresses)
+    return tuple(dict.fromkeys(dialable))
+
+
+def read_psk(swarm_key: str | bytes | None = None) -> bytes | None:
+    """The handshake's pre-shared key, by default from P2PAVG_SWARM_KEY."""
+    if swarm_key is None:
+        swarm_key = os.environ.get("P2PAVG_SWARM_KEY") or None  # an empty variable is an unset one, as in a shell
+    if isinstance(swarm_key, str) and os.path.isfile(swarm_key):  # noqa: PTH113 - pathlib's raises for a long key
+        logger.warning(
+            "The swarm key is the name of a file. That name is used as the secret, and the file isn't read: "
+            "give its contents as swarm_key or P2PAVG_SWARM_KEY"
+        )
+    return None if swarm_key is None else stretch_swarm_key(swarm_key)
 
 
 def build_config(
@@ -64,13 +82,11 @@ def build_config(
     """Raises TypeError and ValueError. The identity file is created last, once all else has passed."""
     announce = _read_announced(announce_maddrs)
     listen = _read_addresses("host_maddrs", host_maddrs, MAX_ADDRESSES) or _default_listen([*initial_peers, *announce])
-    if swarm_key is None:
-        swarm_key = os.environ.get("P2PAVG_SWARM_KEY") or None  # an empty variable is an unset one, as in a shell
     return NodeConfig(
         name=_read_name(name),
         listen=() if client_mode else listen,
         announce=announce,
-        psk=None if swarm_key is None else stretch_swarm_key(swarm_key),
+        psk=read_psk(swarm_key),
         peer_timeout=check_number("peer_timeout", peer_timeout, MIN_PEER_TIMEOUT, 1e6),
         same_host_lanes=_same_host_lanes_allowed() and bool(same_host_lanes),
         identity=Identity() if identity_path is None else load_identity(identity_path),

@@ -115,7 +115,9 @@ def parse_addresses(given: object) -> tuple[Address, ...]:
 
 
 def _words(text: str) -> list[str]:
-    words = re.split("[\\s,;'\"`(){}<>\u2018\u2019\u201c\u201d\ufeff]+", re.sub(r"<Multiaddr\b", " ", text))
+    words = re.split(
+        "[\\s,;'\"`(){}<>\u2018\u2019\u201c\u201d\ufeff]+", re.sub(r"<Multiaddr\b|\bMultiaddr\(", " ", text)
+    )
     # Brackets belong to a list, except the pair around an IPv6 host.
     words = [re.sub(r"^\[+(?![0-9a-fA-F:.]+\]:)|\]+$", "", word) for word in words]
     return [word for word in words if word]

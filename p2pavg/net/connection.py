@@ -79,7 +79,7 @@ Control = Call | Reply | Notice | Bounce | Ping | Pong | Update | Bye | Progress
 class Connection:
     def __init__(self, channel: Channel, nursery: trio.Nursery, budgets: Budgets) -> None:
         self.channel = channel
-        self.opened = self.used = channel.heard
+        self.used = channel.heard
         self.closed: str | None = None  # why
         self.retired = False  # whether either end closed it on purpose
         self.drained = Signal()  # the queue has shrunk, or the connection has closed

@@ -6,13 +6,14 @@ import functools
 import hashlib
 import logging
 import os
-import tempfile
 from pathlib import Path
 
 import msgspec
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from p2pavg.net.files import create_secret_file, expand, plain_text
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ class Identity:
 
 def load_identity(path: str | os.PathLike[str]) -> Identity:
     """Read the identity at `path`, after creating one if nothing is there. An existing file is never changed."""
-    file = Path(path).expanduser()
+    file = expand(path)
     try:
         if not os.path.lexists(file):
             create_secret_file(file, Identity().to_pem())
@@ -108,28 +109,8 @@ def load_identity(path: str | os.PathLike[str]) -> Identity:
         ) from None
 
 
-def create_secret_file(file: Path, data: bytes) -> bool:
-    """Write a file that only its owner can read, whole or not at all. Return False if one is there already."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}.") as draft:
-        draft.write(data)
-        draft.flush()
-        os.fsync(draft.fileno())
-        try:
-            try:
-                os.link(draft.name, file)
-            except FileExistsError:
-                raise
-            except OSError:  # a file system without hard links
-                with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as stream:
-                    stream.write(data)
-        except FileExistsError:
-            return False
-    return True
-
-
 def _from_pem(data: bytes) -> Identity:
-    key = serialization.load_pem_private_key(data.removeprefix(b"\xef\xbb\xbf"), password=None)
+    key = serialization.load_pem_private_key(plain_text(data), password=None)
     if not isinstance(key, Ed25519PrivateKey):
         raise TypeError("another kind of key")
     return Identity(key.private_bytes_raw())

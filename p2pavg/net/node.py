@@ -29,7 +29,7 @@ from p2pavg.net.pulse import Pulse
 from p2pavg.net.rpc import Rpc
 from p2pavg.net.server import Server
 from p2pavg.net.tasks import call_each, open_tasks
-from p2pavg.net.wire import MAX_ADDRESSES, MAX_NAME, Contact, Method, Request, Response
+from p2pavg.net.wire import MAX_ADDRESSES, Contact, Method, Request, Response
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,8 @@ GOODBYE_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class NodeConfig:
+    """`p2pavg.dht.settings` makes one from a user's arguments, and checks them."""
+
     identity: Identity
     name: str
     listen: tuple[Address, ...] = ()  # none makes a client
@@ -50,15 +52,6 @@ class NodeConfig:
     psk: bytes | None = None
     peer_timeout: float = 15.0
     same_host_lanes: bool = True
-
-    def __post_init__(self) -> None:
-        if len(self.name) > MAX_NAME or not self.name.isprintable():
-            raise ValueError(f"name must be at most {MAX_NAME} printable characters, not {self.name[:200]!r}")
-        if not 0 < self.peer_timeout < math.inf:
-            raise ValueError(f"peer_timeout must be a positive number of seconds, not {self.peer_timeout}")
-        for address in self.announce:
-            if not address.port:
-                raise ValueError(f"can't announce {address}: nobody can dial port 0; give the port that others reach")
 
 
 class Node:

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import codecs
-import contextlib
 import functools
+import re
 import secrets
 
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
+from p2pavg.net.files import plain_text
+
+_PREFIX = "p2pavg-swarm-1-"
+# Docker's --env-file keeps quotes. Around any other secret they may be part of it.
+_QUOTED = re.compile(rb"""(["'])(%s[0-9a-f]{64})\1""" % _PREFIX.encode())
+
 
 def generate_swarm_key() -> str:
-    return "p2pavg-swarm-1-" + secrets.token_hex(32)
+    return _PREFIX + secrets.token_hex(32)
 
 
 def stretch_swarm_key(key: str | bytes) -> bytes:
     """What editors and shells add is no part of a key: white space around it, a byte order mark, CR before LF."""
     if not isinstance(key, str | bytes):
         raise TypeError(f"swarm_key must be the key itself, as str or bytes, not {type(key).__name__}")
-    secret = key.encode(errors="surrogateescape") if isinstance(key, str) else key
-    if secret.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Windows PowerShell's `>` writes UTF-16
-        with contextlib.suppress(UnicodeDecodeError):
-            secret = secret.decode("utf-16").encode()
-    secret = secret.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").strip()
+    secret = plain_text(key.encode(errors="surrogateescape") if isinstance(key, str) else key).strip()
+    if quoted := _QUOTED.fullmatch(secret):
+        secret = quoted[2]
     if not secret:
         raise ValueError("the swarm key is empty; make one with `p2pavg keygen`")
     return _scrypt(secret)

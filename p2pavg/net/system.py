@@ -2,202 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import ipaddress
-import logging
 import os
 import random
 import socket
-import struct
 import sys
-import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
 import psutil
 import trio
 
-from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ListenError
+from p2pavg.errors import DialError, DialFailure, ListenError
+from p2pavg.net import sockets
 from p2pavg.net.address import Address
+from p2pavg.net.platforms import require_posix
+from p2pavg.net.sockets import SocketListener, SocketStream
 
 T = TypeVar("T")
-logger = logging.getLogger(__name__)
 
-BACKLOG = 1024
-SAME_HOST_BUFFER = 4 << 20
-SO_NWRITE = 0x1024  # macOS: the bytes in the send buffer
 ATTEMPT_TIMEOUT = 2.0  # for one of a name's IP addresses, while others are left to try
 _FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
-_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-_opening = threading.RLock()  # a fork waits for it, or the child could inherit a socket that isn't listed yet
-
-
-def _open(make: Callable[[], socket.socket]) -> socket.socket:
-    with _opening:
-        _sockets.add(sock := make())
-    sock.setblocking(False)
-    return sock
-
-
-def _close(sock: socket.socket) -> None:
-    if sock.fileno() >= 0:
-        trio.lowlevel.notify_closing(sock)
-        sock.close()
-
-
-def _give_up_inherited_sockets() -> None:
-    """A forked child that kept them would make a dead parent look alive."""
-    global _opening  # noqa: PLW0603
-    _opening = threading.RLock()
-    for sock in list(_sockets):
-        sock.close()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(
-        before=lambda: _opening.acquire(),  # noqa: PLW0108 - a child has a lock of its own
-        after_in_parent=lambda: _opening.release(),  # noqa: PLW0108
-        after_in_child=_give_up_inherited_sockets,
-    )
-
-
-def _lost(error: OSError) -> ConnectionLostError:
-    return ConnectionLostError((error.strerror or str(error)).lower())
-
-
-class SocketStream:
-    """Plain non-blocking calls, not trio's socket: each of its checkpoints would cost a turn at the GIL."""
-
-    def __init__(self, sock: socket.socket, remote_ip: str) -> None:
-        self._socket = sock
-        self.remote_ip = remote_ip
-        self.peer_pid: int | None = None
-        self._near = False
-        self._replaced: bytes | None = None  # the system's congestion control, while another is in use
-        with contextlib.suppress(OSError):  # a connection that is reset already fails at its first use
-            if sock.family in _FAMILIES.values():
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            else:
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SAME_HOST_BUFFER)
-                self.peer_pid = _credentials(sock)[0] or None
-
-    def unacknowledged(self) -> int:
-        descriptor = self._descriptor()
-        with contextlib.suppress(OSError):
-            if sys.platform == "darwin":
-                return self._socket.getsockopt(socket.SOL_SOCKET, SO_NWRITE)
-            if sys.platform == "linux" and self._socket.family != socket.AF_UNIX:
-                import fcntl
-                import termios
-
-                return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
-        return 0
-
-    def set_near(self, near: bool) -> None:
-        """BBR sizes its window by the empty path's round trip, so it stalls when its ACKs queue behind data that goes
-        the other way. On a short path that is most of the time. On a long one BBR copes better with loss, and stays.
-        """
-        was_near, self._near = self._near, near
-        if sys.platform != "linux" or near == was_near:
-            return
-        option = (socket.IPPROTO_TCP, socket.TCP_CONGESTION)
-        with contextlib.suppress(OSError):
-            if near and (name := self._socket.getsockopt(*option, 16)).startswith(b"bbr"):
-                self._replaced = name
-                try:
-                    self._socket.setsockopt(*option, b"cubic")
-                except OSError:
-                    self._socket.setsockopt(*option, b"reno")  # the only one that every user may choose
-            elif not near and self._replaced:
-                self._socket.setsockopt(*option, self._replaced)
-
-    def try_send(self, data: bytes | memoryview) -> int:
-        try:
-            return self._socket.send(data, getattr(socket, "MSG_NOSIGNAL", 0))
-        except BlockingIOError:
-            return 0
-        except OSError as error:
-            raise _lost(error) from None
-
-    def try_receive(self, limit: int) -> bytes:
-        try:
-            if data := self._socket.recv(limit):
-                return data
-        except BlockingIOError:
-            return b""
-        except OSError as error:
-            raise _lost(error) from None
-        raise ConnectionLostError("closed by the other end")
-
-    def try_receive_into(self, buffer: memoryview) -> int:
-        try:
-            if count := self._socket.recv_into(buffer):
-                return count
-        except BlockingIOError:
-            return 0
-        except OSError as error:
-            raise _lost(error) from None
-        raise ConnectionLostError("closed by the other end")
-
-    async def wait_writable(self) -> None:
-        try:
-            await trio.lowlevel.wait_writable(self._descriptor())
-        except trio.ClosedResourceError:
-            raise ConnectionLostError("closed at this end") from None
-
-    async def wait_readable(self) -> None:
-        try:
-            await trio.lowlevel.wait_readable(self._descriptor())
-        except trio.ClosedResourceError:
-            raise ConnectionLostError("closed at this end") from None
-
-    def _descriptor(self) -> int:
-        if (descriptor := self._socket.fileno()) < 0:
-            raise ConnectionLostError("closed at this end")
-        return descriptor
-
-    def close(self) -> None:
-        _close(self._socket)
-
-
-class SocketListener:
-    def __init__(self, sock: socket.socket) -> None:
-        self._socket = sock
-        self._tcp = sock.family in _FAMILIES.values()
-        self.port: int = sock.getsockname()[1] if self._tcp else 0
-
-    async def accept(self) -> SocketStream:
-        while True:
-            await trio.lowlevel.wait_readable(self._socket)
-            try:
-                with _opening:
-                    sock, remote = self._socket.accept()
-                    _sockets.add(sock)
-            except OSError as error:  # all others concern one connection, which was lost while it queued
-                if error.errno in _EXHAUSTED:
-                    logger.warning("Can't accept connections: %s. Raise `ulimit -n`", error.strerror)
-                    await trio.sleep(1)
-                continue
-            if self._tcp or _is_same_user(sock):
-                sock.setblocking(False)
-                return SocketStream(sock, remote[0].partition("%")[0] if self._tcp else "127.0.0.1")
-            sock.close()
-
-    def close(self) -> None:
-        _close(self._socket)
-
-
-def _credentials(sock: socket.socket) -> tuple[int, ...]:
-    """The other end's process, user and group."""
-    return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-
-
-def _is_same_user(sock: socket.socket) -> bool:
-    return _credentials(sock)[1] == os.geteuid()
 
 
 async def _resolve(address: Address) -> list[tuple[socket.AddressFamily, str]]:
@@ -208,25 +35,9 @@ async def _resolve(address: Address) -> list[tuple[socket.AddressFamily, str]]:
     return sorted(dict.fromkeys((entry[0], str(entry[4][0])) for entry in found), key=lambda entry: entry[0])
 
 
-async def _connect(family: socket.AddressFamily, ip: str, port: int) -> SocketStream:
-    sock = _open(lambda: socket.socket(family))
-    try:
-        code = sock.connect_ex((ip, port))
-        if code in (errno.EINPROGRESS, errno.EWOULDBLOCK):
-            await trio.lowlevel.wait_writable(sock)
-            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if not code and sock.getsockname() == sock.getpeername():
-            code = errno.ECONNREFUSED  # TCP lets a socket connect to itself where nobody listens
-        if code:
-            raise OSError(code, os.strerror(code))
-    except BaseException:
-        _close(sock)
-        raise
-    return SocketStream(sock, ip)
-
-
 class System:
     def __init__(self) -> None:
+        require_posix()
         self.rng: random.Random = random.SystemRandom()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # With few cores a thread adds no speed, so only work that would delay heartbeats goes there.
@@ -234,7 +45,7 @@ class System:
 
     @property
     def max_descriptors(self) -> int:
-        limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1  # the soft RLIMIT_NOFILE
+        limit = os.sysconf("SC_OPEN_MAX")  # the soft RLIMIT_NOFILE
         return limit if limit > 0 else sys.maxsize
 
     def usage(self) -> tuple[int, int]:
@@ -261,9 +72,7 @@ class System:
     async def listen(self, address: Address) -> SocketListener:
         try:
             family, ip = (await _resolve(address))[0]
-            return SocketListener(
-                _open(lambda: socket.create_server((ip, address.port), family=family, backlog=BACKLOG))
-            )
+            return sockets.listen(family, (ip, address.port))
         except OSError as error:
             advice = {
                 errno.EADDRINUSE: "the port is in use; choose another, or 0 for any free one",
@@ -281,38 +90,27 @@ class System:
             for family, ip in others:
                 try:
                     with trio.move_on_after(ATTEMPT_TIMEOUT):
-                        return await _connect(family, ip, address.port)
+                        return await sockets.connect(family, ip, address.port)
                 except OSError as error:
                     refused |= isinstance(error, ConnectionRefusedError)
-            return await _connect(*last, address.port)
+            return await sockets.connect(*last, address.port)
         except OSError as error:
             if refused or isinstance(error, ConnectionRefusedError):
                 raise DialError(DialFailure.REFUSED, "connection refused: nothing listens on that port") from None
             advice = " in this process; raise `ulimit -n`" if error.errno == errno.EMFILE else ""
-            raise DialError(DialFailure.UNREACHABLE, f"{_lost(error)}{advice}") from None
+            raise DialError(DialFailure.UNREACHABLE, f"{(error.strerror or str(error)).lower()}{advice}") from None
 
     def listen_same_host(self, name: str) -> SocketListener | None:
         # Linux's abstract sockets leave no file behind, and reach no further than the network namespace.
         if sys.platform != "linux":
             return None
         try:
-            return SocketListener(
-                _open(lambda: socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=BACKLOG))
-            )
+            return sockets.listen(socket.AF_UNIX, f"\0{name}")
         except OSError:
             return None
 
     async def connect_same_host(self, name: str) -> SocketStream | None:
-        if sys.platform != "linux":
-            return None
-        try:
-            sock = _open(lambda: socket.socket(socket.AF_UNIX))
-        except OSError:
-            return None
-        if sock.connect_ex(f"\0{name}") == 0 and _is_same_user(sock):
-            return SocketStream(sock, "127.0.0.1")
-        sock.close()
-        return None
+        return sockets.connect_same_user(f"\0{name}") if sys.platform == "linux" else None
 
     async def compute(self, size: float, function: Callable[..., T], *args: object) -> T:
         if size < self._inline_limit:

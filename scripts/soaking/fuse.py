@@ -9,7 +9,7 @@ import psutil
 
 from p2pavg.allreduce.payload import Payload
 from p2pavg.matchmaking.participant import Participant
-from p2pavg.net.system import SocketStream
+from p2pavg.net.sockets import SocketStream
 
 
 class Moment(NamedTuple):

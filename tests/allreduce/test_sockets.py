@@ -16,7 +16,7 @@ from p2pavg.allreduce import loans
 from p2pavg.allreduce.payload import Payload
 from p2pavg.errors import ConnectionLostError
 from p2pavg.net import gil
-from p2pavg.net.system import SocketStream
+from p2pavg.net.sockets import SocketStream
 from tests.averaging.loopback import Swarm, average
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's mechanisms")

@@ -1,11 +1,14 @@
 """`p2pavg dht`, `p2pavg keygen`, and what all commands share."""
 
+import json
+import os
 import signal
 import socket
 import stat
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +17,7 @@ from p2pavg.cli import options
 from p2pavg.dht.settings import read_initial_peers
 
 LOOPBACK = ("--host_maddr", "/ip4/127.0.0.1/tcp/0")
+SAVED = Path(__file__).parents[1] / "fixtures" / "diagnosis-v1.json"
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +102,9 @@ def test_initial_peers_may_be_typed_in_many_ways(monkeypatch):
     monkeypatch.setenv("P2PAVG_INITIAL_PEERS", f'"{one}, {two}"')
     assert read() == expected
     assert read("--initial-peers", two) == expected[1:]
+    assert read("--initial-peers", "0.0.0.0:1", one, "/ip4/127.0.0.1/udp/1/quic-v1", two) == expected
+    monkeypatch.setenv("P2PAVG_INITIAL_PEERS", "")
+    assert read() == ()
 
 
 @pytest.mark.parametrize(
@@ -106,9 +113,13 @@ def test_initial_peers_may_be_typed_in_many_ways(monkeypatch):
         (["--initial-peers", "nonsense"], "bad address 'nonsense'"),
         (["--announce-maddrs", "127.0.0.1:0"], "port 0"),
         (["--identity-path", "corrupt"], "holds no unencrypted Ed25519 key"),
+        (["--identity-path", "empty"], "holds no unencrypted Ed25519 key"),
+        (["--identity-path", "corrupt/id"], "corrupt/id: Not a directory"),
         (["--identity-path", "."], "can't use the identity file"),
         (["--swarm-key-file", "absent"], "can't read the swarm key file absent"),
         (["--swarm-key-file", "empty"], "swarm key is empty"),
+        (["--swarm-key-file", "~no-such-user/key"], "No such file"),
+        (["--name", "n" * 129], "1 to 128 printable"),
         (["--use_ipfs"], "no public network"),
         (["--frobnicate"], "unrecognized arguments"),
     ],
@@ -128,6 +139,7 @@ def test_a_port_in_use_and_a_copied_identity_are_one_line(run, tmp_path):
         (address,) = first.get_visible_maddrs()
         for argv, message in (
             (["--host-maddrs", address], "the port is in use"),
+            ([*LOOPBACK, "--http", address.port], "Address already in use"),
             ([*LOOPBACK, "--identity-path", tmp_path / "id", "--initial-peers", address], "in use by first"),
         ):
             status, _, error = run("dht", *argv)
@@ -143,6 +155,29 @@ def test_keygen_makes_a_new_key_each_time_and_overwrites_nothing(run, tmp_path):
     assert stat.S_IMODE((tmp_path / "key").stat().st_mode) == 0o600
     assert run("keygen", tmp_path / "key")[0] == run("keygen", tmp_path / "key" / "below")[0] == 2
     assert (tmp_path / "key").read_text() == key
+
+
+@pytest.mark.parametrize("argv", [["keygen"], ["diagnose", "--from", SAVED], ["diagnose", "--from", SAVED, "--json"]])
+def test_output_that_nobody_reads_ends_a_command_quietly(run, monkeypatch, argv):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe, monkeypatch.context() as patch:  # closing flushes, as an exit does
+        patch.setattr(sys, "stdout", pipe)
+        assert run(*argv) == (cli.BROKEN_PIPE, "", "")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's /dev/full")
+def test_a_full_disk_is_one_line(run, monkeypatch):
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert run("keygen") == (1, "", "p2pavg keygen: error: [Errno 28] No space left on device\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_diagnosis_that_windows_saved_reads_the_same(run, tmp_path, encoding):
+    (tmp_path / "saved").write_bytes((SAVED.read_text() + "\n\n").replace("\n", "\r\n").encode(encoding))
+    status, out, _ = run("diagnose", "--from", tmp_path / "saved", "--json")
+    assert (status, json.loads(out)["findings"]) == (1, json.loads(SAVED.read_text())["findings"])
 
 
 def test_version_and_help(run):

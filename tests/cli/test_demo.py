@@ -17,7 +17,7 @@ from p2pavg.cli.demo import data
 from p2pavg.cli.demo.messages import Averaged, Failed
 from p2pavg.cli.demo.standings import Standings
 
-TEXT = "".join(f"Línea {number}: the quick brown fox\n" for number in range(40))
+TEXT = "\n".join(f"Línea {number}: the quick brown fox" for number in range(40))
 
 
 @contextmanager
@@ -53,6 +53,7 @@ def test_it_ends_with_identical_replicas_after_a_kill_and_a_late_start_on_the_sm
     assert (len(digests), len(set(digests))) == (4, 1)
     assert re.search(r"4 averaged.*Killing trainer-0.*Starting trainer-4.*trainer-4 has downloaded", output, re.DOTALL)
     assert "trainer-0 was killed by signal 9" in output
+    assert " INFO " not in output
     assert '"labels":["seed","trainer-0","trainer-1","trainer-2","trainer-3","trainer-4"]' in page.read_text()
     assert "trainer-0 doesn't answer" in page.read_text()
 
@@ -71,6 +72,15 @@ def test_it_outlives_a_trainer_and_ctrl_c_leaves_no_process():
         assert psutil.wait_procs(children, timeout=5)[1] == []
 
 
+def test_a_page_that_could_not_be_saved_is_refused_before_the_work(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(cli, "configure_logging", lambda verbose: None)
+    assert cli.main(["demo", "--html", str(tmp_path / "missing" / "run.html")]) == cli.BAD_USAGE
+    assert capsys.readouterr() == (
+        "",
+        f"p2pavg demo: error: can't write {tmp_path}/missing/run.html: no such directory\n",
+    )
+
+
 def test_replicas_that_differ_or_die_are_a_failure():
     standings = Standings([1, 2, 3])
     for rank in range(3):
@@ -83,8 +93,9 @@ def test_replicas_that_differ_or_die_are_a_failure():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_text_from_any_editor_reads_the_same(tmp_path, encoding):
-    (tmp_path / "text").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
+@pytest.mark.parametrize("ending", ["", "\n", "\n \n\n"])
+def test_text_from_any_editor_reads_the_same(tmp_path, encoding, ending):
+    (tmp_path / "text").write_bytes((TEXT + ending).replace("\n", "\r\n").encode(encoding))
     corpus = data.load_corpus(str(tmp_path / "text"))
     assert b"".join(corpus.shard(rank, 4) for rank in range(4)) + corpus.held_out == TEXT.encode()
 

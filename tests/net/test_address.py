@@ -33,6 +33,8 @@ QUIC = f"/ip4/10.0.0.1/udp/7000/quic-v1/p2p/{ID}"
         f"{{{A!r}, {B!r}}}",
         [f"['{A}',", f"'{B}']"],
         f"[<Multiaddr {A}>, <Multiaddr /ip6/::1/tcp/80>]",
+        ["[<Multiaddr", f"{A}>,", "<Multiaddr", "/ip6/::1/tcp/80>]"],
+        f"[Multiaddr({A!r}), Multiaddr('/ip6/::1/tcp/80')]",
         [f"{A}/", f"tcp://{B}/"],
         [A, B, A, f"10.0.0.1:7000/p2p/{ID}", A.replace("p2p", "ipfs")],
     ],

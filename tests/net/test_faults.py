@@ -1,7 +1,5 @@
 """Races and failures inside one node, each as the story that shows it."""
 
-import math
-
 import msgspec
 import pytest
 import trio
@@ -9,9 +7,8 @@ import trio
 from p2pavg.errors import ConnectionLostError, DialError, NetworkError, Reason, RemoteError
 from p2pavg.net.address import Address
 from p2pavg.net.connection import Notice, Ping
-from p2pavg.net.identity import Identity
 from p2pavg.net.lanes import send_request
-from p2pavg.net.node import FORGET_SECONDS, IDLE_SECONDS, NodeConfig
+from p2pavg.net.node import FORGET_SECONDS, IDLE_SECONDS
 from p2pavg.net.wire import Method
 from tests.net.harness import ECHO, never, on, read_to_end
 from tests.net.test_node import start, watch
@@ -174,18 +171,3 @@ async def test_a_call_that_is_always_reset_gives_up(bench):
     b.rpc.serve(ECHO, reset)
     with pytest.raises(ConnectionLostError, match="reset"):
         await a.call(b.contact, ECHO, b"", 5)
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"name": "n" * 129}, "at most 128 printable"),
-        ({"name": "a\nb"}, "at most 128 printable"),
-        ({"peer_timeout": 0}, "positive"),
-        ({"peer_timeout": math.nan}, "positive"),
-        ({"announce": (Address.of("10.0.0.1", 0),)}, "nobody can dial port 0"),
-    ],
-)
-def test_options_that_could_never_work_are_refused(options, cause):
-    with pytest.raises(ValueError, match=cause):
-        NodeConfig(Identity(), **{"name": "a", **options})

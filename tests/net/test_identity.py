@@ -56,6 +56,13 @@ def test_a_new_identity_is_private_and_lasts(tmp_path, monkeypatch, hard_links):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_tilde_is_the_home_unless_there_is_none(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for typed, meant in (("~/id", "home/id"), ("~no-such-user/id", "~no-such-user/id")):
+        assert load_identity(typed).peer_id == load_identity(tmp_path / meant).peer_id
+
+
 def test_those_who_create_one_file_at_once_get_one_identity(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         for attempt in range(5):
@@ -64,8 +71,12 @@ def test_those_who_create_one_file_at_once_get_one_identity(tmp_path):
 
 @pytest.mark.parametrize(
     ("data", "expected"),
-    [(PEM, PEM_ID), (b"\xef\xbb\xbf" + PEM.replace(b"\n", b"\r\n") + b"\r\n", PEM_ID), (HIVEMIND, HIVEMIND_ID)],
-    ids=["pem", "pem from Windows", "hivemind"],
+    [
+        pytest.param(PEM, PEM_ID, id="pem"),
+        pytest.param(b"\xef\xbb\xbf" + PEM.replace(b"\n", b"\r\n") + b"\r\n", PEM_ID, id="pem from Notepad"),
+        pytest.param(PEM.decode().replace("\n", "\r\n").encode("utf-16"), PEM_ID, id="pem from PowerShell"),
+        pytest.param(HIVEMIND, HIVEMIND_ID, id="hivemind"),
+    ],
 )
 def test_a_stored_identity_keeps_its_peer_id(tmp_path, data, expected):
     (path := tmp_path / "identity").write_bytes(data)
@@ -122,10 +133,15 @@ def test_an_unreadable_file_is_named_and_left_alone(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("encoding", [None, "utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("form", ["{}", "{}\n", "{}\r\n\r\n", "  {} "])
+@pytest.mark.parametrize("form", ["{}", "{}\n", "{}\r\n\r\n", "  {} ", '"{}"\n', "'{}'"])
 def test_a_swarm_key_stretches_to_the_same_bytes_however_it_was_saved(form, encoding):
     text = form.format(SWARM_KEY.strip())
     assert stretch_swarm_key(text.encode(encoding) if encoding else "\ufeff" + text).hex() == STRETCHED
+
+
+def test_quotes_and_stray_bytes_are_part_of_any_other_secret():
+    secrets = ["word", '"word"', b"\xff\xfeodd", b"\xff\xfeode"]  # the last two only start like UTF-16
+    assert len(set(map(stretch_swarm_key, secrets))) == len(secrets)
 
 
 def test_a_swarm_key_of_several_lines_may_have_either_line_ending():

@@ -6,17 +6,21 @@ On the way one trainer is killed and a new one joins.
 from __future__ import annotations
 
 import argparse
+import logging
 import signal
 import time
 
-from p2pavg.cli import options
 from p2pavg.cli.demo.churn import VICTIM, Churn, Cue
 from p2pavg.cli.demo.data import load_corpus
 from p2pavg.cli.demo.display import Display
 from p2pavg.cli.demo.messages import Job
-from p2pavg.cli.demo.processes import STOP_SIGNALS, Trainers, start_trainers
+from p2pavg.cli.demo.processes import Trainers, start_trainers
 from p2pavg.cli.demo.standings import Standings
+from p2pavg.cli.files import check_writable, write_file
+from p2pavg.cli.options import STOP_SIGNALS
+from p2pavg.cli.usage import usage_errors
 from p2pavg.dht import DHT
+from p2pavg.dht.settings import read_psk
 from p2pavg.errors import P2PAvgError
 
 TRAINERS = 4
@@ -35,13 +39,15 @@ def run(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
     corpus = load_corpus(arguments.data)
     if arguments.html:
-        options.check_writable(arguments.html)
+        check_writable(arguments.html)
     jobs = [Job(rank, TRAINERS, corpus, arguments.rounds, arguments.inner_steps) for rank in range(TRAINERS + 1)]
+    if not arguments.verbose:
+        logging.getLogger("p2pavg").setLevel(logging.WARNING)  # the seed's hints are for those who run one
     display = Display(jobs[0])
     display.introduce()
     for stop in STOP_SIGNALS:  # a script's background job inherits SIGINT as ignored
         signal.signal(stop, signal.default_int_handler)
-    with start_trainers(jobs) as trainers, DHT(name="seed", host_maddrs="/ip4/127.0.0.1/tcp/0") as seed:
+    with start_trainers(jobs) as trainers, _start_seed() as seed:
         address = str(seed.get_visible_maddrs()[0])
         standings = Standings(trainers.pids)
         with display.live(address, standings):
@@ -49,11 +55,16 @@ def run(arguments: argparse.Namespace) -> int:
         page = _diagnose(seed) if arguments.html else None
     display.conclude(standings, time.monotonic() - started)
     if page:
-        options.write_file(arguments.html, page)
+        write_file(arguments.html, page)
         print(f"Open {arguments.html} to see the run's peers, links and rounds, as `p2pavg diagnose` shows them.")
     if problem := standings.problem():
         raise P2PAvgError(problem)
     return 0
+
+
+def _start_seed() -> DHT:
+    with usage_errors():  # in the environment variables
+        return DHT([], name="seed", host_maddrs="/ip4/127.0.0.1/tcp/0")
 
 
 def _direct(job: Job, trainers: Trainers, address: str, standings: Standings, display: Display) -> None:
@@ -81,7 +92,7 @@ def _diagnose(seed: DHT) -> str:
     from p2pavg.diagnose.diagnosis import Survey
     from p2pavg.diagnose.views.page import to_html
 
-    return to_html(Survey(seed.get_visible_maddrs(), seed._config.psk).diagnose())
+    return to_html(Survey(seed.get_visible_maddrs(), read_psk()).diagnose())
 
 
 def _count(text: str) -> int:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 
-from p2pavg.cli.options import UsageError
+from p2pavg.cli.files import read_file
+from p2pavg.cli.usage import UsageError
+from p2pavg.net.files import plain_text
 
 logger = logging.getLogger(__name__)
 
@@ -47,15 +47,10 @@ def _documentation() -> bytes:
 
 
 def _read(file: str) -> bytes:
-    try:
-        with Path(file).expanduser().open("rb") as stream:
-            text = stream.read(MAX_BYTES)
-            if stream.read(1):
-                logger.warning("Using only the first %d MiB of %s", MAX_BYTES >> 20, file)
-    except OSError as error:
-        raise UsageError(f"can't read {file}: {error.strerror}") from None
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = text.decode("utf-16", errors="replace").encode()
+    data = read_file(file, MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        logger.warning("Using only the first %d MiB of %s", MAX_BYTES >> 20, file)
+    text = plain_text(data[:MAX_BYTES], errors="replace")  # the cut may fall inside a character
     if b"\0" in text:
         raise UsageError(f"{file} isn't a text file; if it is compressed, unpack it first")
-    return text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    return text.replace(b"\r", b"\n").rstrip()

@@ -16,9 +16,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from p2pavg.cli.demo.messages import Event, Failed, Job, Logged, trainer_name
+from p2pavg.cli.options import STOP_SIGNALS
 from p2pavg.errors import P2PAvgError
-
-STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
 class Trainers:
@@ -53,7 +52,7 @@ class Trainers:
                         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
                         yield rank, Failed(how)
 
-    def _start(self, job: Job) -> None:
+    def start(self, job: Job) -> None:
         # A fork shares the imports, which take longer than a round. Only Linux makes that safe.
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         ours, theirs = context.Pipe()
@@ -63,7 +62,7 @@ class Trainers:
         self._processes.append(process)
         self._pipes.append(ours)
 
-    def _kill(self) -> None:
+    def kill_all(self) -> None:
         """They have nothing to save. All stop first, so that none reports the loss of another."""
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for process in self._processes:
@@ -83,11 +82,11 @@ def start_trainers(jobs: Sequence[Job]) -> Iterator[Trainers]:
     try:
         with _uninterrupted():
             for job in jobs:
-                trainers._start(job)
+                trainers.start(job)
         yield trainers
     finally:
         with _uninterrupted():
-            trainers._kill()
+            trainers.kill_all()
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from p2pavg.allreduce.backends import CPU, backend_for
 from p2pavg.cli.demo.messages import Averaged, CaughtUp, Event, Job, Started, Stepped, trainer_name
 from p2pavg.cli.demo.model import Transformer, Windows
 from p2pavg.dht import DHT
@@ -39,7 +40,7 @@ def train(job: Job, seed_address: str, report: Callable[[Event], None]) -> None:
             expected_peers=job.trainers,
         )
         size = sum(each.numel() for each in model.parameters())
-        report(Started(size, optimizer._swarm._payload.kernel if optimizer._swarm else "", _evaluate(model, held_out)))
+        report(Started(size, backend_for(CPU).name, _evaluate(model, held_out)))
         optimizer.load_state_from_peers()
         if optimizer.local_epoch:
             report(CaughtUp(optimizer.local_epoch, _evaluate(model, held_out), model.digest()))

@@ -1,0 +1,41 @@
+"""A DHT's arguments and environment variables, as people give them."""
+
+import pytest
+
+from p2pavg import DHT, get_dht_time
+from p2pavg.dht.settings import read_psk
+from p2pavg.net.swarm_key import generate_swarm_key
+
+
+def test_a_pasted_list_and_a_key_from_an_env_file_join_a_peer_that_was_given_quic_too(monkeypatch, caplog):
+    key, quic = generate_swarm_key(), "/ip4/127.0.0.1/udp/0/quic"
+    with DHT(host_maddrs=[quic, "/ip4/127.0.0.1/tcp/0/", "127.0.0.1:0"], swarm_key=key) as first:
+        assert f"Skipping the address {quic}: only TCP is spoken" in caplog.messages
+        (address,) = first.get_visible_maddrs()
+        first.store("key", 1, get_dht_time() + 600)
+        monkeypatch.setenv("P2PAVG_SWARM_KEY", f'"{key}"\r')
+        with DHT(f"[<Multiaddr {address}>, '{address}/']") as second:
+            assert second.get("key").value == 1
+
+
+@pytest.mark.parametrize(
+    ("variable", "given", "warned"), [("seed:1", None, True), ("seed:1", [], False), ("", None, False)]
+)
+def test_initial_peers_that_only_the_command_would_read_are_pointed_out(monkeypatch, caplog, variable, given, warned):
+    monkeypatch.setenv("P2PAVG_INITIAL_PEERS", variable)
+    assert DHT(given, start=False).initial_peers == ()
+    assert ("P2PAVG_INITIAL_PEERS is set" in caplog.text) == warned
+
+
+def test_a_key_files_name_in_place_of_the_key_is_pointed_out(tmp_path, monkeypatch, caplog):
+    assert read_psk("long" * 2000) != read_psk("with\0a null")
+    assert not caplog.messages
+    (tmp_path / "key").write_text("secret")
+    monkeypatch.setenv("P2PAVG_SWARM_KEY", str(tmp_path / "key"))
+    assert read_psk() != read_psk("secret")
+    assert "The swarm key is the name of a file" in caplog.text
+
+
+def test_a_peer_timeout_of_0_is_refused():
+    with pytest.raises(ValueError, match="peer_timeout must be"):
+        DHT(peer_timeout=0, start=False)
