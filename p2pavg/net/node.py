@@ -1,4 +1,9 @@
-"""A node: this peer's end of the network, and its links to the others."""
+"""A node: this peer's end of the network, and its links to the others.
+
+- Each run of a peer has one link, which outlasts its connections. Callers that need a connection share one dial.
+- A second run of an identity is refused while the first shows life, and otherwise replaces it.
+- A connection is closed when it is idle and unwatched, or doubles another. At the limit, the idlest makes way.
+"""
 
 from __future__ import annotations
 
