@@ -16,6 +16,7 @@ from markdown_it import MarkdownIt
 
 import p2pavg
 from p2pavg import cli
+from p2pavg.dht import legacy
 from tests.surface import COMMANDS, flags_of
 from tests.test_exports import ATTRIBUTES, SIGNATURES
 
@@ -214,3 +215,8 @@ def test_the_manual_has_every_member_and_parameter():
     functions = [ast.parse(f"def _{signature}: pass").body[0].args for signature in SIGNATURES.values()]
     parameters = {each.arg for arguments in functions for each in (*arguments.args, *arguments.kwonlyargs)}
     assert (members | parameters) - quoted_words(*PAGES) == set()
+
+
+def test_the_porting_page_has_every_option_that_is_ignored_or_refused():
+    options = {name for names in legacy._OPTIONS.values() for name in names}
+    assert options - quoted_words("docs/porting.md") == set()

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import p2pavg
+from p2pavg import cli
 from tests.surface import COMMANDS, flags_of, signature_of
 
 EXPORTS = {
@@ -259,3 +260,9 @@ def test_commands_and_their_flags():
     assert {command: flags_of(command) for command in COMMANDS} == {
         command: set(flags.split()) | everywhere for command, flags in FLAGS.items()
     }
+
+
+def test_the_seed_takes_hiveminds_spellings_and_flags():
+    line = "dht --host_maddr 127.0.0.1:0 --identity_path id --no_relay --use_auto_relay --refresh_period 5"
+    arguments = cli.parse(line.split())
+    assert (arguments.host_maddrs, arguments.identity_path) == (["127.0.0.1:0"], "id")
