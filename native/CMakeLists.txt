@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.24)
 project(p2pavg LANGUAGES CXX)
 
+if(NOT UNIX)
+  message(FATAL_ERROR "p2pavg needs a POSIX system with GCC or Clang. On Windows, install it under WSL")
+endif()
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
@@ -14,7 +18,7 @@ target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(_native PRIVATE .)
 # Without contraction every variant rounds alike. The next two flags change no result, and let loops vectorise.
 target_compile_options(_native PRIVATE
-  -O3 -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wall -Wextra
+  -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wall -Wextra
   $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")

@@ -1,0 +1,90 @@
+"""The sdist and the wheel are complete, and each works outside the checkout."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import tarfile
+from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.metadata import Distribution
+from pathlib import Path
+
+import pytest
+
+import p2pavg
+
+ROOT = Path(__file__).parents[1]
+NATIVE_MODULE = "_native" + EXTENSION_SUFFIXES[0]
+JUNK = {"swarm.key", "p2pavg/stale.so", "p2pavg/__pycache__/stale.pyc"}
+# The cheapest build that still compiles and links every C++ source.
+CHEAP_BUILD = {
+    "P2PAVG_CUDA": "OFF",
+    "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0",
+    "CMAKE_BUILD_PARALLEL_LEVEL": "1",
+    "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
+}
+
+
+def python(*arguments, cwd, **variables):
+    command = [sys.executable, *arguments]
+    result = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def files(folder):
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {str(path) for path in paths if "__pycache__" not in path.parts}
+
+
+def build_sdist(folder):
+    """From a copy of the checkout in which somebody has left a key and a stale build."""
+    clone = folder / "clone"
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "build", "dist", "venv", "__pycache__"))
+    for junk in JUNK:
+        (clone / junk).parent.mkdir(exist_ok=True)
+        (clone / junk).touch()
+    python("-m", "build", "--sdist", "--no-isolation", "--outdir", folder, clone, cwd=folder, **CHEAP_BUILD)
+    shutil.rmtree(clone)
+    [sdist] = folder.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {f"native/{name}" for name in files(ROOT / "native")} <= names
+    assert not JUNK & names
+    return sdist
+
+
+def install(package, target, cache):
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile", "--cache-dir", cache]
+    python("-m", "pip", "--isolated", "install", *offline, "--target", target, package, cwd=cache.parent, **CHEAP_BUILD)
+
+
+def check_installation(target):
+    sources = {name for name in files(ROOT / "p2pavg") if not name.endswith(".so")}
+    assert files(target / "p2pavg") == sources | {NATIVE_MODULE}
+    [distribution] = Distribution.discover(path=[str(target)])
+    assert distribution.version == p2pavg.__version__
+    assert distribution.metadata["Description"].startswith("# p2pavg")
+
+    # -S keeps the editable installation's import hook out, and PYTHONPATH brings the dependencies back.
+    path = os.pathsep.join([str(target), *site.getsitepackages()])
+    version = python("-S", "bin/p2pavg", "--version", cwd=target, PYTHONPATH=path)
+    assert version == f"p2pavg {p2pavg.__version__}\n"
+    program = shutil.copy(ROOT / "tests/installed_program.py", target.parent)
+    modules = [Path(line) for line in python("-S", program, cwd=target.parent, PYTHONPATH=path).splitlines()]
+    assert target / "p2pavg" / NATIVE_MODULE in modules
+    assert [module for module in modules if not module.is_relative_to(target)] == []
+
+
+@pytest.mark.timeout(900)
+def test_the_sdist_and_the_wheel_install_and_average(tmp_path):
+    """One test, so that one worker compiles once: the wheel is the one that pip made from the sdist."""
+    cache = tmp_path / "cache"
+    install(build_sdist(tmp_path), tmp_path / "from-sdist", cache)
+    check_installation(tmp_path / "from-sdist")
+
+    [wheel] = cache.rglob("*.whl")
+    install(wheel, tmp_path / "from-wheel", cache)
+    check_installation(tmp_path / "from-wheel")
