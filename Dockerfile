@@ -1,0 +1,63 @@
+# docker build --tag p2pavg-seed .
+# docker build --tag p2pavg-trainer --target trainer [--build-arg TRAINER_BASE=IMAGE] .
+#
+# A base is Debian or Ubuntu, with Python 3.11 or later as python3, and pip. docs/deployment.md tells how to run them.
+ARG SEED_BASE=python:3.11-slim-bookworm
+ARG TRAINER_BASE=python:3.11-slim-bookworm
+
+# The base's releases of Debian's packages are the only ones on offer, and pyproject.toml bounds Python's.
+# hadolint global ignore=DL3008,DL3013
+
+
+FROM ${TRAINER_BASE} AS trainer-build
+ENV PIP_NO_CACHE_DIR=1 PIP_BREAK_SYSTEM_PACKAGES=1
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ python3-dev && rm -rf /var/lib/apt/lists/*
+WORKDIR /src
+# The base's own nvcc is used if it has one. OFF builds for CPUs alone.
+ARG P2PAVG_CUDA=ON
+COPY scripts/install-nvcc scripts/
+RUN [ "$P2PAVG_CUDA" = OFF ] || command -v nvcc || scripts/install-nvcc /opt/nvcc
+COPY . .
+RUN PATH="$PATH:/opt/nvcc/bin" python3 -m pip wheel --no-deps --wheel-dir /wheels .
+
+
+FROM ${TRAINER_BASE} AS trainer
+RUN apt-get update && apt-get install --yes --no-install-recommends tini && rm -rf /var/lib/apt/lists/*
+COPY --from=trainer-build /wheels /wheels
+# Into the base's own environment, so that a torch that it has is kept.
+RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir /wheels/*.whl \
+    && useradd --uid 10001 --create-home --home-dir /data p2pavg
+USER 10001
+VOLUME /data
+WORKDIR /data
+# As process 1, a Python program with no handler would ignore SIGTERM.
+ENTRYPOINT ["tini", "-g", "--"]
+CMD ["p2pavg", "--help"]
+
+
+# A seed needs no torch, no NumPy and no native module, so no compiler either.
+FROM ${SEED_BASE} AS seed-build
+ENV PIP_NO_CACHE_DIR=1
+WORKDIR /src
+COPY pyproject.toml .
+RUN python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+        >all.txt \
+    && grep -Ev '^(numpy|torch)\b' all.txt >seed.txt \
+    && python3 -m venv --without-pip /opt/p2pavg \
+    && python3 -m pip --python /opt/p2pavg install --requirement seed.txt
+COPY . .
+RUN python3 -m pip --python /opt/p2pavg install --no-deps --config-settings wheel.cmake=false .
+
+
+FROM ${SEED_BASE} AS seed
+COPY --from=seed-build /opt/p2pavg /opt/p2pavg
+RUN useradd --uid 10001 --create-home --home-dir /data p2pavg
+ENV PATH=/opt/p2pavg/bin:$PATH
+USER 10001
+VOLUME /data
+WORKDIR /data
+EXPOSE 7000
+# Not urllib, which would send this to a proxy if the container has one.
+HEALTHCHECK --interval=30s --timeout=10s --start-period=10s CMD ["python3", "-c", "import http.client, sys; c = http.client.HTTPConnection('127.0.0.1', 7080, timeout=5); c.request('GET', '/healthz'); sys.exit(c.getresponse().status != 200)"]
+# Arguments of `docker run` are added to these. The seed handles SIGTERM itself.
+ENTRYPOINT ["p2pavg", "dht", "--host-maddrs", "0.0.0.0:7000", "--http", "7080", "--identity-path", "/data/identity.pem"]
