@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 from typing import SupportsFloat
 
 
-def to_float(name: str, value: SupportsFloat) -> float:
+def to_float(name: str, value: object) -> float:
     """A tensor of one element counts as a number."""
     if isinstance(value, SupportsFloat):
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
@@ -15,8 +16,22 @@ def to_float(name: str, value: SupportsFloat) -> float:
     raise TypeError(f"{name} must be a number, not {type(value).__name__}{shape}")
 
 
-def check_number(name: str, value: SupportsFloat, *, zero: bool = True) -> float:
+def check_number(name: str, value: object, *, zero: bool = True) -> float:
     number = to_float(name, value)
     if not (0 <= number < 1e300 and (zero or number)):
         raise ValueError(f"{name} must be finite and {'at least' if zero else 'above'} 0, not {value!r}")
     return number
+
+
+def check_between(name: str, value: object, least: float, most: float) -> float:
+    if not least <= (number := to_float(name, value)) <= most:
+        raise ValueError(f"{name} must be between {least:g} and {most:g}, not {value!r}")
+    return number
+
+
+def check_count(name: str, value: object, most: int = 10**15) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if not 1 <= int(value) <= most:
+        raise ValueError(f"{name} must be between 1 and {most:,}, not {value}")
+    return int(value)

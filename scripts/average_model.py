@@ -65,7 +65,7 @@ def run_peers(copies, means):
         with theirs:
             context.Process(target=run_peer, args=(rank, tensors, means, theirs), daemon=True).start()
         pipes.append(ours)
-    with DHT(name="seed") as seed:
+    with DHT([], name="seed") as seed:
         for pipe in pipes:
             pipe.send(str(seed.get_visible_maddrs()[0]))
         if not all(pipe.poll(2 * PATIENCE) for pipe in pipes):

@@ -160,7 +160,7 @@ def cost():
 
     History.record = timed
     with contextlib.ExitStack() as stack:
-        dhts = [stack.enter_context(DHT())]
+        dhts = [stack.enter_context(DHT([]))]
         dhts += [stack.enter_context(DHT(dhts[0].get_visible_maddrs())) for _ in range(3)]
         averagers = [DecentralizedAverager([torch.zeros(64)], dht, prefix="run", target_group_size=4) for dht in dhts]
         began = time.process_time()

@@ -96,7 +96,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         text = Path(stack.enter_context(tempfile.TemporaryDirectory()), "text")
         text.write_bytes(corpus.train + corpus.held_out)
-        seed = stack.enter_context(DHT(name="seed"))
+        seed = stack.enter_context(DHT([], name="seed"))
         options = [f"--data={text}", f"--initial-peers={seed.get_visible_maddrs()[0]}", f"--expected-sites={PEERS}"]
         options += [f"--epochs={arguments.epochs}", f"--inner-steps={arguments.inner_steps}"]
         sites = Sites(

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import numbers
 from dataclasses import dataclass
 
-from p2pavg.arguments import check_number
+from p2pavg.arguments import check_count, check_number
 from p2pavg.matchmaking.group_bits import check_bits
 
 MAX_PREFIX = 512
@@ -41,12 +40,10 @@ class Settings:
             value = getattr(self, name)
             if value is None and getattr(Settings, name) is None:
                 continue
-            if name not in _COUNTS:
-                object.__setattr__(self, name, check_number(name, value, zero=name in _AT_LEAST_ZERO))
-            elif isinstance(value, numbers.Integral) and 1 <= int(value) < 2**31:
-                object.__setattr__(self, name, int(value))
+            if name in _COUNTS:
+                object.__setattr__(self, name, check_count(name, value, 10**9))
             else:
-                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+                object.__setattr__(self, name, check_number(name, value, zero=name in _AT_LEAST_ZERO))
         if self.target_group_size is not None and self.target_group_size < self.min_group_size:
             raise ValueError(
                 f"target_group_size {self.target_group_size} is below min_group_size {self.min_group_size}"

@@ -52,7 +52,7 @@ def _serve(arguments: argparse.Namespace) -> None:
 
     with usage_errors():
         dht = DHT(
-            options.initial_peers(arguments),
+            arguments.initial_peers,
             start=False,
             host_maddrs=arguments.host_maddrs or ALL_INTERFACES,
             announce_maddrs=arguments.announce_maddrs,

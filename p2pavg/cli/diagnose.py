@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _survey(arguments: argparse.Namespace) -> Survey:
     with usage_errors():
-        if not (initial_peers := read_initial_peers(options.initial_peers(arguments))):
+        if not (initial_peers := read_initial_peers(arguments.initial_peers)):
             raise UsageError("give --initial-peers, $P2PAVG_INITIAL_PEERS or --from")
         psk = read_psk(options.swarm_key(arguments))
     return Survey(initial_peers, psk, arguments.probe, arguments.timeout, arguments.time_limit)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import signal
 from typing import TYPE_CHECKING
 
@@ -23,16 +22,10 @@ def add_addresses(parser: argparse.ArgumentParser, flag: str, explanation: str) 
 
 
 def add_swarm_options(parser: argparse.ArgumentParser) -> None:
-    """The options that `initial_peers` and `swarm_key` read."""
     add_addresses(parser, "--initial-peers", "peers of the network (default: $P2PAVG_INITIAL_PEERS)")
     parser.add_argument(
         "--swarm-key-file", metavar="FILE", help="a file with the swarm key (default: the key in $P2PAVG_SWARM_KEY)"
     )
-
-
-def initial_peers(arguments: argparse.Namespace) -> list[str]:
-    given: list[str] | None = arguments.initial_peers
-    return [os.environ.get("P2PAVG_INITIAL_PEERS", "")] if given is None else given
 
 
 def swarm_key(arguments: argparse.Namespace) -> bytes | None:

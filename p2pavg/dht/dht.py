@@ -9,10 +9,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Literal, TypeVar, overload
 
+from p2pavg.arguments import check_between, check_count
 from p2pavg.dht.kademlia import Kademlia, open_kademlia
 from p2pavg.dht.legacy import check_options
 from p2pavg.dht.messages import MAX_CONTACTS
-from p2pavg.dht.settings import build_config, check_count, check_number, read_initial_peers, report_exposure
+from p2pavg.dht.settings import build_config, read_initial_peers, report_exposure
 from p2pavg.dht.user_values import DHTExpiration, ValueWithExpiration, from_records, to_record
 from p2pavg.net.address import Address, parse_addresses
 from p2pavg.net.identity import PeerID
@@ -58,7 +59,7 @@ class DHT(Background[Kademlia]):
         self.initial_peers = read_initial_peers(initial_peers)
         self._bucket_size = check_count("bucket_size", bucket_size, MAX_CONTACTS)
         self._num_replicas = check_count("num_replicas", num_replicas, MAX_CONTACTS)
-        self._startup_timeout = check_number("startup_timeout", startup_timeout, 0.0, math.inf)
+        self._startup_timeout = check_between("startup_timeout", startup_timeout, 0.0, math.inf)
         self._insist = bool(ensure_bootstrap_success)
         self._config = build_config(
             self.initial_peers,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
-import numbers
 import os
 import socket
 from collections.abc import Sequence
 
+from p2pavg.arguments import check_between
 from p2pavg.net.address import Address, parse_addresses
 from p2pavg.net.identity import Identity, load_identity
 from p2pavg.net.node import NodeConfig
@@ -23,32 +23,15 @@ MIN_PEER_TIMEOUT = 0.1
 _OFF, _ON = ("0", "false", "no", "off"), ("", "1", "true", "yes", "on")
 
 
-def check_count(name: str, value: object, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if not 1 <= int(value) <= most:
-        raise ValueError(f"{name} must be between 1 and {most}, not {value}")
-    return int(value)
-
-
-def check_number(name: str, value: object, least: float = -float("inf"), most: float = float("inf")) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
-    if not least <= float(value) <= most:
-        raise ValueError(f"{name} must be between {least:g} and {most:g}, not {value}")
-    return float(value)
-
-
 def read_initial_peers(given: object) -> tuple[Address, ...]:
-    if given is None and os.environ.get("P2PAVG_INITIAL_PEERS", "").strip():
-        logger.warning(
-            "Starting a new network, though P2PAVG_INITIAL_PEERS is set: only the p2pavg command reads it. "
-            'To join, pass os.environ["P2PAVG_INITIAL_PEERS"] as initial_peers; to start anew, pass []'
-        )
-    addresses = _read_addresses("initial_peers", given, MAX_INITIAL_PEERS)
+    """By default those in P2PAVG_INITIAL_PEERS."""
+    what = "initial_peers"
+    if given is None:
+        given = os.environ.get(what := "P2PAVG_INITIAL_PEERS")
+    addresses = _read_addresses(what, given, MAX_INITIAL_PEERS)
     for address in addresses:
         if not address.port:
-            raise ValueError(f"initial_peers: {address} has port 0; use the address that the peer logged at start-up")
+            raise ValueError(f"{what}: {address} has port 0; use the address that the peer logged at start-up")
     # A seed's own 0.0.0.0 is often pasted, and means this machine.
     here = {"ip4": "127.0.0.1", "ip6": "::1"}
     dialable = (Address.of(here[a.kind], a.port, a.peer_id) if a.is_wildcard else a for a in addresses)
@@ -87,7 +70,7 @@ def build_config(
         listen=() if client_mode else listen,
         announce=announce,
         psk=read_psk(swarm_key),
-        peer_timeout=check_number("peer_timeout", peer_timeout, MIN_PEER_TIMEOUT, 1e6),
+        peer_timeout=check_between("peer_timeout", peer_timeout, MIN_PEER_TIMEOUT, 1e6),
         same_host_lanes=_same_host_lanes_allowed() and bool(same_host_lanes),
         identity=Identity() if identity_path is None else load_identity(identity_path),
     )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from typing import Any, NamedTuple
 
+from p2pavg.arguments import check_between
 from p2pavg.dht.messages import MAX_SUBKEY, MAX_VALUE, Record
 from p2pavg.dht.records import PLAIN
-from p2pavg.dht.settings import check_number
 from p2pavg.errors import ProtocolError
 from p2pavg.net.values import pack, unpack
 
@@ -29,7 +30,7 @@ def get_dht_time() -> DHTExpiration:
 
 def to_record(value: object, expiration_time: object, subkey: object = None) -> Record:
     """Raises TypeError and ValueError."""
-    expiration = max(check_number("expiration_time", expiration_time), -1e308)
+    expiration = max(check_between("expiration_time", expiration_time, -math.inf, math.inf), -1e308)
     try:
         hash(subkey)
     except TypeError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -21,12 +20,6 @@ _FIXED = {
     "prefix": "pass run_id",
     "start": "an optimizer starts at once",
 }
-
-
-def check_count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) < 2**48:
-        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
-    return int(value)
 
 
 def check_averager_opts(options: Mapping[str, Any] | None) -> dict[str, Any]:

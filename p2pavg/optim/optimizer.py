@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from p2pavg.arguments import check_number
+from p2pavg.arguments import check_count, check_number
 from p2pavg.compression.codecs import CompressionBase, NoCompression, check_compression
 from p2pavg.dht import DHT
 from p2pavg.dht.legacy import check_options
 from p2pavg.matchmaking.schema import Entry
-from p2pavg.optim.arguments import check_averager_opts, check_count, given_optimizer
+from p2pavg.optim.arguments import check_averager_opts, given_optimizer
 from p2pavg.optim.base import SwarmOptimizer, Terms
 from p2pavg.optim.outcome import Contribution
 from p2pavg.optim.replica import Factory, GradientReplica, OuterReplica, Replica

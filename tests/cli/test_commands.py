@@ -13,17 +13,10 @@ from pathlib import Path
 import pytest
 
 from p2pavg import DHT, __version__, cli, get_dht_time
-from p2pavg.cli import options
 from p2pavg.dht.settings import read_initial_peers
 
 LOOPBACK = ("--host_maddr", "/ip4/127.0.0.1/tcp/0")
 SAVED = Path(__file__).parents[1] / "fixtures" / "diagnosis-v1.json"
-
-
-@pytest.fixture(autouse=True)
-def clean_environment(monkeypatch):
-    for name in ("P2PAVG_SWARM_KEY", "P2PAVG_INITIAL_PEERS"):
-        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture
@@ -91,7 +84,7 @@ def test_the_seed_serves_while_its_initial_peer_is_down_and_restarts_after_sigki
 
 def test_initial_peers_may_be_typed_in_many_ways(monkeypatch):
     def read(*argv):
-        return read_initial_peers(options.initial_peers(cli.parse(["dht", *argv])))
+        return read_initial_peers(cli.parse(["dht", *argv]).initial_peers)
 
     one, two = "/ip4/127.0.0.1/tcp/1", "/dns/my_host/tcp/2"
     expected = read_initial_peers([one, two])

@@ -10,12 +10,6 @@ from tests.sim.trainers import start_trainer
 from tests.sim.world import simulate
 
 
-@pytest.fixture(autouse=True)
-def clean_environment(monkeypatch):
-    for name in ("P2PAVG_SWARM_KEY", "P2PAVG_INITIAL_PEERS", "FORCE_COLOR", "TTY_COMPATIBLE"):
-        monkeypatch.delenv(name, raising=False)
-
-
 @pytest.fixture(scope="session")
 def program():
     """Finds a program on PATH. Without it a test skips, except in CI."""

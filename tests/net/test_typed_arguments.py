@@ -19,12 +19,18 @@ def test_a_pasted_list_and_a_key_from_an_env_file_join_a_peer_that_was_given_qui
 
 
 @pytest.mark.parametrize(
-    ("variable", "given", "warned"), [("seed:1", None, True), ("seed:1", [], False), ("", None, False)]
+    ("variable", "given", "expected"),
+    [("seed:1, seed:2\r", None, [1, 2]), ("seed:1", "seed:3", [3]), ("seed:1", [], []), (" ", None, [])],
 )
-def test_initial_peers_that_only_the_command_would_read_are_pointed_out(monkeypatch, caplog, variable, given, warned):
+def test_the_environment_gives_the_default_initial_peers(monkeypatch, variable, given, expected):
     monkeypatch.setenv("P2PAVG_INITIAL_PEERS", variable)
-    assert DHT(given, start=False).initial_peers == ()
-    assert ("P2PAVG_INITIAL_PEERS is set" in caplog.text) == warned
+    assert [address.port for address in DHT(given, start=False).initial_peers] == expected
+
+
+def test_a_bad_address_in_the_environment_names_the_variable(monkeypatch):
+    monkeypatch.setenv("P2PAVG_INITIAL_PEERS", "seed")
+    with pytest.raises(ValueError, match=r"^P2PAVG_INITIAL_PEERS: "):
+        DHT()
 
 
 def test_a_key_files_name_in_place_of_the_key_is_pointed_out(tmp_path, monkeypatch, caplog):

@@ -114,7 +114,7 @@ def test_a_lone_peer_learns_after_its_last_partner_dies(run):
     assert loss_of(survivor.model, *held_out) < before
 
 
-def test_after_a_partition_all_hold_the_larger_sides_model(run):
+def test_after_a_partition_all_hold_the_larger_sides_model(run, caplog):
     trainers = run.start(5, **QUICK)
     small, large = trainers[:2], trainers[2:]  # the small side has the coordinator
     run.train(trainers, 1)
@@ -126,6 +126,7 @@ def test_after_a_partition_all_hold_the_larger_sides_model(run):
     run.meet(trainers)
     run.each(small, lambda trainer: trainer.step())
     assert all(trainer.bits == expected for trainer in trainers)
+    assert sum("this peer is stale at epoch 5" in message for message in caplog.messages) == len(small)
     run.train(trainers, 6)
     assert_identical(trainers)
     assert large[0].opt.last_round.global_batch == 5 * STEPS * BATCH
@@ -145,6 +146,7 @@ def test_below_min_peers_the_small_side_waits_and_says_why(run, caplog, monkeypa
     run.cut_off([])
     waiting.result(60)
     assert all(trainer.bits == expected for trainer in trainers)
+    assert sum("this peer is stale at epoch 5" in message for message in caplog.messages) == len(small)
     run.train(trainers, 5)
     assert_identical(trainers)
 
