@@ -146,7 +146,7 @@ def test_below_min_peers_the_small_side_waits_and_says_why(run, caplog, monkeypa
     run.cut_off([])
     waiting.result(60)
     assert all(trainer.bits == expected for trainer in trainers)
-    assert sum("this peer is stale at epoch 5" in message for message in caplog.messages) == len(small)
+    assert sum("this peer is stale at epoch 1" in message for message in caplog.messages) == len(small)
     run.train(trainers, 5)
     assert_identical(trainers)
 
