@@ -42,8 +42,6 @@ from p2pavg.net.node import Node, NodeConfig, open_node
 from p2pavg.net.tasks import Signal, call_each, open_tasks
 from p2pavg.net.wire import Contact, printable
 
-__all__ = ["Kademlia", "Lease", "open_kademlia"]
-
 logger = logging.getLogger(__name__)
 
 SPARE_WIDTH = 2  # nodes asked beyond the holders, which still have a record while it is being handed over

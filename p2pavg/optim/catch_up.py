@@ -72,6 +72,8 @@ class CatchUp:
         """`pending` is a step that the caller had begun. None means that there is nobody to take a state from."""
         self._pending = pending
         try:
+            if self._among is not None and self._is_pointless():  # before it attends a round that it wouldn't apply
+                return None
             while True:
                 self._follow_rounds()
                 state = self._follow_download()

@@ -95,7 +95,7 @@ class OuterReplica(Replica):
         self.buffers = [torch.zeros_like(each) for each in self.shared]
         self.optimizer = build_optimizer("outer_optimizer", factory, self.shared)
         if set(map(id, parameters_of(self.optimizer))) != set(map(id, self.shared)):
-            raise ValueError("outer_optimizer must optimize the parameters that it is given, and not the model's own")
+            raise ValueError("outer_optimizer must optimize all the parameters that it is given, and no others")
 
     def read_model(self) -> None:
         for shared, own in zip(self.shared, self._site.gather(), strict=True):
