@@ -11,7 +11,10 @@ SMALL_BUCKETS = {"bucket_size": 6, "num_replicas": 3}  # so that a small network
 
 
 def merge(size, seed, **options):
-    """How many nodes miss their nearest neighbour, and how many reads fail, a while after the networks met."""
+    """How many nodes miss their nearest neighbour, and how many reads fail, a while after the networks met.
+
+    Reading stops at the first record that some reader misses.
+    """
 
     async def scenario(world):
         left, right = [await start_island(world, size, **options) for _ in range(2)]
@@ -23,6 +26,8 @@ def merge(size, seed, **options):
         for index in range(len(peers)):
             readers = world.rng.sample(peers, min(4, len(peers)))
             failed += sum(value != index for value in await together(*(peer.value(index) for peer in readers)))
+            if failed:
+                break
         return lonely, failed
 
     return simulate(scenario, seed)

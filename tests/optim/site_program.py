@@ -1,4 +1,4 @@
-"""Run by torchrun on two ranks, which form one site. The first rank also runs a plain partner peer on a thread."""
+"""One of the two ranks of a site. The first rank also runs a plain partner peer on a thread."""
 
 import datetime
 import sys
@@ -95,8 +95,8 @@ def check_waiting_and_failing(run, partner):
         odd.train(1)
 
 
-def main():
-    dist.init_process_group("gloo")
+def main(rendezvous, rank):
+    dist.init_process_group("gloo", init_method=rendezvous, rank=int(rank), world_size=2)
     run = trainers.Run(pytest.MonkeyPatch()) if dist.get_rank() == 0 else None
     check(run, "ddp", torch.nn.parallel.DistributedDataParallel)
     check_waiting_and_failing(run, check(run, "fsdp", shard))
@@ -107,4 +107,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

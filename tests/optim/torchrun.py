@@ -8,13 +8,19 @@ from pathlib import Path
 
 import psutil
 
+ROOT = Path(__file__).parents[2]
+
+
+def rank_environment():
+    return {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
 
 def torchrun(module, *arguments):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     with subprocess.Popen(
         [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, "-m", module, *arguments],
-        cwd=Path(__file__).parents[2],
-        env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        cwd=ROOT,
+        env=rank_environment(),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
