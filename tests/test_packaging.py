@@ -88,3 +88,9 @@ def test_the_sdist_and_the_wheel_install_and_average(tmp_path):
     [wheel] = cache.rglob("*.whl")
     install(wheel, tmp_path / "from-wheel", cache)
     check_installation(tmp_path / "from-wheel")
+
+
+def test_a_seed_imports_nothing_that_its_image_leaves_out():
+    program = "import sys, p2pavg.cli.dht, p2pavg.cli.diagnose, p2pavg.dht, p2pavg.diagnose.server; print(*sys.modules)"
+    modules = set(python("-c", program, cwd=ROOT).split())
+    assert modules & {"p2pavg.dht", "p2pavg._native", "numpy", "torch"} == {"p2pavg.dht"}
