@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 FRAME_BYTES = 1 << 20
 MAX_FAILURES = 8  # of one donor, with no whole frame between them
 MAX_ATTEMPTS = 10_000
+MAX_NAMED = 8
 SNAPSHOT_SECONDS = 600.0  # for a donor that is alive to make its snapshot, where the caller gives no timeout
 PROGRESS_SECONDS = 9.5
 RETRY_SECONDS = 0.05
@@ -60,6 +61,7 @@ class Download:
         self._snapshot: Snapshot | None = None
         self._position = 0
         self._failures: Counter[PeerID] = Counter()
+        self._unasked: list[str] = []  # the members that gave no answer to the last asking, and why
         self._doing = "looking for a donor"
 
     async def run(self) -> State | None:
@@ -74,11 +76,14 @@ class Download:
                 await trio.sleep(RETRY_SECONDS)
         if self._failures:
             logger.warning("The state of %r was not downloaded: no donor is left", self._settings.prefix)
+        elif self._unasked and not self._among:  # a caller that names donors tries again, and explains its own wait
+            causes = "; ".join(self._unasked[:MAX_NAMED])
+            logger.warning("Nobody offers the state of %r; these couldn't be asked: %s", self._settings.prefix, causes)
         return None
 
     async def _find_donors(self) -> list[_Candidate]:
         """Those with the highest priority, the least busy first. They are asked now, since a record could be stale."""
-        self._doing = "asking the others what state they have"
+        self._doing, self._unasked = "asking the others what state they have", []
         await self._matchmaker.read_roster()
         contacts = [entry.member.contact for entry in self._matchmaker.roster.entries.values()]
         wanted = self._among() if self._among else None
@@ -94,7 +99,7 @@ class Download:
         return sorted(equals, key=lambda each: (self._failures[each.contact.peer_id], each.offer.load))
 
     async def _ask(self, contact: Contact, found: list[_Candidate], asking: trio.CancelScope) -> None:
-        if not contact.dialable and self._node.contact.dialable:
+        if calls_in := not contact.dialable and self._node.contact.dialable:
             with trio.move_on_after(self._settings.request_timeout):  # a client that shares is about to connect
                 while not self._node.connected(contact.peer_id):
                     await self._node.link(contact).changed.wait()
@@ -102,6 +107,8 @@ class Download:
             offer = await self._node.call(contact, offer_method(self._settings.prefix), Ask(), self._silence)
         except NetworkError as error:
             logger.debug("%s offers no state: %s", contact, error)
+            if not calls_in:  # or else it is only a client that shares nothing
+                self._unasked.append(f"{contact}: {error}")
             return
         if offer.mailbox is not None:
             found.append(_Candidate(contact, offer))

@@ -182,13 +182,23 @@ async def test_joiners_spread_over_equal_donors_and_pass_over_a_stale_one(world)
 
 
 @simulated
-async def test_a_client_shares_only_when_told_to_over_lanes_that_it_opens(world):
+async def test_a_client_shares_only_when_told_to_over_lanes_that_it_opens(world, caplog):
     await start(world, "coordinator", shares=False)
     client = await start(world, "client", 4, client=True)
     joiner = await start(world, "joiner")
     assert await joiner.download() is None
     client.sharing.allowed = True
     assert summary(await joiner.download()) == ("client", [4.0], SIZE)
+    assert "couldn't be asked" not in caplog.text
+
+
+@simulated
+async def test_a_client_is_told_why_it_gets_no_state_from_another(world, caplog):
+    await start(world, "coordinator", shares=False)
+    await start(world, "donor", 4, client=True, shares=True)
+    joiner = await start(world, "joiner", client=True)
+    assert await joiner.download() is None
+    assert "these couldn't be asked: donor (" in caplog.text
 
 
 @pytest.mark.parametrize("damage", ["checksum", "size", "dtype"])
