@@ -64,7 +64,6 @@ def _serve(arguments: argparse.Namespace) -> None:
             use_ipfs=arguments.use_ipfs,
         )
     with dht, contextlib.ExitStack() as stack:
-        dht.run_in_background()
         if arguments.http:
             stack.enter_context(_serving_http(dht, arguments))
         log_visible_maddrs(dht.get_visible_maddrs())
