@@ -26,7 +26,7 @@ class Resources:
     lock: TensorLock
     last_round: RoundReport | None = None
     seat_key: bytes = b""  # for the next step's join
-    _avoided: dict[int, float] = field(default_factory=dict)
+    _avoided: dict[int, tuple[int, float]] = field(default_factory=dict)  # by mailbox: since which round, until when
 
     def capacity(self) -> Capacity:
         declared = self.settings.bandwidth
@@ -41,10 +41,11 @@ class Resources:
             leader.link.ping()  # earlier pings may have queued behind tensors, and between rounds there are none
         return leader.link.least_rtt if leader.link.rtt is not None else None
 
-    def avoid(self, mailbox: int) -> None:
-        self._avoided[mailbox] = self.matchmaker.node.pulse.now() + AVOID_SECONDS
+    def avoid(self, mailbox: int, round_number: int) -> None:
+        self._avoided[mailbox] = round_number, self.matchmaker.node.pulse.now() + AVOID_SECONDS
 
-    def avoided(self) -> tuple[int, ...]:
+    def avoided(self) -> dict[int, int]:
+        """By mailbox, the number of the last round in which a lane to that member failed."""
         now = self.matchmaker.node.pulse.now()
-        self._avoided = {mailbox: until for mailbox, until in self._avoided.items() if until > now}
-        return tuple(self._avoided)
+        self._avoided = {mailbox: entry for mailbox, entry in self._avoided.items() if entry[1] > now}
+        return {mailbox: round_number for mailbox, (round_number, _) in self._avoided.items()}

@@ -171,7 +171,7 @@ class Step:
             capacity=self._resources.capacity(),
             seat_key=self._resources.seat_key,
             lineage=progress.lineage if (progress := self._matchmaker.bulletin.own) else None,
-            unreachable=self._resources.avoided(),
+            unreachable=tuple(self._resources.avoided().items()),
             comeback=tuple(self._round.mark.nonces) if self._round else (),
             aborted=self._round.number if self._round else 0,
         )
@@ -204,7 +204,7 @@ class Step:
             mailboxes = {seat.member.contact.peer_id: seat.member.mailbox for seat in round_.seats}
             accused = mailboxes[self._participant.accused] if self._participant.accused in unreachable else None
             for mailbox in self._resources.butterfly.out_of_reach(accused):
-                self._resources.avoid(mailbox)
+                self._resources.avoid(mailbox, round_.number)
         self._release()
         if not self._request.allow_retries or self._attempts == MAX_ATTEMPTS:
             causes = "; ".join(map(str, named)) or "the coordinator changed"

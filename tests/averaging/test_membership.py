@@ -1,9 +1,13 @@
 """Stories in which a healthy peer could be forgotten, shunned or blamed, on the simulated network."""
 
+import itertools
+import random
+
 import pytest
 import trio
 
 from p2pavg import Reason
+from p2pavg.matchmaking.messages import Capacity
 from p2pavg.net.link import Fault
 from tests.averaging.test_faults import PEER_TIMEOUT, check_survivors, mid_round, start_slow
 from tests.sim.trainers import average, finish, start_trainers
@@ -69,3 +73,20 @@ async def test_those_whom_a_cut_off_peer_blamed_are_awaited_when_it_returns(worl
     await trio.sleep(PEER_TIMEOUT)
     await finish([late.step(), *early, controls[trainers[victim]]], within=10)
     assert [len(each.report.members) for each in trainers] == [4] * 4
+
+
+@pytest.mark.parametrize("seed", range(2))
+@simulated
+async def test_links_that_have_mended_do_not_hide_the_one_that_is_cut_now(world, seed):
+    trainers = await start_trainers(world, 5, size=50_000)
+    await average(trainers)
+    # The coordinator's links stay whole, and it takes no share, so in the end every possible owner is under suspicion.
+    trainers[0].engine.resources.capacity = lambda: Capacity(bandwidth=0, declared=True)
+    pairs = list(itertools.combinations(trainers[1:], 2))
+    random.Random(seed).shuffle(pairs)
+    for one, other in pairs:
+        world.block([one.host], [other.host])
+        await average(trainers, within=PEER_TIMEOUT + 2)
+        check_survivors(trainers, 3, {})
+        await average(trainers, within=1)
+        world.heal()
