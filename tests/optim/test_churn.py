@@ -123,7 +123,7 @@ def test_after_a_partition_all_hold_the_larger_sides_model(run, caplog):
     expected = large[0].bits
     assert small[0].opt.last_round.num_peers == 2
     run.cut_off([])
-    run.meet(trainers)
+    until(lambda: all(each.opt._swarm.ahead() for each in small))  # the first news may be from before the cut
     run.each(small, lambda trainer: trainer.step())
     assert all(trainer.bits == expected for trainer in trainers)
     assert sum("this peer is stale at epoch 5" in message for message in caplog.messages) == len(small)
