@@ -9,6 +9,7 @@ from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from p2pavg import Exclusion
 from scripts import netns
 from scripts.soaking.fuse import Moment
 from scripts.soaking.swarm import Peer, Swarm, open_swarm, require
@@ -139,8 +140,13 @@ class Episode:
         require(not absent & side, f"{result.name} went on without {absent & side}: {list(map(str, named.values()))}")
         require(set(named) == absent, f"{result.name} went on without {absent}, and named {set(named) or 'nobody'}")
         for each in named.values():
-            require(each.reason in REASONS[self.kind], f"{result.name} gave the wrong reason: {each}")
+            require(self._explains(each), f"{result.name} gave the wrong reason: {each}")
         require(absent or self.kind not in ("nan", "late trigger"), "the victim wasn't left out")
+
+    def _explains(self, exclusion: Exclusion) -> bool:
+        """Across a cut, a peer whose idle connection had been closed can't be redialled. It is never called dead."""
+        undialled = exclusion.reason == "disconnected" and exclusion.detail.startswith("no connection to it")
+        return exclusion.reason in REASONS[self.kind] or (undialled and self.kind in ("isolate", "split"))
 
     def _heal(self) -> None:
         if self.kind == "kill":
@@ -154,7 +160,7 @@ class Episode:
         suspects = {peer.name for peer in (self.swarm.peers if self.kind == "split" else self._suspects)}
         for result in self.swarm.results:
             for each in result.report.excluded if result.members else ():
-                innocent = each.name not in suspects or each.reason not in REASONS[self.kind] | ON_RETURN
+                innocent = each.name not in suspects or not (self._explains(each) or each.reason in ON_RETURN)
                 require(not innocent, f"{result.name} named {each}")
         name = self.victim.name
         if name not in results[0].members and self.kind not in ("kill", "restart", "split"):
