@@ -71,6 +71,7 @@ def test_groups_frozen_and_tied_parameters(run):
 def test_frozen_parameters_that_differ_are_reported(run, caplog):
     trainers = [run.add(model=make_model(seed).apply(freeze_biases)) for seed in range(2)]
     run.meet(trainers)
+    run.train(trainers, 1)  # one may spend this epoch on downloading the other's initial parameters
     run.train(trainers, 2)
     assert "frozen parameters here differ" in caplog.text
 
