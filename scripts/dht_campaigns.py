@@ -70,7 +70,7 @@ def start_at_once(size, layout, rng):
         nodes = [DHT(layout(i, addresses), host_maddrs=addresses[i], start=False) for i in range(size)]
         began = time.monotonic()
         for node in rng.sample(nodes, size):
-            stack.enter_context(node).run_in_background(await_ready=False)
+            stack.push(node).run_in_background(await_ready=False)
 
         async def count_contacts(kademlia):
             return len(kademlia.table)
