@@ -24,6 +24,8 @@ def check_number(name: str, value: object, *, zero: bool = True) -> float:
 
 
 def check_between(name: str, value: object, least: float, most: float) -> float:
+    if isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, not bool")
     if not least <= (number := to_float(name, value)) <= most:
         raise ValueError(f"{name} must be between {least:g} and {most:g}, not {value!r}")
     return number

@@ -97,6 +97,7 @@ def test_life_cycle(make_dht):
         ({"num_replicas": 2.5}, TypeError, "num_replicas must be an integer"),
         ({"startup_timeout": -1}, ValueError, "startup_timeout"),
         ({"peer_timeout": math.nan}, ValueError, "peer_timeout"),
+        ({"peer_timeout": True}, TypeError, "peer_timeout must be a number"),
         ({"peer_timeout": "15"}, TypeError, "peer_timeout must be a number"),
         ({"name": "two\nlines"}, ValueError, "printable"),
         ({"name": 3}, TypeError, "name must be a str"),
