@@ -101,6 +101,7 @@ class Payload:
         """Writes the encoded weighted mean of chunks `lo:hi` to `out`. A part that is None is this peer's tensors.
 
         The bits depend on the parts, their order and their weights, but not on who reduces, or on `lo` and `hi`.
+        Tests and benchmarks call this. A round's native thread calls the same kernel, through `kernels`.
         """
         self.kernels(with_tensors=any(part is None for part in parts)).reduce(lo, hi, parts, weights, out)
 

@@ -157,7 +157,10 @@ class DecentralizedAverager(Background[Engine]):
 
     @property
     def allow_state_sharing(self) -> bool:
-        """Whether others may download this peer's state. By default, unless it is a client or auxiliary."""
+        """Whether others may download this peer's state. By default, unless it is a client or auxiliary.
+
+        Under that default it also offers nothing while its path drops large packets.
+        """
         return self.mode is AveragingMode.NODE if self._sharing.allowed is None else self._sharing.allowed
 
     @allow_state_sharing.setter

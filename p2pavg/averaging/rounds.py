@@ -46,11 +46,18 @@ class Rounds:
         try:
             result = await step.run(lambda: self.steps[0] is step)
             self.last_round = result.report
+            self._note_breaks(result.report, trio.current_time() - step.started)
             return result
         finally:
             self.steps.remove(step)
             self.history.record(step)
             self.wake()
+
+    def _note_breaks(self, report: RoundReport, seconds: float) -> None:
+        if report.resets and report.attempts == 1:  # an abort also breaks lanes between members that did no wrong
+            for entry in self.matchmaker.roster.entries.values():
+                if (contact := entry.member.contact).peer_id in report.resets:
+                    self.matchmaker.node.link(contact).note_break(within=seconds)
 
     def wake(self) -> None:
         """Call when a request's signals have changed."""

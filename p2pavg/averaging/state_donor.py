@@ -47,7 +47,7 @@ class _KeptSnapshot:
     taken: float
     snapshot: Snapshot | None = None
     failure: str | None = None
-    readers: int = 0
+    downloads: int = 0
     kept_until: float = -math.inf  # for a joiner whose lane broke, and that may resume
 
 
@@ -159,7 +159,7 @@ class Donor:
     async def _serve_snapshot(self, link: Link, lane: Channel, fetch: Fetch) -> None:
         while (held := self._find(fetch) or self._begin_snapshot()) is None:
             await wait_aloud(lane, self._changed, self._node.pulse.interval)
-        held.readers += 1
+        held.downloads += 1
         finished = False
         try:
             while held.snapshot is None and held.failure is None:
@@ -169,7 +169,7 @@ class Donor:
             elif not (finished := await self._send(lane, held.snapshot, fetch)):
                 logger.warning("Giving up the state download of %s, which takes no more bytes", link.contact)
         finally:
-            held.readers -= 1
+            held.downloads -= 1
             resumed = held.snapshot and held.snapshot.manifest.checksum == fetch.checksum
             if held.snapshot and not finished and (resumed or lane in self._drawn_on):
                 held.kept_until = self._node.pulse.now() + self._node.peer_timeout
@@ -203,7 +203,7 @@ class Donor:
                 return held
         since = self._node.pulse.now() - FRESH_SECONDS if len(self._held) < MAX_SNAPSHOTS else -math.inf
         current = (held for held in reversed(self._held) if held.version == self._version() and held.taken >= since)
-        return next((held for held in current if held.readers and held.failure is None), None)
+        return next((held for held in current if held.downloads and held.failure is None), None)
 
     def _begin_snapshot(self) -> _KeptSnapshot | None:
         if len(self._held) >= MAX_SNAPSHOTS:
@@ -213,9 +213,9 @@ class Donor:
         return held
 
     async def _take(self, held: _KeptSnapshot) -> None:
-        held.readers += 1
+        held.downloads += 1
         held.snapshot, held.failure = await self._node.env.compute(math.inf, self._try_snapshot)
-        held.readers -= 1
+        held.downloads -= 1
         self._changed.notify()
 
     def _try_snapshot(self) -> tuple[Snapshot | None, str | None]:
@@ -224,10 +224,10 @@ class Donor:
         except RemoteError as refusal:
             return None, wire.printable(str(refusal))
         except BaseException as error:  # the user's own code, whose sys.exit() must not end the averager either
-            logger.exception("get_current_state of %r failed", self._prefix)
-            return None, wire.printable(f"its get_current_state failed: {error!r}")
+            logger.exception("Taking a snapshot of %r failed", self._prefix)
+            return None, wire.printable(f"it failed to take a snapshot: {error!r}")
 
     def _forget(self, now: float) -> None:
-        if len(kept := [held for held in self._held if held.readers or held.kept_until > now]) < len(self._held):
+        if len(kept := [held for held in self._held if held.downloads or held.kept_until > now]) < len(self._held):
             self._held = kept
             self._changed.notify()

@@ -33,13 +33,8 @@ class StepHistory:
 
     def record(self, step: Step) -> None:
         self._traces.append(trace := step.trace())
-        if not (report := trace.report) or not trace.applied:
-            return
-        self._last_applied = trace
-        if report.resets and report.attempts == 1:  # an abort also breaks lanes between members that did no wrong
-            for entry in self._matchmaker.roster.entries.values():
-                if (contact := entry.member.contact).peer_id in report.resets:
-                    self._matchmaker.node.link(contact).note_break(within=trio.current_time() - trace.started)
+        if trace.report and trace.applied:
+            self._last_applied = trace
 
     def status(self, payloads: Sequence[Payload]) -> AveragerStatus:
         settings, matchmaker, step = self._settings, self._matchmaker, self._steps[0] if self._steps else None
@@ -55,7 +50,7 @@ class StepHistory:
             kernel=payloads[0].kernel,
             mode="aux" if settings.auxiliary else "node" if matchmaker.member.serves else "client",
             stage=step.stage.name.lower() if step else "idle",
-            coordinator=_id(matchmaker.leader.member) if matchmaker.leader else None,
+            coordinator=_id(matchmaker.followed.member) if matchmaker.followed else None,
             roster=tuple(map(_id, members.values())),
             differences=self._differences(),
             current=_describe(step.trace()) if step else None,
@@ -69,10 +64,10 @@ class StepHistory:
         return self.complete(status)
 
     def _awaited(self, step: Step) -> Iterable[Exclusion]:
-        leader, waiting = self._matchmaker.leader, self._matchmaker.participant.waiting
-        if leader and leader.silence > self._matchmaker.node.peer_timeout / 2:
-            detail = f"it coordinates, and has been silent for {leader.silence:.0f} s"
-            return [exclude(leader.member.contact, Phase.MATCHMAKING, Reason.UNRESPONSIVE, detail)]
+        followed, waiting = self._matchmaker.followed, self._matchmaker.participant.waiting
+        if followed and followed.silence > self._matchmaker.node.peer_timeout / 2:
+            detail = f"it coordinates, and has been silent for {followed.silence:.0f} s"
+            return [exclude(followed.member.contact, Phase.MATCHMAKING, Reason.UNRESPONSIVE, detail)]
         if waiting:
             return waiting.missing
         return [exclude(each.contact, Phase.ALLREDUCE, Reason.STRAGGLER, "its data is due") for each in step.owing]

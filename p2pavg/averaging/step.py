@@ -111,7 +111,7 @@ class Step:
         return Trace(self.started, self._triggered, seconds, number, sequenced, aborted_by, report, self._applied)
 
     async def run(self, is_first: Callable[[], bool]) -> RoundResult:
-        self._signals.explain = self.explain
+        self._signals.explain, self._signals.remind = self.explain, self._remind
         try:
             async with open_tasks() as tasks:
                 tasks.start_soon(remind, self._remind)
@@ -125,7 +125,7 @@ class Step:
             logger.exception("Averaging %r failed", self._prefix)
             raise self._fail(self._own(Reason.CANCELLED, f"it failed: {error!r}"), repr(error)) from error
         finally:
-            self._signals.explain = None
+            self._signals.explain = self._signals.remind = None
             if self._reported is None:
                 self._fail(self._own(Reason.LEFT, "it shut down"), "the averager was shut down")
 
@@ -199,13 +199,13 @@ class Step:
         )
 
     def _capacity(self) -> Capacity:
-        declared, leader = self._settings.bandwidth, self._matchmaker.leader
+        declared, followed = self._settings.bandwidth, self._matchmaker.followed
         bandwidth = self._butterfly.bandwidth.estimate if declared is None else declared * 1e6 / 8
-        rtt = 0.0 if leader else None
-        if isinstance(leader, RemotePeer):
-            if leader.link.least_rtt >= LONG_RTT:
-                leader.link.ping()  # earlier pings may have queued behind tensors, and between rounds there are none
-            rtt = leader.link.least_rtt if leader.link.rtt is not None else None
+        rtt = 0.0 if followed else None
+        if isinstance(followed, RemotePeer):
+            if followed.link.least_rtt >= LONG_RTT:
+                followed.link.ping()  # earlier pings may have queued behind tensors, and between rounds there are none
+            rtt = followed.link.least_rtt if followed.link.rtt is not None else None
         size, yields = self._request.payload.offsets[-1], self._node.env.yields_to_loss
         return Capacity(bandwidth, declared is not None, self._settings.auxiliary, rtt, size, yields)
 

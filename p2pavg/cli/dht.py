@@ -87,7 +87,7 @@ def _serve(arguments: argparse.Namespace) -> None:
             proxy=arguments.proxy,
             use_ipfs=arguments.use_ipfs,
         )
-    dht._config = _with_relay(dht._config, arguments)
+    dht._revise(lambda config: _with_relay(config, arguments))
     with dht, contextlib.ExitStack() as stack:
         if arguments.http:
             stack.enter_context(_serving_http(dht, arguments))

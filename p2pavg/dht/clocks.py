@@ -43,5 +43,5 @@ async def skew_of_request(node: Node, link: Link, wall_time: float) -> Skew:
         return Skew(lead, lead)
     began = trio.current_time()
     reading = await node.call(link.contact, CLOCK, True, node.dialler.timeout)
-    link.clock_offset = Skew.of_answer(reading.wall_time - node.env.wall_time(), trio.current_time() - began).offset
+    link.on_clock_read(Skew.of_answer(reading.wall_time - node.env.wall_time(), trio.current_time() - began).offset)
     return Skew(lead, link.clock_offset)

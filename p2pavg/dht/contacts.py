@@ -63,7 +63,7 @@ class Contacts:
             self._nursery.start_soon(function, *args)
 
     def is_doubtful(self, contact: Contact) -> bool:
-        """Whether this run of the peer is silent or lost."""
+        """Whether this incarnation of the peer is silent or lost."""
         if (lost := self.lost.get(contact.peer_id)) and lost.contact.incarnation == contact.incarnation:
             return True
         return self.silent.get(contact.peer_id) == contact.incarnation
@@ -137,9 +137,13 @@ class Contacts:
             left = link.fault.reason is Reason.LEFT
             self._lose(known, link.fault.detail, RETRY_AFTER_GOODBYE if left else FIRST_RETRY)
 
-    def _on_failure(self, contact: Contact, error: NetworkError) -> None:
-        if isinstance(error, DialError) and error.failure is DialFailure.DUPLICATE_IDENTITY:
+    def on_dial_error(self, error: DialError) -> None:
+        if error.failure is DialFailure.DUPLICATE_IDENTITY:
             self.duplicate = error
+
+    def _on_failure(self, contact: Contact, error: NetworkError) -> None:
+        if isinstance(error, DialError):
+            self.on_dial_error(error)
         known = self.table.get(contact.peer_id)
         if contact.dialable and (known is None or known.incarnation == contact.incarnation):
             self._lose(known or contact, str(error), FIRST_RETRY)

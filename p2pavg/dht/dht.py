@@ -17,6 +17,7 @@ from p2pavg.dht.settings import build_config, read_initial_peers, report_exposur
 from p2pavg.dht.user_values import DHTExpiration, ValueWithExpiration, from_records, to_record
 from p2pavg.net.address import Address, parse_addresses
 from p2pavg.net.identity import PeerID
+from p2pavg.net.node import NodeConfig
 from p2pavg.net.system import System
 from p2pavg.net.values import pack
 from p2pavg.runtime import Future
@@ -95,6 +96,10 @@ class DHT(Background[Kademlia]):
     @property
     def _listens(self) -> bool:
         return bool(self._config.listen)
+
+    def _revise(self, change: Callable[[NodeConfig], NodeConfig]) -> None:
+        """Before the start, for settings that only `p2pavg dht` has."""
+        self._config = change(self._config)
 
     @overload
     def store(

@@ -61,7 +61,7 @@ class InitialPeer:
         return f"{self.address}: {self.outcome}"
 
 
-class Joiner:
+class Bootstrap:
     def __init__(self, contacts: Contacts, merger: Merger, addresses: Sequence[Address]) -> None:
         self._contacts, self._merger, self._node = contacts, merger, contacts.node
         self._changed = merger.changed  # start-up waits on both
@@ -169,10 +169,9 @@ class Joiner:
         repeated, peer.error = peer.error is not None and peer.error.failure is error.failure, error
         if not repeated:
             peer.failing_since = trio.current_time()
+        self._contacts.on_dial_error(error)
         duplicate = error.failure is DialFailure.DUPLICATE_IDENTITY
-        if duplicate:
-            self._contacts.duplicate = error
-        elif error.failure is DialFailure.SELF or peer.address.peer_id == self._node.peer_id:
+        if not duplicate and (error.failure is DialFailure.SELF or peer.address.peer_id == self._node.peer_id):
             peer.is_self, peer.error = True, None
         if peer.error and error.failure in _NEEDS_A_PERSON and not repeated and (self._started or not duplicate):
             logger.warning("Can't use the initial peer %s", peer)

@@ -12,7 +12,7 @@ import trio
 
 from p2pavg.dht.contacts import Contacts
 from p2pavg.dht.holder import RecordHolder
-from p2pavg.dht.join import Joiner
+from p2pavg.dht.join import Bootstrap
 from p2pavg.dht.leases import TOMBSTONE_MARGIN, Lease, Publisher
 from p2pavg.dht.merge import Merger
 from p2pavg.dht.messages import (
@@ -65,8 +65,8 @@ class Kademlia:
         self.holder = RecordHolder(self.contacts, num_replicas)
         self.dial_back = DialBack(node)
         self._merger = Merger(self.contacts)
-        self._joiner = Joiner(self.contacts, self._merger, initial_peers)
-        self.initial_peers = self._joiner.initial_peers
+        self._bootstrap = Bootstrap(self.contacts, self._merger, initial_peers)
+        self.initial_peers = self._bootstrap.initial_peers
         self.reporter = Reporter(
             node, self.dial_back, self.table.by_position.values(), self.contacts.lost, self.initial_peers
         )
@@ -218,11 +218,11 @@ class Kademlia:
             await trio.sleep(NEWS_SECONDS)
 
     async def _start(self, nursery: trio.Nursery, timeout: float, insist: bool) -> None:
-        upkeep = Upkeep(self.contacts, self.holder, self._merger, self._joiner)
+        upkeep = Upkeep(self.contacts, self.holder, self._merger, self._bootstrap)
         for task in (self.holder.run, self._merger.run, upkeep.run, self._spread_news):
             nursery.start_soon(task)
-        self._joiner.start(nursery, timeout)
-        await self._joiner.wait(timeout, insist=insist)
+        self._bootstrap.start(nursery, timeout)
+        await self._bootstrap.wait(timeout, insist=insist)
         await self.dial_back.check()
         self.node.routes.announce()
         nursery.start_soon(self.dial_back.run)

@@ -11,7 +11,7 @@ import trio
 
 from p2pavg.dht.contacts import Contacts
 from p2pavg.dht.holder import RecordHolder
-from p2pavg.dht.join import Joiner
+from p2pavg.dht.join import Bootstrap
 from p2pavg.dht.merge import Merger
 from p2pavg.dht.messages import CLOCK
 from p2pavg.net.link import Link
@@ -25,8 +25,8 @@ ANCHORS, CLIENT_ANCHORS = 1, 3
 
 
 class Upkeep:
-    def __init__(self, contacts: Contacts, holder: RecordHolder, merger: Merger, joiner: Joiner) -> None:
-        self._contacts, self._holder, self._merger, self._joiner = contacts, holder, merger, joiner
+    def __init__(self, contacts: Contacts, holder: RecordHolder, merger: Merger, bootstrap: Bootstrap) -> None:
+        self._contacts, self._holder, self._merger, self._bootstrap = contacts, holder, merger, bootstrap
         self._node = contacts.node
         self._anchors: dict[Link, Callable[[], None]] = {}
         self._anchors_stale = True
@@ -94,8 +94,8 @@ class Upkeep:
         rng = self._node.env.rng
         if contacts := self._contacts.table.contacts:
             self._merger.probe(rng.choice(contacts), thorough=True)
-        if links := [peer.link for peer in self._joiner.initial_peers if peer.link]:
-            self._joiner.probe(rng.choice(links))
+        if links := [peer.link for peer in self._bootstrap.initial_peers if peer.link]:
+            self._bootstrap.probe(rng.choice(links))
 
     def _anchor(self, contacts: list[Contact]) -> None:
         wanted = [self._node.link(contact) for contact in contacts]

@@ -104,7 +104,7 @@ def _routes(statuses: Mapping[PeerID, PeerStatus], ids: Mapping[PeerID, str]) ->
 def _current_neighbours(
     status: PeerStatus, statuses: Mapping[PeerID, PeerStatus], ids: Mapping[PeerID, str]
 ) -> Iterator[Neighbour]:
-    """What broke with an earlier run of a peer says nothing of this one. Two clients never have a link."""
+    """What broke with an earlier incarnation of a peer says nothing of this one. Two clients never have a link."""
     for each in status.neighbours:
         contact, other = each.contact, statuses.get(each.contact.peer_id)
         current = other is None or other.contact.incarnation == contact.incarnation

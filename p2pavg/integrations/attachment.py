@@ -79,14 +79,14 @@ class Attachment:
         ranks: int,
     ) -> None:
         options = {"batch_size": batch_size, "process_group": dist.group.WORLD if ranks > 1 else None, **options}
-        self.leads = options["process_group"] is None or dist.get_rank(options["process_group"]) == 0
+        self.is_first_rank = options["process_group"] is None or dist.get_rank(options["process_group"]) == 0
         self._batch_size: int = options["batch_size"]
         self._entry_step = 0
         self._stepped = self._finished = False
         if earlier := _attached.get(key := (dht, options["run_id"])):
             earlier.close()
         with contextlib.ExitStack() as stack:
-            own = None if not self.leads else stack.enter_context(dht()) if callable(dht) else dht
+            own = None if not self.is_first_rank else stack.enter_context(dht()) if callable(dht) else dht
             self.optimizer = stack.enter_context(_Counter(dht=own, model=model, inner_optimizer=inner, **options))
             stack.enter_context(inner.register_step_post_hook(self._on_inner_step))
             self._stack = stack.pop_all()

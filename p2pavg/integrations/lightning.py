@@ -129,7 +129,7 @@ class DiLoCoCallback(Callback):
             self._shift(trainer)
         self._jump(trainer, step)
         for config in trainer.lr_scheduler_configs:
-            if (why := self._plan.why_not_replayed(config)) and attachment.leads:
+            if (why := self._plan.why_not_replayed(config)) and attachment.is_first_rank:
                 warn_of_own_pace(config.scheduler, why)
         self._vary_data(trainer)
 
@@ -137,7 +137,7 @@ class DiLoCoCallback(Callback):
         if not (salt := self._attachment.salt):
             return
         shuffling.reseed_process(salt)
-        if not self._reseed_loaders(trainer) and self._attachment.leads:
+        if not self._reseed_loaders(trainer) and self._attachment.is_first_rank:
             shuffling.warn_of_fixed_order("give the DataLoader shuffle=True")
         loaders = _loaders(trainer)
         # Workers have drawn their first batches already. A loader that was resumed keeps its place.

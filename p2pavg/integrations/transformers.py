@@ -91,14 +91,14 @@ class DiLoCoCallback(TrainerCallback):
     def _find_rates(self, inner: torch.optim.Optimizer, scheduler: Any, step: int, origin: Any) -> Rates:
         if not any(each.__name__ in _BY_METRIC for each in type(scheduler).__mro__):
             return Rates(inner, [scheduler], lambda _: scheduler.step(), step, origin)
-        if self._attachment.leads:
+        if self._attachment.is_first_rank:
             warn_of_own_pace(scheduler, "goes by a metric")
         return Rates(inner, [], lambda _: None, step, origin)
 
     def _vary_data(self, loader: object) -> None:
         if salt := self._attachment.salt:
             shuffling.reseed_process(salt)
-            if not shuffling.reseed_loader(loader, salt) and self._attachment.leads:
+            if not shuffling.reseed_loader(loader, salt) and self._attachment.is_first_rank:
                 shuffling.warn_of_fixed_order("use a dataset with a length and train_sampling_strategy='random'")
 
     def _on_save(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

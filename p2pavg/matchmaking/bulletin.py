@@ -46,22 +46,22 @@ class Bulletin:
         if before != presence and not (self._deferred and before and _gist(before) == _gist(presence)):
             self._poke()
 
-    def advance(self, leader: Peer | None, *, undecided: bool) -> float:
-        """`undecided` is whether a better `leader` may yet answer. Return when to be called again, at the latest."""
+    def advance(self, followed: Peer | None, *, undecided: bool) -> float:
+        """`undecided` is whether a better coordinator may yet answer. Return when to be called again, at the latest."""
         own, self._deferred = self._roster.own, False
         own.presence = self._own
-        if leader is own:
+        if followed is own:
             self._lead(heard_all=not undecided and not self._awaits_word(own))
-        elif leader is None:
+        elif followed is None:
             alone = {own.member.mailbox: self._own} if self._own else {}
             self._board = self._slots.fill_in(alone, heard_all=not undecided)
         elif self._own:
-            sent = leader.posted(Presence)
+            sent = followed.posted(Presence)
             if self._is_due({0: sent} if isinstance(sent, Presence) else {}, {0: self._own}):
-                leader.post(self._own)
-            self._board = leader.board.entries if leader.board else {}
+                followed.post(self._own)
+            self._board = followed.board.entries if followed.board else {}
         if self._own:
-            self._tell_listener(self._own, leader, undecided)
+            self._tell_listener(self._own, followed, undecided)
         return self._next if self._deferred else math.inf
 
     def _lead(self, *, heard_all: bool) -> None:
@@ -87,20 +87,20 @@ class Bulletin:
         self._next = now + PACE_SECONDS + PACE_PER_MEMBER * len(self._roster.entries)
         return True
 
-    def _tell_listener(self, own: Presence, leader: Peer | None, undecided: bool) -> None:
+    def _tell_listener(self, own: Presence, followed: Peer | None, undecided: bool) -> None:
         roster = self._roster.entries
         entries = [
             (roster[m].member, each) for m, each in self._board.items() if m in roster and each.schema == own.schema
         ]
-        complete = not undecided and self._roster.own.member.mailbox in self._board and not self._awaits_word(leader)
-        if (view := View(tuple(entries), leader.member if leader else None, complete)) != self._view:
+        complete = not undecided and self._roster.own.member.mailbox in self._board and not self._awaits_word(followed)
+        if (view := View(tuple(entries), followed.member if followed else None, complete)) != self._view:
             self._view = view
             self.listener(view)
 
-    def _awaits_word(self, leader: Peer | None) -> bool:
+    def _awaits_word(self, followed: Peer | None) -> bool:
         """A member that has only just begun to coordinate hasn't heard from all who were there before it."""
         own = self._roster.own
-        return leader is own and any(
+        return followed is own and any(
             peer.presence is None and peer.schema in (None, own.schema) and not peer.loss(self._peer_timeout)
             for peer in self._roster.peers
         )

@@ -1,6 +1,7 @@
 """Who counts towards a group, out of the live members of one group key and schema. Pure.
 
-1. A member that aborts keep naming sits out, unless the others need it.
+1. A member that aborts keep naming sits out. `screening.unfit` refuses its retry, and a new step of it counts only
+   if the others need it.
 2. After an abort the group is that round's members, while enough of them are left.
 3. The *current* members are those that a group can't close without: of the newest round, or, where members have
    ranks, those with the key of the highest.

@@ -54,7 +54,7 @@ def decide(live: Sequence[Standing], now: float, *, has_bits: bool, registered: 
         return _close(group, chosen)
     if shortfall := group.shortfall(group.joined):
         absent = group.absent(group.joined)
-        tail = f"; no step yet from {names(absent)}" if absent else "; no other live averager has this prefix"
+        tail = f"; no step yet from {names(absent)}" if absent else "; no other live peer has this prefix or run_id"
         return _wait(shortfall + tail, absent)
     if not (target and len(group.joined) >= target) and (wait := _await_roster(group, now)):
         return wait

@@ -92,20 +92,20 @@ class Coordinator:
         holding = (w.status and w.status.held and w.status.held.id == mark.id for w in witnesses.values() if not w.loss)
         return bool(commit.undecided(mark, witnesses)) or any(holding)
 
-    def advance(self, leader: Peer | None) -> float:
+    def advance(self, followed: Peer | None) -> float:
         """Act on the latest statuses. Return when to be called again, at the latest."""
         while self._decided and not self._owes_verdict(self._decided[0]):
             self._decided.popleft()
         for running in list(self._running.values()):
             self._judge(running)
         followers = [(p, s) for p in self._roster.peers if (s := self.status_of(p)) and s.following]
-        if leading := leader is self._roster.own:
+        if leading := followed is self._roster.own:
             self._led = trio.current_time()
         for peer, status in followers:
             if status.held:
                 self._recover(peer, status, status.held, leading)
             elif status.join and not leading:
-                self._redirect(peer, status, leader)
+                self._redirect(peer, status, followed)
         keys = dict.fromkeys(status.bits for _, status in followers if status.join and leading)
         return min((self._match(bits) for bits in keys), default=math.inf)
 
@@ -142,11 +142,11 @@ class Coordinator:
             reason = f"the coordinator was lost, and {awaited or 'others'} may have heard its verdict"
             peer.post(Waiting(status.nonce, wire.printable(reason)))
 
-    def _redirect(self, peer: Peer, status: Status, leader: Peer | None) -> None:
-        if leader and trio.current_time() - max(self._led, peer.status_since) < FADING * self._peer_timeout:
-            peer.post(Waiting(status.nonce, f"it is turning to a new coordinator, {leader.member}"))
-        elif leader:
-            detail = f"it has no connection to the coordinator, {leader.member}"
+    def _redirect(self, peer: Peer, status: Status, followed: Peer | None) -> None:
+        if followed and trio.current_time() - max(self._led, peer.status_since) < FADING * self._peer_timeout:
+            peer.post(Waiting(status.nonce, f"it is turning to a new coordinator, {followed.member}"))
+        elif followed:
+            detail = f"it has no connection to the coordinator, {followed.member}"
             missing = exclude(peer.member.contact, Phase.MATCHMAKING, Reason.UNREACHABLE, detail)
             peer.post(Waiting(status.nonce, missing.detail, missing=(missing,)))
 
@@ -202,7 +202,7 @@ class Coordinator:
                     standing.declined = status.declined
                 standing.faded = status.join is not None and silence >= FADING * self._peer_timeout
                 if status.join and status.following and not standing.faded:
-                    standing.join = _on_our_clock(status.join, peer.clock_offset)
+                    standing.join = _on_our_clock(status.join, peer.to_our_clock)
         return standing
 
     def _notes_on(self, mailbox: int) -> _Notes:
@@ -256,13 +256,7 @@ class Coordinator:
         marks = [previous] if previous else {m.id: m for each in members if (m := each.applied)}.values()
         wanted = [mailbox for mark in marks for mailbox in mark.nonces]
         wanted += [peer.member.mailbox for peer in self._roster.peers if peer.fault and self._has_open_join(peer)]
-        losses = []
-        for mailbox in dict.fromkeys(wanted):
-            if (peer := self._roster.peer(mailbox)) and peer.fault:
-                losses.append(exclude(peer.member.contact, Phase.MATCHMAKING, *peer.fault))
-            elif departure := self._roster.departed.get(mailbox):
-                losses.append(exclude(departure[0].contact, Phase.MATCHMAKING, *departure[1]))
-        return losses
+        return [loss for mailbox in dict.fromkeys(wanted) if (loss := self._roster.loss_of(mailbox))]
 
     def _has_open_join(self, peer: Peer) -> bool:
         status, notes = peer.status, self._notes_on(peer.member.mailbox)

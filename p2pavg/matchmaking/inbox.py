@@ -88,7 +88,7 @@ class Inbox:
             self._roster.remove(sender, SHUT_DOWN)
         send_once(link, sender, self._mailbox, Farewell())
 
-    def record(self, peer: Peer, body: Body, clock_offset: float) -> None:
+    def record(self, peer: Peer, body: Body, to_our_clock: float) -> None:
         match body:
             case Intro():
                 peer.schema = body.schema
@@ -101,7 +101,7 @@ class Inbox:
             case Board():
                 peer.board = body
             case Status():
-                peer.on_status(body, clock_offset)
+                peer.on_status(body, to_our_clock)
             case LeftOut() if body.exclusion.peer_id == self._roster.own.member.contact.peer_id:
                 self._participant.on_left_out(body)
             case Left() | Farewell() | Unknown() | LeftOut():

@@ -94,8 +94,8 @@ class Matchmaker:
         return self._own.member
 
     @property
-    def leader(self) -> Peer | None:
-        return self._succession.leader
+    def followed(self) -> Peer | None:
+        return self._succession.followed
 
     def _connect(self, member: Member) -> Peer:
         intro = Intro(self.member, self.config.schema)
@@ -137,8 +137,8 @@ class Matchmaker:
             return wire.printable(f"this peer is left out, since {self.member.aside}")
         if self.participant.waiting:
             return wire.printable("; ".join([self.participant.waiting.reason, *paths.unreached(self.roster)]))
-        if self.leader:
-            return f"no word yet from the coordinator, {self.leader.member}"
+        if self.followed:
+            return f"no word yet from the coordinator, {self.followed.member}"
         if not self._registration.registered or self._succession.undecided:
             return "it is still looking for the other averagers"
         others = ", ".join(str(e.member) for e in self.roster.entries.values() if e.peer is not self._own)
@@ -160,7 +160,7 @@ class Matchmaker:
                     await self._wake.wait()
 
     def _tick(self, now: float) -> None:
-        idle = not self.participant.is_active and self.leader is not None and not self._coordinator.has_work()
+        idle = not self.participant.is_active and self.followed is not None and not self._coordinator.has_work()
         if not idle or now - self._advanced >= self.node.peer_timeout / 5:
             self._poke()
 
@@ -182,9 +182,9 @@ class Matchmaker:
         self._bound_holding(now)
         self._announce()
         # A coordinator must have a member's presence by the time that it has its join.
-        until = self.bulletin.advance(self.leader, undecided=self._succession.undecided)
+        until = self.bulletin.advance(self.followed, undecided=self._succession.undecided)
         self._report()
-        until = min(until, self._coordinator.advance(self.leader))
+        until = min(until, self._coordinator.advance(self.followed))
         self._look_for_others()
         self._doubt_the_path()
         self._poked |= bool(self._to_self)
@@ -219,7 +219,7 @@ class Matchmaker:
         blocked = bool(self._caller and self._caller.blocked and len(self._siblings) > 1)
         waits = elsewhere, blocked, self._yields_to() if elsewhere else ()
         for peer in self.roster.peers:
-            following, last = peer is self.leader, peer.posted(Status)
+            following, last = peer is self.followed, peer.posted(Status)
             if peer is self._own:
                 peer.on_status(self.participant.status(self._coordinator.term, following, *waits), 0.0)
             elif following or (peer.lead and peer.lead.leading) or (isinstance(last, Status) and last.following):
@@ -236,7 +236,7 @@ class Matchmaker:
         return self._known[1]
 
     def _announce(self) -> None:
-        leading = self.leader is self._own and self.member.serves
+        leading = self.followed is self._own and self.member.serves
         if leading:
             for entry in self.roster.entries.values():
                 self.roster.contact(entry)
@@ -255,11 +255,11 @@ class Matchmaker:
         While a group is open, its coordinator rereads the roster too, less often the longer it waits.
         """
         now, last_read = trio.current_time(), self._registration.last_read
-        if self.leader is None and self._registration.registered and now - last_read >= FIRST_REREAD:
+        if self.followed is None and self._registration.registered and now - last_read >= FIRST_REREAD:
             if not (self._succession.is_resting or self.member.aside):
                 self._registration.reread()
-        elif self.leader is self._own:
-            asking = [(p.status.join, p.clock_offset) for p in self.roster.peers if p.status and not p.fault]
+        elif self.followed is self._own:
+            asking = [(p.status.join, p.to_our_clock) for p in self.roster.peers if p.status and not p.fault]
             starts = [join.triggered + offset for join, offset in asking if join and join.triggered is not None]
             if starts and now - max(min(starts), last_read) >= max(FIRST_REREAD, (now - min(starts)) / 2):
                 self._registration.reread()
@@ -284,14 +284,14 @@ class Matchmaker:
         while True:
             await self._progress.wait()
             wanted = applied if applied and applied.id != self._inbox.settled else None
-            if self.leader is self._own:
+            if self.followed is self._own:
                 if self._coordinator.is_settled(wanted):
                     return True
             elif self._coordinator.is_settled(None):
-                if wanted is None or (self.leader is None and not self._succession.undecided):
+                if wanted is None or (self.followed is None and not self._succession.undecided):
                     return False
-                if self.leader:
-                    self.leader.post(Left(tuple(self.participant.recent), settled=False))
+                if self.followed:
+                    self.followed.post(Left(tuple(self.participant.recent), settled=False))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -36,7 +36,7 @@ class Peer:
         self.presence: Presence | None = None
         self.board: Board | None = None
         self.status_since = 0.0  # when its nonce last changed
-        self.clock_offset = 0.0  # our clock less its clock, as of that status
+        self.to_our_clock = 0.0  # our clock less its clock, as of that status
         self._posted: dict[type[Body], tuple[int, Body]] = {}
 
     @property
@@ -51,10 +51,10 @@ class Peer:
         """Why it can't be counted on, if it is gone or has been silent for `patience` seconds."""
         return self.fault
 
-    def on_status(self, status: Status, clock_offset: float) -> None:
+    def on_status(self, status: Status, to_our_clock: float) -> None:
         if self.status is None or (self.status.term, self.status.nonce) != (status.term, status.nonce):
             self.status_since = trio.current_time()
-        self.status, self.clock_offset = status, clock_offset
+        self.status, self.to_our_clock = status, to_our_clock
 
     def posted(self, kind: type[Body]) -> Body | None:
         return self._posted[kind][1] if kind in self._posted else None

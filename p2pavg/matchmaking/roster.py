@@ -88,15 +88,18 @@ class Roster:
                 del self.departed[next(iter(self.departed))]
             self.version += 1
 
+    def loss_of(self, mailbox: int) -> Exclusion | None:
+        if (peer := self.peer(mailbox)) and peer.fault:
+            return exclude(peer.member.contact, Phase.MATCHMAKING, *peer.fault)
+        if departure := self.departed.get(mailbox):
+            return exclude(departure[0].contact, Phase.MATCHMAKING, *departure[1])
+        return None
+
     def account_for(self, mailbox: int) -> Exclusion | None:
         """What this member itself knows of a loss, for when the coordinator never met that peer."""
-        if entry := self.entries.get(mailbox):
-            member, fault = entry.member, (entry.peer and entry.peer.fault) or _UNKNOWN
-        elif mailbox in self.departed:
-            member, fault = self.departed[mailbox]
-        else:
-            return None
-        return exclude(member.contact, Phase.MATCHMAKING, *fault)
+        if (loss := self.loss_of(mailbox)) or not (entry := self.entries.get(mailbox)):
+            return loss
+        return exclude(entry.member.contact, Phase.MATCHMAKING, *_UNKNOWN)
 
     def expire(self, now: float) -> None:
         for mailbox, entry in list(self.entries.items()):

@@ -35,7 +35,7 @@ class Succession:
     def __init__(
         self, node: Node, roster: Roster, participant: Participant, coordinator: Coordinator, request_timeout: float
     ) -> None:
-        self.leader: Peer | None = None
+        self.followed: Peer | None = None
         self.undecided = True  # a senior member hasn't answered yet
         self._node, self._roster, self._participant, self._coordinator = node, roster, participant, coordinator
         self._request_timeout = request_timeout
@@ -50,11 +50,11 @@ class Succession:
         return self._coordinator.term if peer is self._roster.own else peer.lead.term if peer.lead else 0
 
     def follows(self, peer: Peer) -> bool:
-        return peer is self.leader and self.term_of(peer) == self._term
+        return peer is self.followed and self.term_of(peer) == self._term
 
     def choose(self, now: float, *, registered: bool) -> None:
         """`registered` is whether the roster has been read from the DHT."""
-        old, roster, participant = self.leader, self._roster, self._participant
+        old, roster, participant = self.followed, self._roster, self._participant
         loss = None if old is None else old.loss(self._node.peer_timeout)
         if old and roster.peer(old.member.mailbox) is not old:
             loss = roster.departed.get(old.member.mailbox, (None, SHUT_DOWN))[1]
@@ -70,7 +70,7 @@ class Succession:
             return
         if old and not loss and participant.is_bound and not roster.own.fault:
             loss = _STALLED
-        self.leader, self._term = new, self.term_of(new) if new else 0
+        self.followed, self._term = new, self.term_of(new) if new else 0
         logger.debug("%s now follows %s", roster.own.member, new and new.member)
         lost = None
         if old and loss and (participant.round or loss.reason is not Reason.UNRESPONSIVE):

@@ -174,8 +174,7 @@ class Connection:
 
     def retire(self) -> None:
         self.send(Bye(leaving=False))
-        self.retired = True
-        self.close("it was no longer needed")
+        self.close("it was no longer needed", on_purpose=True)
 
     def refuse(self, reason: str) -> None:
         """Close, and tell the other end why if that can be done at once."""
@@ -183,7 +182,7 @@ class Connection:
             self.send(Bye(leaving=False, complaint=wire.printable(reason)))
         self.close(reason)
 
-    def close(self, reason: str) -> None:
-        self.closed = self.closed or reason
+    def close(self, reason: str, *, on_purpose: bool = False) -> None:
+        self.closed, self.retired = self.closed or reason, self.retired or on_purpose
         self.channel.close()
         self._clear_queue()

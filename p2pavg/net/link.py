@@ -1,4 +1,4 @@
-"""What this node knows of one run of a peer, across connections, and whether it is alive.
+"""What this node knows of one incarnation of a peer, across connections, and whether it is alive.
 
     goodbye                                         left, at once and for good
     its address answers with another incarnation    disconnected, at once and for good
@@ -52,7 +52,7 @@ class Link:
         self.connections: list[Connection] = []  # two only for a moment, when both ends dialled at once
         self.features: frozenset[str] = frozenset()  # those that it announced; none before its first connection
         self.fault: Fault | None = None
-        self.ended = False  # this run of the peer is over
+        self.ended = False  # this incarnation of the peer is over
         self.address: Address | None = None  # where a dial last reached it
         self.remote_ip: str | None = None
         self.route: Route | None = None  # of the latest connection or lane
@@ -126,6 +126,14 @@ class Link:
             self.least_rtt = min(self.least_rtt, rtt)
         self.changed.notify()
 
+    def on_hello(self, clock_offset: float) -> None:
+        if self.rtt is None or not self.watched:  # heartbeats measure it better, but only on a watched link
+            self.clock_offset = clock_offset
+
+    def on_clock_read(self, clock_offset: float) -> None:
+        """The DHT has asked for its time, since a record's didn't fit the offset."""
+        self.clock_offset = clock_offset
+
     def attach(self, connection: Connection, contact: Contact) -> None:
         self.connections.append(connection)
         self.features = connection.channel.features
@@ -156,8 +164,7 @@ class Link:
 
     def end(self, reason: Reason, detail: str) -> None:
         for connection in self.connections:
-            connection.retired = True
-            connection.close(detail)
+            connection.close(detail, on_purpose=True)
         if not self.ended:
             self.ended, self.fault = True, Fault(reason, detail)
             self._announce()

@@ -1,7 +1,7 @@
 """A node: this peer's end of the network, and its links to the others.
 
-- Each run of a peer has one link, which outlasts its connections. Callers that need a connection share one dial.
-- A second run of an identity is refused while the first shows life, and otherwise replaces it.
+- Each incarnation of a peer has one link, which outlasts its connections. Callers that need one share a dial.
+- A second incarnation of an identity is refused while the first shows life, and otherwise replaces it.
 - A connection is closed when it is idle and unwatched, or doubles another. At the limit, the idlest makes way.
 """
 
@@ -98,10 +98,10 @@ class Node:
             max_kept=self.limits.lanes_kept,
         )
         self._nursery = nursery
-        self._latest: dict[PeerID, Link] = {}  # the run of each peer that connected last
+        self._latest: dict[PeerID, Link] = {}  # the incarnation of each peer that connected last
         self._connections: dict[Connection, Link] = {}
         self._dialling: dict[Link, trio.Event] = {}
-        # A link that was dropped while somebody still holds it has to remain the one link to that run of its peer.
+        # A link that was dropped while somebody still holds it has to remain the one link to that incarnation.
         self._dropped: weakref.WeakValueDictionary[tuple[PeerID, int], Link] = weakref.WeakValueDictionary()
         self._lanes_served = 0
         self._readdressed = self._leaving = False
@@ -109,7 +109,7 @@ class Node:
         self._heard = -math.inf  # when any peer last spoke
 
     def link(self, contact: Contact) -> Link:
-        """The link to this very run of a peer. Nothing is dialled until it is watched or called."""
+        """The link to this very incarnation of a peer. Nothing is dialled until it is watched or called."""
         key = (contact.peer_id, contact.incarnation)
         if (link := self.links.get(key) or self._dropped.pop(key, None)) is None:
             link = Link(contact, self.pulse, self.peer_timeout, self._nursery, self._dial_link, self._is_online)
@@ -301,8 +301,7 @@ class Node:
             connection.send(Bye(leaving=True))  # its handshake was under way when the others were told
         elif self._readdressed:
             connection.send(NewContact(self.contact))  # it may have changed since our hello
-        if link.rtt is None or not link.watched:  # heartbeats measure it better, but only on a watched link
-            link.clock_offset = hello.wall_time - self.env.wall_time()
+        link.on_hello(hello.wall_time - self.env.wall_time())
         self.routes.note(link, channel, Purpose.CONTROL)
         link.attach(connection, hello.contact)
         call_each(self.link_listeners, link)
@@ -337,8 +336,7 @@ class Node:
             case Bye(complaint=str(complaint)):
                 connection.close(f"it closed the connection: {wire.printable(complaint)}")
             case Bye():
-                connection.retired = True
-                connection.close("it was no longer needed")
+                connection.close("it was no longer needed", on_purpose=True)
             case _:
                 self.rpc.on_message(link, connection, message)
 

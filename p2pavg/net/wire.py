@@ -73,7 +73,7 @@ class Ways(Message, frozen=True):
 
 
 class Contact(Message, frozen=True):
-    """One run of a peer, and where to dial it. A client has no addresses, nor has a peer behind NAT."""
+    """One incarnation of a peer, and where to dial it. A client has no addresses, nor has a peer behind NAT."""
 
     peer_id: PeerID
     incarnation: Count
@@ -100,7 +100,7 @@ class Contact(Message, frozen=True):
         return self.dialable or self.behind_nat
 
     def supersedes(self, other: Contact) -> bool:
-        """Whether this is the likelier account of one run of a peer."""
+        """Whether this is the likelier account of one incarnation of a peer."""
         if self.revision:
             return self.revision > other.revision
         return self.dialable and self.addresses != other.addresses

@@ -26,7 +26,7 @@ class AuxiliaryRun:
     note, gauge = Note(), Gauge()
 
     def __init__(self, rules: Rules, own: Contact, now: float) -> None:
-        self.deadline, self.room = math.inf, 0
+        self.deadline = math.inf
         self._run_id, self._name = rules.run_id, own.name
         self._actions: list[e.Action] = []
         self._attendance = Attendance(self._actions.append)

@@ -57,12 +57,12 @@ class SwarmOptimizer(torch.optim.Optimizer):
         check_run_id(options.run_id)
         self.dht, self.run_id = dht, options.run_id
         self.matchmaking_time = float(options.averager_options["min_matchmaking_time"])
-        self.client_mode = bool(options.averager_options["client_mode"] or getattr(dht, "client_mode", False))
+        self.client_mode = bool(options.averager_options["client_mode"] or not getattr(dht, "_listens", True))
         self.auxiliary = bool(options.averager_options.get("auxiliary"))
         self._stepper = stepper = Stepper(site, replica, options.cadence, self.inner_optimizer, self._schedule)
         self.state_averager, self.tracker = StateAverager(saved, self.inner_optimizer), Tracker(stepper)
         self._checkpoints = Checkpoints(saved, stepper, options.batch)
-        if site.leads:
+        if site.is_first_rank:
             if dht is None:
                 raise TypeError("dht must be a p2pavg.DHT; only the later ranks of a process_group may pass None")
             membership = make_membership(options, replica, self._model, stepper.habits)

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 FIRST_PAUSE = 0.05
 MAX_PAUSE = 5.0
+MAX_FRESH_STARTS = 3  # of the timeout, for downloads that moved and then failed
+MAX_MEANS = 4096
 ANNOUNCE_SECONDS = 3.0  # for the members of a round that has just landed here to say that they hold it too
 
 
@@ -58,10 +60,11 @@ class CatchUp:
         self._attendance, self._emit, self._timeout = attendance, emit, timeout
         self._target, self._heads = target, {target.head}
         self._missed: list[Unapplied] = []
+        self._room = MAX_MEANS  # for so many of them
         self._state: SharedState | None = None
         self._downloading = self._moved = False
         self._failing_since = self._next_try = now
-        self._pause = FIRST_PAUSE
+        self._pause, self._fresh_starts = FIRST_PAUSE, 0
         self._failure: str | None = None
 
     def on_round(self, parent: Lineage, missed: Unapplied, now: float) -> None:
@@ -72,6 +75,9 @@ class CatchUp:
             self._target = child
             self._heads.add(child.head)
 
+    def on_room(self, room: int) -> None:
+        self._room = min(max(room, 1), MAX_MEANS)
+
     def on_bytes(self) -> None:
         self._moved = True
 
@@ -81,9 +87,9 @@ class CatchUp:
             self._back_off(event.why, now)
 
     def advance(
-        self, own: Lineage, empty: Contribution, others: Others, room: int, now: float
+        self, own: Lineage, empty: Contribution, others: Others, now: float
     ) -> Arrived | Pointless | Impossible | None:
-        """`empty` is what this peer brings to a round that it only attends, and `room` how many means it can keep."""
+        """`empty` is what this peer brings to a round that it only attends."""
         self.deadline, ahead = math.inf, others.ahead_of(own)
         orphaned = not (self._downloading or self._state or self.holders(others))
         if ahead and ahead.head not in self._heads and (orphaned or outranks(ahead, self._target)):
@@ -103,7 +109,7 @@ class CatchUp:
             return end
         # A repair that fails must leave the peer as it was, and a round that it only attended would put it behind.
         attends = self.among is None or self._moved
-        if attends and others.calling(self._target) and len(self._missed) < max(room, 1):
+        if attends and others.calling(self._target) and len(self._missed) < self._room:
             self.deadline = min(self.deadline, self._attendance.start(StartRound(self._target, empty, False), now))
         return None
 
@@ -146,8 +152,8 @@ class CatchUp:
         self._attendance.withdraw()
 
     def _back_off(self, why: str, now: float) -> None:
-        if self._failure is None:  # the first to fail, which may have been moving for long
-            self._failing_since = now
+        if self._failure is None or (self._moved and self._fresh_starts < MAX_FRESH_STARTS):
+            self._failing_since, self._fresh_starts = now, self._fresh_starts + self._moved
         self._failure, self._next_try, self._pause = why, now + self._pause, min(2 * self._pause, MAX_PAUSE)
 
     def _replay(self, state: SharedState, now: float) -> list[Unapplied] | None:

@@ -45,7 +45,7 @@ class Checkpoints:
 
     def __init__(self, optimizer: torch.optim.Optimizer, stepper: Stepper, batch: int) -> None:
         self._stepper, self._replica, self._cadence, self._batch = stepper, stepper.replica, stepper.cadence, batch
-        self._leads = stepper.site.leads
+        self._is_first_rank = stepper.site.is_first_rank
         self._loading: _Loading | None = None
         self._loaded = SavedPlace()
         if KEY in optimizer.param_groups[0]:  # it was loaded before it was handed to us
@@ -84,15 +84,17 @@ class Checkpoints:
             if replica.in_transit:
                 return
         record = SavedPlace.of(place, self._cadence)
-        record.first_rank, record.frozen = self._leads, self._stepper.site.model.required_digest.hex()
+        record.first_rank, record.frozen = self._is_first_rank, self._stepper.site.model.required_digest.hex()
         unread = self._loaded.model_layout, self._loaded.model_values
         record.model_layout, record.model_values = self._describe_model() if self._stepper.begun else unread
         # Once a round has begun, the accumulated gradients may have become its mean.
-        if self._leads and (replica.place if replica.has_copies else place.unsent.samples and not place.launched):
+        if self._is_first_rank and (
+            replica.place if replica.has_copies else place.unsent.samples and not place.launched
+        ):
             saved[TENSORS] = [tensor.detach() for tensor in self._tensors]
             record.has_tensors, record.unused = True, tuple(sorted(replica.unused))
         saved["param_groups"][0][KEY] = msgspec.to_builtins(record)
-        if self._leads and record.launched and isinstance(replica, OuterReplica):
+        if self._is_first_rank and record.launched and isinstance(replica, OuterReplica):
             saved[LAUNCHED] = replica.copy_launched(record.fragment)
 
     def _before_load(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
@@ -110,9 +112,9 @@ class Checkpoints:
             raise ValueError("this checkpoint has other parameter groups, or another number of parameters")
         # A site's other ranks hold no outer state, and may be given the first one's checkpoint all the same.
         plain = {key: value for key, value in saved.items() if key not in (TENSORS, LAUNCHED)}
-        plain |= {"state": state if self._leads else {}, "param_groups": groups}
+        plain |= {"state": state if self._is_first_rank else {}, "param_groups": groups}
         loading = _Loading(record, record.place(self._cadence), saved=plain)
-        if self._leads:
+        if self._is_first_rank:
             loading = loading._replace(tensors=saved.get(TENSORS), launched=saved.get(LAUNCHED))
             self._check(loading, state if optimizer is self._replica.optimizer else {})
         self._loading = loading
@@ -150,7 +152,12 @@ class Checkpoints:
     def _restore(self, loading: _Loading) -> None:
         replica, place, self._loaded = self._replica, loading.place, loading.record
         replica.restore_unused(loading.record.unused)
-        if self._leads and loading.tensors is None and loading.record.has_tensors and not loading.record.at_rest:
+        if (
+            self._is_first_rank
+            and loading.tensors is None
+            and loading.record.has_tensors
+            and not loading.record.at_rest
+        ):
             logger.warning(
                 "This checkpoint is from mid-epoch and has lost its %r, so %d samples count for nothing. Only "
                 "state_dict() and load_state_dict() keep those, and not torch's get_state_dict",

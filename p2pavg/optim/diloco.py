@@ -39,7 +39,7 @@ class AllReduceStrategy(Enum):
 class DiLoCoOptimizer(SwarmOptimizer):
     """Call `step` as with any optimizer. Every `num_inner_steps`th call also averages and takes the outer step.
 
-    With `num_fragments` and `overlap_steps` the model travels in parts while the steps go on (Douillard et al., 2025).
+    With `num_fragments` and `overlap_steps` the model travels in fragments as the steps go on (Douillard et al., 2025).
 
     With a `process_group` every rank makes one and calls `step`, only the first needs a `dht`, and `batch_size` counts
     the samples of all ranks. See docs/api.md for the other arguments.
@@ -139,7 +139,7 @@ class DiLoCoOptimizer(SwarmOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """With the model's own, all that a resume needs, at any step. It is no collective."""
         outer, inner = self.state_averager.optimizer.state_dict(), self.inner_optimizer.state_dict()
-        return packing.pack(outer, inner, leads=self._stepper.site.leads)
+        return packing.pack(outer, inner, is_first_rank=self._stepper.site.is_first_rank)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         outer, inner = packing.unpack(state_dict)

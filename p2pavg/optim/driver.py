@@ -32,7 +32,7 @@ from p2pavg.optim.messages import Activity
 from p2pavg.optim.others import Others
 from p2pavg.optim.progress import Progress
 from p2pavg.optim.replica import Replica
-from p2pavg.optim.run import MAX_MEANS, Outlook, Run
+from p2pavg.optim.run import Outlook, Run
 from p2pavg.optim.sharing import download_state, serve_state
 from p2pavg.optim.shelf import Shelf, Stock, answering_readers
 from p2pavg.reminders import Silence, remind
@@ -187,11 +187,10 @@ class Driver:
                 self._answered.notify()
 
     def _remind(self) -> None:
-        run_id = self._membership.rules.run_id
         if why := self._run.explain():
-            logger.warning("Waiting for the state of %r: %s", run_id, why)
-        elif explain := self._signals and self._signals.explain:
-            logger.info("Waiting for a round of %r: %s", run_id, explain())
+            logger.warning("Waiting for the state of %r: %s", self._membership.rules.run_id, why)
+        elif self._signals and self._signals.remind:
+            self._signals.remind()
 
     async def _attend(self, start: e.StartRound, signals: Signals) -> None:
         self.send(await self._attendee.attend(start, signals))
@@ -213,7 +212,7 @@ class Driver:
                 self.send(e.DownloadMoved())
 
         size = max(sum(buffer.nbytes for buffer in buffers) for buffers in replica.buffers)
-        run.room = min(available_memory() // (MEMORY_MARGIN * max(size, 1)), MAX_MEANS)
+        self.send(e.DownloadBegan(room=available_memory() // (MEMORY_MARGIN * max(size, 1))))
         request = StateRequest(
             timeout=self._membership.rules.load_timeout,
             among=run.donors,

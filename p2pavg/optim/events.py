@@ -129,6 +129,11 @@ class RoundFailed:
 
 
 @dataclass(frozen=True)
+class DownloadBegan:
+    room: int  # how many means memory can hold meanwhile
+
+
+@dataclass(frozen=True)
 class DownloadMoved:
     """Its first bytes have come."""
 
@@ -139,7 +144,7 @@ class DownloadEnded:
     why: str = ""
 
 
-Event = Asked | Moved | Interrupted | Heard | Committed | RoundFailed | DownloadMoved | DownloadEnded
+Event = Asked | Moved | Interrupted | Heard | Committed | RoundFailed | DownloadBegan | DownloadMoved | DownloadEnded
 
 
 # Actions

@@ -16,12 +16,12 @@ OUTER, INNER = "state_dict_outer", "state_dict_inner"
 _FIRST_RANK, _ANY_RANK = "p2pavg_first_rank", "p2pavg_any_rank"
 
 
-def pack(outer: dict[str, Any], inner: dict[str, Any], *, leads: bool) -> dict[str, Any]:
+def pack(outer: dict[str, Any], inner: dict[str, Any], *, is_first_rank: bool) -> dict[str, Any]:
     state, groups = dict(inner["state"]), [dict(group) for group in inner["param_groups"]]
     first, *later = outer["param_groups"]
     record = {**first[KEY], "first_rank": False, "model_layout": "", "model_values": ""}
     parts: dict[str, Any] = {_ANY_RANK: ({"state": {}, "param_groups": [{**first, KEY: record}, *later]},)}
-    if leads:
+    if is_first_rank:
         parts[_FIRST_RANK] = (outer,)
     # torch's flattened form repeats a group's items for each parameter. In the state it refuses them instead.
     if keys := [key for key, each in state.items() if isinstance(key, int) and isinstance(each, dict) and each]:

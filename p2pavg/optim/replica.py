@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from p2pavg.optim import tensors
+from p2pavg.optim.deferral import signals_deferred
 from p2pavg.optim.events import Unapplied
 from p2pavg.optim.fragments import Fragment, cut, lay_out, whole
 from p2pavg.optim.messages import Advance
@@ -71,7 +72,7 @@ class Replica(ABC):
     def _fill_buffers(self, fragment: int) -> None: ...
 
     @abstractmethod
-    def _write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None: ...
+    def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None: ...
 
     def measure(self, fragment: int) -> tuple[float | None, bytes]:
         """Make the launched update ready for rounds. Return its norm, and a key that orders it among the others."""
@@ -97,7 +98,8 @@ class Replica(ABC):
         with self.lock:
             self.held = Unapplied(advance, mean)
 
-    def land(self, place: Place, advance: Advance) -> None:
+    def land(self, place: Place, advance: Advance) -> Sequence[torch.Tensor]:
+        """Take the outer step. Return the fragment's new values, for `write_fragment`."""
         fragment = advance.fragment
         with self.lock:
             if advance.norm is None:
@@ -105,7 +107,7 @@ class Replica(ABC):
             else:
                 values = self._step.land(fragment, self.buffers[fragment], advance.unused)
             self.place, self.held = place, None
-        self._write_fragment(fragment, values)
+        return values
 
     def replay(self, missed: Unapplied) -> None:
         """Apply a round that the others applied while this peer downloaded their state."""
@@ -122,7 +124,9 @@ class Replica(ABC):
     def settle(self) -> None:
         """Bring `shared` and the optimizer's state up to the last landing."""
         with self.lock:
-            self._step.settle()
+            if not self.is_settled:
+                with signals_deferred():
+                    self._step.settle()
 
     def show(self, place: Place | None) -> None:
         """Offer downloads the shared state, as that of `place`. With None, offer nothing."""
@@ -142,7 +146,7 @@ class OuterReplica(Replica):
     def __init__(self, site: Site, factory: Factory, cadence: Cadence) -> None:
         super().__init__()
         self._site, self._keep = site, cadence.keep
-        shapes = [(each.shape if site.leads else (0,), _wide(each.dtype)) for each in site.parameters]
+        shapes = [(each.shape if site.is_first_rank else (0,), _wide(each.dtype)) for each in site.parameters]
         self.shared = [torch.zeros(shape, dtype=dtype, device="cpu", requires_grad=True) for shape, dtype in shapes]
         self.optimizer = build_optimizer("outer_optimizer", factory, self.shared)
         if set(map(id, parameters_of(self.optimizer))) != set(map(id, self.shared)):
@@ -151,8 +155,8 @@ class OuterReplica(Replica):
         set_mode(self.optimizer, "train")  # the shared parameters are always those that training goes on from
         sizes, ahead = [each.numel() for each in site.parameters], cadence.streams and is_elementwise(self.optimizer)
         self._everything, fragments = whole(sizes), cut(sizes, cadence.fragments, through_tensors=ahead)
-        self.fragments = fragments if site.leads else [() for _ in fragments]
-        pinned = cadence.streams and site.leads and any(each.is_cuda for each in site.parameters)
+        self.fragments = fragments if site.is_first_rank else [() for _ in fragments]
+        pinned = cadence.streams and site.is_first_rank and any(each.is_cuda for each in site.parameters)
         self.launched = lay_out(self.fragments, self.shared, pinned=pinned)  # the model's values, as they left
         # While the trainer goes on it may save a checkpoint, which needs those values whatever the round has done.
         self.buffers = lay_out(self.fragments, self.shared) if cadence.overlap else self.launched
@@ -200,7 +204,7 @@ class OuterReplica(Replica):
         self._site.copier.wait()
         super().replay(missed)
 
-    def _write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
+    def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
         self._site.write(self.fragments[fragment], values, self._keep)
 
 
@@ -247,5 +251,5 @@ class GradientReplica(Replica):
     def _fill_buffers(self, fragment: int) -> None:
         """`accumulate` has done it."""
 
-    def _write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
+    def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
         """They are the same tensors."""

@@ -37,8 +37,6 @@ from p2pavg.optim.others import Others
 from p2pavg.optim.place import Cadence, Place
 from p2pavg.optim.report import Doing, EpochReport, Stopwatch
 
-MAX_MEANS = 4096
-
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
@@ -61,7 +59,6 @@ class Outlook(NamedTuple):
 class Run:
     def __init__(self, rules: Rules, own: Contact, now: float) -> None:
         self.deadline = math.inf  # when to call `advance` even if nothing happens
-        self.room = MAX_MEANS  # how many means memory can hold; the driver keeps it up to date
         self._rules, self._cadence, self._own = rules, rules.cadence, own
         self._actions: list[e.Action] = []
         self._place, self._others = Place.first(rules.cadence.fragments), Others()
@@ -138,6 +135,8 @@ class Run:
             case e.RoundFailed(fatal=fatal):
                 self._attendance.on_failure(event, now)
                 self._failure = self._failure or (e.Fail(fatal) if fatal else None)
+            case e.DownloadBegan(room) if self._catch_up:
+                self._catch_up.on_room(room)
             case e.DownloadMoved() if self._catch_up:
                 self._catch_up.on_bytes()
             case e.DownloadEnded() if self._catch_up:
@@ -192,7 +191,7 @@ class Run:
             self._watch.on_exchange(event.seconds, now)
             self._bench.on_own_round()
             return
-        self._overwritten = not self._place.is_clean
+        self._overwritten |= bool(event.mean) and not self._place.is_clean
         if self._catch_up and event.meeting.parent:
             self._catch_up.on_round(event.meeting.parent, e.Unapplied(event.advance, event.mean), now)
 
@@ -379,7 +378,7 @@ class Run:
             if ahead and ahead.samples:
                 self._bench.on_fell_behind()
         catch_up = self._catch_up
-        end = catch_up.advance(own, Contribution(self._own.name, own), self._others, self.room, now)
+        end = catch_up.advance(own, Contribution(self._own.name, own), self._others, now)
         self.deadline = catch_up.deadline
         match end:
             case Arrived(state, replay):

@@ -45,7 +45,7 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
 class Site:
     """A peer of one process."""
 
-    leads = True
+    is_first_rank = True
 
     def __init__(self, model: Model) -> None:
         self.model, self.parameters = model, model.trainable
@@ -129,14 +129,14 @@ class GroupSite(Site):
 
     def __init__(self, model: Model, group: dist.ProcessGroup) -> None:
         super().__init__(model)
-        self.leads = dist.get_rank(group) == 0
-        self._group, self._leader = group, dist.get_global_rank(group, 0)
+        self.is_first_rank = dist.get_rank(group) == 0
+        self._group, self._first_rank = group, dist.get_global_rank(group, 0)
         self._device = device_for_orders(dist.get_backend(group), [each.device for each in self.parameters])
         self._sharded = any(map(is_sharded, self.parameters))
         self._ordered = time.monotonic()
 
     def run(self, action: Callable[[], T | None]) -> T | None:
-        if not self.leads:
+        if not self.is_first_rank:
             followed: T | None = self._follow()
             return followed
         try:
@@ -166,7 +166,8 @@ class GroupSite(Site):
             elif order is _Order.RESULT:
                 return self._share(None)
             elif order is _Order.FAILURE:
-                raise AllreduceException(f"rank {self._leader}, which talks to the swarm, failed: {self._share(None)}")
+                why = self._share(None)
+                raise AllreduceException(f"rank {self._first_rank}, which talks to the swarm, failed: {why}")
         return None
 
     def tick(self) -> None:
@@ -224,7 +225,7 @@ class GroupSite(Site):
         sent = torch.empty(shape, dtype=parameter.dtype, device=device)
         if value is not None:
             sent.copy_(self.copier.bring(value, device))
-        dist.broadcast(sent, self._leader, self._group)
+        dist.broadcast(sent, self._first_rank, self._group)
         if not is_sharded(parameter):
             _put(piece, sent, parameter.detach())
             return
@@ -239,14 +240,14 @@ class GroupSite(Site):
     def _order(self, order: _Order) -> _Order:
         """The first rank's order, on every rank."""
         message = torch.tensor([int(order)], device=self._device)
-        dist.broadcast(message, self._leader, self._group)
+        dist.broadcast(message, self._first_rank, self._group)
         self._ordered = time.monotonic()
-        return order if self.leads else _Order(int(message))
+        return order if self.is_first_rank else _Order(int(message))
 
     def _share(self, value: object) -> Any:
         """This pickles, but only between the ranks of one job, and never what a peer has sent unchecked."""
         box = [value]
-        dist.broadcast_object_list(box, self._leader, self._group, self._device)
+        dist.broadcast_object_list(box, self._first_rank, self._group, self._device)
         return box[0]
 
 

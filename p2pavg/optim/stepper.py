@@ -16,6 +16,7 @@ from p2pavg.averaging.report import MatchmakingException
 from p2pavg.errors import ShutdownError
 from p2pavg.optim import events as e
 from p2pavg.optim import shared_state, tensors
+from p2pavg.optim.deferral import signals_deferred
 from p2pavg.optim.events import Intent
 from p2pavg.optim.habits import MAX_RATES, Habits
 from p2pavg.optim.lineage import Lineage, Tally
@@ -274,7 +275,8 @@ class Stepper:
                             self.shutdown()
                         raise error
                     case _:
-                        news = self._obey(order, news)
+                        with signals_deferred():
+                            news = self._obey(order, news)
         except BaseException:
             port.tell(lambda driver: driver.send(e.Interrupted()))
             raise
@@ -293,7 +295,8 @@ class Stepper:
                     )
                 replica.launch(old.fragment)
             case e.Land(place, advance, spoiled):
-                replica.land(place, advance)
+                values, self.place = replica.land(place, advance), place  # at once: a failed write must not repeat it
+                replica.write_fragment(advance.fragment, values)
                 if spoiled:
                     replica.write_model()
                 news = news._replace(reset_inner=news.reset_inner or spoiled)

@@ -197,7 +197,7 @@ class Cards(Message, frozen=True):
 
 
 class Departure(Message, frozen=True):
-    """One run of a peer, which this one has lost."""
+    """One incarnation of a peer, which this one has lost."""
 
     peer_id: PeerID
     incarnation: Count

@@ -195,7 +195,7 @@ class Reporter:
         )
 
     def _known(self) -> dict[PeerID, tuple[Contact, Link | None]]:
-        """The likeliest run of each peer. Links that are neither in use nor in the table count only if they broke."""
+        """Each peer's likeliest incarnation. Links neither in use nor in the table count only if they broke."""
         links, listed = self._node.links, [lost.contact for lost in self._lost.values()]
         known: dict[PeerID, tuple[Contact, Link | None]] = {}
         for contact in [*listed, *self._contacts]:

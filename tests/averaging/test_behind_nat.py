@@ -39,7 +39,7 @@ def owners(trainers):
 
 
 def coordinator(trainers):
-    (name,) = {each.matchmaker.leader.member.contact.name for each in trainers}
+    (name,) = {each.matchmaker.followed.member.contact.name for each in trainers}
     return name
 
 

@@ -141,7 +141,7 @@ async def test_a_step_that_times_out_during_a_hand_over_does_not_call_itself_unr
     control = c.step(timeout=5)
     await start_trainer(world, "senior", world.seed_peer, host=host)
     await finish([control], within=6)
-    assert b.matchmaker.leader.member.contact.name == "senior"
+    assert b.matchmaker.followed.member.contact.name == "senior"
     assert "turning to a new coordinator, senior" in str(control.exception())
     await finish([control := c.step(timeout=12)], within=13)
     assert named(control.exception().report) == {c.name: "unreachable"}

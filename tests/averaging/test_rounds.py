@@ -126,7 +126,7 @@ async def test_a_lone_peer_waits_and_says_so(world, caplog):
     (a,) = await start_trainers(world, 1)
     control = a.step()
     await trio.sleep(30)
-    assert caplog.text.count("no other live averager has this prefix") == 3
+    assert caplog.text.count("no other live peer has this prefix or run_id") == 3
     b = await start_trainer(world, "b", world.seed_peer, value=3)
     await finish([control, b.step()])
     assert a.value == b.value == 2

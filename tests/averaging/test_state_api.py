@@ -71,7 +71,7 @@ def test_state_compression_spares_integers_and_infinities(dhts, codec):
 def test_a_failing_override_is_told_to_the_joiner_and_the_donor_lives_on(dhts, caplog):
     donor, joiner = Custom(dhts[0], lambda: [torch.zeros(1)]), Custom(dhts[1])
     assert joiner.load_state_from_peers() is None
-    assert "its get_current_state failed: TypeError" in caplog.text
+    assert "it failed to take a snapshot: TypeError" in caplog.text
     donor.state = lambda: ("fine", [])
     assert joiner.load_state_from_peers() == ("fine", [])
 

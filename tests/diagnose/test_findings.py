@@ -245,7 +245,7 @@ async def test_a_lone_peer_waits_for_nobody_in_particular(world):
     await trio.sleep(11)
     diagnosis = await diagnose(world)
     assert summary(diagnosis) == [("warning", "waiting", [])]
-    assert "no other live averager has this prefix" in text_of(diagnosis.findings[0])
+    assert "no other live peer has this prefix or run_id" in text_of(diagnosis.findings[0])
 
 
 @simulated

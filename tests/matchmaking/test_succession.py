@@ -15,7 +15,7 @@ async def test_a_swarm_that_shuts_down_oldest_first_elects_nobody_on_the_way(wor
     for index, trainer in enumerate(trainers):
         await trainer.process.exit(1)
         await trio.sleep(0.05)
-        assert not any(each.matchmaker.leader for each in trainers[index + 1 :])
+        assert not any(each.matchmaker.followed for each in trainers[index + 1 :])
 
 
 @pytest.mark.parametrize("stepping", [0, 2])
@@ -25,13 +25,13 @@ async def test_a_step_ends_the_rest_for_all(world, stepping):
     await average(trainers)
     await first.process.exit()
     others[stepping].step()
-    await until(lambda: all(each.matchmaker.leader for each in others), REST_SECONDS / 4)
-    assert {each.matchmaker.leader.member.contact.name for each in others} == {"b"}
+    await until(lambda: all(each.matchmaker.followed for each in others), REST_SECONDS / 4)
+    assert {each.matchmaker.followed.member.contact.name for each in others} == {"b"}
 
 
 @simulated
 async def test_idle_members_find_the_next_coordinator_after_their_rest(world):
     first, *others = await start_trainers(world, 3)
     await first.process.exit()
-    await until(lambda: all(each.matchmaker.leader for each in others), REST_SECONDS + 1)
-    assert {each.matchmaker.leader.member.contact.name for each in others} == {"b"}
+    await until(lambda: all(each.matchmaker.followed for each in others), REST_SECONDS + 1)
+    assert {each.matchmaker.followed.member.contact.name for each in others} == {"b"}

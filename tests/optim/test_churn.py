@@ -1,10 +1,15 @@
 """Peers that join, die, drift and are cut off, with no call by the trainer."""
 
+import itertools
+from unittest import mock
+
 import pytest
 import trio
 
 from p2pavg import MatchmakingException
+from p2pavg.averaging.state_download import NoStateError
 from p2pavg.optim.lineage import Lineage, Tally, leading
+from p2pavg.optim.sharing import download_state
 from tests.optim.trainers import BATCH, OUTER, STEPS, assert_identical, batch, loss_of, make_model, make_wide_model
 from tests.sim.learners import add_learner, cut_off, named, start_learners, together, train
 from tests.sim.world import simulated, until
@@ -71,6 +76,28 @@ async def test_a_download_that_outlasts_three_epochs(world, caplog):
     await until(lambda: not joiner.busy, 60)
     assert_identical([*trainers, joiner])
     assert "starts again" not in caplog.text
+
+
+@pytest.mark.parametrize(("breaks", "succeeds"), [(2, True), (10, False)])
+@simulated
+async def test_a_download_that_breaks_off_after_the_timeout_is_tried_again_a_few_times(world, breaks, succeeds):
+    await train([first := await add_learner(world)], 1)
+    joiner, tries = await add_learner(world, seed=9, load_state_timeout=3), itertools.count()
+
+    async def download(downloader, request, **options):
+        if next(tries) >= breaks:
+            return await download_state(downloader, request, **options)
+        request.on_progress(1, 2)
+        await trio.sleep(5)
+        raise NoStateError("run", {first.node.contact: "it was reset"}, {})
+
+    with mock.patch("p2pavg.optim.driver.download_state", download):
+        if succeeds:
+            await joiner.do(joiner.opt.load_state_from_peers)
+            assert_identical([first, joiner])
+        else:
+            with pytest.raises(MatchmakingException, match=r"no state within 3 s: .* it was reset"):
+                await joiner.do(joiner.opt.load_state_from_peers)
 
 
 @simulated

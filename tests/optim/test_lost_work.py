@@ -168,3 +168,18 @@ async def test_an_optimizer_that_forgets_the_model_takes_another_peers(world):
     learners[1] = await resume(world, saved, with_model=False, kind=Optimizer)
     await learners[1].do(learners[1].step)
     assert_identical(learners)
+
+
+@simulated
+async def test_a_stale_peer_keeps_its_work_if_it_ends_up_alone_in_the_round_that_it_attends(world, caplog):
+    stale = await add_learner(world, num_inner_steps=20, pace=0, timeout_waiting_for_peers=3)
+    await stale.do(stale.step)
+    leader = await add_learner(world, num_inner_steps=20, pace=0.01, timeout_waiting_for_peers=3)
+    await train([leader], 1)
+    leader.begin(leader.train, 2)
+    await until(lambda: stale.driver.outlook.others.calling(leader.place.current), 10, step=0.001)
+    when(world, lambda: stale.matchmaker.participant.join, leader.process.kill)
+    await stale.do(stale.step)
+    assert stale.rounds.last_round.members == (stale.id,)
+    assert stale.place.unsent.samples == 2 * BATCH
+    assert "samples are lost" not in caplog.text

@@ -103,17 +103,17 @@ class Faults:
 
     async def _strike(self, fault):
         rng = self.rng
-        step, leaders_only = rng.choice([*STEPS, "ready", "deciding", "deciding"]), rng.random() < 0.6
+        step, coordinators_only = rng.choice([*STEPS, "ready", "deciding", "deciding"]), rng.random() < 0.6
         if self.aim:
-            (fault, step), leaders_only = self.aim, True
+            (fault, step), coordinators_only = self.aim, True
         at_step, skip, struck = STEPS[step], rng.randrange(len(self.sites)), trio.Event()
 
         def on_send(stream, count):
             nonlocal skip
             site = next((s for s in self.sites if s.up and s.trainer.process is current_process.get()), None)
             if site and at_step(site.trainer.matchmaker):
-                leader = site.trainer.matchmaker.leader
-                if not leaders_only or (leader and leader.member.contact.peer_id == site.trainer.id):
+                coordinator = site.trainer.matchmaker.followed
+                if not coordinators_only or (coordinator and coordinator.member.contact.peer_id == site.trainer.id):
                     skip -= 1
                     if skip < 0:
                         self.world.on_send = None

@@ -106,8 +106,8 @@ class Worker:
         self._fuse.fire()
         result.digest = self._digest()
         result.correct = self._is_mean(result.members) if result.members else result.digest == before
-        leader = self._averager._service.wait().rounds.matchmaker.leader
-        result.coordinator = leader and leader.member.contact.name
+        coordinator = self._averager._service.wait().rounds.matchmaker.followed
+        result.coordinator = coordinator and coordinator.member.contact.name
         result.warnings, self._warnings.lines = self._warnings.lines, []
         result.usage = _measure() if order.measure else None
         self._send(result)
