@@ -22,7 +22,9 @@ parser.add_argument("--host-maddrs", help="where to listen, if other peers are t
 training, own = parser.parse_args_into_dataclasses()
 
 model = AutoModelForCausalLM.from_pretrained(own.model)
-tokens = AutoTokenizer.from_pretrained(own.model)(own.data.read_text("utf-8"), verbose=False).input_ids
+tokens = AutoTokenizer.from_pretrained(own.model)(own.data.read_text("utf-8-sig"), verbose=False).input_ids
+if len(tokens) < own.context:
+    parser.error(f"{own.data} has {len(tokens)} tokens, and one sample needs {own.context}")
 data = [{"input_ids": each, "labels": each} for each in torch.tensor(tokens).unfold(0, own.context, own.context)]
 
 diloco = DiLoCoCallback(

@@ -61,8 +61,15 @@ def run(arguments: argparse.Namespace) -> int:
     with usage_errors():
         if not read_initial_peers(peers):
             raise UsageError("give --initial-peers or $P2PAVG_INITIAL_PEERS")
-        key, patience = options.swarm_key(arguments), arguments.timeout
-        dht = DHT(peers, start=False, client_mode=True, swarm_key=key, proxy=arguments.proxy, startup_timeout=patience)
+        dht = DHT(
+            peers,
+            start=False,
+            client_mode=True,
+            name="p2pavg pull",  # so that nobody takes it for a trainer that has left
+            swarm_key=options.swarm_key(arguments),
+            proxy=arguments.proxy,
+            startup_timeout=arguments.timeout,
+        )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no draft is left behind
     with contextlib.suppress(*([KeyboardInterrupt] if arguments.every else [])):
         puller = _Puller(dht, arguments)

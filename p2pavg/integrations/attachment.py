@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import logging
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,6 +21,8 @@ from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.lineage import Lineage, Tally
 from p2pavg.optim.place import Place
 from p2pavg.optim.saved_place import IMPORTED, KEY, SavedPlace
+
+logger = logging.getLogger(__name__)
 
 Network = DHT | Callable[[], DHT] | None
 VERSION = 1
@@ -65,6 +68,10 @@ class _Counter(DiLoCoOptimizer):
         outer.load_state_dict(saved)
 
 
+def _is_isolated(dht: DHT) -> bool:
+    return not dht.initial_peers and all(address.is_loopback for address in dht.get_visible_maddrs())
+
+
 class Attachment:
     """One peer, for one call of the framework's training loop. Every rank makes one, and makes the same calls."""
 
@@ -87,6 +94,11 @@ class Attachment:
             earlier.close()
         with contextlib.ExitStack() as stack:
             own = None if not self.is_first_rank else stack.enter_context(dht()) if callable(dht) else dht
+            if own and callable(dht) and _is_isolated(own):
+                logger.warning(
+                    "This trainer has no initial peers and listens only on loopback, so no other machine can train "
+                    "with it. To join a swarm, set P2PAVG_INITIAL_PEERS and P2PAVG_SWARM_KEY"
+                )
             self.optimizer = stack.enter_context(_Counter(dht=own, model=model, inner_optimizer=inner, **options))
             stack.enter_context(inner.register_step_post_hook(self._on_inner_step))
             self._stack = stack.pop_all()

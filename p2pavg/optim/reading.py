@@ -123,7 +123,7 @@ class Reader:
 
     def _explain(self) -> str:
         causes = listed((f"{contact}: {why}" for contact, why in self._excuses.items()), "; ")
-        return causes or "no peer of this network has that run_id"
+        return causes or "no peer of this network has that run_id. `p2pavg diagnose` lists the runs"
 
     async def _ask_all(self, deadline: float) -> Lineage | None:
         contacts = {each.contact.peer_id: each.contact for each, _ in await read_members(self._dht, self._run_id)}

@@ -72,6 +72,13 @@ def test_it_needs_no_network_shows_markup_literally_and_gives_details_on_a_click
     assert page.locator("#details").is_hidden()
 
 
+def test_a_peer_behind_nat_isnt_called_a_client(page, hostile, tmp_path):
+    first, second, *rest = hostile.peers
+    peers = [replace(each, addresses=(), dialable=False, listens=each is first) for each in (first, second)]
+    visit(page, replace(hostile, peers=(*peers, *rest)), tmp_path)
+    assert [page.get_by_role("cell", name=word, exact=True).count() for word in ("behind NAT", "client")] == [1, 1]
+
+
 def test_it_draws_200_peers_in_two_networks_and_none_at_all(page, hostile, tmp_path):
     digits = itertools.product("abcdefghijk", repeat=3)
     model = peer_named(hostile, "b")

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -42,11 +43,14 @@ def check_transformers(folder):
         assert example["diloco"].optimizer.local_epoch == 5
         assert not example["diloco"].optimizer.dht.is_alive()
         assert (folder / "out" / saved).exists()
+        with pytest.raises(SystemExit, match="2"):  # too little text
+            run_example(name, *options, "--context=1000")
 
 
 def check_lightning(folder):
-    with contextlib.chdir(folder):
+    with contextlib.chdir(folder), mock.patch("p2pavg.integrations.attachment.logger") as logger:
         example = run_example("lightning_sine.py")
+    assert "set P2PAVG_INITIAL_PEERS" in logger.warning.call_args.args[0]
     x = torch.linspace(-3, 3, 9).unsqueeze(1)
     assert (example["model"].net(x) - x.sin()).square().mean() < x.sin().var() / 5
     assert example["diloco"].optimizer.local_epoch == 15

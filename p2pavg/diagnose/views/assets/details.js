@@ -90,7 +90,7 @@ function peerRow(peer) {
   const activity = peer.averagers.map((each) => `${clip(each.prefix, 24)}: ${doing(each)}`).slice(0, 2).join("; ");
   return keyedRow(peer.peer_id, [
     peerButton(peer),
-    peer.addresses[0] ?? "client",
+    peer.addresses[0] ?? (peer.listens ? "behind NAT" : "client"),
     `${peer.active.length}${peer.trouble ? ` (${peer.trouble} bad)` : ""}`,
     rtts.length > 0 && duration(median(rtts)),
     offset(peer),

@@ -113,7 +113,7 @@ function graphLegend(swarm) {
   return legend([
     some((peer) => peer.averagers.length) && node(plain, "", "averages"),
     some((peer) => peer.reachable && !peer.averagers.length) && node({ ...plain, averagers: [] }, "", "DHT only"),
-    some((peer) => peer.reachable && !peer.dialable) && node(plain, "hollow", "client"),
+    some((peer) => peer.reachable && !peer.dialable) && node(plain, "hollow", "can't be dialled"),
     some((peer) => !peer.reachable) && node(plain, "silent", "no answer"),
     ...["error", "warning"].map((blame) => some((peer) => peer.blame === blame) && node({ blame }, `blamed ${blame}`, blame)),
     ...drawnKinds(swarm)
