@@ -1,5 +1,17 @@
+import gc
 import os
 
 # No test, nor any process that one starts, may join the developer's own swarm or colour its output.
 for name in ("P2PAVG_INITIAL_PEERS", "P2PAVG_SWARM_KEY", "P2PAVG_SAME_HOST_LANES", "FORCE_COLOR", "TTY_COMPATIBLE"):
     os.environ.pop(name, None)
+
+
+def pytest_collection_modifyitems(config, items):
+    """The files at the top have long tests, and one worker would idle if they came last."""
+    items.sort(key=lambda item: item.path.parent != config.rootpath / "tests")
+
+
+def pytest_collection_finish():
+    """Simulations make many objects, and each full collection would walk all of torch and of the suite."""
+    gc.freeze()
+    gc.set_threshold(100_000)

@@ -33,17 +33,19 @@ def test_a_seed_replays_exactly():
 
 
 @pytest.mark.parametrize(
-    ("rule", "scenario", "promise"),
+    ("rule", "scenario", "promise", "first_seed"),
     [
-        ("meet", functools.partial(islands, size=20), "one network"),
-        ("ready-from-all", DEATH_IN_COMMIT, "all or nothing"),
-        ("hold", DEATH_IN_COMMIT, "all or nothing"),
-        ("tell", DEATH_IN_COMMIT, "all or nothing"),
-        ("await", DEATH_IN_COMMIT, "all or nothing"),
-        ("one-sequence", functools.partial(chaos, size=5, aim=("jump", "any"), tardy=0.4), "one sequence"),
+        ("meet", functools.partial(islands, size=20), "one network", 0),
+        ("ready-from-all", DEATH_IN_COMMIT, "all or nothing", 31),
+        ("hold", DEATH_IN_COMMIT, "all or nothing", 0),
+        ("tell", DEATH_IN_COMMIT, "all or nothing", 0),
+        ("await", DEATH_IN_COMMIT, "all or nothing", 5),
+        ("one-sequence", functools.partial(chaos, size=5, aim=("jump", "any"), tardy=0.4), "one sequence", 8),
     ],
 )
-def test_the_simulation_catches_the_removal_of_a_rule(monkeypatch, rule, scenario, promise):
+def test_the_simulation_catches_the_removal_of_a_rule(monkeypatch, rule, scenario, promise, first_seed):
+    """The search starts at a seed that is known to show it, and goes on in case a change has moved that."""
+
     def fails(seed):
         try:
             simulate(scenario, seed, limit=3600)
@@ -53,6 +55,6 @@ def test_the_simulation_catches_the_removal_of_a_rule(monkeypatch, rule, scenari
 
     with monkeypatch.context() as patch:
         patch.setattr(*MUTATIONS[rule])
-        seed = next(filter(fails, range(100)), None)
+        seed = next(filter(fails, range(first_seed, first_seed + 100)), None)
     assert seed is not None
     simulate(scenario, seed, limit=3600)  # with the rule back, the same seed passes
