@@ -19,7 +19,7 @@ from typing import Any, TypeVar, cast
 import trio
 
 from p2pavg.errors import ShutdownError
-from p2pavg.monitor import MonitorLock
+from p2pavg.monitor import MonitorLock, SafeLock
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -150,7 +150,7 @@ class _Task(Future[T]):
 
 class Runtime:
     _instance: Runtime | None = None
-    _creating = threading.RLock()  # a signal handler may run while it is held
+    _creating = SafeLock()  # a signal handler may run while it is held
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -230,8 +230,13 @@ class Runtime:
             self._started.set_exception(error)
 
     async def _serve(self) -> None:
+        token = trio.lowlevel.current_trio_token()
+        if sys.version_info >= (3, 14):  # where Ctrl-C can leave the plain lock of `run_sync_soon` held
+            await trio.lowlevel.checkpoint()  # trio looks at that lock's type in its first batch of tasks
+            with contextlib.suppress(AttributeError):  # it is private to trio
+                token._reentry_queue.lock = SafeLock()
         async with trio.open_nursery() as nursery:
-            self._started.set_result((trio.lowlevel.current_trio_token(), nursery))
+            self._started.set_result((token, nursery))
             await trio.sleep_forever()
 
     def _exit(self) -> None:
@@ -253,7 +258,7 @@ class Runtime:
 
     @classmethod
     def _after_fork(cls) -> None:
-        cls._instance, cls._creating = None, threading.RLock()
+        cls._instance, cls._creating = None, SafeLock()
 
 
 atexit.register(Runtime._at_exit)

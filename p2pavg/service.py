@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Self, TypeVar
@@ -12,6 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 import trio
 
 from p2pavg.errors import ShutdownError
+from p2pavg.monitor import SafeLock
 from p2pavg.runtime import Future, Runtime, reject, resolve, wait_until_done
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Service(Generic[T]):
         self.ready: Future[T] = Future()
         self._what, self._opener, self._stop_timeout, self._parent = what, opener, stop_timeout, parent
         self._runtime = Runtime.get()
-        self._lock = threading.RLock()  # a signal handler may call `stop` while it is held
+        self._lock = SafeLock()  # a signal handler may call `stop` while it is held
         self._children: dict[Service[Any], None] = {}
         self._life: Future[None] | None = None
         self._stopping = False

@@ -53,6 +53,19 @@ def elsewhere(function, *args):
     return not thread.is_alive()
 
 
+def test_a_lock_is_held_no_more_often_than_before():
+    def nest(lock):
+        with lock, lock:
+            pass
+
+    def take(lock):
+        with lock:
+            pass
+
+    for lock in at_each_place(monitor.SafeLock, nest):
+        assert elsewhere(take, lock)
+
+
 def time_out(future):
     try:
         future.result(0.0001)

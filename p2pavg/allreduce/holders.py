@@ -1,6 +1,5 @@
 """A holder gives a native engine access to those of a payload's tensors that are on one device."""
 
-import threading
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -9,6 +8,7 @@ from p2pavg import _native
 from p2pavg.allreduce.backends import Backend
 from p2pavg.allreduce.tensor_list import TensorList
 from p2pavg.allreduce.torch_bridge import export, mark_current_stream, wait_for_device
+from p2pavg.monitor import SafeLock
 
 
 class Holder:
@@ -52,7 +52,7 @@ class CopyingHolder(Holder):
     def __init__(self, backend: Backend, layout: _native.Layout, tensors: TensorList, indices: Sequence[int]) -> None:
         super().__init__(backend, layout, tensors, indices)
         self._copies: dict[int, torch.Tensor] = {}
-        self._lock = threading.Lock()
+        self._lock = SafeLock()
         self._is_current = False
 
     def mark(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, SupportsFloat
@@ -13,10 +12,11 @@ from p2pavg.averaging.averager import DecentralizedAverager
 from p2pavg.averaging.settings import MAX_PREFIX
 from p2pavg.dht import DHT
 from p2pavg.errors import ProtocolError
+from p2pavg.monitor import SafeLock
 from p2pavg.net.identity import PeerID
 
 _SUFFIX = "/metrics"
-_creating = threading.Lock()
+_creating = SafeLock()
 _averagers: dict[tuple[DHT, str], DecentralizedAverager] = {}
 
 

@@ -6,11 +6,11 @@ A cancel races with the round's `ready`. Whichever of `withdraw` and `promise` c
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from enum import Enum
 
 from p2pavg.arguments import check_number
+from p2pavg.monitor import SafeLock
 
 
 class AveragingStage(Enum):
@@ -34,7 +34,7 @@ class Signals:
         self.promised = False  # `ready` is sent, so the round may be applied
         self.explain: Callable[[], str] | None = None  # while its step runs; only for the network thread
         self.remind: Callable[[], None] | None = None  # likewise; it logs that explanation
-        self._guard = threading.RLock()
+        self._guard = SafeLock()
 
     def advance(self, stage: AveragingStage) -> None:
         self.stage = stage

@@ -7,12 +7,12 @@ a snapshot and `settle` come at any time, and `lock` is for them.
 from __future__ import annotations
 
 import contextlib
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
+from p2pavg.monitor import SafeLock
 from p2pavg.optim import tensors
 from p2pavg.optim.deferral import signals_deferred
 from p2pavg.optim.events import Unapplied
@@ -37,7 +37,7 @@ class Replica(ABC):
     _step: DirectStep
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = SafeLock()
         self.place: Place | None = None  # whose lineage and norms `shared` has; None while others mustn't take it
         self.held: Unapplied | None = None  # a committed round that hasn't landed
         self.in_transit = False

@@ -124,9 +124,12 @@ async def test_following_the_advice_hides_the_exchange(world, caplog):
         learners = await start_learners(world, 2, make_wide, **options)
         for learner in learners:
             learner.host.rate, learner.pace = 5e4, 0.05
-        await together(learners, Learner.train, 3)
-        report = learners[0].opt.last_round
-        return (report.exchange_seconds + report.wait_seconds) / report.compute_seconds
+        shares = []
+        for epoch in range(2, 8):  # several, since a single one varies from 0 to 3% on so slow a link
+            await together(learners, Learner.train, epoch)
+            report = learners[0].opt.last_round
+            shares.append((report.exchange_seconds + report.wait_seconds) / report.compute_seconds)
+        return sum(shares) / len(shares)
 
     assert await lost(num_inner_steps=16) > 1
     advice = re.search(r"To hide it behind computing, use (.*?)\. ", caplog.text)[1]

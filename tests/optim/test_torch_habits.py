@@ -23,7 +23,7 @@ from tests.sim.learners import Learner, add_learner, start_learners, together
 from tests.sim.world import simulated
 
 SGD = functools.partial(torch.optim.SGD, lr=0.05)
-alone = pytest.mark.filterwarnings("ignore:torch.distributed is")
+alone = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")  # the latter, torch 2.10
 
 
 def take_steps(learner, count):
