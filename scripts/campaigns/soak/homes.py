@@ -102,11 +102,13 @@ def _relayed(folder, epochs: int) -> None:
         notices = sites.logged("cross the relay")
         require(len(notices) == 3, f"not one notice for each trainer: {notices}")
         print(f"Routers with random ports: 2 trainers, then 3, agree. Each said once:\n  {notices[0]}")
+        joining = sites.logged("its download starts again")  # as it must, if c came in the middle of a round
         before, deadline = {host: host.traffic() for host in relays}, time.monotonic() + HANG_SECONDS
         while not (busy := [host for host in relays if host.traffic() - before[host] > PAYLOAD / 2]):
             require(time.monotonic() < deadline, "no relay carries a round")
         relays[busy[0]].kill()
         began = time.monotonic()
         require(agree(trainers, epochs), "the relay's death broke no lane")
-        require(not (lost := sites.logged("without") + sites.logged("aborted")), f"a peer was lost: {lost}")
+        lost = [line for line in sites.logged("without") + sites.logged("aborted") if line not in joining]
+        require(not lost, f"a peer was lost: {lost}")
         print(f"A relay was killed in a round. {epochs} epochs of all three took {time.monotonic() - began:.1f} s")
