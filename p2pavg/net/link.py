@@ -66,6 +66,7 @@ class Link:
         self._pulse, self._peer_timeout, self._nursery, self._dial = pulse, peer_timeout, nursery, dial
         self._is_online = is_online
         self._watchers: dict[Callable[[], None], None] = {}
+        self._replaced: set[Connection] = set()  # they had fallen silent when a newer one came
         self._heard = self._down_since = self._answered = pulse.now()
         self._pinged = -math.inf
         self._redialling = False
@@ -89,7 +90,12 @@ class Link:
 
     @property
     def silence(self) -> float:
-        return self._pulse.now() - max([self._heard, *(each.channel.heard for each in self.connections)])
+        return self._pulse.now() - max([self._heard, *map(self._heard_on, self.connections)])
+
+    def _heard_on(self, connection: Connection) -> float:
+        """What TCP at last delivers on a replaced connection may have been written long before the peer froze."""
+        is_late = connection in self._replaced and connection is not self.connection
+        return -math.inf if is_late else connection.channel.heard
 
     def hear(self, when: float) -> None:
         """Count bytes that came another way, such as a lane, as a sign of life."""
@@ -135,6 +141,8 @@ class Link:
         self.clock_offset = clock_offset
 
     def attach(self, connection: Connection, contact: Contact) -> None:
+        quiet_since = self._pulse.now() - self._peer_timeout / 2
+        self._replaced.update(each for each in self.connections if each.channel.heard < quiet_since)
         self.connections.append(connection)
         self.features = connection.channel.features
         self.remote_ip = connection.channel.remote_ip
@@ -142,8 +150,9 @@ class Link:
         self.update(contact)
 
     def detach(self, connection: Connection) -> None:
+        self.hear(self._heard_on(connection))
         self.connections.remove(connection)
-        self.hear(connection.channel.heard)
+        self._replaced.discard(connection)
         self._down_since = self._pulse.now()
         if not connection.retired:
             self.resets += 1

@@ -158,3 +158,23 @@ async def test_heartbeats_measure_the_round_trip_and_the_clock_offset(world):
     await trio.sleep(5)
     assert link.rtt == pytest.approx(2 * world.latency)
     assert link.clock_offset == pytest.approx(600, abs=0.001)
+
+
+@simulated
+async def test_late_bytes_on_a_replaced_connection_are_no_sign_of_life(world):
+    """After a cut, TCP retries the old connection ever more rarely, and a frozen peer's kernel still does."""
+    (p, a), (q, b) = await start(world, "a"), await start(world, "b")
+    a_to_b, _ = await watch(p, a, b), await watch(q, b, a)
+    old = a_to_b.connection
+    world.block([p.host], [q.host])
+    await trio.sleep(a.peer_timeout + 1)
+    world.blocked.clear()
+    await until(lambda: a_to_b.connection is not old, 30)
+    q.freeze()
+    await trio.sleep(0.1)
+    before = old.channel.arrived
+    await trio.sleep(10)
+    world.retransmit()
+    await trio.sleep(1)
+    assert old.channel.arrived > before
+    assert a_to_b.silence >= 11
