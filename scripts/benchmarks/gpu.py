@@ -1,151 +1,164 @@
-"""Trains on a device with both optimizers, streaming, a state download and a site, and reports the time lost a step.
+"""How much each optimizer slows a real GPU's training down, beside the same loop with plain AdamW.
 
-    scripts/benchmark gpu --device cuda
+    scripts/benchmark gpu
 
-The peers are threads on loopback that share one device. The site has a rank on each of up to two GPUs, on NCCL. A case
-fails unless its peers end with the same bits and a lower loss. Time lost is what `step` takes beyond the inner
-optimizer's own step, with the trainer's stream drained before and after. With `--device cpu` the site is on gloo.
+A transformer of GPT-2's size trains in bf16 autocast on random tokens. Its partner is a process on loopback that has
+the same parameters in host memory and computes nothing, so the link and the partner hold nobody up. What is left is
+p2pavg's own work: copies, codecs, outer steps, and the GIL. The site has one rank, on NCCL. Each case is timed after
+its first epoch, and fails unless both peers end with the same bits.
 """
 
 import argparse
-import concurrent.futures
-import statistics
-import sys
+import logging
+import os
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
 
 import torch
+import torch._dynamo  # torch's optimizers import it on first use, and each fork would
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch import nn
+from torch.nn import functional
 
 from p2pavg import DHT, Blockwise4BitQuantization, DiLoCoOptimizer, Optimizer
+from p2pavg.optim.tensors import fast_digest
 from scripts.rig.arguments import make_parser
+from scripts.rig.checks import require
+from scripts.rig.processes import Process
 
-BATCH, STEPS, EPOCHS = 64, 16, 3
-INNER = partial(torch.optim.AdamW, lr=1e-4)
-OUTER = partial(torch.optim.SGD, lr=0.7, momentum=0.5, nesterov=True)
-BLOCKING = {"batch_size": BATCH, "num_inner_steps": STEPS, "inner_optimizer": INNER, "outer_optimizer": OUTER}
-STREAMING = BLOCKING | {"num_fragments": 8, "overlap_steps": 2, "grad_compression": Blockwise4BitQuantization()}
-GRADIENTS = {"target_batch_size": 4 * BATCH, "batch_size_per_step": BATCH, "optimizer": INNER}
+SYMBOLS, HEAD_WIDTH, FRAGMENTS = 50304, 64, 8
+CASES = ("plain", "blocking", "streaming", "streaming-site", "gradients")
+INNER = partial(torch.optim.AdamW, lr=1e-4, fused=True)
 
 
-class Trainer:
-    def __init__(self, device: torch.device, width: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> None:
-        torch.manual_seed(seed)
-        layers = [each for _ in range(4) for each in (torch.nn.Linear(width, width), torch.nn.GELU())]
-        self.model = torch.nn.Sequential(*layers[:-1]).to(device, dtype)
-        self.forward: torch.nn.Module = self.model
-        self.lost: list[float] = []
-        self._like = {"size": (BATCH, width), "device": device, "dtype": dtype}
-        self._held_out = torch.randn(**self._like)
-        self.first_loss = self.loss(self._held_out).item()
+class Transformer(nn.Module):
+    def __init__(self, width: int, layers: int, context: int) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.symbols, self.positions = (nn.Parameter(0.02 * torch.randn(rows, width)) for rows in (SYMBOLS, context))
+        options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, width // HEAD_WIDTH, 4 * width, **options) for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(width)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(context), persistent=False)
 
-    def join(self, kind: type[DiLoCoOptimizer | Optimizer], dht: DHT | None, **options: Any) -> None:
-        self.optimizer = kind(dht=dht, params=self.model.parameters(), matchmaking_time=1, **options)
-        inner, self._inner_seconds = self.optimizer.inner_optimizer, 0.0
-        inner.register_step_pre_hook(lambda *_: self._time_inner(-1))
-        inner.register_step_post_hook(lambda *_: self._time_inner(1))
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        stream = functional.embedding(tokens[:, :-1], self.symbols) + self.positions
+        for layer in self.layers:
+            stream = layer(stream, self.mask, is_causal=True)
+        logits = functional.linear(self.norm(stream), self.symbols)
+        return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
-    def _time_inner(self, sign: int) -> None:
-        self._inner_seconds += sign * self._drained()
 
-    def _drained(self) -> float:
-        if self._held_out.is_cuda:
-            torch.cuda.current_stream(self._held_out.device).synchronize()
+class Result(NamedTuple):
+    step_seconds: float
+    device_bytes: int
+    digest: bytes
+
+
+def join(case: str, dht: DHT, inner: torch.optim.Optimizer, steps: int, *, trains: bool) -> DiLoCoOptimizer | Optimizer:
+    options: dict[str, Any] = {"dht": dht, "run_id": case, "matchmaking_time": 1, "max_update_ratio": None}
+    options["averager_opts"] = {"min_group_size": 2} if case == "gradients" else None
+    if case == "gradients":
+        return Optimizer(
+            optimizer=inner, target_batch_size=steps, batch_size_per_step=1, auxiliary=not trains, **options
+        )
+    if case != "blocking":
+        options |= {"num_fragments": FRAGMENTS, "overlap_steps": steps // FRAGMENTS}
+        options["grad_compression"] = Blockwise4BitQuantization()
+    if case == "streaming-site" and trains:
+        options["process_group"] = dist.group.WORLD
+    return DiLoCoOptimizer(inner_optimizer=inner, batch_size=1, num_inner_steps=steps, min_peers=2, **options)
+
+
+def time_steps(step: Callable[[], None], arguments: argparse.Namespace) -> float:
+    def after(count: int) -> float:
+        for _ in range(count):
+            step()
+        if arguments.device == "cuda":
+            torch.cuda.synchronize()
         return time.perf_counter()
 
-    def loss(self, inputs: torch.Tensor) -> torch.Tensor:
-        return (self.forward(inputs) - 1).float().square().mean()
-
-    def train(self, total: int, *, finish: bool = True) -> None:
-        while self.optimizer.global_step < total:
-            self.optimizer.zero_grad()
-            self.loss(torch.randn(**self._like)).backward()
-            self._inner_seconds, began = 0.0, self._drained()
-            self.optimizer.step()
-            self.lost.append(self._drained() - began - self._inner_seconds)
-        if finish:
-            self.optimizer.finish()
-
-    def outcome(self) -> tuple[torch.Tensor, bool]:
-        """Its parameters, and whether it has learnt."""
-        wholes = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in self.model.parameters()]
-        return torch.cat([each.detach().flatten().cpu() for each in wholes]), self.loss(
-            self._held_out
-        ) < self.first_loss
+    began, count = after(arguments.inner_steps), arguments.epochs * arguments.inner_steps
+    return (after(count) - began) / count
 
 
-def report(case: str, trainers: list[Trainer], outcomes: list[tuple[torch.Tensor, bool]]) -> None:
-    if not (all(torch.equal(values, outcomes[0][0]) for values, _ in outcomes) and outcomes[0][1]):
-        sys.exit(f"FAIL {case}: the peers differ, or their loss didn't fall")
-    lost = trainers[0].lost[1:]  # the first step reads and hashes the whole model
-    print(f"| {case} | {1e3 * statistics.median(lost):.2f} | {1e3 * statistics.mean(lost):.2f} |", flush=True)
+def train(pipe: Connection, case: str, model: Transformer, arguments: argparse.Namespace) -> None:
+    device = torch.device(arguments.device)
+    require(device.type == "cpu" or torch.cuda.is_available(), f"torch {torch.__version__} sees no CUDA device")
+    optimizer: Any = INNER(model.to(device).parameters())
+
+    def step() -> None:
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = model(torch.randint(SYMBOLS, (arguments.batch, arguments.context + 1), device=device))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with DHT(same_host_lanes=False) as dht, tempfile.TemporaryDirectory() as folder:
+        pipe.send(str(dht.get_visible_maddrs()[0]))
+        if case == "streaming-site":
+            os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, init_method=f"file://{folder}/ranks", rank=0, world_size=1)
+        if case != "plain":
+            optimizer = join(case, dht, optimizer, arguments.inner_steps, trains=True)
+        seconds = time_steps(step, arguments)
+        if case != "plain":
+            optimizer.finish()
+        peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else 0
+        pipe.send(Result(seconds, peak, fast_digest(model.parameters())))
+        pipe.recv()
 
 
-def check_peers(case: str, seed: DHT, arguments: argparse.Namespace, kind: Any, **options: Any) -> None:
-    """Two peers train, and a third with other weights downloads their state and trains on with them."""
-    dtype, per_epoch = options.pop("dtype", torch.float32), options.get("num_inner_steps", 1)
-    trainers = [Trainer(torch.device(arguments.device), arguments.width, dtype, each) for each in (0, 0, 1)]
-    dhts = [DHT(seed.get_visible_maddrs()) for _ in trainers]
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        for trainer, dht in zip(trainers[:2], dhts, strict=False):
-            trainer.join(kind, dht, run_id=case, **options)
-        list(pool.map(lambda each: each.train(per_epoch + 1, finish=False), trainers[:2]))
-        trainers[2].join(kind, dhts[2], run_id=case, **options)
-        if not trainers[2].optimizer.load_state_from_peers():
-            sys.exit(f"FAIL {case}: the third peer downloaded nothing")
-        list(pool.map(lambda each: each.train((1 + EPOCHS) * per_epoch), trainers))
-    report(case, trainers, [each.outcome() for each in trainers])
-    for dht in dhts:
-        dht.shutdown()
+def accompany(pipe: Connection, case: str, model: Transformer, address: str, arguments: argparse.Namespace) -> None:
+    torch.set_num_threads(max(torch.get_num_threads() // 4, 1))
+    with DHT(address, same_host_lanes=False) as dht:
+        optimizer = join(case, dht, INNER(model.parameters()), arguments.inner_steps, trains=False)
+        while optimizer.auxiliary or optimizer.global_step < (1 + arguments.epochs) * arguments.inner_steps:
+            optimizer.step()
+        optimizer.finish()
+        pipe.send(fast_digest(model.parameters()))
 
 
-def check_site(rank: int, ranks: int, folder: str, address: str, arguments: argparse.Namespace) -> None:
-    """A site trains with a peer of one process, which is a thread of its first rank."""
-    on_gpu = arguments.device == "cuda"
-    device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
-    if on_gpu:
-        torch.cuda.set_device(device)
-    backend = "nccl" if on_gpu else "gloo"
-    dist.init_process_group(backend, init_method=f"file://{folder}/ranks", rank=rank, world_size=ranks)
-    for name, wrap in (("DDP", torch.nn.parallel.DistributedDataParallel), ("FSDP2", fully_shard)):
-        case, total = f"{backend} site of {ranks}, {name}, streaming", EPOCHS * STEPS
-        site, partner = Trainer(device, arguments.width), Trainer(device, arguments.width)
-        site.forward, dhts = wrap(site.model), [DHT(address) for _ in range(0 if rank else 2)]
-        options = {"run_id": case, "expected_peers": 2, **STREAMING}
-        site.join(DiLoCoOptimizer, None if rank else dhts[0], process_group=dist.group.WORLD, **options)
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            if not rank:
-                partner.join(DiLoCoOptimizer, dhts[1], **options)
-            trained = None if rank else pool.submit(partner.train, total)
-            site.train(total)
-            outcome = site.outcome()
-            if trained:
-                trained.result()
-                report(case, [site], [outcome, partner.outcome()])
-        for dht in dhts:
-            dht.shutdown()
-    dist.destroy_process_group()
+def measure(case: str, model: Transformer, arguments: argparse.Namespace) -> Result:
+    with Process("the trainer", train, case, model, arguments) as trainer:
+        address = trainer.hear()
+        if case == "plain":
+            return trainer.hear(arguments.timeout)
+        with Process("its partner", accompany, case, model, address, arguments) as partner:
+            result = trainer.hear(arguments.timeout)
+            require(case == "gradients" or partner.hear() == result.digest, f"{case}: the peers' parameters differ")
+            return result
 
 
 def main() -> None:
     parser = make_parser("benchmark gpu", __doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--width", type=int, default=4096, help="of the model's four square layers")
+    parser.add_argument("--cases", nargs="+", choices=CASES[1:], default=CASES[1:])
+    sizes = {"width": 768, "layers": 12, "context": 1024, "batch": 16, "inner-steps": 80, "epochs": 2, "timeout": 3600}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help="(default: %(default)s)")
     arguments = parser.parse_args()
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} sees no CUDA device")
-    print("| case | ms lost in the median step | in the mean step |\n|---|---|---|")
-    with DHT() as seed, tempfile.TemporaryDirectory() as folder:
-        check_peers("DiLoCo, blocking", seed, arguments, DiLoCoOptimizer, **BLOCKING)
-        check_peers("DiLoCo, streaming", seed, arguments, DiLoCoOptimizer, **STREAMING)
-        check_peers("DiLoCo, streaming, bf16", seed, arguments, DiLoCoOptimizer, dtype=torch.bfloat16, **STREAMING)
-        check_peers("Optimizer", seed, arguments, Optimizer, **GRADIENTS)
-        check_peers("Optimizer, local updates", seed, arguments, Optimizer, use_local_updates=True, **GRADIENTS)
-        ranks = min(torch.cuda.device_count(), 2) if arguments.device == "cuda" else 2
-        torch.multiprocessing.spawn(check_site, (ranks, folder, str(seed.get_visible_maddrs()[0]), arguments), ranks)
+    logging.getLogger("p2pavg.optim.remarks").setLevel(logging.ERROR)  # the partner's time does all go to exchanging
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # a fork can't use the threads of its parent's OpenMP
+    model = Transformer(arguments.width, arguments.layers, arguments.context)
+    torch.set_num_threads(threads)
+    size = sum(each.numel() for each in model.parameters())
+    print(f"{size / 1e6:.0f}M parameters, {arguments.batch} x {arguments.context} tokens a step\n")
+    print("| case | ms a step | of plain's speed | ms lost an epoch | device bytes a parameter |\n" + "|---" * 5 + "|")
+    plain = measure("plain", model, arguments)
+    for case in ("plain", *arguments.cases):
+        own = plain if case == "plain" else measure(case, model, arguments)
+        lost = (own.step_seconds - plain.step_seconds) * arguments.inner_steps
+        cells = f"{1e3 * own.step_seconds:.1f} | {plain.step_seconds / own.step_seconds:.1%} | {1e3 * lost:.0f}"
+        print(f"| {case} | {cells} | {(own.device_bytes - plain.device_bytes) / size:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import torch
 
 import p2pavg
+from tests.devices import DEVICE
 
 BATCH = 2
 STEPS_PER_PASS = 7
@@ -121,7 +122,7 @@ def train_with_transformers(job):
 
     arguments = transformers.TrainingArguments(
         output,
-        use_cpu=True,
+        use_cpu=DEVICE.type == "cpu",
         num_train_epochs=3,
         per_device_train_batch_size=BATCH,
         gradient_accumulation_steps=job.accumulation,
@@ -175,7 +176,7 @@ def train_with_lightning(job):
 
     saving = pl.callbacks.ModelCheckpoint(output, "{step}", every_n_train_steps=3, save_top_k=-1)
     trainer = pl.Trainer(
-        accelerator="cpu",
+        accelerator=DEVICE.type,
         devices=job.ranks,
         max_epochs=3,
         accumulate_grad_batches=job.accumulation,

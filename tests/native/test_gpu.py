@@ -8,9 +8,10 @@ import torch
 
 from p2pavg import BlockwiseQuantization, NoCompression
 from p2pavg.allreduce.payload import make_payload
+from tests.devices import NEEDS_GPU, keep_busy
 from tests.native.support import REFERENCE, mean_of, randn, wire_of
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+pytestmark = NEEDS_GPU
 
 
 def test_the_self_check_passes(caplog):
@@ -23,7 +24,7 @@ def test_reads_wait_for_the_callers_stream(own_stream):
     payload = make_payload([x], NoCompression())
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream() if own_stream else torch.cuda.default_stream()):
-        torch.cuda._sleep(500_000_000)
+        keep_busy(500_000_000)
         x.fill_(1)
         payload.mark()
     assert wire_of(payload) == torch.ones(1 << 20).numpy().tobytes()
@@ -48,9 +49,11 @@ def test_another_gpu_leaves_device_zero_alone():
     program = """
 import concurrent.futures, torch, p2pavg
 from p2pavg.allreduce.payload import make_payload
+from p2pavg.averaging.state_format import copy_state
 torch.cuda.set_device(1)
 payload = make_payload([torch.zeros(9, device="cuda:1")], p2pavg.NoCompression())
 concurrent.futures.ThreadPoolExecutor().submit(payload.find_non_finite).result()
+concurrent.futures.ThreadPoolExecutor().submit(copy_state, (None, payload.tensors), p2pavg.NoCompression()).result()
 print(payload.kernel, torch._C._cuda_hasPrimaryContext(0), torch.cuda.current_device())
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100, check=True)

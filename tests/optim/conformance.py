@@ -19,6 +19,7 @@ from torch.optim import lr_scheduler
 from p2pavg import DiLoCoOptimizer, Optimizer
 from p2pavg.optim.fragments import cut
 from p2pavg.optim.outer_step import is_elementwise
+from tests.devices import DEVICE
 from tests.sim.learners import add_learner
 from tests.sim.world import simulated
 
@@ -96,7 +97,7 @@ def covering(depth, seed):
 
 def _noise(shape, seed, dtype):
     wide = torch.promote_types(dtype, torch.float32)
-    return torch.randn(shape, dtype=wide, generator=torch.Generator().manual_seed(seed)).to(dtype)
+    return torch.randn(shape, dtype=wide, generator=torch.Generator().manual_seed(seed)).to(DEVICE, dtype)
 
 
 class Toy(nn.Module):
@@ -117,12 +118,14 @@ class Toy(nn.Module):
                 for each in values
             ]
         self.weights = nn.ParameterList(values)
-        self.frozen = nn.Parameter(torch.ones(2, 2, dtype=dtype), requires_grad=False)
+        self.frozen = nn.Parameter(torch.ones(2, 2, dtype=dtype, device=DEVICE), requires_grad=False)
 
     def forward(self, targets):
         total = 0
         for weight, target in zip(self.weights[:-1], targets, strict=False):
-            rows = nn.functional.embedding(torch.tensor([0, 2]), weight, sparse=True) if self.sparse else weight
+            rows = weight
+            if self.sparse:
+                rows = nn.functional.embedding(torch.tensor([0, 2], device=DEVICE), weight, sparse=True)
             total = total + (rows - target[: len(rows)]).abs().square().sum()
         return total.float()
 
@@ -133,7 +136,7 @@ class Trainer:
     def __init__(self, cell, seed=0):
         self.cell, self.model, self.steps, self.optimizer = cell, Toy(cell, seed), 0, None
         self.forward = (WRAPPERS[cell.wrapper] or (lambda model: model))(self.model)
-        self.scaler = torch.amp.GradScaler("cpu", init_scale=8, enabled=cell.scaler != "none")
+        self.scaler = torch.amp.GradScaler(DEVICE.type, init_scale=8, enabled=cell.scaler != "none")
 
     def backward(self):
         self.model.zero_grad()
@@ -186,7 +189,8 @@ class Reference(Trainer):
 
     def _own(self, piece):
         own = piece.of(self.model.weights[piece.parameter].detach())
-        return own.to(torch.promote_types(own.dtype, torch.float32), copy=True, memory_format=torch.contiguous_format)
+        wide = torch.promote_types(own.dtype, torch.float32)
+        return own.to("cpu", wide, copy=True, memory_format=torch.contiguous_format)
 
     def _take(self, pieces):
         for piece in pieces:

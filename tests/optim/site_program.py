@@ -12,13 +12,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from p2pavg import DHT, AllreduceException, DiLoCoOptimizer
+from tests.devices import DEVICE
 from tests.optim import trainers
 from tests.optim.test_checkpoints import resume, save
 from tests.optim.test_streaming import STREAMING, reference
 from tests.optim.test_torch_habits import dcp_resume, dcp_state
+from tests.optim.torchrun import set_up_rank
 from tests.optim.trainers import BATCH, INNER, OUTER, STEPS, batch, decay, flat, loss_of, make_model, reference_diloco
 
 GROUP_TIMEOUT = 3.0
@@ -92,8 +95,9 @@ def train_both(run, site, partner, epoch, delay=0.0):
 
 
 def shard(model):
-    fully_shard(model[0])
-    return fully_shard(model)
+    mesh = init_device_mesh(DEVICE.type, (2,))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
 
 
 def check(run, name, wrap):
@@ -141,7 +145,7 @@ def check_streaming(run, name, wrap):
     """The model's 57 values are in tensors of 40, 8, 8 and 1, so two fragments end inside the first."""
     options = {**STREAMING, "fragment_update_alpha": 0.25}
     partner = run and run.add(index=1, run_id=name, **options)
-    site = Site(run, wrap, name, scaler=torch.amp.GradScaler("cpu", init_scale=256), **options)
+    site = Site(run, wrap, name, scaler=torch.amp.GradScaler(DEVICE.type, init_scale=256), **options)
     stream_both(run, site, partner, 11, finish=False)
     assert site.opt._stepper.place.launched
     saved, partner_saved = site.save(), partner and (save(partner))
@@ -149,7 +153,7 @@ def check_streaming(run, name, wrap):
     torch.testing.assert_close(unbroken, reference(2, 21, 4, 2, 0.25), rtol=0, atol=1e-5)
     site.opt.shutdown()
 
-    late = Site(run, wrap, name, seed=9, scaler=torch.amp.GradScaler("cpu", init_scale=256), **options)
+    late = Site(run, wrap, name, seed=9, scaler=torch.amp.GradScaler(DEVICE.type, init_scale=256), **options)
     while run and partner.opt.global_step < 23:  # it launches a fragment, which is in flight as the site joins
         partner.step()
     assert late.opt.load_state_from_peers()
@@ -202,9 +206,9 @@ def check_checkpoints(run, folder, warnings):
 
 def with_base(seed=0, value=0.0):
     model = make_model(seed)
-    model.base = torch.nn.Parameter(torch.zeros(8, 2), requires_grad=False)
+    model.base = torch.nn.Parameter(torch.zeros(8, 2, device=DEVICE), requires_grad=False)
     model.base[-1, -1] = value  # on the second rank
-    model.register_buffer("seen", torch.tensor(float(seed)))
+    model.register_buffer("seen", torch.tensor(float(seed), device=DEVICE))
     return model
 
 
@@ -225,7 +229,7 @@ def check_model(run):
 
 def check_plain_shards(run, warnings):
     for original in (False, True):
-        wrap = functools.partial(FullyShardedDataParallel, device_id=torch.device("cpu"), use_orig_params=original)
+        wrap = functools.partial(FullyShardedDataParallel, device_id=DEVICE, use_orig_params=original)
         site = Site(run, wrap, f"alone, FSDP1 {original}")
         before = flat(site.model.parameters())
         with pytest.raises(ValueError if run else AllreduceException, match="different parts of the model"):
@@ -238,7 +242,8 @@ def check_plain_shards(run, warnings):
 
 
 def main(rendezvous, folder, rank):
-    dist.init_process_group("gloo", init_method=rendezvous, rank=int(rank), world_size=2)
+    backend = set_up_rank(int(rank))
+    dist.init_process_group(backend, init_method=rendezvous, rank=int(rank), world_size=2)
     run = trainers.Run() if dist.get_rank() == 0 else None
     check(run, "ddp", torch.nn.parallel.DistributedDataParallel)
     check_waiting_and_failing(run, check(run, "fsdp", shard))

@@ -14,6 +14,7 @@ from p2pavg import AllReduceStrategy, Float16Compression, MatchmakingException
 from p2pavg.errors import ShutdownError
 from p2pavg.optim.advice import advise
 from p2pavg.optim.place import Cadence
+from tests.devices import DEVICE
 from tests.optim.trainers import (
     BATCH,
     INNER,
@@ -51,7 +52,7 @@ def test_it_matches_the_plain_algorithm(run, peers):
 @simulated
 async def test_groups_frozen_and_tied_parameters(world):
     def make():
-        model = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5), make_model())
+        model = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5), make_model()).to(DEVICE)
         for parameter in model[:2].parameters():
             nn.init.normal_(parameter, std=0.3, generator=torch.Generator().manual_seed(1))
         model[1].weight = model[0].weight
@@ -111,7 +112,7 @@ async def test_a_bf16_model_keeps_fp32_outer_state(world):
     [(None, False), ("inner", False), ("wrapper", False), (None, True), ("wrapper", True), ("inner", True)],
 )
 def test_grad_scaler_and_clipping(run, unscaled, through_scaler):
-    trainer, scaler = run.add(), torch.amp.GradScaler("cpu", init_scale=1024)
+    trainer, scaler = run.add(), torch.amp.GradScaler(DEVICE.type, init_scale=1024)
     opt, clip = trainer.opt, lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
     def step(number, factor=1.0):

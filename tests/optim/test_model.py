@@ -12,6 +12,7 @@ from p2pavg import AllreduceException, DiLoCoOptimizer, MatchmakingException, Op
 from p2pavg.averaging.state_download import Downloader, StateRequest
 from p2pavg.optim import reading, shared_state, sharing, tensors
 from p2pavg.optim.model import Model
+from tests.devices import DEVICE
 from tests.optim.trainers import INNER, assert_identical, make_model
 from tests.sim.learners import Learner, add_learner, start_learners, together
 from tests.sim.world import simulated
@@ -19,7 +20,7 @@ from tests.sim.world import simulated
 
 def normalized(seed=0):
     first, _, last = make_model(seed)
-    return nn.Sequential(first, nn.BatchNorm1d(8), last)
+    return nn.Sequential(first, nn.BatchNorm1d(8, device=DEVICE), last)
 
 
 def adapted(last_frozen_value=0.0):

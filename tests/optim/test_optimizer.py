@@ -8,6 +8,7 @@ import torch
 import trio
 
 from p2pavg import MatchmakingException, Optimizer
+from tests.devices import DEVICE
 from tests.optim.trainers import BATCH, INNER, assert_identical, batch, decay, flat, loss_of, make_model
 from tests.sim.learners import add_learner, start_learners, train
 from tests.sim.world import simulated
@@ -149,7 +150,7 @@ def test_scaled_gradients_count_unscaled_and_overflows_not_at_all(run, through_s
     options = {"kind": Optimizer, "index": 0, "optimizer": lambda params: torch.optim.SGD(params, lr=0.1)}
     plain, scaled = run.add(run_id="plain", **options), run.add(**options)
     plain.train(1)
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(DEVICE.type)
     for step in (0, 1, None, 2, 3, 4, 5):
         scaled.opt.zero_grad()
         scaler.scale(loss_of(scaled.model, *batch(0, step or 0)) * (math.inf if step is None else 1)).backward()

@@ -1,4 +1,4 @@
-"""Sites of several ranks, on gloo. One launch runs all the cases, since each rank has to import torch.
+"""Sites of several ranks, on gloo or NCCL. One launch runs all the cases, since each rank has to import torch.
 
 The ranks are started directly, which saves a third import. The test of the example trainer uses torchrun.
 """

@@ -11,6 +11,7 @@ import trio
 
 from p2pavg import Blockwise4BitQuantization, MatchmakingException, Optimizer, compression
 from p2pavg.optim.fragments import cut
+from tests.devices import DEVICE
 from tests.optim.trainers import BATCH, INNER, OUTER, assert_identical, batch, decay, flat, loss_of, make_model
 from tests.sim.learners import Learner, add_learner, resume, save, start_learners, together
 from tests.sim.world import simulated, until
@@ -42,7 +43,7 @@ def reference(peers, total, fragments, overlap, alpha=0.0, outer=OUTER):
         for model in models:
             values = flat(model.parameters()).float()
             values[indices[f]] = keep * values[indices[f]] + (1 - keep) * shared[f].detach()
-            torch.nn.utils.vector_to_parameters(values, model.parameters())
+            torch.nn.utils.vector_to_parameters(values.to(DEVICE), model.parameters())
 
     def land(f, mean, step):
         shared[f].grad = mean

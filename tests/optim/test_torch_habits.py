@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 from p2pavg import DiLoCoOptimizer, Optimizer
 from p2pavg.optim.site import device_for_orders
+from tests.devices import DEVICE
 from tests.optim.test_streaming import STREAMING
 from tests.optim.trainers import INNER, OUTER, assert_identical, batch, decay, loss_of, make_model
 from tests.sim.learners import Learner, add_learner, start_learners, together
@@ -121,7 +122,7 @@ async def test_a_second_run_around_one_torch_optimizer_has_its_own_checkpoints(w
 
 @simulated
 async def test_a_framework_may_clip_and_an_overflow_that_clipping_hides_still_counts(world):
-    learner, scaler = await add_learner(world), torch.amp.GradScaler("cpu")
+    learner, scaler = await add_learner(world), torch.amp.GradScaler(DEVICE.type)
     assert not getattr(learner.opt, "_step_supports_amp_scaling", False)  # Lightning refuses to clip otherwise
     before = learner.parameters
     scaler.scale(sum(math.inf * each.sum() for each in learner.model.parameters())).backward()

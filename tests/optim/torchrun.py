@@ -7,12 +7,26 @@ import sys
 from pathlib import Path
 
 import psutil
+import torch
+
+from tests.devices import DEVICE
 
 ROOT = Path(__file__).parents[2]
 
 
 def rank_environment():
-    return {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+
+
+def set_up_rank(rank):
+    """Returns the backend. NCCL refuses two ranks on one GPU, unless they claim to be on different hosts."""
+    if DEVICE.type == "cpu":
+        return "gloo"
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    if torch.cuda.device_count() == 1:
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket")
+    return "nccl"
 
 
 def command(module, *arguments):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from p2pavg import DHT, DiLoCoOptimizer, Optimizer
+from tests.devices import DEVICE
 
 BATCH = 4
 STEPS = 3  # in an epoch
@@ -23,17 +24,17 @@ def decay(optimizer):
     return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
 
 
-def make_model(seed=0, dtype=torch.float32):
+def make_model(seed=0, dtype=torch.float32, device=DEVICE):
     model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 1))
     generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         nn.init.normal_(parameter, std=0.3, generator=generator)
-    return model.to(dtype)
+    return model.to(device, dtype)
 
 
 def make_wide_model():
     model = make_model()
-    model.register_parameter("unused", torch.nn.Parameter(torch.zeros(3000)))
+    model.register_parameter("unused", torch.nn.Parameter(torch.zeros(3000, device=DEVICE)))
     return model
 
 
@@ -43,11 +44,12 @@ def batch(peer, step, size=BATCH):
 
 
 def loss_of(model, inputs, targets):
-    return nn.functional.mse_loss(model(inputs.to(next(model.parameters()).dtype)).float(), targets)
+    like = next(model.parameters())
+    return nn.functional.mse_loss(model(inputs.to(like.device, like.dtype)).float(), targets.to(like.device))
 
 
 def flat(tensors):
-    return torch.cat([tensor.detach().flatten().double() for tensor in tensors])
+    return torch.cat([tensor.detach().flatten().double().cpu() for tensor in tensors])
 
 
 def until(condition):
