@@ -22,8 +22,8 @@ from p2pavg.dht.settings import read_initial_peers
 from p2pavg.errors import P2PAvgError, ShutdownError
 
 if TYPE_CHECKING:
-    from p2pavg.optim.lineage import Lineage
     from p2pavg.optim.reading import ModelSnapshot
+    from p2pavg.run.lineage import Lineage
 
 logger = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from p2pavg.arguments import check_count
 from p2pavg.dht import DHT
 from p2pavg.dht.legacy import check_options
 from p2pavg.optim import DiLoCoOptimizer
-from p2pavg.optim.lineage import Lineage, Tally
-from p2pavg.optim.place import Place
-from p2pavg.optim.saved_place import IMPORTED, KEY, SavedPlace
+from p2pavg.optim.checkpoint.saved_position import IMPORTED, KEY, SavedPlace
+from p2pavg.run.lineage import Lineage, Tally
+from p2pavg.run.position import Place
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from p2pavg.arguments import check_between, check_count
-from p2pavg.optim.place import Cadence
+from p2pavg.run.position import Cadence
 
 MAX_FRAGMENTS = 4096
 _ONE_GROUP = "all peers of a run average in one group, or their models would part"

@@ -12,20 +12,20 @@ import torch
 
 from p2pavg.dht import DHT
 from p2pavg.optim.arguments import check_run_id
-from p2pavg.optim.checkpoint import Checkpoints
-from p2pavg.optim.events import Intent
-from p2pavg.optim.membership import RunOptions, make_membership
+from p2pavg.optim.checkpoint.hooks import Checkpoints
+from p2pavg.optim.engine.bridge import DriverPort
+from p2pavg.optim.engine.membership import RunOptions, make_membership
+from p2pavg.optim.engine.stepper import Stepper
+from p2pavg.optim.engine.warnings import Remarks
 from p2pavg.optim.model import Model
-from p2pavg.optim.port import DriverPort
-from p2pavg.optim.remarks import Remarks
-from p2pavg.optim.replica import Replica
-from p2pavg.optim.report import EpochReport
+from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.scaling import scaler_in, unscale
 from p2pavg.optim.schedule import Schedule, SchedulerFactory
-from p2pavg.optim.site import Site, local_part
-from p2pavg.optim.stepper import Stepper
+from p2pavg.optim.site.site import Site, local_part
 from p2pavg.optim.torch_optimizers import parameters_of, set_mode
 from p2pavg.optim.tracker import Tracker
+from p2pavg.run.events import Intent
+from p2pavg.run.report import EpochReport
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from p2pavg.arguments import check_count, check_number
 from p2pavg.compression.codecs import CompressionBase, NoCompression, check_compression
 from p2pavg.dht import DHT
 from p2pavg.dht.legacy import check_options
-from p2pavg.optim import packing
 from p2pavg.optim.arguments import check_averager_opts, check_cadence, check_ratio
 from p2pavg.optim.base import SwarmOptimizer
-from p2pavg.optim.checkpoint import group_sizes
-from p2pavg.optim.membership import RunOptions
-from p2pavg.optim.replica import OuterReplica
+from p2pavg.optim.checkpoint import packing
+from p2pavg.optim.checkpoint.hooks import group_sizes
+from p2pavg.optim.engine.membership import RunOptions
+from p2pavg.optim.replica.replica import OuterReplica
 from p2pavg.optim.schedule import SchedulerFactory
-from p2pavg.optim.site import make_site
+from p2pavg.optim.site.site import make_site
 from p2pavg.optim.torch_optimizers import Factory, describe_optimizer, given_optimizer
 
 if TYPE_CHECKING:

@@ -16,13 +16,13 @@ from p2pavg.dht.legacy import check_options
 from p2pavg.matchmaking.schema import SchemaEntry
 from p2pavg.optim.arguments import check_averager_opts, check_ratio
 from p2pavg.optim.base import SwarmOptimizer
-from p2pavg.optim.events import Intent
-from p2pavg.optim.membership import RunOptions
-from p2pavg.optim.place import Cadence
-from p2pavg.optim.replica import GradientReplica, OuterReplica, Replica
+from p2pavg.optim.engine.membership import RunOptions
+from p2pavg.optim.replica.replica import GradientReplica, OuterReplica, Replica
 from p2pavg.optim.schedule import SchedulerFactory
-from p2pavg.optim.site import make_site
+from p2pavg.optim.site.site import make_site
 from p2pavg.optim.torch_optimizers import Factory, describe_optimizer, given_optimizer
+from p2pavg.run.events import Intent
+from p2pavg.run.position import Cadence
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from p2pavg.net import values
-from p2pavg.optim.saved_place import KEY
+from p2pavg.optim.checkpoint.saved_position import KEY
 from p2pavg.optim.tensors import is_plain
 
 # What only says how this machine computes.

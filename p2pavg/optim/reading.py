@@ -27,12 +27,12 @@ from p2pavg.errors import NetworkError, P2PAvgError
 from p2pavg.matchmaking.registration import read_members
 from p2pavg.net.tasks import open_tasks
 from p2pavg.net.wire import Contact
-from p2pavg.optim import shared_state
 from p2pavg.optim.arguments import check_run_id
-from p2pavg.optim.lineage import Lineage, leading
-from p2pavg.optim.sharing import download_state
-from p2pavg.optim.shelf import Shelf, Stock, own_stock, shelf_method
+from p2pavg.optim.engine.sharing import download_state
+from p2pavg.optim.engine.shelf import Shelf, Stock, own_stock, shelf_method
+from p2pavg.optim.replica import shared_state
 from p2pavg.reminders import listed, remind
+from p2pavg.run.lineage import Lineage, leading
 
 logger = logging.getLogger(__name__)
 

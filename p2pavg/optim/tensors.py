@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from p2pavg.averaging.state_format import bytes_of
-from p2pavg.optim.lineage import HASH_BYTES
+from p2pavg.run.lineage import HASH_BYTES
 
 SAMPLE_VALUES = 256
 LARGEST_NORM = 1e300

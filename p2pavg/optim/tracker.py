@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from p2pavg.optim.stepper import Stepper
+from p2pavg.optim.engine.stepper import Stepper
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,9 @@ def main() -> None:
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="(default: %(default)s)")
     arguments = parser.parse_args()
-    logging.getLogger("p2pavg.optim.remarks").setLevel(logging.ERROR)  # the partner's time does all go to exchanging
+    logging.getLogger("p2pavg.optim.engine.warnings").setLevel(
+        logging.ERROR
+    )  # the partner's time does all go to exchanging
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a fork can't use the threads of its parent's OpenMP
     model = Transformer(arguments.width, arguments.layers, arguments.context)

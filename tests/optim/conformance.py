@@ -17,8 +17,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.optim import lr_scheduler
 
 from p2pavg import DiLoCoOptimizer, Optimizer
-from p2pavg.optim.fragments import cut
-from p2pavg.optim.outer_step import is_elementwise
+from p2pavg.optim.replica.fragments import cut
+from p2pavg.optim.replica.outer_step import is_elementwise
 from tests.devices import DEVICE
 from tests.sim.learners import add_learner
 from tests.sim.world import simulated

@@ -8,8 +8,8 @@ import trio
 
 from p2pavg import MatchmakingException
 from p2pavg.averaging.state_download import NoStateError
-from p2pavg.optim.lineage import Lineage, Tally, leading
-from p2pavg.optim.sharing import download_state
+from p2pavg.optim.engine.sharing import download_state
+from p2pavg.run.lineage import Lineage, Tally, leading
 from tests.optim.trainers import BATCH, OUTER, STEPS, assert_identical, batch, loss_of, make_model, make_wide_model
 from tests.sim.learners import add_learner, cut_off, named, start_learners, together, train
 from tests.sim.world import simulated, until
@@ -91,7 +91,7 @@ async def test_a_download_that_breaks_off_after_the_timeout_is_tried_again_a_few
         await trio.sleep(5)
         raise NoStateError("run", {first.node.contact: "it was reset"}, {})
 
-    with mock.patch("p2pavg.optim.driver.download_state", download):
+    with mock.patch("p2pavg.optim.engine.driver.download_state", download):
         if succeeds:
             await joiner.do(joiner.opt.load_state_from_peers)
             assert_identical([first, joiner])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from p2pavg.optim import exact_sgd
+from p2pavg.optim.replica import exact_sgd
 
 SETTINGS = [
     {},

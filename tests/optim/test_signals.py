@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from p2pavg import DiLoCoOptimizer, Optimizer
-from p2pavg.optim.outer_step import AheadStep
+from p2pavg.optim.replica.outer_step import AheadStep
 from tests.optim.trainers import assert_identical
 from tests.sim.learners import CtrlC, add_learner, resume, save, train
 from tests.sim.world import simulated

@@ -10,7 +10,7 @@ import torch
 import trio
 
 from p2pavg import Blockwise4BitQuantization, MatchmakingException, Optimizer, compression
-from p2pavg.optim.fragments import cut
+from p2pavg.optim.replica.fragments import cut
 from tests.devices import DEVICE
 from tests.optim.trainers import BATCH, INNER, OUTER, assert_identical, batch, decay, flat, loss_of, make_model
 from tests.sim.learners import Learner, add_learner, resume, save, start_learners, together

@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from p2pavg import DiLoCoOptimizer, Optimizer
-from p2pavg.optim.site import device_for_orders
+from p2pavg.optim.site.site import device_for_orders
 from tests.devices import DEVICE
 from tests.optim.test_streaming import STREAMING
 from tests.optim.trainers import INNER, OUTER, assert_identical, batch, decay, loss_of, make_model

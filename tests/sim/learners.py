@@ -12,7 +12,7 @@ import trio
 from p2pavg import DiLoCoOptimizer, Optimizer
 from p2pavg.errors import ShutdownError
 from p2pavg.net.tasks import open_tasks
-from p2pavg.optim.driver import open_driver
+from p2pavg.optim.engine.driver import open_driver
 from tests.dht import swarm
 from tests.optim.trainers import BATCH, INNER, OUTER, STEPS, batch, decay, flat, loss_of, make_model
 
@@ -43,7 +43,7 @@ async def as_thread(function, *args):
 
 
 class Port:
-    """Stands in for `p2pavg.optim.port.DriverPort`."""
+    """Stands in for `p2pavg.optim.engine.bridge.DriverPort`."""
 
     def __init__(self, peer, membership, replica):
         self.driver = None

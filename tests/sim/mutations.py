@@ -12,14 +12,16 @@ from p2pavg.matchmaking.messages import Awaited
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.path_check import PathCheck
 from p2pavg.net.link import Link
-from p2pavg.optim import bench, health, meeting, shared_state, tensors
-from p2pavg.optim.bench import Bench
-from p2pavg.optim.catch_up import CatchUp
-from p2pavg.optim.checkpoint import Checkpoints
-from p2pavg.optim.health import Health
-from p2pavg.optim.lineage import Lineage
-from p2pavg.optim.meeting import Meeting
-from p2pavg.optim.place import Place
+from p2pavg.optim import tensors
+from p2pavg.optim.checkpoint.hooks import Checkpoints
+from p2pavg.optim.replica import shared_state
+from p2pavg.run import bench, warnings, weighing
+from p2pavg.run.bench import Bench
+from p2pavg.run.catch_up import CatchUp
+from p2pavg.run.lineage import Lineage
+from p2pavg.run.position import Place
+from p2pavg.run.warnings import Health
+from p2pavg.run.weighing import Meeting
 
 _judge, _status, _on_change = commit.judge, Participant.status, Participant.on_coordinator_change
 _rank, _strength, _find_fault = Lineage.rank.fget, screening._strength, Meeting._find_fault
@@ -78,7 +80,7 @@ MUTATIONS = {
     "unrelated-runs": (Lineage, "is_unrelated_to", nothing),
     "absurd-batch": (Lineage, "is_absurd_beside", nothing),
     "say-what-is-dropped": (Health, "on_adoption", nothing),
-    "nearly-all-the-weight": (meeting, "NEARLY_ALL", math.inf),
+    "nearly-all-the-weight": (weighing, "NEARLY_ALL", math.inf),
     "stake": (screening, "_strength", lambda camp: _strength(camp)[1:]),
     "model-digest": (Checkpoints, "_is_model_loaded", nothing),
     # A broken peer costs one timeout, once.
@@ -96,7 +98,7 @@ MUTATIONS = {
     "wild": (Meeting, "_find_fault", overlook(nans=False)),
     "norm-for-each-step": (Meeting, "_steps", lambda *_: 1),
     "recent-norms": (Place, "following", forget_the_norms),
-    "dead-end": (health, "BARREN_EPOCHS", math.inf),
+    "dead-end": (warnings, "BARREN_EPOCHS", math.inf),
     "finite-checkpoint": (tensors, "are_finite", lambda _: True),
     "finite-download": (shared_state, "are_finite", lambda _: True),
 }

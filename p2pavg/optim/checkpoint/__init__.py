@@ -1,0 +1,1 @@
+"""An optimizer's `state_dict`, and its formats."""

@@ -1,0 +1,59 @@
+"""`DiLoCoOptimizer`'s two state_dicts as one, which `torch.distributed.checkpoint` can save and load too.
+
+`get_state_dict` keeps only "state" and "param_groups", so those are the inner optimizer's, and the rest is tucked into
+them. Each part is in a tuple, which is stored as one item: the checkpoint of a trained optimizer then loads into a new
+one, whose own state_dict has no outer state yet. Of items with one key only one rank's is stored, so the outer state
+has a key that only the first rank uses.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from p2pavg.optim.checkpoint.saved_position import KEY
+
+OUTER, INNER = "state_dict_outer", "state_dict_inner"
+_FIRST_RANK, _ANY_RANK = "p2pavg_first_rank", "p2pavg_any_rank"
+
+
+def pack(outer: dict[str, Any], inner: dict[str, Any], *, is_first_rank: bool) -> dict[str, Any]:
+    state, groups = dict(inner["state"]), [dict(group) for group in inner["param_groups"]]
+    first, *later = outer["param_groups"]
+    record = {**first[KEY], "first_rank": False, "model_layout": "", "model_values": ""}
+    parts: dict[str, Any] = {_ANY_RANK: ({"state": {}, "param_groups": [{**first, KEY: record}, *later]},)}
+    if is_first_rank:
+        parts[_FIRST_RANK] = (outer,)
+    # torch's flattened form repeats a group's items for each parameter. In the state it refuses them instead.
+    if keys := [key for key, each in state.items() if isinstance(key, int) and isinstance(each, dict) and each]:
+        state[min(keys)] = {**state[min(keys)], **parts}
+    else:
+        groups[0] |= parts
+    return {"state": state, "param_groups": groups, OUTER: outer, INNER: inner}
+
+
+def unpack(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The outer and the inner one. Raises ValueError."""
+    parts: dict[str, Any] = {}
+
+    def without_parts(holder: Any) -> Any:
+        if not isinstance(holder, dict):
+            return holder
+        parts.update({key: holder[key][0] for key in (_ANY_RANK, _FIRST_RANK) if key in holder})
+        return {key: value for key, value in holder.items() if key not in (_ANY_RANK, _FIRST_RANK)}
+
+    state = {key: without_parts(each) for key, each in saved.get("state", {}).items()}
+    groups = [without_parts(group) for group in saved.get("param_groups", ())]
+    if not parts and (missing := [key for key in (OUTER, INNER) if key not in saved]):
+        raise ValueError(
+            f"this is not a DiLoCoOptimizer's state_dict: it has no {missing[0]!r}. Note that torch's "
+            "flatten_optimizer_state_dict drops the outer state"
+        )
+    outer: Any = saved.get(OUTER)
+    if outer is None or (_FIRST_RANK in parts and _place(outer) == _place(parts[_FIRST_RANK])):
+        outer = parts.get(_FIRST_RANK, parts.get(_ANY_RANK))  # the other may be only what fitted into a new optimizer's
+    return outer, saved.get(INNER, {"state": state, "param_groups": groups})
+
+
+def _place(outer: dict[str, Any]) -> object:
+    record = outer["param_groups"][0].get(KEY) if outer.get("param_groups") else None
+    return isinstance(record, dict) and [record.get(key) for key in ("version", "root", "head", "global_step")]

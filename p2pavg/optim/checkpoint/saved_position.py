@@ -1,0 +1,146 @@
+"""A peer's place in its run, as the plain values that a checkpoint holds. It reads formats 1 and 2, and writes 2."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from typing import Annotated, Any
+
+import msgspec
+
+from p2pavg.net.wire import Count
+from p2pavg.run.lineage import Lineage, Tally
+from p2pavg.run.messages import Norms, Step
+from p2pavg.run.position import Cadence, Place
+
+KEY = "p2pavg"
+VERSION = 2
+IMPORTED = b"imported"  # the root of all runs that come from another library's checkpoint
+
+
+class SavedPlace(msgspec.Struct):
+    """Its fields' names are the format."""
+
+    version: int = VERSION
+    root: str | None = None  # in hex; None before the first step
+    head: str = ""
+    epoch: Count = 0
+    samples: Count = 0
+    epoch_steps: Step = 0
+    epoch_samples: Count = 0  # that the next fragment's update stands for
+    joining: bool = False
+    first_rank: bool = True
+    # Since format 2. Each tally is a pair of steps and samples.
+    steps: Count = 0
+    fragment: Count = 0
+    rounds: Count = 0
+    rest: tuple[Count, Count] = (0, 0)  # an epoch, and the global step at which it began
+    global_step: Count | None = None
+    done: Tally = Tally()
+    landed: Annotated[tuple[Tally, ...], msgspec.Meta(min_length=1)] = (Tally(),)
+    counted: Tally = Tally()
+    launched: Tally | None = None
+    norms: Norms = ((),)
+    finished: bool = False
+    at_rest: bool = True
+    unused: tuple[Count, ...] = ()  # the parameters that have no part in the accumulated gradients
+    has_tensors: bool = False  # whether they were saved beside it
+    num_inner_steps: Count | None = None
+    overlap_steps: Count = 0
+    fragment_update_alpha: float = 0.0
+    model_layout: str = ""  # digests of the rank's own parameters: of their shapes and dtypes,
+    model_values: str = ""  # and of their values
+    frozen: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{32})?$")] = ""  # of the frozen ones, under `model=`
+
+    @classmethod
+    def of(cls, place: Place, cadence: Cadence) -> SavedPlace:
+        record = cls(
+            epoch_steps=place.step,
+            epoch_samples=place.unsent.samples,
+            joining=place.joining,
+            global_step=cadence.global_step(place.lineage, place.step),
+            done=place.done,
+            landed=place.landed,
+            counted=place.counted,
+            launched=place.launched if cadence.overlap else None,  # without overlap the model is still as it left
+            norms=place.norms,
+            finished=place.finished,
+            at_rest=cadence.is_at_rest(place),
+            num_inner_steps=cadence.steps,
+            overlap_steps=cadence.overlap,
+            fragment_update_alpha=cadence.keep,
+        )
+        if own := place.lineage:
+            record.root, record.head, record.epoch = own.root.hex(), own.head.hex(), own.epoch
+            record.samples, record.steps, record.fragment = own.samples, own.work.steps, own.fragment
+            record.rounds, record.rest = own.rounds, (own.rest_epoch, own.rest_step)
+        return record
+
+    @classmethod
+    def read(cls, saved: object, state: dict[Any, Any], cadence: Cadence, batch: int) -> SavedPlace:
+        """A checkpoint of plain torch, Hivemind or OpenDiLoCo has no record. Its epochs count as this peer's would."""
+        if saved is None:
+            epoch = state.pop("local_epoch", 0)
+            samples = max(epoch * int(cadence.samples if cadence.steps is None else cadence.steps * batch), 1)
+            work = {"root": IMPORTED.hex(), "epoch": epoch, "samples": samples} if epoch or state else {}
+            saved = {"version": 1, **work}
+        elif not isinstance(saved, dict) or saved.get("version") not in (1, VERSION):
+            raise ValueError(
+                f"this checkpoint is not in p2pavg's format 1 or {VERSION}; a later p2pavg may have written it"
+            )
+        try:
+            record = msgspec.convert(saved, cls)
+            if record.version == 1:
+                record.done, record.at_rest = Tally(record.epoch_steps, record.epoch_samples), not record.epoch_steps
+                record.steps, record.rounds = -(-record.samples // batch), record.epoch
+            record._check()
+        except ValueError as error:
+            raise ValueError(f"this checkpoint's {KEY!r} record is damaged: {error}") from None
+        return record
+
+    def _check(self) -> None:
+        self._lineage()
+        if not self.fragment < len(self.landed) == len(self.norms):
+            raise ValueError("its fragments don't add up")
+        latest = self.launched or self.done
+        if any(each.samples > latest.samples or each.steps > latest.steps for each in (*self.landed, self.counted)):
+            raise ValueError("its samples don't add up")
+
+    def _lineage(self) -> Lineage | None:
+        if self.root is None:
+            return None
+        chain = (bytes.fromhex(self.root), bytes.fromhex(self.head), self.epoch, self.fragment, self.rounds)
+        born = 0.0 if self.rounds else time.time()
+        return msgspec.convert((*chain, (self.steps, self.samples), *self.rest, born), Lineage)
+
+    def place(self, cadence: Cadence) -> Place:
+        """Raises ValueError if the streaming settings have changed while something was unsent."""
+        lineage = self._lineage()
+        if self._streaming() == (cadence.fragments, cadence.overlap, cadence.keep):
+            if not cadence.streams or self.num_inner_steps == cadence.steps:
+                return Place(
+                    lineage=lineage,
+                    step=self.epoch_steps,
+                    done=self.done,
+                    landed=self.landed,
+                    counted=self.counted,
+                    launched=self.launched,
+                    norms=self.norms,
+                    joining=self.joining,
+                    finished=self.finished,
+                )
+        if not self.at_rest:
+            fragments, overlap, keep = self._streaming()
+            steps = f"num_inner_steps={self.num_inner_steps}, " if self.num_inner_steps else ""
+            raise ValueError(
+                f"this checkpoint was saved in mid-epoch with {steps}num_fragments={fragments}, "
+                f"overlap_steps={overlap} and fragment_update_alpha={keep:g}. Resume with those. To change them, call "
+                "finish() and then save"
+            )
+        step = cadence.global_step(lineage, 0) if self.global_step is None else self.global_step
+        return dataclasses.replace(
+            Place.first(cadence.fragments), lineage=lineage and lineage.at_rest(step), finished=True
+        )
+
+    def _streaming(self) -> tuple[int, int, float]:
+        return len(self.landed), self.overlap_steps, self.fragment_update_alpha

@@ -1,0 +1,246 @@
+"""An optimizer's side on the network thread: one task that feeds events to its `Run`, and carries out the actions."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+import trio
+from msgspec.structs import replace
+
+from p2pavg.averaging.report import MatchmakingException
+from p2pavg.averaging.rounds import Rounds, open_rounds
+from p2pavg.averaging.signals import Signals
+from p2pavg.averaging.state_download import NoStateError, StateRequest
+from p2pavg.dht.kademlia import Kademlia
+from p2pavg.matchmaking.bulletin import View
+from p2pavg.matchmaking.matchmaker import Caller
+from p2pavg.matchmaking.messages import Awaited, Presence
+from p2pavg.net import wire
+from p2pavg.net.machine import available_memory
+from p2pavg.net.tasks import Signal, open_tasks
+from p2pavg.optim.engine.membership import Membership
+from p2pavg.optim.engine.round import Attendee
+from p2pavg.optim.engine.sharing import download_state, serve_state
+from p2pavg.optim.engine.shelf import Shelf, Stock, answering_readers
+from p2pavg.optim.replica import shared_state
+from p2pavg.optim.replica.replica import Replica
+from p2pavg.reminders import Silence, remind
+from p2pavg.run import events as e
+from p2pavg.run.auxiliary import AuxiliaryRun
+from p2pavg.run.messages import Activity
+from p2pavg.run.metrics import Logbook
+from p2pavg.run.peers import Others
+from p2pavg.run.run import Outlook, Run
+from p2pavg.run.status import Progress
+from p2pavg.status import messages as status
+
+logger = logging.getLogger(__name__)
+
+SLOT_TIMEOUTS = 4  # `peer_timeout`s, in which a coordinator may be lost and replaced
+MEMORY_MARGIN = 4  # a mean is kept only while so many would fit
+
+
+class Driver:
+    """The trainer's thread may read `outlook`. All else belongs to the network thread."""
+
+    def __init__(self, rounds: Rounds, membership: Membership, replica: Replica, tasks: trio.Nursery) -> None:
+        self.outlook = Outlook()
+        self._rounds, self._membership, self._replica, self._tasks = rounds, membership, replica, tasks
+        self._node, self._fragments = rounds.matchmaker.node, membership.rules.cadence.fragments
+        kind = AuxiliaryRun if membership.settings.auxiliary else Run
+        self._run = kind(membership.rules, self._node.contact, trio.current_time())
+        self._heard = Others()
+        self._events: deque[e.Event] = deque()
+        self._wake, self._answered = Signal(), Signal()
+        self._question: list[e.Order] | None = None  # the list receives the answer
+        self._signals: Signals | None = None  # of the round that is under way
+        self._download = trio.CancelScope()
+        self._silence = Silence()
+        self._paused = self._wants_slot = False
+        self._slot: int | None = None
+        self._logbook = Logbook()
+        self._attendee = Attendee(rounds, membership, replica, self._logbook, lambda: self.outlook.others.count > 0)
+        self.progress = Progress(membership.rules, self._node.peer_id, trio.current_time())
+        rounds.matchmaker.bulletin.listener, rounds.history.complete = self._on_view, self._describe
+
+    def send(self, event: e.Event) -> None:
+        self.progress.on_event(event, trio.current_time())
+        if self._events and type(event) in (e.Moved, e.Heard) and type(self._events[-1]) is type(event):
+            self._events.pop()  # only the latest counts, so the queue stays short
+        self._events.append(event)
+        self._wake.notify()
+
+    async def ask(self, question: e.Asked) -> e.Order:
+        answers: list[e.Order] = []
+        self._question = answers
+        self.send(question)
+        self._rounds.matchmaker.note_caller(Caller(question.thread, blocked=True))
+        if not self._replica.is_settled:
+            self._tasks.start_soon(self._node.env.compute, math.inf, self._replica.settle)
+        try:
+            async with open_tasks() as tasks:
+                tasks.start_soon(self._silence.fill, self._remind)
+                while not answers:
+                    await self._answered.wait()
+            return answers[0]
+        finally:
+            self._rounds.matchmaker.note_caller(Caller(question.thread, blocked=False))
+            if self._question is answers:
+                self._question = None
+                self.send(e.Interrupted())
+
+    def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self._wake.notify()
+
+    def log_metrics(self, metrics: Mapping[str, float]) -> None:
+        self._logbook.add(metrics)
+        self._wake.notify()
+
+    async def take_slot(self) -> int:
+        self._wants_slot = True
+        self._wake.notify()
+        seconds, matchmaker = SLOT_TIMEOUTS * self._node.peer_timeout, self._rounds.matchmaker
+        with trio.move_on_after(seconds):
+            async with open_tasks() as tasks:
+                tasks.start_soon(remind, lambda: logger.warning("Waiting for a slot: %s", matchmaker.explain()))
+                while self._slot is None:
+                    await self._answered.wait()
+        if self._slot is None:
+            run_id = self._membership.rules.run_id
+            raise MatchmakingException(f"no slot in {run_id!r} within {seconds:g} s: {matchmaker.explain()}")
+        return self._slot
+
+    def shelf(self) -> Shelf:
+        place, own, others = self._replica.place, self._run.note.lineage, self.outlook.others
+        if not (place and own and own.has_donor):
+            return Shelf(None, is_behind=False)
+        return Shelf(place.lineage, is_behind=not others.complete or others.ahead_of(own) is not None)
+
+    async def drive(self) -> None:
+        run = self._run
+        self._silence.listen()  # to rounds and downloads
+        while True:
+            now = trio.current_time()
+            while self._events:
+                run.handle(self._events.popleft(), now)
+            actions = run.advance(now)
+            self.outlook = run.outlook
+            self._publish()
+            for action in actions:
+                self._perform(action)
+            with trio.move_on_at(run.deadline):
+                await self._wake.wait()
+
+    def _publish(self) -> None:
+        note, matchmaker = self._run.note, self._rounds.matchmaker
+        self._wants_slot |= note.activity is not Activity.IDLE  # one that only reads the run takes none
+        presence = Presence(
+            matchmaker.config.schema.digest,
+            paused=self._paused,
+            awaited=self._run.awaited,
+            note=wire.encode(note),
+            gauge=wire.encode(replace(self._run.gauge, metrics=self._logbook.latest)),
+            wants_slot=self._wants_slot,
+            slot=self._slot,
+        )
+        if own := note.lineage:
+            presence = replace(presence, key=own.head, rank=own.rank, stake=own.samples)
+        matchmaker.bulletin.publish(presence)
+
+    def _on_view(self, view: View) -> None:
+        if (others := Others.read(view, self._node.peer_id, self._fragments)) != self._heard:  # not just its own echo
+            self._heard = others
+            self.send(e.Heard(others))
+        if self._slot is None and others.slot is not None:
+            self._slot = others.slot
+            self._answered.notify()
+
+    def _perform(self, action: e.Action) -> None:
+        match action:
+            case e.StartRound():
+                self._signals = Signals(weight=action.contribution.unsent.samples, triggered=True)
+                self._tasks.start_soon(self._attend, action, self._signals)
+            case e.Withdraw():
+                if self._signals:
+                    self._signals.bowing_out = True
+                    self._rounds.wake()
+            case e.StartDownload():
+                self._download = trio.CancelScope()
+                self._tasks.start_soon(self._fetch, self._download)
+            case e.StopDownload():
+                self._download.cancel()
+            case e.Say(text, warning):
+                unseen = self._membership.verbose and not logger.isEnabledFor(logging.INFO)
+                level = logging.WARNING if warning or unseen else logging.INFO
+                logger.log(level, "Run %r, %s", self._membership.rules.run_id, text)
+            case _ if self._question is not None:
+                if isinstance(action, e.Adopt):
+                    self._attendee.on_adoption()
+                self.progress.on_order(action, trio.current_time())
+                self._question.append(action)
+                self._question = None
+                self._answered.notify()
+
+    def _remind(self) -> None:
+        if why := self._run.explain():
+            logger.warning("Waiting for the state of %r: %s", self._membership.rules.run_id, why)
+        elif self._signals and self._signals.remind:
+            self._signals.remind()
+
+    async def _attend(self, start: e.StartRound, signals: Signals) -> None:
+        self.send(await self._attendee.attend(start, signals))
+
+    def _describe(self, averager: status.AveragerStatus) -> status.AveragerStatus:
+        own, others = self._run.note.lineage, self.outlook.others
+        passed_by = bool(own and others.ahead_of(own) and not averager.current and self._question is None)
+        benched, metrics = passed_by or self._run.awaited is Awaited.NEVER, self._logbook.latest
+        averager = replace(averager, replica=self._attendee.brought)
+        return self.progress.describe(averager, trio.current_time(), metrics, paused=self._paused, benched=benched)
+
+    async def _fetch(self, scope: trio.CancelScope) -> None:
+        replica, run, moved = self._replica, self._run, False
+
+        def on_progress(arrived: int, total: int) -> None:
+            nonlocal moved
+            if arrived and not moved:
+                moved = True
+                self.send(e.DownloadMoved())
+
+        size = max(sum(buffer.nbytes for buffer in buffers) for buffers in replica.buffers)
+        self.send(e.DownloadBegan(room=available_memory() // (MEMORY_MARGIN * max(size, 1))))
+        request = StateRequest(
+            timeout=self._membership.rules.load_timeout,
+            among=run.donors,
+            check=lambda state: shared_state.find_fault(replica, state),
+            on_progress=on_progress,
+        )
+        with scope:
+            try:
+                state, buffers = await download_state(self._rounds.downloader, request, needs_buffers=False)
+                ended = e.DownloadEnded(shared_state.read(replica, state)._replace(buffers=buffers))
+            except NoStateError as error:
+                ended = e.DownloadEnded(None, str(error))
+            if not scope.cancel_called:
+                self.send(ended)
+
+
+@asynccontextmanager
+async def open_driver(dht: Kademlia, membership: Membership, replica: Replica) -> AsyncIterator[Driver]:
+    opening = open_rounds(dht, membership.settings, membership.schema, membership.payloads)
+    async with opening as rounds, open_tasks() as tasks:
+        driver = Driver(rounds, membership, replica, tasks)
+        rules, members = membership.rules, rounds.matchmaker.members
+        async with serve_state(dht.node, rules.run_id, members, replica, membership.model, shares=rules.shares_state):
+            async with open_tasks() as driving:
+                driving.start_soon(driver.drive)
+                with (
+                    dht.reporter.departures.training(driver.progress.card),
+                    answering_readers(dht.node, rules.run_id, Stock(driver.shelf, replica, membership.model)),
+                ):
+                    yield driver
+            await rounds.close()

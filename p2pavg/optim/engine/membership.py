@@ -1,0 +1,127 @@
+"""How an optimizer takes part in its run: its arguments, checked, and what follows from them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from p2pavg.allreduce.payload import Payload, make_payload
+from p2pavg.allreduce.tensor_list import TensorList, dtype_name
+from p2pavg.averaging.settings import Settings
+from p2pavg.compression import CompressionBase, PerTensorCompression
+from p2pavg.compression.codecs import Codec
+from p2pavg.dht.legacy import check_options
+from p2pavg.matchmaking.schema import SchemaEntry
+from p2pavg.optim.model import Model
+from p2pavg.optim.replica.replica import Replica
+from p2pavg.optim.tensors import as_real
+from p2pavg.run.habits import Habits
+from p2pavg.run.messages import RELEASE
+from p2pavg.run.position import Cadence
+from p2pavg.run.run import Rules
+
+_SETTINGS = {field.name for field in dataclasses.fields(Settings)}
+_SWITCHES = ("client_mode", "auxiliary")
+# A coordinator of 0.1.0 explains a refusal with this entry's words, so they have to name that release too.
+_RELEASE = SchemaEntry("p2pavg", RELEASE, "the optimizer's release of p2pavg (it is missing on 0.1.0)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """What both optimizers make of their arguments."""
+
+    run_id: str
+    cadence: Cadence
+    batch: int  # the usual number of samples in a step
+    compression: CompressionBase
+    compression_name: str  # the argument that sets it
+    schema: Sequence[SchemaEntry]  # what all peers must agree on, besides the tensors' shapes
+    round_timeout: float
+    load_timeout: float
+    max_update_ratio: float | None
+    verbose: bool
+    averager_options: Mapping[str, Any]  # as a DecentralizedAverager takes them
+
+
+@dataclass(frozen=True, kw_only=True)
+class Membership:
+    """What the driver needs of the options. Only a site's first rank has one."""
+
+    settings: Settings
+    schema: Sequence[SchemaEntry]
+    rules: Rules
+    payloads: Sequence[Payload]  # over the replica's buffers, for each fragment
+    round_timeout: float  # for finding a group, after which the peer warns and asks again
+    verbose: bool
+    model: Model
+    habits: Callable[[], Habits]
+
+
+def make_membership(options: RunOptions, replica: Replica, model: Model, habits: Callable[[], Habits]) -> Membership:
+    given = dict(options.averager_options)
+    shares_state = bool(given.pop("allow_state_sharing"))
+    infos, chunk_bytes, device = (
+        given.pop(name, None) for name in ("tensor_infos", "part_size_bytes", "reduce_device")
+    )
+    check_options("DecentralizedAverager", {name: given.pop(name) for name in list(given) if name not in _SETTINGS})
+    given |= {name: bool(given.get(name)) for name in _SWITCHES}
+    settings = Settings(prefix=options.run_id, **given)
+
+    whole = TensorList(
+        map(as_real, replica.shared if replica.has_copies else replica.buffers[0]),
+        model.names if infos is None else infos,
+    )
+    codecs = [options.compression.choose(i, whole.names[i], each.numel()) for i, each in enumerate(whole.tensors)]
+    payloads: list[Payload] = [
+        make_payload(
+            map(as_real, buffers),
+            PerTensorCompression([codecs[piece.parameter] for piece in fragment]),
+            tensor_infos=[whole.names[piece.parameter] for piece in fragment],
+            chunk_bytes=chunk_bytes,
+            reduce_device=device,
+        )
+        for fragment, buffers in zip(replica.fragments, replica.buffers, strict=True)
+    ]
+    schema = [*_describe_tensors(whole, codecs, model), _RELEASE, *_describe_streaming(options.cadence)]
+    rules = Rules(
+        run_id=options.run_id,
+        cadence=options.cadence,
+        patience=settings.straggler_timeout,
+        news_timeout=2 * settings.request_timeout,
+        load_timeout=options.load_timeout,
+        max_update_ratio=options.max_update_ratio,
+        shares_state=shares_state,
+    )
+    return Membership(
+        settings=settings,
+        schema=[*schema, *options.schema, SchemaEntry("part_size_bytes", str(payloads[0].chunk_bytes))],
+        rules=rules,
+        payloads=payloads,
+        round_timeout=options.round_timeout,
+        verbose=options.verbose,
+        model=model,
+        habits=habits,
+    )
+
+
+def _describe_tensors(whole: TensorList, codecs: Sequence[Codec], model: Model) -> Iterator[SchemaEntry]:
+    """With `model=` the names have to agree too."""
+    for index, (tensor, codec) in enumerate(zip(whole.tensors, codecs, strict=True)):
+        key, value = f"tensor {index}", f"{dtype_name(tensor.dtype)}{list(tensor.shape)} with {codec.wire_name}"
+        if model.names is None:
+            yield SchemaEntry(key, value, whole.label(index))
+        else:
+            yield SchemaEntry(key, f"{model.names[index]}, {value}")
+
+
+def _describe_streaming(cadence: Cadence) -> list[SchemaEntry]:
+    settings = {
+        "num_fragments": cadence.fragments,
+        "overlap_steps": cadence.overlap,
+        "fragment_update_alpha": cadence.keep,
+    }
+    if cadence.streams:
+        settings["num_inner_steps"] = cadence.steps or 0
+    return [SchemaEntry(name, str(value)) for name, value in settings.items()]

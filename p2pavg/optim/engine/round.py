@@ -1,0 +1,112 @@
+"""Carries out a `StartRound`: measures the launched update, takes it through a round, and keeps the mean."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+import trio
+from msgspec.structs import replace
+
+from p2pavg.averaging.report import AllreduceException
+from p2pavg.averaging.request import Agenda, RoundRequest
+from p2pavg.averaging.rounds import Rounds
+from p2pavg.averaging.signals import Signals
+from p2pavg.averaging.tensor_lock import TensorLock
+from p2pavg.errors import Reason
+from p2pavg.net import values, wire
+from p2pavg.net.identity import PeerID
+from p2pavg.optim.engine.membership import Membership
+from p2pavg.optim.replica.replica import Replica
+from p2pavg.run import masks
+from p2pavg.run.events import Committed, RoundFailed, StartRound
+from p2pavg.run.messages import Contribution, Update
+from p2pavg.run.metrics import Logbook
+from p2pavg.run.weighing import Meeting, read_contributions
+from p2pavg.status.messages import ReplicaStatus
+
+T = TypeVar("T")
+
+
+class Attendee:
+    def __init__(
+        self,
+        rounds: Rounds,
+        membership: Membership,
+        replica: Replica,
+        logbook: Logbook,
+        has_company: Callable[[], bool],
+    ) -> None:
+        self.brought: ReplicaStatus | None = None  # to its last round, for a diagnosis to compare with the others'
+        self._rounds, self._membership, self._replica, self._logbook = rounds, membership, replica, logbook
+        self._has_company = has_company
+        self._node, self._fragments = rounds.matchmaker.node, membership.rules.cadence.fragments
+
+    def on_adoption(self) -> None:
+        self.brought = None
+
+    async def attend(self, start: StartRound, signals: Signals) -> Committed | RoundFailed:
+        try:
+            return await self._take_part(start, signals)
+        except AllreduceException as error:
+            own = [each.reason for each in error.report.excluded if each.peer_id == self._node.peer_id]
+            if Reason.SCHEMA_MISMATCH in own or error.__cause__:
+                return RoundFailed(fatal=error)
+            return RoundFailed(None if signals.bowing_out else str(error))
+
+    async def _take_part(self, start: StartRound, signals: Signals) -> Committed | RoundFailed:
+        began, own = trio.current_time(), start.contribution
+        if not self._replica.is_settled:  # the buffers still have a mean that it needs
+            await self._compute(self._replica.settle)
+        if start.with_update:
+            own = await self._compute(self._measure, start, self._has_company())
+            own = replace(own, metrics=self._logbook.send())
+        request = RoundRequest(
+            payload=self._membership.payloads[start.lineage.fragment],
+            lock=TensorLock(),  # nothing else touches the buffers while a round is under way
+            gather=values.pack(wire.encode(own)),
+            timeout=self._membership.round_timeout,
+            # So that the same updates give the same bits, whichever peers bring them.
+            seat_key=own.update.fingerprint if own.update else b"",
+            set_agenda=self._set_agenda,
+        )
+        report, gathered = await self._rounds.run_round(request, signals)
+        meeting = Meeting(read_contributions(gathered, self._fragments))
+        if (advance := meeting.advance(report.round_id or "", self._fragments)) is None:
+            return RoundFailed("only auxiliary peers met")
+        mean: list[torch.Tensor] | None = []
+        if start.with_update and advance.parent == start.lineage.head:
+            await self._compute(self._replica.hold, advance)
+            mean, self.brought = None, _describe(own)
+            self._logbook.on_commit()
+        elif advance.norm is not None and not self._membership.settings.auxiliary:
+            mean = await self._compute(self._copy_mean, advance.fragment)
+        seconds = trio.current_time() - began - report.seconds["matchmaking"]
+        return Committed(report, meeting, advance, seconds, mean)
+
+    async def _compute(self, function: Callable[..., T], *args: object) -> T:
+        return await self._node.env.compute(math.inf, function, *args)
+
+    def _measure(self, start: StartRound, has_company: bool) -> Contribution:
+        fragment, replica, own = start.lineage.fragment, self._replica, start.contribution
+        norm, fingerprint = replica.measure(fragment)
+        if not (own.unsent.samples or replica.has_copies):
+            norm, fingerprint = 0.0, b""  # the buffers have an old mean
+        digest = replica.digest(fragment) if has_company and start.lineage.rounds else b""  # the root is one already
+        update = Update(norm, digest, fingerprint, masks.of(replica.unused))
+        return replace(own, update=update, habits=self._membership.habits())
+
+    def _set_agenda(self, gathered: Mapping[PeerID, Any]) -> Agenda:
+        meeting = Meeting(read_contributions(gathered, self._fragments))
+        return Agenda(self._membership.payloads[meeting.parent.fragment if meeting.parent else 0], meeting.unweighted)
+
+    def _copy_mean(self, fragment: int) -> list[torch.Tensor]:
+        return [each.to("cpu", copy=True) for each in self._replica.buffers[fragment]]
+
+
+def _describe(own: Contribution) -> ReplicaStatus | None:
+    if not (own.lineage and own.update and own.update.digest):
+        return None
+    return ReplicaStatus(own.lineage.epoch, own.lineage.head.hex(), own.update.digest.hex(), own.lineage.fragment)

@@ -1,0 +1,337 @@
+"""The trainer's side of a run, on every rank: it alone changes the `Place`, and it carries out the `Run`'s orders."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, SupportsFloat
+
+import torch
+from msgspec.structs import replace
+
+from p2pavg.allreduce.payload import Payload
+from p2pavg.averaging.report import MatchmakingException
+from p2pavg.errors import ShutdownError
+from p2pavg.optim import tensors
+from p2pavg.optim.engine.bridge import DriverPort
+from p2pavg.optim.model import digest_names
+from p2pavg.optim.replica import shared_state
+from p2pavg.optim.replica.deferral import signals_deferred
+from p2pavg.optim.replica.replica import Replica
+from p2pavg.optim.schedule import Schedule
+from p2pavg.optim.site.ranks import Rank, check_replicas, describe_rank, have_wrong_shards
+from p2pavg.optim.site.site import Site
+from p2pavg.optim.torch_optimizers import parameters_of
+from p2pavg.reminders import listed
+from p2pavg.run import events as e
+from p2pavg.run.events import Intent
+from p2pavg.run.habits import MAX_RATES, Habits
+from p2pavg.run.lineage import Lineage, Tally
+from p2pavg.run.metrics import check_metrics
+from p2pavg.run.peers import Others
+from p2pavg.run.position import Cadence, Place
+from p2pavg.run.report import EpochReport
+
+logger = logging.getLogger(__name__)
+
+
+class _News(NamedTuple):
+    """From a site's first rank to the others."""
+
+    place: Place
+    report: EpochReport | None
+    model_changed: bool = False
+    adopted: bool = False
+    reset_inner: bool = False  # the inner optimizer's state has become useless
+    buffers: dict[str, torch.Tensor] | None = None  # a donor's
+    slot: int | None = None
+
+
+class Resumed(NamedTuple):
+    """What a checkpoint says of the model."""
+
+    is_model_loaded: Callable[[], bool | None]  # to be asked once the trainer has had time to load both
+    frozen_digest: bytes
+    from_first_rank: bool
+
+
+class Stepper:
+    def __init__(
+        self, site: Site, replica: Replica, cadence: Cadence, inner: torch.optim.Optimizer, schedule: Schedule
+    ) -> None:
+        self.place = Place.first(cadence.fragments)
+        self.report: EpochReport | None = None
+        self.adoptions = 0
+        self._slot: int | None = None  # once every rank knows it
+        self._metrics: set[str] = set()
+        self.begun = False  # the model has been read since the optimizer was made, or a checkpoint loaded
+        self.site, self.replica, self.cadence = site, replica, cadence
+        self._inner, self._schedule = inner, schedule
+        self._frozen = [each for each in parameters_of(inner) if not each.requires_grad]
+        self._resumed: Resumed | None = None  # until the model has been read
+        self._habits = Habits(names=digest_names(inner), inner_steps=cadence.steps or 0)
+        self._port: DriverPort | None = None
+        self._payloads: Sequence[Payload] = ()
+        self._closed = self._interrupted = False
+        site.answer = self._describe_rank
+
+    def connect(self, port: DriverPort, payloads: Sequence[Payload]) -> None:
+        """Only on the first rank."""
+        self._port, self._payloads = port, payloads
+
+    @property
+    def global_step(self) -> int:
+        return self.cadence.global_step(self.place.lineage, self.place.step)
+
+    @property
+    def others(self) -> Others:
+        return self._port.outlook.others if self._port else Others()
+
+    def habits(self) -> Habits:
+        """Any thread may call it."""
+        return replace(self._habits, frozen=self.site.model.frozen_digest)
+
+    def is_alive(self) -> bool:
+        return self._port.is_alive() if self._port else not self._closed
+
+    def shutdown(self) -> None:
+        self._closed = True
+        if self._port:
+            self._port.shutdown()
+
+    def set_paused(self, paused: bool) -> None:
+        if self._port:
+            self._port.tell(lambda driver: driver.set_paused(paused))
+
+    def log_metrics(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        checked = check_metrics(metrics, self._metrics)
+        self._metrics.update(checked)
+        if self._port:
+            self._port.tell(lambda driver: driver.log_metrics(checked))
+
+    # The trainer's calls. Every rank makes them.
+
+    def slot(self) -> int:
+        if self._slot is None:
+            self._slot = self.site.run(lambda: self.site.wait(self._connected().take_slot()))
+        return self._slot or 0
+
+    def prepare(self) -> bool:
+        """Read the model if that is due, and end a call that Ctrl-C broke off. Return whether the model was changed."""
+        if self._closed:
+            raise ShutdownError("the optimizer was shut down")
+        if not self.begun:
+            self._schedule.rewind()  # the trainer may have loaded the learning rates, and not the scheduler's position
+            changed, self.begun = self._lead(self._begin).model_changed, True
+            self._resumed = None
+            return changed
+        self._schedule.seek(self.global_step)
+        return self._interrupted and self._lead(self._see_through).model_changed
+
+    def step(self, samples: int) -> None:
+        if self.place.done in self.place.landed:  # all peers have a step after a landing, also those that are called in
+            self._habits = replace(self._habits, step=self.global_step, rates=self._schedule.rates()[:MAX_RATES])
+        self.place = self.place.after_step(samples)
+        self._lead(self._on_step)
+
+    def ask(self, intent: Intent) -> bool:
+        """Return whether another peer's state was taken."""
+        return self._lead(lambda: self._converse(intent)).adopted
+
+    def before_load(self) -> None:
+        """Nothing is under way when it returns, and others are offered no state until `after_load`."""
+        self.begun = False
+        if self._port and self._port.is_alive():
+            self._port.ask(e.Asked(Place.first(self.cadence.fragments), Intent.RESET)).result()
+        self.replica.show(None)
+
+    def after_load(self, place: Place, resumed: Resumed, *, has_shared: bool) -> None:
+        self.place, self._resumed, self.site.model.frozen_digest = place, resumed, resumed.frozen_digest
+        if has_shared:
+            self._show()
+
+    def _lead(self, action: Callable[[], _News | None]) -> _News:
+        """Run `action` on the first rank, and bring every rank up to date with it."""
+        self._interrupted = True
+        news = self.site.run(action) or _News(self.place, self.report)
+        self.place, self.report, self._interrupted = news.place, news.report, False
+        self.adoptions += news.adopted
+        self._slot = news.slot if self._slot is None else self._slot
+        self._schedule.seek(self.global_step)
+        if news.buffers is not None:
+            self.site.model.load_buffers(news.buffers)
+        if news.reset_inner and self.replica.has_copies:
+            self._inner.state.clear()
+        return news
+
+    def _is_model_loaded(self) -> bool | None:
+        return self._resumed.is_model_loaded() if self._resumed else None
+
+    def _describe_rank(self) -> Rank:
+        resumed = self._resumed if self.place.lineage else None
+        lacks = bool(resumed and not resumed.from_first_rank and resumed.is_model_loaded() is False)
+        inner = self._inner if self.replica.has_copies else None
+        return describe_rank(self.site.parameters, inner, resumed=bool(resumed), lacks_own_model=lacks)
+
+    # Only on the first rank
+
+    def _show(self) -> None:
+        self.replica.show(place := self.place)
+        if self._port:
+            self._port.tell(lambda driver: driver.send(e.Moved(place)))
+
+    def _begin(self) -> _News:
+        """Read the model only now, since a trainer may load it after it makes the optimizer, or may forget to."""
+        replica, changed = self.replica, False
+        check_replicas(ranks := self.site.poll())
+        self._read_frozen()
+        loaded = False if have_wrong_shards(ranks) else self._is_model_loaded()
+        if replica.place is None:
+            replica.read_model()
+            self._take_model(loaded)
+        elif changed := not replica.matches_model() if self.cadence.is_at_rest(self.place) else loaded is False:
+            logger.warning("The model's parameters aren't those of the optimizer's checkpoint; taking the shared ones")
+            replica.write_model()
+            self.place = self.place.cleaned()
+        self._show()
+        if fault := next((each.inner_fault for each in ranks if each.inner_fault), None):
+            logger.warning("The inner optimizer's state %s, and is reset", fault)
+        return _News(self.place, self.report, changed, reset_inner=bool(fault))
+
+    def _read_frozen(self) -> None:
+        """With `model=` they are part of the lineage, so peers whose frozen parameters differ never average."""
+        model, saved = self.site.model, self._resumed.frozen_digest if self._resumed else None
+        digest = tensors.fast_digest(self.site.gather_frozen()) if model.frozen else b""
+        if saved and model.names is not None and digest != saved:
+            raise ValueError(
+                "the model's frozen parameters aren't those that the optimizer's checkpoint was saved with. Load the "
+                "same, in the same dtype; or to train on other ones, start a new run without that checkpoint"
+            )
+        model.frozen_digest = digest
+        if saved == b"" and model.required_digest and (own := self.place.lineage) and own.head:
+            head = tensors.root_digest((), own.head + digest)
+            self.place = dataclasses.replace(self.place, lineage=replace(own, head=head))
+
+    def _take_model(self, loaded: bool | None) -> None:
+        lineage, finite = self.place.lineage, tensors.are_finite(self.replica.shared)
+        if lineage is None:
+            lineage = self._first_lineage(Lineage(b"", b"", born=time.time(), stepped=False))
+            lineage = replace(lineage, root=lineage.head)
+        elif not finite:
+            raise ValueError("the model's parameters have a NaN or an infinity; resume from an earlier checkpoint")
+        elif not lineage.head:  # from another library's checkpoint
+            lineage = self._first_lineage(lineage)
+        if loaded is False:
+            logger.warning(
+                "The model's parameters aren't those that the optimizer's checkpoint was saved with. Load the model "
+                "too. This peer takes another's parameters if one has them, and otherwise goes on from its own"
+            )
+        self.place = dataclasses.replace(self.place, lineage=lineage, doubtful=loaded is False or not finite)
+
+    def _first_lineage(self, lineage: Lineage) -> Lineage:
+        """It has no record of its step, so a scheduler that the trainer has loaded says where the run stands."""
+        prefix = self.site.model.required_digest
+        if (step := self._schedule.loaded) and step != self.cadence.global_step(lineage, 0):
+            prefix += step.to_bytes(8)
+            lineage = replace(lineage, epoch=step) if self.cadence.steps is None else lineage.at_rest(step)
+            if lineage.samples and self.cadence.steps:  # so that the later of two such checkpoints leads
+                lineage = replace(lineage, work=Tally(max(lineage.work.steps, step), max(lineage.samples, step)))
+        return replace(lineage, head=tensors.root_digest(self.replica.shared, prefix))
+
+    def _see_through(self) -> _News | None:
+        """Without overlap the round reads the very buffers that the next step would write."""
+        return self._converse(Intent.STEP) if self.place.launched and not self.cadence.overlap else None
+
+    def _on_step(self) -> _News | None:
+        port, place = self._connected(), self.place
+        if not place.current.stepped:
+            self.place = place = dataclasses.replace(
+                place, lineage=replace(place.current, stepped=True, born=time.time())
+            )
+        outlook = port.outlook
+        if outlook.urgent or self.cadence.is_due(place, outlook.others.samples_on(place.current)):
+            return self._converse(Intent.STEP)
+        port.tell(lambda driver: driver.send(e.Moved(place)))
+        return None
+
+    def _connected(self) -> DriverPort:
+        if self._port is None:
+            raise RuntimeError("only a site's first rank talks to the swarm")
+        self._port.wait_until_ready()  # raises after a shutdown
+        return self._port
+
+    def _converse(self, intent: Intent) -> _News:
+        """Ask the `Run`, and obey its orders until it says to proceed or to fail."""
+        port, news = self._connected(), _News(self.place, self.report)
+        try:
+            while True:
+                match order := self.site.wait(port.ask(e.Asked(self.place, intent))):
+                    case e.Proceed(place, report):
+                        self.place = self._finish(place) if intent is Intent.FINISH else place
+                        return news._replace(place=self.place, report=report, slot=self.others.slot)
+                    case e.Fail(error, leave):
+                        if leave:
+                            self.shutdown()
+                        raise error
+                    case _:
+                        with signals_deferred():
+                            news = self._obey(order, news)
+        except BaseException:
+            port.tell(lambda driver: driver.send(e.Interrupted()))
+            raise
+
+    def _finish(self, place: Place) -> Place:
+        self.replica.write_model()
+        return dataclasses.replace(place, finished=True)
+
+    def _obey(self, order: e.Launch | e.Land | e.Adopt | e.Retreat, news: _News) -> _News:
+        replica, old = self.replica, self.place.current
+        match order:
+            case e.Launch():
+                if any(each.requires_grad for each in self._frozen):
+                    raise ValueError(
+                        "a parameter was unfrozen, and isn't averaged; make a new optimizer, with a new run_id"
+                    )
+                replica.launch(old.fragment)
+            case e.Land(place, advance, spoiled):
+                values, self.place = replica.land(place, advance), place  # at once: a failed write must not repeat it
+                replica.write_fragment(advance.fragment, values)
+                if spoiled:
+                    replica.write_model()
+                news = news._replace(reset_inner=news.reset_inner or spoiled)
+            case e.Adopt(place, state, missed):
+                self._adopt(place, state, missed)
+                reset = news.reset_inner or place.current.root != old.root
+                news = news._replace(adopted=True, reset_inner=reset, buffers=state.buffers)
+            case e.Retreat():
+                replica.write_model()
+        self.place = order.place
+        self._schedule.seek(self.global_step)
+        for payload in self._payloads:
+            payload.mark()
+        return news._replace(model_changed=True)
+
+    def _adopt(self, place: Place, state: shared_state.SharedState, missed: Sequence[e.Unapplied]) -> None:
+        def seek(lineage: Lineage) -> None:
+            if not self.replica.has_copies:  # the scheduler is then that of the optimizer which the mean steps
+                self._schedule.seek(lineage.epoch)
+
+        if state.frozen_digest not in (b"", self.site.model.required_digest):
+            holders = listed(each.contact for each in self.others.on([place.current.head])) or "the others"
+            self.shutdown()
+            raise MatchmakingException(
+                f"the frozen parameters here differ from those of {holders}, at {place.current}. They are never sent: "
+                "load the same on every peer, in the same dtype. Nothing was overwritten"
+            )
+        with self.replica.lock:
+            self.replica.show(None)
+            seek(state.lineage)
+            shared_state.load(self.replica, state)
+            for each in missed:
+                self.replica.replay(each)
+                seek(each.advance.child)
+                self.site.tick()
+            self.replica.show(place)
+        self.replica.write_model()

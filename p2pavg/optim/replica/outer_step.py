@@ -1,0 +1,149 @@
+"""The step that a round's mean gives the shared parameters, for one fragment.
+
+`prepare` runs on a worker thread and changes nothing. `land` gives the new values, and `settle` makes sure that the
+parameters and the optimizer's state have them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from p2pavg.optim.replica import exact_sgd
+from p2pavg.optim.replica.fragments import Fragment, Piece, lay_out
+from p2pavg.run import masks
+
+# Each value's step depends on that value's own state and the count of steps alone, and no state is the same as zeros.
+_ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "RAdam", "RMSprop", "Adagrad", "Adadelta")
+_COUNT = "step"
+SLICE_VALUES = 1 << 17
+_Settings = dict[int, dict[str, Any]]  # each parameter's group, by the parameter's id
+
+
+def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
+    known = any(type(optimizer) is getattr(torch.optim, name) for name in _ELEMENTWISE)
+    return known and not any(group.get("dampening") for group in optimizer.param_groups)
+
+
+def _like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """With its strides too, which fused kernels take for granted."""
+    if gradient.stride() == parameter.stride():
+        return gradient.to(parameter.device, parameter.dtype)
+    return torch.empty_like(parameter, requires_grad=False).copy_(gradient)
+
+
+class DirectStep:
+    """The optimizer itself steps, when the fragment lands. The fragments are whole tensors."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, shared: Sequence[torch.Tensor], fragments: Sequence[Fragment]
+    ) -> None:
+        self._optimizer, self._shared, self._fragments = optimizer, shared, fragments
+
+    @property
+    def is_settled(self) -> bool:
+        return True
+
+    def read_settings(self) -> None:
+        """The optimizer reads them as it steps."""
+
+    def prepare(self, fragment: int, mean: Sequence[torch.Tensor]) -> None:
+        """Any optimizer's step may change its attributes, so it can't be taken ahead of time."""
+
+    def land(self, fragment: int, mean: Sequence[torch.Tensor], unused: bytes) -> Sequence[torch.Tensor]:
+        """The parameters in the mask `unused` get no gradient, as in torch, so weight decay leaves them alone."""
+        parameters = [self._shared[piece.parameter] for piece in self._fragments[fragment]]
+        own = [parameter.grad for parameter in parameters]
+        try:
+            for index, (parameter, gradient) in enumerate(zip(parameters, mean, strict=True)):
+                parameter.grad = None if masks.has(unused, index) else _like(parameter, gradient)
+            exact_sgd.step(self._optimizer)
+        finally:
+            for parameter, kept in zip(parameters, own, strict=True):
+                parameter.grad = kept
+        return [parameter.detach() for parameter in parameters]
+
+    def settle(self) -> None:
+        """`land` has done it."""
+
+
+class AheadStep(DirectStep):
+    """An elementwise optimizer's step is taken twice, a slice at a time, which saves a copy of its state.
+
+    Ahead of the landing it gives the model's new values, and behind it the parameters' and the state's.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        shared: Sequence[torch.Tensor],
+        fragments: Sequence[Fragment],
+        *,
+        pinned: bool,
+    ) -> None:
+        super().__init__(optimizer, shared, fragments)
+        self._values = lay_out(fragments, shared, pinned=pinned)
+        self._settings: _Settings = {}
+        self._landed: tuple[int, Sequence[torch.Tensor], _Settings] | None = None  # a step that is still to be kept
+
+    @property
+    def is_settled(self) -> bool:
+        return self._landed is None
+
+    def read_settings(self) -> None:
+        """At the launch, so that a scheduler's change has the same effect whenever the round ends."""
+        copies = [dict(group) for group in self._optimizer.param_groups]
+        self._settings = {id(parameter): group for group in copies for parameter in group["params"]}
+        vars(self._optimizer)["_opt_called"] = True  # or its scheduler warns that it never steps
+
+    def prepare(self, fragment: int, mean: Sequence[torch.Tensor]) -> None:
+        for piece, gradient, new in zip(self._fragments[fragment], mean, self._values[fragment], strict=True):
+            for part, values, _ in self._step(piece, gradient, self._settings):
+                new.view(-1)[part.start - piece.start : part.stop - piece.start] = values
+
+    def land(self, fragment: int, mean: Sequence[torch.Tensor], unused: bytes) -> Sequence[torch.Tensor]:
+        """`mean` must stay as it is until `settle`."""
+        self._landed = fragment, mean, self._settings
+        return self._values[fragment]
+
+    def settle(self) -> None:
+        if self._landed:
+            fragment, mean, settings = self._landed
+            for piece, gradient in zip(self._fragments[fragment], mean, strict=True):
+                for part, values, state in self._step(piece, gradient, settings):
+                    self._keep(part, values, state)
+            self._landed = None
+
+    def _step(
+        self, piece: Piece, gradient: torch.Tensor, settings: _Settings
+    ) -> Iterator[tuple[Piece, torch.Tensor, dict[str, torch.Tensor]]]:
+        """Each slice of the piece, with flat copies of its values and its state after the step."""
+        parameter, stand_in = self._shared[piece.parameter], object.__new__(type(self._optimizer))
+        group = {**settings[id(parameter)], "params": []}
+        stand_in.__setstate__({"defaults": dict(self._optimizer.defaults), "state": {}, "param_groups": [group]})
+        old = {key: each for key, each in self._optimizer.state.get(parameter, {}).items() if each is not None}
+        old = {key: each if key == _COUNT else each.reshape(-1) for key, each in old.items()}
+        for start in range(piece.start, piece.stop, SLICE_VALUES):
+            stop = min(start + SLICE_VALUES, piece.stop)
+            values = parameter.detach().view(-1)[start:stop].clone()
+            values.grad = gradient.reshape(-1)[start - piece.start : stop - piece.start]
+            state = {key: (each if key == _COUNT else each[start:stop]).clone() for key, each in old.items()}
+            group["params"], stand_in.state = [values], defaultdict(dict, {values: state})
+            exact_sgd.step(stand_in)
+            yield piece._replace(start=start, stop=stop), values.detach(), state
+
+    def _keep(self, part: Piece, values: torch.Tensor, new_state: dict[str, torch.Tensor]) -> None:
+        parameter = self._shared[part.parameter]
+        parameter.detach().view(-1)[part.start : part.stop] = values
+        for key, new in new_state.items():
+            state = self._optimizer.state[parameter]
+            if state.get(key) is None:
+                state[key] = torch.zeros_like(new if key == _COUNT else parameter)
+            if key != _COUNT:
+                state[key] = state[key].contiguous()
+                state[key].view(-1)[part.start : part.stop] = new
+            elif part.stop == part.size:  # until then the parameter's other values still need the old count
+                state[key] = new

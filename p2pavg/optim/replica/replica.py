@@ -1,0 +1,255 @@
+"""The state that all peers of a run have bit for bit, what each contributes to a round, and what the mean does.
+
+The trainer's thread launches and lands, and a worker measures and holds. `Run` never lets two of those overlap. Only
+a snapshot and `settle` come at any time, and `lock` is for them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from p2pavg.monitor import SafeLock
+from p2pavg.optim import tensors
+from p2pavg.optim.replica.deferral import signals_deferred
+from p2pavg.optim.replica.fragments import Fragment, cut, lay_out, whole
+from p2pavg.optim.replica.outer_step import AheadStep, DirectStep, is_elementwise
+from p2pavg.optim.site.site import Site
+from p2pavg.optim.torch_optimizers import Factory, build_optimizer, check_steps_on_mean, parameters_of, set_mode
+from p2pavg.run.events import Unapplied
+from p2pavg.run.messages import Advance
+from p2pavg.run.position import Cadence, Place
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Replica(ABC):
+    optimizer: torch.optim.Optimizer  # steps `shared` with the mean
+    shared: Sequence[torch.Tensor]
+    fragments: Sequence[Fragment]
+    buffers: Sequence[Sequence[torch.Tensor]]  # what is averaged, for each fragment
+    has_copies: bool  # whether `shared` is other than the model's own parameters
+    _step: DirectStep
+
+    def __init__(self) -> None:
+        self.lock = SafeLock()
+        self.place: Place | None = None  # whose lineage and norms `shared` has; None while others mustn't take it
+        self.held: Unapplied | None = None  # a committed round that hasn't landed
+        self.in_transit = False
+        self.unused: set[int] = set()  # the parameters that have had no gradient in this peer's update
+        self._measured: tuple[float | None, bytes] | None = None
+
+    @contextlib.contextmanager
+    def transit(self) -> Iterator[None]:
+        """Meanwhile the optimizer's `state_dict` and `load_state_dict` serve a download, and not a checkpoint."""
+        with self.lock:
+            self.in_transit = True
+            try:
+                yield
+            finally:
+                self.in_transit = False
+
+    @abstractmethod
+    def read_model(self) -> None:
+        """Make the model's parameters the shared ones."""
+
+    @abstractmethod
+    def write_model(self) -> None: ...
+
+    @abstractmethod
+    def matches_model(self) -> bool: ...
+
+    @abstractmethod
+    def launch(self, fragment: int) -> None:
+        """Take this peer's part from the model."""
+
+    @abstractmethod
+    def _fill_buffers(self, fragment: int) -> None: ...
+
+    @abstractmethod
+    def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None: ...
+
+    def measure(self, fragment: int) -> tuple[float | None, bytes]:
+        """Make the launched update ready for rounds. Return its norm, and a key that orders it among the others."""
+        if self._measured is None:
+            self._fill_buffers(fragment)
+            self._measured = tensors.norm(self.buffers[fragment]), tensors.fingerprint(self.buffers[fragment])
+        return self._measured
+
+    def restore_unused(self, indices: Iterable[int]) -> None:
+        self.unused = {index for index in indices if index < len(self.shared)}
+
+    def digest(self, fragment: int) -> bytes:
+        return tensors.fast_digest(self._shared_values(fragment))
+
+    def _shared_values(self, fragment: int) -> list[torch.Tensor]:
+        return [piece.of(self.shared[piece.parameter].detach()) for piece in self.fragments[fragment]]
+
+    def hold(self, advance: Advance) -> None:
+        """Keep the mean, which a round has left in the buffers, until its fragment lands."""
+        mean = () if advance.norm is None else self.buffers[advance.fragment]
+        if mean:
+            self._step.prepare(advance.fragment, mean)
+        with self.lock:
+            self.held = Unapplied(advance, mean)
+
+    def land(self, place: Place, advance: Advance) -> Sequence[torch.Tensor]:
+        """Take the outer step. Return the fragment's new values, for `write_fragment`."""
+        fragment = advance.fragment
+        with self.lock:
+            if advance.norm is None:
+                values: Sequence[torch.Tensor] = self._shared_values(fragment)
+            else:
+                values = self._step.land(fragment, self.buffers[fragment], advance.unused)
+            self.place, self.held = place, None
+        return values
+
+    def replay(self, missed: Unapplied) -> None:
+        """Apply a round that the others applied while this peer downloaded their state."""
+        if missed.advance.norm is not None:
+            self._step.read_settings()
+            self._step.prepare(missed.advance.fragment, missed.mean)
+            self._step.land(missed.advance.fragment, missed.mean, missed.advance.unused)
+            self.settle()
+
+    @property
+    def is_settled(self) -> bool:
+        return self._step.is_settled
+
+    def settle(self) -> None:
+        """Bring `shared` and the optimizer's state up to the last landing."""
+        with self.lock:
+            if not self.is_settled:
+                with signals_deferred():
+                    self._step.settle()
+
+    def show(self, place: Place | None) -> None:
+        """Offer downloads the shared state, as that of `place`. With None, offer nothing."""
+        with self.lock:
+            self.settle()
+            self.place, self.held = place, None
+
+
+class OuterReplica(Replica):
+    """The model moves away from the shared parameters, and the mean distance is the outer optimizer's gradient.
+
+    The copies are in host memory, in at least fp32, and only on a site's first rank.
+    """
+
+    has_copies = True
+
+    def __init__(self, site: Site, factory: Factory, cadence: Cadence) -> None:
+        super().__init__()
+        self._site, self._keep = site, cadence.keep
+        shapes = [(each.shape if site.is_first_rank else (0,), _wide(each.dtype)) for each in site.parameters]
+        self.shared = [torch.zeros(shape, dtype=dtype, device="cpu", requires_grad=True) for shape, dtype in shapes]
+        self.optimizer = build_optimizer("outer_optimizer", factory, self.shared)
+        if set(map(id, parameters_of(self.optimizer))) != set(map(id, self.shared)):
+            raise ValueError("outer_optimizer must optimize all the parameters that it is given, and no others")
+        check_steps_on_mean("outer_optimizer", self.optimizer, "as inner_optimizer")
+        set_mode(self.optimizer, "train")  # the shared parameters are always those that training goes on from
+        sizes, ahead = [each.numel() for each in site.parameters], cadence.streams and is_elementwise(self.optimizer)
+        self._everything, fragments = whole(sizes), cut(sizes, cadence.fragments, through_tensors=ahead)
+        self.fragments = fragments if site.is_first_rank else [() for _ in fragments]
+        pinned = cadence.streams and site.is_first_rank and any(each.is_cuda for each in site.parameters)
+        self.launched = lay_out(self.fragments, self.shared, pinned=pinned)  # the model's values, as they left
+        # While the trainer goes on it may save a checkpoint, which needs those values whatever the round has done.
+        self.buffers = lay_out(self.fragments, self.shared) if cadence.overlap else self.launched
+        given = self.optimizer, self.shared, self.fragments
+        self._step = AheadStep(*given, pinned=pinned) if ahead else DirectStep(*given)
+
+    def read_model(self) -> None:
+        self._site.read(self._everything, [each.detach() for each in self.shared])
+
+    def write_model(self) -> None:
+        self.settle()
+        self._site.write(self._everything, [each.detach() for each in self.shared])
+
+    def matches_model(self) -> bool:
+        pairs = zip(self.shared, self._site.gather(self._everything), strict=True)
+        equal = [torch.equal(shared.detach().to(own.dtype), own.cpu()) for shared, own in pairs]  # read to its end
+        return all(equal)
+
+    def launch(self, fragment: int) -> None:
+        if self.launched is self.buffers:
+            self.settle()  # which still needs the last mean
+        self._site.read(self.fragments[fragment], self.launched[fragment])
+        self._measured = None
+        self._step.read_settings()
+
+    def restore_launched(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
+        self._site.copier.wait()
+        for own, saved in zip(self.launched[fragment], values, strict=True):
+            own.copy_(saved)
+        self._measured = None
+        self._step.read_settings()
+
+    def copy_launched(self, fragment: int) -> list[torch.Tensor]:
+        self._site.copier.wait()
+        return [each.clone() for each in self.launched[fragment]]
+
+    def _fill_buffers(self, fragment: int) -> None:
+        self._site.copier.wait()
+        for number, shared in enumerate(self._shared_values(fragment)):
+            # A bf16 model set out from the rounded values. Counting the rounding as progress would undo the fp32 state.
+            start = shared.to(self._site.parameters[self.fragments[fragment][number].parameter].dtype)
+            torch.sub(start, self.launched[fragment][number], out=self.buffers[fragment][number])
+
+    def replay(self, missed: Unapplied) -> None:
+        self._site.copier.wait()
+        super().replay(missed)
+
+    def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
+        self._site.write(self.fragments[fragment], values, self._keep)
+
+
+class GradientReplica(Replica):
+    """The model itself is shared, and only the mean of all peers' gradients moves it."""
+
+    has_copies = False
+
+    def __init__(self, parameters: Sequence[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+        super().__init__()
+        check_steps_on_mean("optimizer", optimizer, "with use_local_updates=True")
+        self.optimizer, self.shared = optimizer, parameters
+        self.fragments = [whole([each.numel() for each in parameters])]
+        self.buffers = [[torch.zeros_like(each, dtype=_wide(each.dtype)) for each in parameters]]
+        self._step = DirectStep(optimizer, parameters, self.fragments)
+
+    @torch.no_grad()
+    def accumulate(self, before: int, added: int) -> None:
+        """The buffers hold a running mean, so they are ready for a round at any time."""
+        share = added / (before + added)
+        without = {index for index, each in enumerate(self.shared) if each.grad is None}
+        self.unused = self.unused & without if before else without
+        for buffer, parameter in zip(self.buffers[0], self.shared, strict=True):
+            if before:
+                buffer.mul_(1 - share)
+            else:
+                buffer.zero_()
+            if parameter.grad is not None:
+                buffer.add_(parameter.grad, alpha=share)
+
+    def read_model(self) -> None:
+        """They are the same tensors."""
+
+    def write_model(self) -> None:
+        """They are the same tensors."""
+
+    def matches_model(self) -> bool:
+        return True
+
+    def launch(self, fragment: int) -> None:
+        self._measured = None
+        self.measure(fragment)  # here, since the buffers may be on a device and this thread's stream wrote them
+
+    def _fill_buffers(self, fragment: int) -> None:
+        """`accumulate` has done it."""
+
+    def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
+        """They are the same tensors."""

@@ -1,0 +1,261 @@
+"""The ranks of one peer. The first talks to the swarm, and the others do what it tells them until it is done.
+
+While the first rank waits it keeps telling them so, and no collective comes near the process group's timeout.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from p2pavg.averaging.report import AllreduceException
+from p2pavg.optim.model import Model
+from p2pavg.optim.replica.fragments import Fragment, Piece
+from p2pavg.optim.site.copier import Copier
+from p2pavg.runtime import Future, wait_until_done
+
+T = TypeVar("T")
+
+TICK_SECONDS = 0.25
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # a DTensor, whose module is slow to import
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    value: Any = tensor.detach()
+    local: torch.Tensor = value.to_local() if is_sharded(value) else value
+    return local
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    """A collective, if it is sharded."""
+    value: Any = tensor.detach()
+    whole: torch.Tensor = value.full_tensor() if is_sharded(value) else value
+    return whole
+
+
+class Site:
+    """A peer of one process."""
+
+    is_first_rank = True
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.parameters = model, model.trainable
+        self.copier = Copier()
+        self.answer: Callable[[], Any] = lambda: None  # this rank's, to a `poll`
+
+    def run(self, action: Callable[[], T | None]) -> T | None:
+        """Every rank calls this. The first runs `action`, and all get its result."""
+        return action()
+
+    def tick(self) -> None:
+        """`action` calls this now and then while it works."""
+
+    def poll(self) -> list[Any]:
+        """Every rank's `answer`."""
+        return [self.answer()]
+
+    def wait(self, future: Future[T]) -> T:
+        """Ctrl-C cancels the future."""
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def gather(self, pieces: Fragment) -> Iterator[torch.Tensor]:
+        """The model's values of each. It must be read to its end."""
+        return (piece.of(self.parameters[piece.parameter].detach()) for piece in pieces)
+
+    def gather_frozen(self) -> Iterator[torch.Tensor]:
+        """Each whole, but for sharded ones where there is no group. It must be read to its end."""
+        return (each for each in self.model.frozen if not is_sharded(each))
+
+    def read(self, pieces: Fragment, into: Sequence[torch.Tensor]) -> None:
+        for own, host in zip(self.gather(pieces), into, strict=True):
+            self.copier.copy_out(own, host)
+
+    def write(self, pieces: Fragment, values: Sequence[torch.Tensor], keep: float = 0.0) -> None:
+        """The model takes these values, but for the share `keep` of its own."""
+        if keep:
+            pairs = zip(self.gather(pieces), values, strict=True)
+            values = [self.copier.bring(new, own.device).lerp(own.to(new.dtype), keep) for own, new in pairs]
+        self._scatter(pieces, values)
+
+    def _scatter(self, pieces: Fragment, values: Sequence[torch.Tensor]) -> None:
+        for piece, value in zip(pieces, values, strict=True):
+            parameter = self.parameters[piece.parameter].detach()
+            _put(piece, self.copier.bring(value, parameter.device), parameter)
+
+
+def _put(piece: Piece, value: torch.Tensor, parameter: torch.Tensor) -> None:
+    if piece.is_whole or parameter.is_contiguous():
+        piece.of(parameter).copy_(value)
+    else:
+        piece.of(patched := parameter.contiguous()).copy_(value)
+        parameter.copy_(patched)
+
+
+def device_for_orders(backend: str, devices: Sequence[torch.device]) -> torch.device:
+    """The model's device before the current one, which is GPU 0 on every rank of a trainer that never sets it."""
+    if "gloo" not in backend:
+        if own := [each for each in devices if each.type not in ("cpu", "meta")]:
+            return own[0]
+        if accelerator := torch.accelerator.current_accelerator():
+            return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    return torch.device("cpu")
+
+
+class _Order(IntEnum):
+    WAIT = 0
+    GATHER = 1
+    SCATTER = 2
+    NOTHING = 3
+    RESULT = 4
+    FAILURE = 5
+    GATHER_FROZEN = 6
+    POLL = 7
+
+
+class GroupSite(Site):
+    """A peer of several ranks, whose parameters are replicated (DDP) or are DTensors (FSDP2)."""
+
+    def __init__(self, model: Model, group: dist.ProcessGroup) -> None:
+        super().__init__(model)
+        self.is_first_rank = dist.get_rank(group) == 0
+        self._group, self._first_rank = group, dist.get_global_rank(group, 0)
+        self._device = device_for_orders(dist.get_backend(group), [each.device for each in self.parameters])
+        self._sharded = any(map(is_sharded, self.parameters))
+        self._ordered = time.monotonic()
+
+    def run(self, action: Callable[[], T | None]) -> T | None:
+        if not self.is_first_rank:
+            followed: T | None = self._follow()
+            return followed
+        try:
+            result = action()
+        except Exception as error:
+            with contextlib.suppress(RuntimeError):  # the process group may be what has failed
+                self._order(_Order.FAILURE)
+                self._share(f"{type(error).__name__}: {error}")
+            raise
+        self._order(_Order.NOTHING if result is None else _Order.RESULT)
+        if result is not None:
+            self._share(result)
+        return result
+
+    def _follow(self) -> Any:
+        while (order := self._order(_Order.WAIT)) is not _Order.NOTHING:
+            if order is _Order.GATHER:
+                for _ in self._parts(self._share(None)):
+                    pass
+            elif order is _Order.GATHER_FROZEN:
+                _whole(self.model.frozen[self._share(None)])
+            elif order is _Order.POLL:
+                self._answers()
+            elif order is _Order.SCATTER:
+                for piece in self._share(None):
+                    self._spread(piece, None)
+            elif order is _Order.RESULT:
+                return self._share(None)
+            elif order is _Order.FAILURE:
+                why = self._share(None)
+                raise AllreduceException(f"rank {self._first_rank}, which talks to the swarm, failed: {why}")
+        return None
+
+    def tick(self) -> None:
+        if time.monotonic() - self._ordered >= TICK_SECONDS:
+            self._order(_Order.WAIT)
+
+    def poll(self) -> list[Any]:
+        self._order(_Order.POLL)
+        return self._answers()
+
+    def _answers(self) -> list[Any]:
+        """By broadcasts, since torch's gathering of objects uses the current device and takes no other."""
+        own, answers = self.answer(), []
+        for rank in dist.get_process_group_ranks(self._group):
+            dist.broadcast_object_list(box := [own], rank, self._group, self._device)
+            answers.append(box[0])
+        return answers
+
+    def wait(self, future: Future[T]) -> T:
+        try:
+            while not wait_until_done(future, TICK_SECONDS):
+                self.tick()
+            return future.result()
+        finally:
+            future.cancel()
+
+    def gather(self, pieces: Fragment) -> Iterator[torch.Tensor]:
+        if self._sharded:
+            self._order(_Order.GATHER)
+            self._share(pieces)
+        return self._parts(pieces)
+
+    def _parts(self, pieces: Fragment) -> Iterator[torch.Tensor]:
+        return (piece.of(_whole(self.parameters[piece.parameter])) for piece in pieces)
+
+    def gather_frozen(self) -> Iterator[torch.Tensor]:
+        for index, each in enumerate(self.model.frozen):
+            self.tick()
+            if is_sharded(each):
+                self._order(_Order.GATHER_FROZEN)
+                self._share(index)
+            yield _whole(each) if is_sharded(each) else each
+
+    def _scatter(self, pieces: Fragment, values: Sequence[torch.Tensor]) -> None:
+        self._order(_Order.SCATTER)
+        self._share(pieces)
+        for piece, value in zip(pieces, values, strict=True):
+            self._spread(piece, value)
+
+    @torch.no_grad()
+    def _spread(self, piece: Piece, value: torch.Tensor | None) -> None:
+        parameter: Any = self.parameters[piece.parameter]
+        device = self._device if parameter.device.type == "cpu" else parameter.device
+        shape = parameter.shape if piece.is_whole else (piece.stop - piece.start,)
+        sent = torch.empty(shape, dtype=parameter.dtype, device=device)
+        if value is not None:
+            sent.copy_(self.copier.bring(value, device))
+        dist.broadcast(sent, self._first_rank, self._group)
+        if not is_sharded(parameter):
+            _put(piece, sent, parameter.detach())
+            return
+        from torch.distributed.tensor import DTensor
+
+        whole, mesh = sent, parameter.device_mesh
+        if not piece.is_whole:
+            _put(piece, sent, whole := parameter.full_tensor())
+        shard = DTensor.from_local(whole, mesh).redistribute(mesh, parameter.placements)  # only slices
+        parameter.to_local().copy_(shard.to_local())
+
+    def _order(self, order: _Order) -> _Order:
+        """The first rank's order, on every rank."""
+        message = torch.tensor([int(order)], device=self._device)
+        dist.broadcast(message, self._first_rank, self._group)
+        self._ordered = time.monotonic()
+        return order if self.is_first_rank else _Order(int(message))
+
+    def _share(self, value: object) -> Any:
+        """This pickles, but only between the ranks of one job, and never what a peer has sent unchecked."""
+        box = [value]
+        dist.broadcast_object_list(box, self._first_rank, self._group, self._device)
+        return box[0]
+
+
+def make_site(model: Model, group: dist.ProcessGroup | None) -> Site:
+    if group is None:
+        if any(map(is_sharded, model.trainable)):
+            raise ValueError("sharded parameters need DiLoCoOptimizer's process_group, with every rank calling step()")
+        return Site(model)
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"process_group must be one that this rank is in, such as dist.group.WORLD, not {group!r}")
+    return GroupSite(model, group)

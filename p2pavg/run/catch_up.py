@@ -1,0 +1,198 @@
+"""Taking the state of a lineage that is ahead, however long that takes. Pure.
+
+1. While the download runs, this peer attends that lineage's rounds with weight 0, and keeps their means.
+2. When the state has come, it is the lineage's as of some round. Those of the means that follow it bring it up to date.
+3. If a round went by unattended, no snapshot from before it is of use, and the download starts again.
+4. Nothing is taken from another run, or waited for longer than `timeout` unless bytes arrive.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, NamedTuple
+
+from p2pavg.net.identity import PeerID
+from p2pavg.reminders import listed
+from p2pavg.run.attendance import Attendance
+from p2pavg.run.events import Action, DownloadEnded, Say, StartDownload, StartRound, StopDownload, Unapplied
+from p2pavg.run.lineage import Lineage, outranks
+from p2pavg.run.messages import Contribution
+from p2pavg.run.peers import Other, Others
+
+if TYPE_CHECKING:
+    from p2pavg.optim.replica.shared_state import SharedState
+
+FIRST_PAUSE = 0.05
+MAX_PAUSE = 5.0
+MAX_FRESH_STARTS = 3  # of the timeout, for downloads that moved and then failed
+MAX_MEANS = 4096
+ANNOUNCE_SECONDS = 3.0  # for the members of a round that has just landed here to say that they hold it too
+
+
+class Arrived(NamedTuple):
+    state: SharedState
+    replay: list[Unapplied]
+
+
+class Pointless:
+    """Nobody is left to take a state from."""
+
+
+class Impossible(NamedTuple):
+    why: str
+
+
+class CatchUp:
+    """With `among`, the state is taken from those peers even though this one is on their lineage."""
+
+    def __init__(
+        self,
+        target: Lineage,
+        among: Collection[PeerID] | None,
+        attendance: Attendance,
+        emit: Callable[[Action], None],
+        timeout: float,
+        now: float,
+    ) -> None:
+        self.among = among
+        self.deadline = math.inf
+        self._attendance, self._emit, self._timeout = attendance, emit, timeout
+        self._target, self._heads = target, {target.head}
+        self._missed: list[Unapplied] = []
+        self._room = MAX_MEANS  # for so many of them
+        self._state: SharedState | None = None
+        self._downloading = self._moved = False
+        self._failing_since = self._next_try = now
+        self._pause, self._fresh_starts = FIRST_PAUSE, 0
+        self._failure: str | None = None
+
+    def on_round(self, parent: Lineage, missed: Unapplied, now: float) -> None:
+        if outranks(child := missed.advance.child, self._target):
+            if parent.head != self._target.head:
+                self._aim_at(parent, now)
+            self._missed.append(missed)
+            self._target = child
+            self._heads.add(child.head)
+
+    def on_room(self, room: int) -> None:
+        self._room = min(max(room, 1), MAX_MEANS)
+
+    def on_bytes(self) -> None:
+        self._moved = True
+
+    def on_download(self, event: DownloadEnded, now: float) -> None:
+        self._downloading, self._state = False, event.state
+        if event.state is None:
+            self._back_off(event.why, now)
+
+    def advance(
+        self, own: Lineage, empty: Contribution, others: Others, now: float
+    ) -> Arrived | Pointless | Impossible | None:
+        """`empty` is what this peer brings to a round that it only attends."""
+        self.deadline, ahead = math.inf, others.ahead_of(own)
+        orphaned = not (self._downloading or self._state or self.holders(others))
+        if ahead and ahead.head not in self._heads and (orphaned or outranks(ahead, self._target)):
+            self._attendance.withdraw()  # a round that has formed may be the very one that took the others ahead
+            if self._attendance.round:
+                return None
+            self._aim_at(ahead, now)
+        if (theirs := self._state.lineage if self._state else self._target).is_unrelated_to(own):
+            return Impossible(_unrelated(own, theirs, others))
+        if self._state:
+            self._attendance.withdraw()
+            if self._attendance.round:
+                return None
+            if (replay := self._replay(self._state, now)) is not None:
+                return Arrived(self._state, replay)
+        if not self._downloading and (end := self._download(others, ahead, now)):
+            return end
+        # A repair that fails must leave the peer as it was, and a round that it only attended would put it behind.
+        attends = self.among is None or self._moved
+        if attends and others.calling(self._target) and len(self._missed) < self._room:
+            self.deadline = min(self.deadline, self._attendance.start(StartRound(self._target, empty, False), now))
+        return None
+
+    def _download(self, others: Others, ahead: Lineage | None, now: float) -> Pointless | Impossible | None:
+        if self.among and not (self._failure or ahead or self.holders(others)):
+            expected = any(each.contact.peer_id in self.among for each in others.peers)
+            if expected and now < self._failing_since + ANNOUNCE_SECONDS:
+                self.deadline = self._failing_since + ANNOUNCE_SECONDS
+                return None
+        if (ahead is None and not self._missed) if self.among is None else (self._failure or not self.donors(others)):
+            return Pointless()
+        if ahead is None and not self.holders(others):
+            return Pointless()
+        if now >= self._failing_since + self._timeout and (self._failure or not self.donors(others)):
+            return Impossible(f"no state within {self._timeout:g} s: {self.explain(others)}")
+        if self.donors(others) and now >= self._next_try:
+            self._downloading, self._moved = True, False
+            self._emit(StartDownload())
+        else:
+            self.deadline = self._next_try if self.donors(others) else self._failing_since + self._timeout
+        return None
+
+    def _aim_at(self, target: Lineage, now: float) -> None:
+        if self._downloading:
+            self._emit(Say("a round went by without this peer, so its download starts again"))
+            if self._moved:
+                self._failing_since = now
+            else:
+                self._failure = "no byte of it came between two rounds"
+        self._stop_download()
+        self._target, self._heads, self._missed, self._state = target, {target.head}, [], None
+
+    def _stop_download(self) -> None:
+        if self._downloading:
+            self._downloading = False
+            self._emit(StopDownload())
+
+    def stop(self) -> None:
+        self._stop_download()
+        self._attendance.withdraw()
+
+    def _back_off(self, why: str, now: float) -> None:
+        if self._failure is None or (self._moved and self._fresh_starts < MAX_FRESH_STARTS):
+            self._failing_since, self._fresh_starts = now, self._fresh_starts + self._moved
+        self._failure, self._next_try, self._pause = why, now + self._pause, min(2 * self._pause, MAX_PAUSE)
+
+    def _replay(self, state: SharedState, now: float) -> list[Unapplied] | None:
+        """The rounds that bring a state up to date. If none do, it is dropped."""
+        lineage, chain = state.lineage, []
+        for each in (*state.held, *self._missed):
+            if each.advance.parent == lineage.head:
+                lineage = each.advance.child
+                chain.append(each)
+        if lineage.head == self._target.head or outranks(lineage, self._target):
+            return chain
+        self._state = None
+        self._back_off(f"the state that came was of {lineage}", now)
+        return None
+
+    def holders(self, others: Others) -> list[Other]:
+        return [each for each in others.on(self._heads) if self.among is None or each.contact.peer_id in self.among]
+
+    def donors(self, others: Others) -> list[PeerID]:
+        return [each.contact.peer_id for each in self.holders(others) if each.lineage.has_donor]
+
+    def explain(self, others: Others) -> str:
+        if not (holders := self.holders(others)):
+            return f"all who held {self._target} have gone"
+        held = f"{self._target} is held by {listed(each.contact for each in holders)}"
+        if not self.donors(others):
+            return f"{held}, and none of them shares its state (allow_state_sharing)"
+        if self._failure and not any(each.contact.dialable for each in holders):
+            return (
+                f"{held}. {self._failure}. None of them can be dialled, and auxiliary peers hold no state. Run the "
+                "seed with --relay, open a port on one of them or on this peer, or resume it from their checkpoint"
+            )
+        return f"{held}. {self._failure}" if self._failure else held
+
+
+def _unrelated(own: Lineage, theirs: Lineage, others: Others) -> str:
+    holders = listed(each.contact for each in others.on([theirs.head])) or "the others"
+    return (
+        f"two different runs use this run_id: this peer is at {own} and {holders} at {theirs}, from other initial "
+        "parameters. Nothing was overwritten. Give this run a run_id of its own, or start this peer without its "
+        "checkpoint to join theirs"
+    )

@@ -1,0 +1,181 @@
+"""The words between a `Run` and the world: events go in, and actions come out. An order is an answer to the trainer."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, NamedTuple
+
+from p2pavg.averaging.report import RoundReport
+from p2pavg.run.lineage import Lineage
+from p2pavg.run.messages import Advance, Contribution
+from p2pavg.run.peers import Others
+from p2pavg.run.position import Place
+from p2pavg.run.report import EpochReport
+from p2pavg.run.weighing import Meeting
+
+if TYPE_CHECKING:
+    import torch
+
+    from p2pavg.optim.replica.shared_state import SharedState
+
+
+class Intent(Enum):
+    """Which call of the trainer is asking."""
+
+    STEP = "step"
+    FINISH = "finish"
+    LOAD = "load_state_from_peers"
+    RESET = "load_state_dict"  # it wants the buffers back, and nothing under way
+
+
+class Unapplied(NamedTuple):
+    """A committed round that the shared state doesn't have yet: it is held, or came during a download."""
+
+    advance: Advance
+    mean: Sequence[torch.Tensor]
+
+
+# Orders. The trainer carries one out, takes its place, and asks again, until it is told to proceed or to fail.
+
+
+@dataclass(frozen=True)
+class Proceed:
+    place: Place
+    report: EpochReport | None  # of the last epoch
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Copy the next fragment out."""
+
+    place: Place
+
+
+@dataclass(frozen=True)
+class Land:
+    """Take the outer step that is held. A peer whose update was spoiled takes all the shared parameters."""
+
+    place: Place
+    advance: Advance
+    spoiled: bool
+
+
+@dataclass(frozen=True)
+class Adopt:
+    place: Place
+    state: SharedState
+    missed: Sequence[Unapplied]
+
+
+@dataclass(frozen=True)
+class Retreat:
+    """Drop what is unsent, and take the shared parameters."""
+
+    place: Place
+
+
+@dataclass(frozen=True)
+class Fail:
+    error: Exception
+    leave: bool = False  # this peer harms the run by staying
+
+
+Order = Proceed | Launch | Land | Adopt | Retreat | Fail
+
+
+# Events
+
+
+@dataclass(frozen=True)
+class Asked:
+    place: Place
+    intent: Intent
+    thread: int = field(default_factory=threading.get_ident)  # that waits for the answer
+
+
+@dataclass(frozen=True)
+class Moved:
+    """The trainer has stepped or loaded a checkpoint, and waits for no answer."""
+
+    place: Place
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """The trainer no longer waits for its answer, as after Ctrl-C."""
+
+
+@dataclass(frozen=True)
+class Heard:
+    others: Others
+
+
+@dataclass(frozen=True)
+class Committed:
+    report: RoundReport
+    meeting: Meeting
+    advance: Advance
+    seconds: float  # of work and transfer, without the wait for a group
+    mean: Sequence[torch.Tensor] | None  # a copy, unless the round is this peer's own and its replica holds the result
+
+
+@dataclass(frozen=True)
+class RoundFailed:
+    why: str | None = None  # None if it was withdrawn
+    fatal: Exception | None = None  # another try can't mend it
+
+
+@dataclass(frozen=True)
+class DownloadBegan:
+    room: int  # how many means memory can hold meanwhile
+
+
+@dataclass(frozen=True)
+class DownloadMoved:
+    """Its first bytes have come."""
+
+
+@dataclass(frozen=True)
+class DownloadEnded:
+    state: SharedState | None
+    why: str = ""
+
+
+Event = Asked | Moved | Interrupted | Heard | Committed | RoundFailed | DownloadBegan | DownloadMoved | DownloadEnded
+
+
+# Actions
+
+
+@dataclass(frozen=True)
+class StartRound:
+    lineage: Lineage  # the one whose round is expected
+    contribution: Contribution
+    with_update: bool  # the driver adds what it measures of the launched fragment
+
+
+@dataclass(frozen=True)
+class Withdraw:
+    """Leave the round unless its group has formed. Either way an event tells of its end."""
+
+
+@dataclass(frozen=True)
+class StartDownload:
+    pass
+
+
+@dataclass(frozen=True)
+class StopDownload:
+    pass
+
+
+@dataclass(frozen=True)
+class Say:
+    text: str
+    warning: bool = True
+
+
+Action = StartRound | Withdraw | StartDownload | StopDownload | Say | Order

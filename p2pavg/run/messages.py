@@ -1,0 +1,81 @@
+"""What the optimizers of a run tell each other. Matchmaking carries these as bytes, and doesn't read them."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Annotated
+
+import msgspec
+
+from p2pavg.net.wire import Count, Message, Name, NonNegative
+from p2pavg.run.habits import Habits
+from p2pavg.run.lineage import Hash, Lineage, Tally
+from p2pavg.run.metrics import MAX_METRICS, MAX_NAME_BYTES
+
+RELEASE = "0.2.0"  # optimizers that rank, weigh or round differently can't share a run
+NORMS_KEPT = 8
+Norms = tuple[Annotated[tuple[NonNegative, ...], msgspec.Meta(max_length=NORMS_KEPT)], ...]  # for each fragment
+Metrics = Annotated[
+    dict[Annotated[str, msgspec.Meta(max_length=MAX_NAME_BYTES)], float], msgspec.Meta(max_length=MAX_METRICS)
+]
+TRAIL_KEPT = 256
+Trail = Annotated[tuple[tuple[Hash, Count], ...], msgspec.Meta(max_length=TRAIL_KEPT)]  # earlier heads, with samples
+Step = Annotated[int, msgspec.Meta(gt=-(2**62), lt=2**62)]
+
+
+class Activity(IntEnum):
+    IDLE = 0  # before its first step, and after `finish`
+    TRAINING = 1
+    LAUNCHED = 2  # it waits for a round
+    FINISHING = 3  # the same, for one of its last
+
+
+class Note(Message, frozen=True):
+    """A peer's state between rounds. A change goes out at once."""
+
+    lineage: Lineage | None = None  # None while it has none to offer, and for an auxiliary peer
+    activity: Activity = Activity.IDLE
+
+
+class Gauge(Message, frozen=True):
+    """What changes with every step, and so goes out only now and then."""
+
+    step: Step = 0  # counted from the start of the note's epoch
+    samples: Count = 0  # that no round has counted yet
+    metrics: Metrics = msgspec.field(default_factory=dict)  # the latest of each
+
+
+class Update(Message, frozen=True):
+    """What is known of the values that a peer brings to a round."""
+
+    norm: NonNegative | None  # None if they have a NaN or an infinity
+    digest: Hash = b""  # of that fragment's shared parameters, if it took one
+    fingerprint: Hash = b""  # of the values themselves
+    unused: bytes = b""  # a mask of the parameters that had no gradient
+
+
+class Contribution(Message, frozen=True):
+    """An optimizer's `gather` data. One that only attends a round has no update."""
+
+    name: Name
+    lineage: Lineage | None
+    update: Update | None = None
+    unsent: Tally = Tally()  # its weight is these samples
+    uncounted: Tally = Tally()
+    max_ratio: NonNegative | None = None
+    largest_norm: NonNegative = 0.0  # that this fragment's last rounds accepted
+    rest_step: Count | None = None  # where this round is the last of `finish`
+    joining: bool = False
+    doubtful: bool = False
+    habits: Habits = Habits()
+    metrics: Metrics = msgspec.field(default_factory=dict)  # means since its last round
+
+
+class Advance(Message, frozen=True):
+    """What a round does to the shared state, beside its mean."""
+
+    parent: Hash
+    fragment: Count
+    child: Lineage
+    norm: NonNegative | None  # of the largest update that counted; None if none did, and there is no mean
+    unused: bytes = b""  # a mask of the parameters for which no counted peer had a gradient

@@ -1,0 +1,70 @@
+"""What a peer has heard of the others in its run. A pure value."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from p2pavg.errors import ProtocolError
+from p2pavg.matchmaking.bulletin import View
+from p2pavg.net import wire
+from p2pavg.net.identity import PeerID
+from p2pavg.net.wire import Contact
+from p2pavg.run.lineage import Lineage, leading
+from p2pavg.run.messages import Activity, Gauge, Note
+
+
+class Other(NamedTuple):
+    contact: Contact
+    lineage: Lineage
+    activity: Activity
+    gauge: Gauge
+
+
+@dataclass(frozen=True)
+class Others:
+    peers: tuple[Other, ...] = ()  # those that have a lineage
+    count: int = 0  # all of them
+    complete: bool = False  # nobody who could be asked is still to answer
+    old_coordinator: Contact | None = None  # one of release 0.1.0, which passes no notes on
+    slot: int | None = None  # this peer's
+    same_slot: tuple[Contact, ...] = ()
+
+    @classmethod
+    def read(cls, view: View, own: PeerID, fragments: int) -> Others:
+        peers, others = [], [each for each in view.entries if each[0].contact.peer_id != own]
+        for member, presence in others:
+            with contextlib.suppress(ProtocolError):  # it is then one with nothing to offer
+                note, gauge = wire.decode(presence.note, Note), wire.decode(presence.gauge, Gauge)
+                if note.lineage and note.lineage.fragment < fragments:
+                    peers.append(Other(member.contact, note.lineage, note.activity, gauge))
+        echo = next((presence for member, presence in view.entries if member.contact.peer_id == own), None)
+        stripped = view.coordinator.contact if view.coordinator and echo and not echo.note else None
+        slot = echo.slot if echo else None
+        same_slot = tuple(member.contact for member, each in others if slot is not None and each.slot == slot)
+        return cls(tuple(peers), len(others), view.complete, stripped, slot, same_slot)
+
+    def leader(self, own: Lineage | None = None) -> Lineage | None:
+        return leading([own, *(each.lineage for each in self.peers)])
+
+    def ahead_of(self, own: Lineage) -> Lineage | None:
+        """The lineage that a peer on `own` has to take."""
+        best = self.leader(own)
+        return best if best and best.head != own.head else None
+
+    def on(self, heads: Collection[bytes]) -> list[Other]:
+        return [each for each in self.peers if each.lineage.head in heads]
+
+    def calling(self, lineage: Lineage, *activities: Activity) -> list[Other]:
+        """Those that wait for this lineage's next round."""
+        wanted = activities or (Activity.LAUNCHED, Activity.FINISHING)
+        return [each for each in self.on([lineage.head]) if each.activity in wanted]
+
+    def samples_on(self, lineage: Lineage) -> int:
+        return sum(each.gauge.samples for each in self.on([lineage.head]) if each.activity is not Activity.IDLE)
+
+    def highest_step(self, lineage: Lineage, *, idle: bool = True) -> int | None:
+        counted = [each for each in self.on([lineage.head]) if idle or each.activity is not Activity.IDLE]
+        return max((each.gauge.step for each in counted), default=None)

@@ -1,0 +1,152 @@
+"""Where a trainer stands in its run, and at which steps its fragments leave and come back. Pure values.
+
+With H steps to an epoch, P fragments and an overlap of D, fragment f is *launched* at step ceil((f + 1) H / P) of the
+epoch, and *lands* D steps later. Its weight is the samples since it last landed.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from p2pavg.run.lineage import Lineage, Tally
+from p2pavg.run.messages import NORMS_KEPT, TRAIL_KEPT, Advance, Norms, Trail
+
+_NO_WORK = Tally()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    lineage: Lineage | None = None  # of the shared state; known from the first step, or from a checkpoint
+    step: int = 0  # counted from the start of that lineage's epoch
+    done: Tally = _NO_WORK  # by this peer; the next three are earlier readings of it
+    landed: tuple[Tally, ...]  # when each fragment last landed
+    counted: Tally = _NO_WORK  # what the lineage already includes
+    launched: Tally | None = None  # when the fragment that is in flight left
+    norms: Norms  # of the largest update that each fragment's last rounds accepted
+    trail: Trail = ()  # tells where two lineages parted
+    joining: bool = False  # it came late, and launches when the others do
+    finished: bool = False  # it hasn't stepped since `finish`
+    doubtful: bool = False  # its parameters may not be its lineage's
+
+    @classmethod
+    def first(cls, fragments: int) -> Place:
+        return cls(landed=(_NO_WORK,) * fragments, norms=((),) * fragments)
+
+    @property
+    def epoch(self) -> int:
+        return self.lineage.epoch if self.lineage else 0
+
+    @property
+    def current(self) -> Lineage:
+        if self.lineage is None:
+            raise RuntimeError("this peer has no lineage before its first step")
+        return self.lineage
+
+    @property
+    def unsent(self) -> Tally:
+        """What the next fragment's update stands for."""
+        return (self.launched or self.done) - self.landed[self.lineage.fragment if self.lineage else 0]
+
+    @property
+    def uncounted(self) -> Tally:
+        return self.done - self.counted
+
+    @property
+    def is_clean(self) -> bool:
+        return self.launched is None and all(each == self.done for each in self.landed)
+
+    def after_step(self, samples: int) -> Place:
+        return replace(self, step=self.step + 1, done=self.done + Tally(int(samples > 0), samples), finished=False)
+
+    def cleaned(self) -> Place:
+        """Once the model has taken all the shared parameters."""
+        return replace(self, landed=(self.done,) * len(self.landed), counted=self.done, launched=None)
+
+    def following(self, advance: Advance) -> Place:
+        norms = list(self.norms)
+        if advance.norm is not None:
+            norms[advance.fragment] = (*norms[advance.fragment], advance.norm)[-NORMS_KEPT:]
+        trail = (*self.trail, (self.current.head, self.current.samples))[-TRAIL_KEPT:]
+        return replace(self, lineage=advance.child, norms=tuple(norms), trail=trail)
+
+    def samples_shared_with(self, other: Place) -> int | None:
+        """Of the lineage. None if the two parted too long ago to tell."""
+        heads = {other.current.head, *(head for head, _ in other.trail)}
+        own = (*self.trail, (self.current.head, self.current.samples))
+        return max((samples for head, samples in own if head in heads), default=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cadence:
+    steps: int | None = None  # H; None where epochs are counted in samples, and are all that the scheduler counts
+    samples: float = math.inf  # of all peers, that end such an epoch
+    fragments: int = 1
+    overlap: int = 0
+    keep: float = 0.0  # the share of its own values that the model keeps when a fragment lands
+    calls_in: bool = False  # the first peer to launch makes the others launch too
+
+    @property
+    def streams(self) -> bool:
+        return self.fragments > 1 or self.overlap > 0
+
+    def launch_step(self, fragment: int) -> int | None:
+        return None if self.steps is None else -(-(fragment + 1) * self.steps // self.fragments)
+
+    def next_stop(self, place: Place) -> float:
+        """The step at which the next fragment is launched, or lands if it is in flight."""
+        if (launch := self.launch_step(place.lineage.fragment if place.lineage else 0)) is None:
+            return place.step if place.launched else math.inf
+        return launch + self.overlap if place.launched else launch
+
+    def is_due(self, place: Place, samples_elsewhere: int) -> bool:
+        return place.step >= self.next_stop(place) or place.unsent.samples + samples_elsewhere >= self.samples
+
+    def is_regular(self, place: Place) -> bool:
+        """Whether what is in flight left at its usual step, and not early, for `finish`."""
+        return place.lineage is None or place.step >= (self.launch_step(place.lineage.fragment) or 0)
+
+    def is_at_rest(self, place: Place) -> bool:
+        """Whether the model has the shared parameters, and so has every other peer at this step."""
+        at_start = place.step == 0 and (place.lineage is None or not place.lineage.rounds)
+        return place.finished or at_start or (place.step == 0 and not self.streams and not self.keep)
+
+    def entry_step(self, lineage: Lineage, highest: int | None) -> int:
+        """Where a peer that has taken this lineage goes on: at the others' `highest` step, if it knows one."""
+        if (launch := self.launch_step(lineage.fragment)) is None:
+            return 0
+        return (self.launch_step(lineage.fragment - 1) or 0) if highest is None else min(highest, launch)
+
+    def rest_step(self, place: Place) -> int | None:
+        """The global step, if what is in flight is the last thing that `finish` has to send."""
+        following = place.current.after(b"", place.done, self.fragments)
+        if self.is_regular(place) or self.has_unsent(following, self.rebase(place.step, place.current, following)):
+            return None
+        return self.global_step(place.current, place.step)
+
+    def global_step(self, lineage: Lineage | None, step: int) -> int:
+        if lineage is None or self.steps is None:
+            return lineage.epoch if lineage else 0
+        return max(lineage.rest_step + (lineage.epoch - lineage.rest_epoch) * self.steps + step, 0)
+
+    def rebase(self, step: int, old: Lineage, new: Lineage) -> int:
+        """The same global step, counted from the start of another lineage's epoch."""
+        return 0 if self.steps is None else self.global_step(old, step) - self.global_step(new, 0)
+
+    def has_unsent(self, lineage: Lineage, step: int) -> bool:
+        """Whether peers that stop at `step` have stepped since the lineage's next fragment landed. All agree on it."""
+        if self.steps is None or lineage.epoch == lineage.rest_epoch:
+            return step > 0
+        return step > (self.launch_step(lineage.fragment) or 0) - self.steps + self.overlap
+
+    def land(self, place: Place, advance: Advance) -> Place:
+        landed = tuple(place.done if index == advance.fragment else each for index, each in enumerate(place.landed))
+        return replace(
+            place.following(advance),
+            step=self.rebase(place.step, place.current, advance.child),
+            landed=landed,
+            counted=place.launched or place.counted,
+            launched=None,
+            joining=False,
+            doubtful=False,
+        )

@@ -1,0 +1,144 @@
+"""What a round means for the run. Every member works it out alike from what all of them sent. Pure functions.
+
+1. The round belongs to the leading lineage. A member on another is *stale*, and has weight 0.
+2. So has an update with a NaN or an infinity, and a *wild* one. That is one whose norm is over `max_update_ratio` times
+   each of: the lower median of the others', the same for one step, and the largest that was accepted lately.
+3. A wild update with no other to compare it to counts, and is only reported.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from p2pavg.allreduce.transfer import ExchangeError
+from p2pavg.errors import ProtocolError, Reason
+from p2pavg.matchmaking.exclusion import Exclusion, Phase
+from p2pavg.net import wire
+from p2pavg.net.identity import PeerID
+from p2pavg.run import masks
+from p2pavg.run.lineage import Lineage, Tally, leading
+from p2pavg.run.messages import Advance, Contribution
+
+NEARLY_ALL = 0.99  # of a round's weight
+_REMEDY = "so its weight is 0 and it takes the shared parameters"
+
+
+def read_contributions(gathered: Mapping[PeerID, Any], fragments: int) -> dict[PeerID, Contribution]:
+    """Raises ExchangeError, which names a member whose data is no optimizer's."""
+    contributions = {}
+    for peer_id, data in gathered.items():
+        try:
+            if not isinstance(data, bytes):
+                raise ProtocolError("it is not an optimizer")
+            contributions[peer_id] = each = wire.decode(data, Contribution)
+            if each.lineage and each.lineage.fragment >= fragments:
+                raise ProtocolError(f"it is at fragment {each.lineage.fragment} of {fragments}")
+        except ProtocolError as error:
+            raise ExchangeError(Exclusion(peer_id, "", Phase.ALLREDUCE, Reason.SCHEMA_MISMATCH, str(error))) from None
+    return contributions
+
+
+class Meeting:
+    def __init__(self, contributions: Mapping[PeerID, Contribution]) -> None:
+        self.contributions = dict(sorted(contributions.items(), key=lambda item: item[0]))
+        self.parent = leading(each.lineage for each in contributions.values())  # None if all are auxiliary
+        self.current = {id_: each for id_, each in self.contributions.items() if self._is_current(each.lineage)}
+        self._norms = {
+            id_: each.update.norm
+            for id_, each in self.current.items()
+            if each.update and each.update.norm is not None and each.unsent.samples
+        }
+        self.largest_norm = max((each.largest_norm for each in self.current.values()), default=0.0)
+        # Where members disagree, the strictest wins: the check is there to protect the others.
+        self._ratio = min((each.max_ratio for each in self.current.values() if each.max_ratio), default=None)
+        self.spoiled = {id_: why for id_ in self.current if (why := self._find_fault(id_))}
+        self.counted = {id_: self.current[id_] for id_ in self._norms if id_ not in self.spoiled}
+
+    def _is_current(self, lineage: Lineage | None) -> bool:
+        return lineage is not None and self.parent is not None and lineage.head == self.parent.head
+
+    def _find_fault(self, peer_id: PeerID) -> str | None:
+        if (update := self.current[peer_id].update) and update.norm is None:
+            return f"its update has a NaN or an infinity, {_REMEDY}"
+        others = {id_: norm for id_, norm in self._norms.items() if id_ != peer_id and norm}
+        if self._ratio is None or not others or (norm := self._norms.get(peer_id)) is None:
+            return None
+        usual = statistics.median_low(others.values())
+        usual_step = statistics.median_low(each / self._steps(id_) for id_, each in others.items())
+        if norm <= self._ratio * max(usual, usual_step * self._steps(peer_id), self.largest_norm):
+            return None
+        sizes = f"its update has a norm of {norm:.3g} beside the others' {usual:.3g}"
+        return f"{sizes}, which is over max_update_ratio={self._ratio:g}, {_REMEDY}"
+
+    def _steps(self, peer_id: PeerID) -> int:
+        return max(self.current[peer_id].unsent.steps, 1)
+
+    @property
+    def unweighted(self) -> list[Exclusion]:
+        stale = [
+            self._exclude(id_, Phase.MATCHMAKING, Reason.STALE, f"it is at {each.lineage} and the others at {parent}")
+            for id_, each in self.contributions.items()
+            if (parent := self.parent) and each.lineage and id_ not in self.current
+        ]
+        spoiled = [self._exclude(id_, Phase.ALLREDUCE, Reason.NON_FINITE, why) for id_, why in self.spoiled.items()]
+        return [*stale, *spoiled]
+
+    def _exclude(self, peer_id: PeerID, phase: Phase, reason: Reason, detail: str) -> Exclusion:
+        ending = ", so its weight is 0" if reason is Reason.STALE else ""
+        return Exclusion(peer_id, self.contributions[peer_id].name, phase, reason, detail + ending)
+
+    @property
+    def num_peers(self) -> int:
+        return sum(each.lineage is not None for each in self.contributions.values())
+
+    @property
+    def work(self) -> Tally:
+        return sum((each.uncounted for each in self.counted.values()), Tally())
+
+    def advance(self, round_id: str, fragments: int) -> Advance | None:
+        if self.parent is None:
+            return None
+        child = self.parent.after(round_id.encode(), self.work, fragments)
+        rests = {each.rest_step for each in self.current.values() if each.update}
+        if len(rests) == 1 and (rest_step := rests.pop()) is not None:
+            child = child.at_rest(rest_step)
+        norm = max((self._norms[id_] for id_ in self.counted), default=None)
+        unused = masks.common(each.update.unused for each in self.counted.values() if each.update)
+        return Advance(self.parent.head, self.parent.fragment, child, norm, unused)
+
+    def camps(self) -> list[list[PeerID]]:
+        """Members of one lineage by the bits of their parameters. The first camp's bits are the run's."""
+        camps: dict[bytes, list[PeerID]] = defaultdict(list)
+        for peer_id, each in self.current.items():
+            if each.update and each.update.digest:
+                camps[each.update.digest].append(peer_id)
+        sound = {id_ for id_, each in self.current.items() if id_ not in self.spoiled and not each.doubtful}
+        return sorted(camps.values(), key=lambda camp: -len(sound.intersection(camp)))
+
+    def twins_with(self, own: PeerID) -> list[PeerID]:
+        """That member and those with the same update, as when peers train on the same data. Empty if there are none."""
+        marks = {
+            id_: (each.update.fingerprint, self._norms[id_])
+            for id_, each in self.counted.items()
+            if each.update and self._norms[id_]
+        }
+        alike = [id_ for id_, mark in marks.items() if mark == marks.get(own)]
+        return alike if len(alike) > 1 else []
+
+    def outweighed_by(self, peer_id: PeerID) -> list[Contribution]:
+        """The others, if that member has nearly all the weight. A joiner's first update is small anyway."""
+        total = sum(each.unsent.samples for each in self.counted.values())
+        if peer_id in self.counted and self.counted[peer_id].unsent.samples >= NEARLY_ALL * total:
+            return [each for id_, each in self.counted.items() if id_ != peer_id and not each.joining]
+        return []
+
+    def wild_but_alone(self) -> dict[PeerID, float]:
+        """The norm of an update that counts only because there is no other."""
+        limit = (self._ratio or 0.0) * self.largest_norm
+        return {id_: norm for id_, norm in self._norms.items() if len(self._norms) == 1 and norm > limit > 0}
+
+    def label(self, peer_id: PeerID) -> str:
+        return wire.label(self.contributions[peer_id].name, peer_id)
