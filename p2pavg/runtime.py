@@ -19,7 +19,7 @@ from typing import Any, TypeVar, cast
 import trio
 
 from p2pavg.errors import ShutdownError
-from p2pavg.monitor import MonitorLock, SafeLock
+from p2pavg.locks import MonitorLock, SafeLock
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)

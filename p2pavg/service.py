@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 import trio
 
 from p2pavg.errors import ShutdownError
-from p2pavg.monitor import SafeLock
+from p2pavg.locks import SafeLock
 from p2pavg.runtime import Future, Runtime, reject, resolve, wait_until_done
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from markdown_it import MarkdownIt
 
 import p2pavg
 from p2pavg import cli
-from p2pavg.dht import legacy
+from p2pavg.dht import hivemind_options
 from tests.surface import COMMANDS, flags_of
 from tests.test_exports import ATTRIBUTES, SIGNATURES
 
@@ -221,5 +221,5 @@ def test_the_manual_has_every_member_and_parameter():
 
 
 def test_the_porting_page_has_every_option_that_is_ignored_or_refused():
-    options = {name for names in legacy._OPTIONS.values() for name in names}
+    options = {name for names in hivemind_options._OPTIONS.values() for name in names}
     assert options - quoted_words("docs/porting.md") == set()

@@ -12,15 +12,16 @@ import pytest
 import torch
 
 from p2pavg import errors
-from p2pavg.allreduce import frames, transfer
-from p2pavg.averaging import state_format, state_messages
+from p2pavg.allreduce import transfer
 from p2pavg.compression import NoCompression
 from p2pavg.dht import leases
 from p2pavg.dht import messages as dht
 from p2pavg.matchmaking import exclusion, schema
 from p2pavg.matchmaking import messages as matchmaking
-from p2pavg.net import address, channel, connection, dialback, handshake, lanes, values, wire
+from p2pavg.net import address, connection, dialback, lanes, values, wire
 from p2pavg.net.identity import Identity
+from p2pavg.net.transport import channel, frames, handshake
+from p2pavg.state import messages, snapshot
 from p2pavg.status import messages as status
 from p2pavg.status import reporter
 
@@ -52,11 +53,11 @@ TYPES = {
     "matchmaking.Post": matchmaking.Post,
     "allreduce.Opening": transfer.Opening,
     "allreduce.Resume": transfer.Resume,
-    "state.Ask": state_messages.Ask,
-    "state.Offer": state_messages.Offer,
-    "state.Fetch": state_messages.Fetch,
-    "state.Push": state_messages.Push,
-    "state.Answer": state_messages.FetchAnswer,
+    "state.Ask": messages.Ask,
+    "state.Offer": messages.Offer,
+    "state.Fetch": messages.Fetch,
+    "state.Push": messages.Push,
+    "state.Answer": messages.FetchAnswer,
     "optimizer.Post": matchmaking.Post,
     "optimizer.Contribution": object,  # opaque `gather` data, which only that release's optimizers read
 }
@@ -113,7 +114,7 @@ def test_users_values_keep_their_bytes():
 
 def test_calls_keep_their_names_and_frames_their_kinds():
     methods = [dialback.DIAL_BACK, dht.CLOCK, dht.FIND, dht.STORE, dht.MEET, reporter.RELAY]
-    methods += [state_messages.offer_method("run"), state_messages.push_method("run")]
+    methods += [messages.offer_method("run"), messages.push_method("run")]
     assert [method.name for method in methods] == GOLDEN["methods"]
     kinds = {"message": channel.MESSAGE, "data": frames.DATA, "wait": frames.WAIT}  # test_frames.py has the loans
     assert {name: channel.HEADER.pack(kind, 258).hex() for name, kind in kinds.items()}.items() <= GOLDEN[
@@ -131,6 +132,6 @@ def test_what_both_sides_hash_or_sign_is_unchanged():
     old_schema = wire.decode(recorded("matchmaking.Schema"), TYPES["matchmaking.Schema"])
     assert type(old_schema).of(entries).digest == old_schema.digest
 
-    snapshot = state_format.seal(state_format.copy_state(({"epoch": 3}, [torch.arange(4.0)]), NoCompression()))
+    snapshot = snapshot.seal(snapshot.copy_state(({"epoch": 3}, [torch.arange(4.0)]), NoCompression()))
     assert snapshot.manifest == wire.decode(recorded("state.Answer"), TYPES["state.Answer"]).manifest
     assert snapshot.buffers[0].hex() == GOLDEN["snapshot"]

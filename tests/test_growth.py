@@ -9,13 +9,14 @@ import trio
 from p2pavg.errors import DialFailure, ProtocolError, Reason, RemoteError
 from p2pavg.matchmaking.exclusion import Exclusion, Phase
 from p2pavg.matchmaking.messages import Post, Verdict, read_post
-from p2pavg.net import dialback, features, handshake, wire
+from p2pavg.net import dialback, features, wire
 from p2pavg.net.address import Address
 from p2pavg.net.connection import Bye, Control, Notice, Ping, Pong
 from p2pavg.net.dialback import DialBack
 from p2pavg.net.features import MAX_FEATURE_NAME, MAX_FEATURES, degraded
-from p2pavg.net.handshake import Hello
 from p2pavg.net.identity import Identity
+from p2pavg.net.transport import handshake
+from p2pavg.net.transport.handshake import Hello
 from p2pavg.net.wire import Contact
 from tests.diagnose.scenes import diagnose, peer_named
 from tests.diagnose.test_crawl import asker

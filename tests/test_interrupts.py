@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 
-from p2pavg import monitor
+from p2pavg import locks
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.runtime import Future, Runtime, resolve
 from p2pavg.service import Service
@@ -62,7 +62,7 @@ def test_a_lock_is_held_no_more_often_than_before():
         with lock:
             pass
 
-    for lock in at_each_place(monitor.SafeLock, nest):
+    for lock in at_each_place(locks.SafeLock, nest):
         assert elsewhere(take, lock)
 
 
@@ -81,8 +81,8 @@ def test_a_future_can_still_be_settled(act):
 
 
 def test_a_waiter_wakes_even_if_the_notice_is_cut_off(monkeypatch):
-    monkeypatch.setattr(monitor, "RECHECK_SECONDS", 0.01)
-    monkeypatch.setattr(monitor.MonitorLock, "notify_all", lambda self: None)
+    monkeypatch.setattr(locks, "RECHECK_SECONDS", 0.01)
+    monkeypatch.setattr(locks.MonitorLock, "notify_all", lambda self: None)
     future = Future()
     threading.Timer(0.02, resolve, (future, 1)).start()
     assert elsewhere(future.result)

@@ -118,7 +118,7 @@ from p2pavg.errors import ShutdownError
 from p2pavg.net.address import Address
 from p2pavg.net.identity import Identity
 from p2pavg.net.node import NodeConfig, open_node
-from p2pavg.net.system import System
+from p2pavg.net.host.system import System
 from p2pavg.runtime import Runtime
 from p2pavg.service import Service
 

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 
 from p2pavg.allreduce.exchange import Exchange
 from p2pavg.allreduce.meter import Bandwidth
-from p2pavg.allreduce.payload import Payload
 from p2pavg.allreduce.reception import Reception
 from p2pavg.allreduce.shares import choose_sizes
 from p2pavg.allreduce.staging import Scratch
+from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.allreduce.transfer import Seating, Timeouts, Traffic
 from p2pavg.matchmaking.messages import Round
 from p2pavg.net.node import Node

@@ -16,10 +16,10 @@ from p2pavg.allreduce.sealing import make_wire
 from p2pavg.allreduce.transfer import Traffic
 from p2pavg.errors import ConnectionLostError, ProtocolError
 from p2pavg.matchmaking.messages import Round
-from p2pavg.net.channel import Channel
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import open_tasks
+from p2pavg.net.transport.channel import Channel
 
 VOUCHED_TICKS = 3  # how long the flow goes on saying that this member is alive, if this thread stalls
 

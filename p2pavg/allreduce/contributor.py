@@ -8,14 +8,14 @@ import trio
 
 from p2pavg import _native
 from p2pavg.allreduce.carrier import Carrier
-from p2pavg.allreduce.frames import MIN_FRAME_BYTES, read_answer
 from p2pavg.allreduce.shares import Strip
 from p2pavg.allreduce.transfer import Opening, Resume, Seating
 from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError
 from p2pavg.net import wire
-from p2pavg.net.channel import Channel
 from p2pavg.net.lanes import send_request
 from p2pavg.net.node import Node
+from p2pavg.net.transport.channel import Channel
+from p2pavg.net.transport.frames import MIN_FRAME_BYTES, read_answer
 
 FIRST_PAUSE = 0.01
 MAX_PAUSE = 1.0

@@ -15,16 +15,16 @@ from p2pavg.allreduce.carrier import Carrier
 from p2pavg.allreduce.contributor import Contributor
 from p2pavg.allreduce.meter import Bandwidth, burst_bytes
 from p2pavg.allreduce.owner import Owner
-from p2pavg.allreduce.payload import Payload
 from p2pavg.allreduce.reception import Reception
 from p2pavg.allreduce.shares import Strip, cut_strips
 from p2pavg.allreduce.staging import Scratch
+from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.allreduce.transfer import Opening, Seating, Traffic
 from p2pavg.matchmaking.messages import Member
-from p2pavg.net.channel import Channel
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import open_tasks
+from p2pavg.net.transport.channel import Channel
 
 LEAD_SECONDS = 0.06  # of this member's link: how much of its parts may be on their way, with no mean back yet
 LEAD_ROUND_TRIPS = 1.5  # on long links, where this is more

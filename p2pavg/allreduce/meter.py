@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import trio
 
-from p2pavg.net.channel import Channel
+from p2pavg.net.transport.channel import Channel
 
 FIRST_SAMPLE_SECONDS = 0.02
 BURST_BYTES = 1 << 20

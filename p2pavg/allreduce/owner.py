@@ -13,8 +13,8 @@ from p2pavg.allreduce.shares import Strip
 from p2pavg.allreduce.transfer import Opening, Resume, Seating
 from p2pavg.errors import NetworkError, ProtocolError
 from p2pavg.net import wire
-from p2pavg.net.channel import Channel
 from p2pavg.net.node import Node
+from p2pavg.net.transport.channel import Channel
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import trio
 
 from p2pavg import _native
 from p2pavg.errors import ConnectionLostError
-from p2pavg.net.environment import Stream
+from p2pavg.net.host.environment import Stream
 from p2pavg.net.tasks import Signal, open_tasks
 
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import msgspec
 import trio
 
-from p2pavg.allreduce.frames import wait_aloud
 from p2pavg.allreduce.transfer import Opening
 from p2pavg.net import wire
-from p2pavg.net.channel import Channel
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal
+from p2pavg.net.transport.channel import Channel
+from p2pavg.net.transport.frames import wait_aloud
 
 Admit = Callable[[Link, Channel, Opening], Awaitable[bool]]  # returns whether the lane can be used again
 

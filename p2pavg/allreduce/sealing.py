@@ -6,7 +6,7 @@ import nacl.bindings  # noqa: F401 - it starts libsodium, which then picks the p
 from nacl._sodium import ffi, lib
 
 from p2pavg import _native
-from p2pavg.net.channel import Channel
+from p2pavg.net.transport.channel import Channel
 
 # The flow's thread calls these itself, so that it needs no GIL.
 ENCRYPT, DECRYPT = (

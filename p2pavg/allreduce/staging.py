@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from p2pavg.allreduce.payload import Payload
+from p2pavg.allreduce.tensors.payload import Payload
 
 
 def _allocate(size: int) -> memoryview:

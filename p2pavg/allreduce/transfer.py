@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from p2pavg.allreduce.frames import FrameBytes
 from p2pavg.allreduce.shares import Sizes
 from p2pavg.errors import P2PAvgError, Reason
 from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.messages import Digest, Member, Round
 from p2pavg.net.identity import PeerID
+from p2pavg.net.transport.frames import FrameBytes
 from p2pavg.net.wire import Count, Message
 
 

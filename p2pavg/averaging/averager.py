@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from p2pavg.allreduce.payload import make_payload
+from p2pavg.allreduce.tensors.payload import make_payload
 from p2pavg.arguments import check_number, to_float
 from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.engine import Engine, Sharing, open_engine
@@ -19,14 +19,12 @@ from p2pavg.averaging.request import RoundRequest
 from p2pavg.averaging.rounds import describe
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.signals import Signals
-from p2pavg.averaging.state_download import StateRequest
-from p2pavg.averaging.state_format import Snapshot, copy_state, seal
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.compression import CompressionBase, NoCompression
 from p2pavg.compression.codecs import check_compression
 from p2pavg.dht import DHT, get_dht_time
 from p2pavg.dht.dht import check_dht
-from p2pavg.dht.legacy import check_options
+from p2pavg.dht.hivemind_options import check_options
 from p2pavg.errors import ShutdownError
 from p2pavg.matchmaking.group_bits import check_bits
 from p2pavg.matchmaking.messages import MAX_GATHER
@@ -34,6 +32,8 @@ from p2pavg.net import values
 from p2pavg.net.identity import PeerID
 from p2pavg.runtime import wait_until_done
 from p2pavg.service import Background, Service
+from p2pavg.state.download import StateRequest
+from p2pavg.state.snapshot import Snapshot, copy_state, seal
 
 if TYPE_CHECKING:
     import torch

@@ -9,20 +9,20 @@ from dataclasses import dataclass
 
 import trio
 
-from p2pavg.allreduce.payload import Payload
+from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.report import AllreduceException, MatchmakingException
 from p2pavg.averaging.request import RoundRequest
 from p2pavg.averaging.rounds import Rounds, open_rounds
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.signals import Signals
-from p2pavg.averaging.state_donor import Donor
-from p2pavg.averaging.state_download import NoStateError, StateRequest
-from p2pavg.averaging.state_format import Snapshot, State
 from p2pavg.dht.kademlia import Kademlia
 from p2pavg.matchmaking.schema import SchemaEntry
 from p2pavg.net.tasks import open_tasks
 from p2pavg.runtime import reject, resolve
+from p2pavg.state.donor import Donor
+from p2pavg.state.download import NoStateError, StateRequest
+from p2pavg.state.snapshot import Snapshot, State
 
 logger = logging.getLogger(__name__)
 

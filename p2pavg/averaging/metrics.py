@@ -12,7 +12,7 @@ from p2pavg.averaging.averager import DecentralizedAverager
 from p2pavg.averaging.settings import MAX_PREFIX
 from p2pavg.dht import DHT
 from p2pavg.errors import ProtocolError
-from p2pavg.monitor import SafeLock
+from p2pavg.locks import SafeLock
 from p2pavg.net.identity import PeerID
 
 _SUFFIX = "/metrics"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from p2pavg.allreduce.payload import Payload
+from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.averaging.report import RoundReport
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.matchmaking.exclusion import Exclusion

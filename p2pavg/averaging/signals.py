@@ -10,7 +10,7 @@ from collections.abc import Callable
 from enum import Enum
 
 from p2pavg.arguments import check_number
-from p2pavg.monitor import SafeLock
+from p2pavg.locks import SafeLock
 
 
 class AveragingStage(Enum):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import trio
 
-from p2pavg.allreduce.payload import Payload
+from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.averaging.blame import LaneBlame
 from p2pavg.averaging.report import RoundReport
 from p2pavg.averaging.settings import Settings

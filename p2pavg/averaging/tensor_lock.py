@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 
 import trio
 
-from p2pavg.monitor import RECHECK_SECONDS, MonitorLock
+from p2pavg.locks import RECHECK_SECONDS, MonitorLock
 from p2pavg.reminders import REMINDER_SECONDS
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from typing import NoReturn
 from p2pavg import __version__
 from p2pavg.cli.usage import UsageError
 from p2pavg.errors import P2PAvgError
-from p2pavg.net.platforms import require_posix
+from p2pavg.net.host.platforms import require_posix
 
 logger = logging.getLogger(__name__)
 

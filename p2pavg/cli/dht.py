@@ -15,7 +15,7 @@ from p2pavg.cli import options
 from p2pavg.cli.options import STOP_SIGNALS
 from p2pavg.cli.usage import UsageError, usage_errors
 from p2pavg.errors import ShutdownError
-from p2pavg.net.platforms import require_posix
+from p2pavg.net.host.platforms import require_posix
 
 if TYPE_CHECKING:
     from p2pavg.dht import DHT

@@ -10,15 +10,15 @@ from contextlib import asynccontextmanager
 from typing import Literal, TypeVar, overload
 
 from p2pavg.arguments import check_between, check_count
+from p2pavg.dht.hivemind_options import check_options
 from p2pavg.dht.kademlia import Kademlia, open_kademlia
-from p2pavg.dht.legacy import check_options
 from p2pavg.dht.messages import MAX_CONTACTS
 from p2pavg.dht.settings import build_config, read_initial_peers, report_exposure
 from p2pavg.dht.user_values import DHTExpiration, ValueWithExpiration, from_records, to_record
 from p2pavg.net.address import Address, parse_addresses
+from p2pavg.net.host.system import System
 from p2pavg.net.identity import PeerID
 from p2pavg.net.node import NodeConfig
-from p2pavg.net.system import System
 from p2pavg.net.values import pack
 from p2pavg.runtime import Future
 from p2pavg.service import Background, Service

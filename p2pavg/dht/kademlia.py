@@ -35,7 +35,7 @@ from p2pavg.dht.routing import position
 from p2pavg.dht.upkeep import Upkeep
 from p2pavg.net.address import Address
 from p2pavg.net.dialback import DialBack, is_loopback_only
-from p2pavg.net.environment import Environment
+from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node, NodeConfig, open_node

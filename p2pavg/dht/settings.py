@@ -11,8 +11,8 @@ from p2pavg.arguments import check_between
 from p2pavg.net.address import Address, parse_addresses
 from p2pavg.net.identity import Identity, load_identity
 from p2pavg.net.node import NodeConfig
-from p2pavg.net.proxy import Proxy
 from p2pavg.net.swarm_key import find_slip, stretch_swarm_key
+from p2pavg.net.transport.proxy import Proxy
 from p2pavg.net.wire import MAX_ADDRESSES, MAX_NAME
 
 logger = logging.getLogger(__name__)

@@ -19,10 +19,10 @@ from p2pavg.diagnose.observer import TimedAnswer, open_observer
 from p2pavg.diagnose.probes import Probes, run_probes
 from p2pavg.diagnose.runs import build_runs
 from p2pavg.net.address import Address
-from p2pavg.net.environment import Environment
+from p2pavg.net.host.environment import Environment
+from p2pavg.net.host.system import System
 from p2pavg.net.identity import PeerID
-from p2pavg.net.proxy import Proxy
-from p2pavg.net.system import System
+from p2pavg.net.transport.proxy import Proxy
 from p2pavg.net.wire import Contact
 from p2pavg.runtime import Future, Runtime
 from p2pavg.status.messages import AveragerStatus, PeerStatus, StepStatus

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from p2pavg.diagnose.model import LinkHealth, ObservedLink, Way
 from p2pavg.diagnose.probes import Probes
-from p2pavg.net.channel import Route
 from p2pavg.net.identity import PeerID
+from p2pavg.net.transport.channel import Route
 from p2pavg.net.wire import printable
 from p2pavg.status.messages import Neighbour, PeerStatus
 

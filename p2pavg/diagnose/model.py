@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from p2pavg.errors import Reason
-from p2pavg.net.channel import Route
+from p2pavg.net.transport.channel import Route
 from p2pavg.net.wire import Count, Finite, printable
 from p2pavg.status.messages import (
     MAX_METRIC_NAME,

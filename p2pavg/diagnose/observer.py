@@ -11,14 +11,14 @@ import trio
 from p2pavg.errors import DialError, RemoteError
 from p2pavg.net import wire
 from p2pavg.net.address import Address
-from p2pavg.net.dialler import Dialler
-from p2pavg.net.environment import Environment
 from p2pavg.net.features import FEATURES
-from p2pavg.net.handshake import Handshaker, Hello, Purpose
+from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import Identity, PeerID
-from p2pavg.net.proxy import Proxy
 from p2pavg.net.pulse import Pulse
 from p2pavg.net.tasks import open_tasks
+from p2pavg.net.transport.dialler import Dialler
+from p2pavg.net.transport.handshake import Handshaker, Hello, Purpose
+from p2pavg.net.transport.proxy import Proxy
 from p2pavg.net.wire import Contact
 from p2pavg.status.messages import MAX_STATUS, Question, StatusAnswer
 

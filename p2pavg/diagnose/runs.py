@@ -21,7 +21,7 @@ from p2pavg.diagnose.model import (
     RunPeer,
     RunState,
 )
-from p2pavg.net.channel import Route
+from p2pavg.net.transport.channel import Route
 from p2pavg.status.messages import MAX_AMOUNT, MAX_METRICS, AveragerStatus, TrainerStatus
 
 QUIET_SECONDS, QUIET_STEPS = 10.0, 3

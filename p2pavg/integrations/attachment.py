@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from p2pavg.arguments import check_count
 from p2pavg.dht import DHT
-from p2pavg.dht.legacy import check_options
+from p2pavg.dht.hivemind_options import check_options
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.checkpoint.saved_position import IMPORTED, KEY, SavedPlace
 from p2pavg.run.lineage import Lineage, Tally

@@ -13,9 +13,9 @@ from collections.abc import Sequence
 
 from p2pavg.matchmaking.messages import Join, Member, Paths
 from p2pavg.matchmaking.roster import Roster
-from p2pavg.net.channel import Route
 from p2pavg.net.features import ROUTES
 from p2pavg.net.node import Node
+from p2pavg.net.transport.channel import Route
 
 MAX_MESH = 32  # members; in a larger roster the connections would cost more than the shares save
 MAX_EXPLAINED = 3

@@ -12,9 +12,9 @@ import trio
 
 from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError
 from p2pavg.net import wire
-from p2pavg.net.channel import Channel
 from p2pavg.net.limits import Budgets
 from p2pavg.net.tasks import Signal
+from p2pavg.net.transport.channel import Channel
 from p2pavg.net.wire import MAX_MESSAGE, Contact, Count, Finite, Message, Name, Text
 
 logger = logging.getLogger(__name__)

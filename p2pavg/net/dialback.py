@@ -18,13 +18,13 @@ import trio
 
 from p2pavg.errors import DialError, DialFailure, NetworkError, RemoteError
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Route
-from p2pavg.net.dialler import STAGGER
 from p2pavg.net.features import ROUTES
-from p2pavg.net.handshake import Purpose
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
+from p2pavg.net.transport.channel import Route
+from p2pavg.net.transport.dialler import STAGGER
+from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import MAX_ADDRESSES, Contact, Message, Method, Text, drop_unknown_addresses, printable
 
 logger = logging.getLogger(__name__)

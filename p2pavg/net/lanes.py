@@ -14,13 +14,13 @@ import trio
 
 from p2pavg.errors import DialError, DialFailure, NetworkError
 from p2pavg.net import wire
-from p2pavg.net.channel import Channel, Route
-from p2pavg.net.dialler import Dialled, Dialler
-from p2pavg.net.environment import Environment
-from p2pavg.net.handshake import Purpose
+from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.pulse import Pulse
+from p2pavg.net.transport.channel import Channel, Route
+from p2pavg.net.transport.dialler import Dialled, Dialler
+from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import Contact, Count, Message
 
 logger = logging.getLogger(__name__)

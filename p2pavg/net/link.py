@@ -20,11 +20,11 @@ import trio
 
 from p2pavg.errors import DialError, DialFailure, Reason
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Route
 from p2pavg.net.connection import Connection, Control, Ping, Pong
-from p2pavg.net.dialler import PROVES_ABSENCE
 from p2pavg.net.pulse import Pulse
 from p2pavg.net.tasks import Signal, call_each
+from p2pavg.net.transport.channel import Route
+from p2pavg.net.transport.dialler import PROVES_ABSENCE
 from p2pavg.net.wire import Contact
 
 HEARTBEATS_PER_TIMEOUT = 5

@@ -21,22 +21,22 @@ from msgspec.structs import replace
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ProtocolError, Reason
 from p2pavg.net import wire
 from p2pavg.net.address import Address, kind_of
-from p2pavg.net.channel import Channel
 from p2pavg.net.connection import Bye, Connection, Control, NewContact, Ping, Pong, StillArriving
-from p2pavg.net.dialler import Dialled, Dialler
-from p2pavg.net.environment import Environment
 from p2pavg.net.features import FEATURES, RELAY, Features
-from p2pavg.net.handshake import Handshaker, Hello, Purpose, Refusal
+from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import Identity, PeerID
 from p2pavg.net.lanes import Lanes, same_host_name
 from p2pavg.net.limits import MAX_CONNECTIONS, Budgets, SocketLimits
 from p2pavg.net.link import Link
-from p2pavg.net.proxy import Proxy
 from p2pavg.net.pulse import Pulse
 from p2pavg.net.routes.routes import Routes
 from p2pavg.net.rpc import Rpc
-from p2pavg.net.server import Server
 from p2pavg.net.tasks import call_each, open_tasks
+from p2pavg.net.transport.channel import Channel
+from p2pavg.net.transport.dialler import Dialled, Dialler
+from p2pavg.net.transport.handshake import Handshaker, Hello, Purpose, Refusal
+from p2pavg.net.transport.proxy import Proxy
+from p2pavg.net.transport.server import Server
 from p2pavg.net.wire import MAX_ADDRESSES, Contact, Method, Request, Response
 
 logger = logging.getLogger(__name__)

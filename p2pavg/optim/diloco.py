@@ -12,7 +12,7 @@ import torch
 from p2pavg.arguments import check_count, check_number
 from p2pavg.compression.codecs import CompressionBase, NoCompression, check_compression
 from p2pavg.dht import DHT
-from p2pavg.dht.legacy import check_options
+from p2pavg.dht.hivemind_options import check_options
 from p2pavg.optim.arguments import check_averager_opts, check_cadence, check_ratio
 from p2pavg.optim.base import SwarmOptimizer
 from p2pavg.optim.checkpoint import packing

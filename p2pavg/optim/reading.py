@@ -17,9 +17,6 @@ import torch
 import trio
 
 from p2pavg.arguments import check_between
-from p2pavg.averaging.state_download import Downloader, NoStateError, StateRequest
-from p2pavg.averaging.state_format import State, restore
-from p2pavg.averaging.state_messages import Ask
 from p2pavg.dht import DHT
 from p2pavg.dht.dht import check_dht
 from p2pavg.dht.kademlia import Kademlia
@@ -33,6 +30,9 @@ from p2pavg.optim.engine.shelf import Shelf, Stock, own_stock, shelf_method
 from p2pavg.optim.replica import shared_state
 from p2pavg.reminders import listed, remind
 from p2pavg.run.lineage import Lineage, leading
+from p2pavg.state.download import Downloader, NoStateError, StateRequest
+from p2pavg.state.messages import Ask
+from p2pavg.state.snapshot import State, restore
 
 logger = logging.getLogger(__name__)
 

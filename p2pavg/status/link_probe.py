@@ -13,11 +13,11 @@ import trio
 
 from p2pavg.errors import ConnectionLostError, NetworkError, RemoteError
 from p2pavg.net import wire
-from p2pavg.net.channel import Channel
-from p2pavg.net.dialler import Dialled
-from p2pavg.net.handshake import Purpose
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import open_tasks
+from p2pavg.net.transport.channel import Channel
+from p2pavg.net.transport.dialler import Dialled
+from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import Contact
 from p2pavg.status.messages import AskProbe, Flood, Probed, StatusAnswer
 

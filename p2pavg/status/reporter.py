@@ -20,13 +20,13 @@ from p2pavg import __version__
 from p2pavg.errors import DialError, NetworkError, Reason, RemoteError
 from p2pavg.net import wire
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Channel, Route
 from p2pavg.net.dialback import DialBack
 from p2pavg.net.features import degraded
-from p2pavg.net.handshake import Purpose
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
+from p2pavg.net.transport.channel import Channel, Route
+from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import MAX_ADDRESSES, Contact, Method
 from p2pavg.status import link_probe
 from p2pavg.status.departures import Departures

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 import p2pavg
-from p2pavg.allreduce.payload import make_payload
+from p2pavg.allreduce.tensors.payload import make_payload
 from scripts.rig.arguments import make_parser
 
 BLOCK = 1024

@@ -8,9 +8,9 @@ import trio
 
 from p2pavg import NoCompression
 from p2pavg.allreduce.butterfly import Butterfly
-from p2pavg.allreduce.payload import Payload, make_payload
 from p2pavg.allreduce.staging import Scratch
-from p2pavg.allreduce.tensor_list import TensorList
+from p2pavg.allreduce.tensors.payload import Payload, make_payload
+from p2pavg.allreduce.tensors.tensor_list import TensorList
 from p2pavg.allreduce.transfer import Timeouts, Traffic
 from p2pavg.matchmaking.messages import Member, Plan, Round, Seat
 from p2pavg.net.tasks import open_tasks

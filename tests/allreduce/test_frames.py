@@ -12,9 +12,9 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from p2pavg import NoCompression, _native
 from p2pavg.allreduce import sealing
-from p2pavg.allreduce.payload import make_payload
-from p2pavg.net.channel import HEADER, Channel, Cipher
+from p2pavg.allreduce.tensors.payload import make_payload
 from p2pavg.net.pulse import Pulse
+from p2pavg.net.transport.channel import HEADER, Channel, Cipher
 from tests.test_golden import GOLDEN
 
 ROUND = b"sixteen bytes id"

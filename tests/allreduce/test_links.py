@@ -7,9 +7,9 @@ import pytest
 
 from p2pavg.allreduce import planner, shares, staging
 from p2pavg.allreduce.carrier import Carrier
-from p2pavg.allreduce.frames import DATA
-from p2pavg.net import handshake
-from p2pavg.net.channel import HEADER
+from p2pavg.net.transport import handshake
+from p2pavg.net.transport.channel import HEADER
+from p2pavg.net.transport.frames import DATA
 from tests.sim import network
 from tests.sim.trainers import finish, start_trainers
 from tests.sim.world import simulated

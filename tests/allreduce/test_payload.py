@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from p2pavg import BlockwiseQuantization, Float16Compression, NoCompression, PerTensorCompression
-from p2pavg.allreduce.payload import TensorSpec, make_payload
+from p2pavg.allreduce.tensors.payload import TensorSpec, make_payload
 from tests.native.support import BACKENDS, CODECS, DTYPES, REFERENCE, average, mean_of, randn, same_bits, wire_of
 
 everywhere = pytest.mark.parametrize("on", BACKENDS)

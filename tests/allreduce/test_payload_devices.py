@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from p2pavg import NoCompression, PerTensorCompression, _native
-from p2pavg.allreduce import backends
-from p2pavg.allreduce.backends import CPU, checked_backend, choose_reduce_device
-from p2pavg.allreduce.payload import Payload, make_payload
-from p2pavg.allreduce.tensor_list import TensorList
-from p2pavg.allreduce.torch_bridge import wait_for_device
+from p2pavg.allreduce.tensors import backends
+from p2pavg.allreduce.tensors.backends import CPU, checked_backend, choose_reduce_device
+from p2pavg.allreduce.tensors.payload import Payload, make_payload
+from p2pavg.allreduce.tensors.tensor_list import TensorList
+from p2pavg.allreduce.tensors.torch_bridge import wait_for_device
 from tests.native.support import (
     CODECS,
     REFERENCE,

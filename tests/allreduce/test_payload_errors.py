@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from p2pavg import NoCompression
-from p2pavg.allreduce.payload import make_payload
+from p2pavg.allreduce.tensors.payload import make_payload
 from tests.native.support import BACKENDS
 
 

@@ -12,10 +12,10 @@ import torch
 
 from p2pavg import BlockwiseQuantization, NoCompression, _native
 from p2pavg.allreduce import carrier, pumps, sealing
-from p2pavg.allreduce.payload import Payload
-from p2pavg.net import handshake
-from p2pavg.net.channel import Channel
-from p2pavg.net.sockets import SocketStream
+from p2pavg.allreduce.tensors.payload import Payload
+from p2pavg.net.host.sockets import SocketStream
+from p2pavg.net.transport import handshake
+from p2pavg.net.transport.channel import Channel
 from tests.averaging.loopback import Swarm, average
 from tests.native.support import host_pipeline
 

@@ -8,16 +8,16 @@ import torch
 import trio
 from msgspec.structs import replace
 
-from p2pavg.allreduce.payload import make_payload
+from p2pavg.allreduce.tensors.payload import make_payload
 from p2pavg.averaging.engine import Sharing, open_engine
 from p2pavg.averaging.rounds import describe
 from p2pavg.averaging.settings import Settings
-from p2pavg.averaging.state_donor import Donor
-from p2pavg.averaging.state_download import Downloader, NoStateError, StateRequest
-from p2pavg.averaging.state_format import Snapshot, copy_state, seal
-from p2pavg.averaging.state_messages import offer_method, push_method
 from p2pavg.compression import NoCompression
 from p2pavg.errors import RemoteError
+from p2pavg.state.donor import Donor
+from p2pavg.state.download import Downloader, NoStateError, StateRequest
+from p2pavg.state.messages import offer_method, push_method
+from p2pavg.state.snapshot import Snapshot, copy_state, seal
 from tests.dht import swarm
 from tests.sim.trainers import Trainer, average, finish
 from tests.sim.world import simulated, until

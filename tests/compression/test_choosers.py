@@ -10,7 +10,7 @@ from p2pavg import (
     PerTensorCompression,
     SizeAdaptiveCompression,
 )
-from p2pavg.allreduce.payload import make_payload
+from p2pavg.allreduce.tensors.payload import make_payload
 
 RAW, HALF, BYTE = NoCompression(), Float16Compression(), BlockwiseQuantization()
 

@@ -10,7 +10,7 @@ import trio
 
 from p2pavg import DHT, PeerID, ValueWithExpiration, get_dht_time, log_visible_maddrs
 from p2pavg.dht import records
-from p2pavg.dht.legacy import check_options
+from p2pavg.dht.hivemind_options import check_options
 from p2pavg.dht.messages import MAX_SUBKEY, MAX_VALUE
 from p2pavg.dht.settings import build_config, read_initial_peers, report_exposure
 from p2pavg.errors import ShutdownError

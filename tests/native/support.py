@@ -8,9 +8,9 @@ import torch
 
 import p2pavg
 from p2pavg import _native
-from p2pavg.allreduce.backends import CPU, Backend, open_cuda_pipeline
-from p2pavg.allreduce.payload import Payload
-from p2pavg.allreduce.tensor_list import TensorList
+from p2pavg.allreduce.tensors.backends import CPU, Backend, open_cuda_pipeline
+from p2pavg.allreduce.tensors.payload import Payload
+from p2pavg.allreduce.tensors.tensor_list import TensorList
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 CODECS = [

@@ -9,7 +9,7 @@ import torch
 
 import p2pavg
 from p2pavg import _native
-from p2pavg.allreduce.backends import CUDA_LIBRARY
+from p2pavg.allreduce.tensors.backends import CUDA_LIBRARY
 
 NATIVE = Path(__file__).parents[2] / "native"
 CMAKE = shutil.which("cmake", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))

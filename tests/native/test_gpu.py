@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from p2pavg import BlockwiseQuantization, NoCompression
-from p2pavg.allreduce.payload import make_payload
+from p2pavg.allreduce.tensors.payload import make_payload
 from tests.devices import NEEDS_GPU, keep_busy
 from tests.native.support import REFERENCE, mean_of, randn, wire_of
 
@@ -48,8 +48,8 @@ def test_another_gpu_leaves_device_zero_alone():
         pytest.skip("needs two CUDA devices")
     program = """
 import concurrent.futures, torch, p2pavg
-from p2pavg.allreduce.payload import make_payload
-from p2pavg.averaging.state_format import copy_state
+from p2pavg.allreduce.tensors.payload import make_payload
+from p2pavg.state.snapshot import copy_state
 torch.cuda.set_device(1)
 payload = make_payload([torch.zeros(9, device="cuda:1")], p2pavg.NoCompression())
 concurrent.futures.ThreadPoolExecutor().submit(payload.find_non_finite).result()

@@ -10,10 +10,10 @@ import trio.lowlevel
 from p2pavg.errors import ConnectionLostError, DialError, ProtocolError
 from p2pavg.net import values, wire
 from p2pavg.net.address import Address, parse_addresses
-from p2pavg.net.channel import Channel
 from p2pavg.net.connection import Bounce, Bye, Call, Control, NewContact, Notice, Ping, Pong, Reply, StillArriving
-from p2pavg.net.handshake import Hello, Purpose
 from p2pavg.net.identity import Identity
+from p2pavg.net.transport.channel import Channel
+from p2pavg.net.transport.handshake import Hello, Purpose
 from p2pavg.net.wire import Contact
 from tests.net.harness import ECHO
 

@@ -9,13 +9,13 @@ import trio
 
 from p2pavg.errors import ConnectionLostError
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Channel
-from p2pavg.net.handshake import Purpose
+from p2pavg.net.host.system import System
 from p2pavg.net.identity import Identity
 from p2pavg.net.node import NodeConfig, open_node
 from p2pavg.net.pulse import Pulse
-from p2pavg.net.system import System
 from p2pavg.net.tasks import open_tasks
+from p2pavg.net.transport.channel import Channel
+from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import Method
 from tests.sim.world import simulate
 

@@ -7,10 +7,11 @@ import pytest
 import trio
 
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ListenError, ProtocolError, Reason, RemoteError
-from p2pavg.net import channel, wire
-from p2pavg.net.channel import Cipher
+from p2pavg.net import wire
 from p2pavg.net.connection import Notice
 from p2pavg.net.lanes import send_request
+from p2pavg.net.transport import channel
+from p2pavg.net.transport.channel import Cipher
 from p2pavg.net.wire import Message, Method
 from tests.net.harness import ECHO, eventually, on, read_to_end
 

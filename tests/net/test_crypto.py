@@ -6,11 +6,11 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from noise.connection import Keypair, NoiseConnection
 
 from p2pavg.errors import DialError, ProtocolError
-from p2pavg.net import channel
-from p2pavg.net.channel import Cipher
-from p2pavg.net.handshake import Purpose
 from p2pavg.net.identity import Identity
-from p2pavg.net.noise import NoiseHandshake
+from p2pavg.net.transport import channel
+from p2pavg.net.transport.channel import Cipher
+from p2pavg.net.transport.handshake import Purpose
+from p2pavg.net.transport.noise import NoiseHandshake
 from tests.net.harness import ECHO, on
 
 PSK = bytes(range(32))

@@ -6,11 +6,11 @@ import pytest
 import trio
 
 from p2pavg.errors import DialError, DialFailure, ListenError
-from p2pavg.net import handshake
 from p2pavg.net.address import Address
-from p2pavg.net.handshake import Purpose
+from p2pavg.net.host.system import System
 from p2pavg.net.identity import Identity
-from p2pavg.net.system import System
+from p2pavg.net.transport import handshake
+from p2pavg.net.transport.handshake import Purpose
 from tests.net.harness import ECHO, LOOPBACK, on, read_to_end
 
 KEY, OTHER_KEY = bytes(32), bytes(range(32))
@@ -156,7 +156,7 @@ async def test_a_name_that_means_loopback_here_is_warned_of(bench, monkeypatch, 
     async def resolve(address):
         return [(socket.AF_INET, "127.0.1.1")]
 
-    monkeypatch.setattr("p2pavg.net.system._resolve", resolve)
+    monkeypatch.setattr("p2pavg.net.host.system._resolve", resolve)
     await bench.node("plain", listen=(Address.of("localhost", 0),))
     assert not caplog.messages
     await bench.node("named", listen=(Address.of("my-host", 0),))

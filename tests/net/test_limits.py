@@ -13,12 +13,12 @@ import trio
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, RemoteError
 from p2pavg.net import connection, limits, rpc, wire
 from p2pavg.net.address import Address
-from p2pavg.net.channel import HEADER
 from p2pavg.net.connection import Bye, Call, Control, Notice, Ping
-from p2pavg.net.handshake import Purpose
+from p2pavg.net.host.system import System
 from p2pavg.net.lanes import MAX_REQUEST
 from p2pavg.net.limits import SocketLimits
-from p2pavg.net.system import System
+from p2pavg.net.transport.channel import HEADER
+from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import MAX_MESSAGE, Method
 from tests.net.harness import ECHO, eventually, never, on, read_to_end
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from p2pavg.net import machine
+from p2pavg.net.host import machine
 
 GIB = 1 << 30
 V2 = {

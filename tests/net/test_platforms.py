@@ -29,7 +29,7 @@ def test_peers_average_without_what_only_linux_has(monkeypatch):
 
 def test_windows_is_told_to_use_wsl(monkeypatch, capsys):
     monkeypatch.setattr(cli, "configure_logging", lambda verbose: None)
-    monkeypatch.setattr("p2pavg.net.platforms.sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr("p2pavg.net.host.platforms.sys", SimpleNamespace(platform="win32"))
     with pytest.raises(P2PAvgError, match="use it in WSL"):
         DHT()
     assert cli.main(["keygen"]) == cli.FAILED

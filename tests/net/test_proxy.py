@@ -9,9 +9,9 @@ from p2pavg.dht.settings import build_config, read_proxy
 from p2pavg.diagnose.diagnosis import Survey, analyse
 from p2pavg.errors import DialError, DialFailure
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Route
-from p2pavg.net.proxy import Proxy
-from p2pavg.net.system import System
+from p2pavg.net.host.system import System
+from p2pavg.net.transport.channel import Route
+from p2pavg.net.transport.proxy import Proxy
 from tests.dht.swarm import start
 from tests.net.harness import ECHO, on
 from tests.net.homes import at_home, bounce, call, node_of, open_lane, start_echoing

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, NetworkError, ProtocolError
 from p2pavg.net import wire
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Route
 from p2pavg.net.connection import Ping
 from p2pavg.net.dialback import DIAL_BACK
-from p2pavg.net.handshake import Purpose
 from p2pavg.net.identity import Identity
 from p2pavg.net.lanes import send_request
 from p2pavg.net.routes.messages import INTRODUCE, INVITE, Introduction, Invitation
 from p2pavg.net.routes.relay import PIECE
+from p2pavg.net.transport.channel import Route
+from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import Contact, Method
 from tests.dht.swarm import PORT, address_of, start, together
 from tests.net.fuzz import mutate_message

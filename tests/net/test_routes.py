@@ -7,8 +7,8 @@ import trio
 
 from p2pavg.errors import DialError, DialFailure, Reason
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Route
 from p2pavg.net.routes import choice
+from p2pavg.net.transport.channel import Route
 from tests.dht.swarm import PORT, start, together
 from tests.net.homes import at_home, bounce, call, link_of, node_of, open_lane, start_echoing, two_homes, watch
 from tests.sim.world import simulated, until

@@ -7,9 +7,9 @@ import pytest
 import trio
 
 from p2pavg import MatchmakingException
-from p2pavg.averaging.state_download import NoStateError
 from p2pavg.optim.engine.sharing import download_state
 from p2pavg.run.lineage import Lineage, Tally, leading
+from p2pavg.state.download import NoStateError
 from tests.optim.trainers import BATCH, OUTER, STEPS, assert_identical, batch, loss_of, make_model, make_wide_model
 from tests.sim.learners import add_learner, cut_off, named, start_learners, together, train
 from tests.sim.world import simulated, until

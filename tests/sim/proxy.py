@@ -4,9 +4,9 @@ import contextlib
 
 from p2pavg.errors import NetworkError
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Channel
 from p2pavg.net.pulse import Pulse
 from p2pavg.net.tasks import open_tasks
+from p2pavg.net.transport.channel import Channel
 
 
 async def serve_proxy(env, listener, requests, *, ports=None, refusal=None):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 import trio
 
-from p2pavg.allreduce.payload import Payload, make_payload
+from p2pavg.allreduce.tensors.payload import Payload, make_payload
 from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.engine import Engine, Sharing, open_engine
 from p2pavg.averaging.request import RoundRequest

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from p2pavg.allreduce.backends import CPU, backend_for
+from p2pavg.allreduce.tensors.backends import CPU, backend_for
 from p2pavg.cli.demo.messages import Averaged, CaughtUp, Event, Job, Started, Stepped, trainer_name
 from p2pavg.cli.demo.model import Transformer, Windows
 from p2pavg.compression import Blockwise4BitQuantization

@@ -9,7 +9,7 @@ from p2pavg.diagnose.findings.swarm import Swarm
 from p2pavg.diagnose.model import Finding, Kind, LinkHealth, ObservedPeer, Severity
 from p2pavg.diagnose.words import capped, count, duration
 from p2pavg.errors import DialFailure
-from p2pavg.net.channel import Route
+from p2pavg.net.transport.channel import Route
 from p2pavg.status.messages import Seed
 
 MAX_APART = 3  # peers that don't answer and get a finding each

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 import trio
 
 from p2pavg.errors import DialError, DialFailure
-from p2pavg.net.channel import Channel, Route
 from p2pavg.net.features import RELAY
-from p2pavg.net.handshake import Purpose
 from p2pavg.net.link import Link
 from p2pavg.net.routes.circuits import Circuits
 from p2pavg.net.routes.holes import RETRY_SECONDS, Holes
 from p2pavg.net.routes.messages import INVITE, Invitation, RouteAnswer
+from p2pavg.net.transport.channel import Channel, Route
+from p2pavg.net.transport.handshake import Purpose
 
 if TYPE_CHECKING:
     from p2pavg.net.node import Node

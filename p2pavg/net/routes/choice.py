@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from p2pavg.errors import DialError, DialFailure
-from p2pavg.net.channel import Route
-from p2pavg.net.dialler import PROVES_ABSENCE, STAGGER
+from p2pavg.net.transport.channel import Route
+from p2pavg.net.transport.dialler import PROVES_ABSENCE, STAGGER
 from p2pavg.net.wire import printable
 
 TRUSTED_START = 3.0  # the head start of an announced address, or of a route that has worked

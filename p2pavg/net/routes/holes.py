@@ -15,10 +15,10 @@ from msgspec.structs import replace
 
 from p2pavg.errors import DialError, DialFailure
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Channel, Route
-from p2pavg.net.dialler import Dialled
-from p2pavg.net.environment import Port
-from p2pavg.net.handshake import Purpose
+from p2pavg.net.host.environment import Port
+from p2pavg.net.transport.channel import Channel, Route
+from p2pavg.net.transport.dialler import Dialled
+from p2pavg.net.transport.handshake import Purpose
 
 if TYPE_CHECKING:
     from p2pavg.net.node import Node

@@ -13,9 +13,9 @@ import msgspec
 
 from p2pavg.errors import DialFailure
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Route
-from p2pavg.net.handshake import Refusal, Ticket
 from p2pavg.net.identity import PeerID
+from p2pavg.net.transport.channel import Route
+from p2pavg.net.transport.handshake import Refusal, Ticket
 from p2pavg.net.wire import Contact, Message, Method, printable
 
 MAX_DELAY = 1.0

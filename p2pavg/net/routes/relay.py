@@ -18,13 +18,13 @@ import trio
 from msgspec.structs import replace
 
 from p2pavg.errors import ConnectionLostError, DialFailure, NetworkError
-from p2pavg.net.channel import Channel, Route
 from p2pavg.net.features import ROUTES
-from p2pavg.net.handshake import Hello
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.routes.messages import INTRODUCE, INVITE, MAX_DELAY, Introduction, RouteAnswer
 from p2pavg.net.tasks import Signal
+from p2pavg.net.transport.channel import Channel, Route
+from p2pavg.net.transport.handshake import Hello
 
 if TYPE_CHECKING:
     from p2pavg.net.node import Node

@@ -13,9 +13,6 @@ import trio
 
 from p2pavg.errors import DialError, DialFailure
 from p2pavg.net import lanes
-from p2pavg.net.channel import Channel, Route
-from p2pavg.net.dialler import Dialled
-from p2pavg.net.handshake import Hello, Purpose
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.routes import choice
@@ -25,6 +22,9 @@ from p2pavg.net.routes.holes import Holes
 from p2pavg.net.routes.relay import Relay
 from p2pavg.net.routes.search import Search
 from p2pavg.net.routes.vias import Vias
+from p2pavg.net.transport.channel import Channel, Route
+from p2pavg.net.transport.dialler import Dialled
+from p2pavg.net.transport.handshake import Hello, Purpose
 
 if TYPE_CHECKING:
     from p2pavg.net.node import Node

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Route
 from p2pavg.net.features import RELAY, ROUTES
 from p2pavg.net.link import Link
 from p2pavg.net.routes.holes import Holes
+from p2pavg.net.transport.channel import Route
 from p2pavg.net.wire import MAX_NEARBY, MAX_VIAS, Via, Ways
 
 if TYPE_CHECKING:

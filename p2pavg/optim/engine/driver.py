@@ -14,13 +14,12 @@ from msgspec.structs import replace
 from p2pavg.averaging.report import MatchmakingException
 from p2pavg.averaging.rounds import Rounds, open_rounds
 from p2pavg.averaging.signals import Signals
-from p2pavg.averaging.state_download import NoStateError, StateRequest
 from p2pavg.dht.kademlia import Kademlia
 from p2pavg.matchmaking.bulletin import View
 from p2pavg.matchmaking.matchmaker import Caller
 from p2pavg.matchmaking.messages import Awaited, Presence
 from p2pavg.net import wire
-from p2pavg.net.machine import available_memory
+from p2pavg.net.host.machine import available_memory
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.optim.engine.membership import Membership
 from p2pavg.optim.engine.round import Attendee
@@ -36,6 +35,7 @@ from p2pavg.run.metrics import Logbook
 from p2pavg.run.peers import Others
 from p2pavg.run.run import Outlook, Run
 from p2pavg.run.status import Progress
+from p2pavg.state.download import NoStateError, StateRequest
 from p2pavg.status import messages as status
 
 logger = logging.getLogger(__name__)

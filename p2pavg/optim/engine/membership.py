@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from p2pavg.allreduce.payload import Payload, make_payload
-from p2pavg.allreduce.tensor_list import TensorList, dtype_name
+from p2pavg.allreduce.tensors.payload import Payload, make_payload
+from p2pavg.allreduce.tensors.tensor_list import TensorList, dtype_name
 from p2pavg.averaging.settings import Settings
 from p2pavg.compression import CompressionBase, PerTensorCompression
 from p2pavg.compression.codecs import Codec
-from p2pavg.dht.legacy import check_options
+from p2pavg.dht.hivemind_options import check_options
 from p2pavg.matchmaking.schema import SchemaEntry
 from p2pavg.optim.model import Model
 from p2pavg.optim.replica.replica import Replica

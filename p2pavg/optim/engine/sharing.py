@@ -13,15 +13,15 @@ from dataclasses import replace
 
 import torch
 
-from p2pavg.averaging.state_donor import Donor
-from p2pavg.averaging.state_download import Downloader, NoStateError, StateRequest
-from p2pavg.averaging.state_format import Snapshot, State, copy_state, seal
 from p2pavg.compression import NoCompression
 from p2pavg.net.node import Node
 from p2pavg.net.wire import Contact
 from p2pavg.optim.model import Model
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.replica import Replica
+from p2pavg.state.donor import Donor
+from p2pavg.state.download import Downloader, NoStateError, StateRequest
+from p2pavg.state.snapshot import Snapshot, State, copy_state, seal
 
 logger = logging.getLogger(__name__)
 

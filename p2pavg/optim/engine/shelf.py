@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from p2pavg.averaging.state_messages import Ask, method_name
 from p2pavg.net.node import Node
 from p2pavg.net.wire import Message, Method
 from p2pavg.optim.model import Model
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.run.lineage import Lineage
+from p2pavg.state.messages import Ask, method_name
 
 
 class Shelf(Message, frozen=True):

@@ -11,7 +11,7 @@ from typing import NamedTuple, SupportsFloat
 import torch
 from msgspec.structs import replace
 
-from p2pavg.allreduce.payload import Payload
+from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.averaging.report import MatchmakingException
 from p2pavg.errors import ShutdownError
 from p2pavg.optim import tensors

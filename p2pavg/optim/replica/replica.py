@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from p2pavg.monitor import SafeLock
+from p2pavg.locks import SafeLock
 from p2pavg.optim import tensors
 from p2pavg.optim.replica.deferral import signals_deferred
 from p2pavg.optim.replica.fragments import Fragment, cut, lay_out, whole

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from p2pavg.averaging.state_format import Snapshot, State, copy_state, seal
 from p2pavg.compression import NoCompression
 from p2pavg.errors import ProtocolError, RemoteError
 from p2pavg.net import wire
@@ -23,6 +22,7 @@ from p2pavg.optim.torch_optimizers import set_mode
 from p2pavg.run.events import Unapplied
 from p2pavg.run.lineage import Hash, Lineage
 from p2pavg.run.messages import Advance, Norms, Trail
+from p2pavg.state.snapshot import Snapshot, State, copy_state, seal
 
 _NOT_FINITE = "its parameters or its optimizer's state have a NaN or an infinity"
 

@@ -13,8 +13,8 @@ from p2pavg.dht.kademlia import open_kademlia
 from p2pavg.dht.settings import build_config, read_initial_peers
 from p2pavg.errors import NetworkError
 from p2pavg.net.connection import Ping
+from p2pavg.net.host.system import System
 from p2pavg.net.lanes import send_request
-from p2pavg.net.system import System
 from scripts.campaigns.soak.sites import Sites
 from scripts.rig import netns
 from scripts.rig.checks import require

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import psutil
 
 from p2pavg.allreduce.carrier import Carrier
-from p2pavg.allreduce.payload import Payload
+from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.matchmaking.participant import Participant
-from p2pavg.net.sockets import SocketStream
+from p2pavg.net.host.sockets import SocketStream
 
 
 class Moment(NamedTuple):

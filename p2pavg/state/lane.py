@@ -9,9 +9,17 @@ from dataclasses import dataclass
 import msgspec
 import trio
 
-from p2pavg.allreduce.frames import DATA, read_answer, wait_aloud
-from p2pavg.averaging.state_format import Manifest
-from p2pavg.averaging.state_messages import (
+from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError, RemoteError
+from p2pavg.net import wire
+from p2pavg.net.features import ROUTES
+from p2pavg.net.lanes import send_request
+from p2pavg.net.link import Link
+from p2pavg.net.node import Node
+from p2pavg.net.tasks import Signal
+from p2pavg.net.transport.channel import MAX_FRAME, Channel
+from p2pavg.net.transport.frames import DATA, read_answer, wait_aloud
+from p2pavg.net.wire import Contact
+from p2pavg.state.messages import (
     Ask,
     Fetch,
     FetchAnswer,
@@ -21,15 +29,7 @@ from p2pavg.averaging.state_messages import (
     offer_method,
     push_method,
 )
-from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError, RemoteError
-from p2pavg.net import wire
-from p2pavg.net.channel import MAX_FRAME, Channel
-from p2pavg.net.features import ROUTES
-from p2pavg.net.lanes import send_request
-from p2pavg.net.link import Link
-from p2pavg.net.node import Node
-from p2pavg.net.tasks import Signal
-from p2pavg.net.wire import Contact
+from p2pavg.state.snapshot import Manifest
 
 FRAME_BYTES = 1 << 20
 

@@ -15,9 +15,9 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError
-from p2pavg.net.environment import Environment, Stream
-from p2pavg.net.noise import TAG_SIZE
+from p2pavg.net.host.environment import Environment, Stream
 from p2pavg.net.pulse import Pulse
+from p2pavg.net.transport.noise import TAG_SIZE
 from p2pavg.net.wire import MAX_MESSAGE, Contact
 
 HEADER = struct.Struct(">BI")

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from p2pavg.errors import DialError, DialFailure, NetworkError, ProtocolError
-from p2pavg.net.channel import Channel
-from p2pavg.net.environment import Environment, Listener, Stream
-from p2pavg.net.handshake import GARBLED, Handshaker, Hello, Purpose, Refusal
+from p2pavg.net.host.environment import Environment, Listener, Stream
 from p2pavg.net.pulse import Pulse
+from p2pavg.net.transport.channel import Channel
+from p2pavg.net.transport.handshake import GARBLED, Handshaker, Hello, Purpose, Refusal
 
 logger = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ import msgspec
 import numpy as np
 import torch
 
-from p2pavg.allreduce.payload import make_payload
-from p2pavg.allreduce.tensor_list import dtype_name, name_in
-from p2pavg.allreduce.torch_bridge import DTYPE_FORMATS, wait_for_device
+from p2pavg.allreduce.tensors.payload import make_payload
+from p2pavg.allreduce.tensors.tensor_list import dtype_name, name_in
+from p2pavg.allreduce.tensors.torch_bridge import DTYPE_FORMATS, wait_for_device
 from p2pavg.compression.codecs import Codec, CompressionBase, NoCompression
 from p2pavg.errors import ProtocolError
 from p2pavg.matchmaking.messages import Digest
 from p2pavg.net import values, wire
-from p2pavg.net.machine import total_memory
+from p2pavg.net.host.machine import total_memory
 from p2pavg.net.wire import Count, Message, Name
 
 MAX_METADATA = 16 << 20

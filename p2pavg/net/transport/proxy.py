@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Channel
-from p2pavg.net.environment import Environment
+from p2pavg.net.host.environment import Environment
 from p2pavg.net.pulse import Pulse
+from p2pavg.net.transport.channel import Channel
 from p2pavg.net.wire import printable
 
 MAX_ANSWER = 16 << 10

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from p2pavg import _native
-from p2pavg.allreduce.backends import Backend
-from p2pavg.allreduce.tensor_list import TensorList
-from p2pavg.allreduce.torch_bridge import export, mark_current_stream, wait_for_device
-from p2pavg.monitor import SafeLock
+from p2pavg.allreduce.tensors.backends import Backend
+from p2pavg.allreduce.tensors.tensor_list import TensorList
+from p2pavg.allreduce.tensors.torch_bridge import export, mark_current_stream, wait_for_device
+from p2pavg.locks import SafeLock
 
 
 class Holder:

@@ -22,18 +22,18 @@ from typing import NamedTuple
 
 import trio
 
-from p2pavg.allreduce.frames import MIN_FRAME_BYTES
-from p2pavg.averaging.state_format import Manifest, State, allocate, restore
-from p2pavg.averaging.state_lane import FRAME_BYTES, DonorCaller, DonorLane
-from p2pavg.averaging.state_messages import Fetch, Offer, Role
-from p2pavg.averaging.state_pieces import FIRST_PIECE, Missing, next_piece_bytes
 from p2pavg.errors import ConnectionLostError, NetworkError, P2PAvgError, ProtocolError
-from p2pavg.net.channel import Route
 from p2pavg.net.identity import PeerID
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
+from p2pavg.net.transport.channel import Route
+from p2pavg.net.transport.frames import MIN_FRAME_BYTES
 from p2pavg.net.wire import Contact
 from p2pavg.reminders import MAX_NAMED, REMINDER_SECONDS, listed, remind
+from p2pavg.state.lane import FRAME_BYTES, DonorCaller, DonorLane
+from p2pavg.state.messages import Fetch, Offer, Role
+from p2pavg.state.pieces import FIRST_PIECE, Missing, next_piece_bytes
+from p2pavg.state.snapshot import Manifest, State, allocate, restore
 
 logger = logging.getLogger(__name__)
 

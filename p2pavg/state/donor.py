@@ -11,9 +11,16 @@ from dataclasses import dataclass
 import msgspec
 import trio
 
-from p2pavg.allreduce.frames import DATA, MIN_FRAME_BYTES, read_answer, wait_aloud
-from p2pavg.averaging.state_format import Snapshot
-from p2pavg.averaging.state_messages import (
+from p2pavg.errors import NetworkError, ProtocolError, RemoteError
+from p2pavg.net import wire
+from p2pavg.net.lanes import send_request
+from p2pavg.net.link import Link
+from p2pavg.net.node import Node
+from p2pavg.net.tasks import Signal, open_tasks
+from p2pavg.net.transport.channel import Channel
+from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, read_answer, wait_aloud
+from p2pavg.net.wire import Contact
+from p2pavg.state.messages import (
     Ask,
     Fetch,
     FetchAnswer,
@@ -24,14 +31,7 @@ from p2pavg.averaging.state_messages import (
     offer_method,
     push_method,
 )
-from p2pavg.errors import NetworkError, ProtocolError, RemoteError
-from p2pavg.net import wire
-from p2pavg.net.channel import Channel
-from p2pavg.net.lanes import send_request
-from p2pavg.net.link import Link
-from p2pavg.net.node import Node
-from p2pavg.net.tasks import Signal, open_tasks
-from p2pavg.net.wire import Contact
+from p2pavg.state.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from p2pavg.allreduce.torch_bridge import DTYPE_FORMATS
+from p2pavg.allreduce.tensors.torch_bridge import DTYPE_FORMATS
 
 
 class TensorList:

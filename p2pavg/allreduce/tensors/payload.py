@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 
 from p2pavg import _native
-from p2pavg.allreduce.backends import Backend, backend_for, choose_reduce_device
-from p2pavg.allreduce.holders import CopyingHolder, Holder
-from p2pavg.allreduce.tensor_list import TensorList, dtype_name
-from p2pavg.allreduce.torch_bridge import DTYPE_FORMATS
+from p2pavg.allreduce.tensors.backends import Backend, backend_for, choose_reduce_device
+from p2pavg.allreduce.tensors.holders import CopyingHolder, Holder
+from p2pavg.allreduce.tensors.tensor_list import TensorList, dtype_name
+from p2pavg.allreduce.tensors.torch_bridge import DTYPE_FORMATS
 from p2pavg.compression.codecs import CompressionBase, check_compression
 
 _LARGEST_CHUNK = 1 << 60

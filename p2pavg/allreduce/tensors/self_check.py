@@ -7,7 +7,7 @@ import torch
 
 from p2pavg import _native
 from p2pavg._native import Format
-from p2pavg.allreduce.torch_bridge import DTYPE_FORMATS, export, mark_current_stream
+from p2pavg.allreduce.tensors.torch_bridge import DTYPE_FORMATS, export, mark_current_stream
 
 _LOSSY_FORMATS = [wire for wire in Format if wire not in (Format.FLOAT32, Format.FLOAT64)]
 _VALUES_TO_FILL_THE_RING = 1 << 20

@@ -17,11 +17,11 @@ import psutil
 import trio
 
 from p2pavg.errors import DialError, DialFailure, ListenError
-from p2pavg.net import sockets
 from p2pavg.net.address import Address
-from p2pavg.net.machine import usable_cores
-from p2pavg.net.platforms import require_posix
-from p2pavg.net.sockets import SocketListener, SocketStream
+from p2pavg.net.host import sockets
+from p2pavg.net.host.machine import usable_cores
+from p2pavg.net.host.platforms import require_posix
+from p2pavg.net.host.sockets import SocketListener, SocketStream
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from p2pavg import _native
-from p2pavg.allreduce.self_check import check_engine
+from p2pavg.allreduce.tensors.self_check import check_engine
 
 logger = logging.getLogger(__name__)
 

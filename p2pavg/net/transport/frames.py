@@ -12,8 +12,8 @@ import msgspec
 import trio
 
 from p2pavg.errors import ProtocolError
-from p2pavg.net.channel import MESSAGE, Channel
 from p2pavg.net.tasks import Signal
+from p2pavg.net.transport.channel import MESSAGE, Channel
 
 DATA = 1
 WAIT = 2  # an empty frame: the sender is alive and awaits somebody else, so only the root of a stall is blamed

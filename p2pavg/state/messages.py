@@ -11,10 +11,10 @@ from __future__ import annotations
 import hashlib
 from enum import IntEnum
 
-from p2pavg.allreduce.frames import FrameBytes
-from p2pavg.averaging.state_format import Manifest
 from p2pavg.matchmaking.messages import Digest
+from p2pavg.net.transport.frames import FrameBytes
 from p2pavg.net.wire import MAX_NAME, Count, Finite, Message, Method, Text
+from p2pavg.state.snapshot import Manifest
 
 
 class Ask(Message, frozen=True):

@@ -23,11 +23,11 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ProtocolError
 from p2pavg.net import wire
 from p2pavg.net.address import Address
-from p2pavg.net.channel import Channel, Cipher, Route
-from p2pavg.net.environment import Environment
 from p2pavg.net.features import AEGIS, Features
+from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import Identity, PeerID
-from p2pavg.net.noise import NoiseHandshake
+from p2pavg.net.transport.channel import Channel, Cipher, Route
+from p2pavg.net.transport.noise import NoiseHandshake
 from p2pavg.net.wire import Contact, Finite, Message, Text
 
 PROTOCOL_VERSION = 1

@@ -1,0 +1,1 @@
+"""The user's tensors as a range of wire bytes, on whatever device they are."""

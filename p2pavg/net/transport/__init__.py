@@ -1,0 +1,1 @@
+"""From a stream to a sealed channel: dialling, listening, the handshake and frames."""

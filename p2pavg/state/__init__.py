@@ -1,0 +1,1 @@
+"""A state as a manifest and bytes: serving it, and downloading it. Nothing here imports torch."""
