@@ -21,7 +21,8 @@ from p2pavg.matchmaking import messages as matchmaking
 from p2pavg.net import address, connection, dialback, lanes, values, wire
 from p2pavg.net.identity import Identity
 from p2pavg.net.transport import channel, frames, handshake
-from p2pavg.state import messages, snapshot
+from p2pavg.state import messages as state_messages
+from p2pavg.state import snapshot as state_format
 from p2pavg.status import messages as status
 from p2pavg.status import reporter
 
@@ -53,11 +54,11 @@ TYPES = {
     "matchmaking.Post": matchmaking.Post,
     "allreduce.Opening": transfer.Opening,
     "allreduce.Resume": transfer.Resume,
-    "state.Ask": messages.Ask,
-    "state.Offer": messages.Offer,
-    "state.Fetch": messages.Fetch,
-    "state.Push": messages.Push,
-    "state.Answer": messages.FetchAnswer,
+    "state.Ask": state_messages.Ask,
+    "state.Offer": state_messages.Offer,
+    "state.Fetch": state_messages.Fetch,
+    "state.Push": state_messages.Push,
+    "state.Answer": state_messages.FetchAnswer,
     "optimizer.Post": matchmaking.Post,
     "optimizer.Contribution": object,  # opaque `gather` data, which only that release's optimizers read
 }
@@ -114,7 +115,7 @@ def test_users_values_keep_their_bytes():
 
 def test_calls_keep_their_names_and_frames_their_kinds():
     methods = [dialback.DIAL_BACK, dht.CLOCK, dht.FIND, dht.STORE, dht.MEET, reporter.RELAY]
-    methods += [messages.offer_method("run"), messages.push_method("run")]
+    methods += [state_messages.offer_method("run"), state_messages.push_method("run")]
     assert [method.name for method in methods] == GOLDEN["methods"]
     kinds = {"message": channel.MESSAGE, "data": frames.DATA, "wait": frames.WAIT}  # test_frames.py has the loans
     assert {name: channel.HEADER.pack(kind, 258).hex() for name, kind in kinds.items()}.items() <= GOLDEN[
@@ -132,6 +133,6 @@ def test_what_both_sides_hash_or_sign_is_unchanged():
     old_schema = wire.decode(recorded("matchmaking.Schema"), TYPES["matchmaking.Schema"])
     assert type(old_schema).of(entries).digest == old_schema.digest
 
-    snapshot = snapshot.seal(snapshot.copy_state(({"epoch": 3}, [torch.arange(4.0)]), NoCompression()))
+    snapshot = state_format.seal(state_format.copy_state(({"epoch": 3}, [torch.arange(4.0)]), NoCompression()))
     assert snapshot.manifest == wire.decode(recorded("state.Answer"), TYPES["state.Answer"]).manifest
     assert snapshot.buffers[0].hex() == GOLDEN["snapshot"]

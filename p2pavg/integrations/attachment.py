@@ -18,9 +18,9 @@ from p2pavg.arguments import check_count
 from p2pavg.dht import DHT
 from p2pavg.dht.hivemind_options import check_options
 from p2pavg.optim import DiLoCoOptimizer
-from p2pavg.optim.checkpoint.saved_position import IMPORTED, KEY, SavedPlace
+from p2pavg.optim.checkpoint.saved_position import IMPORTED, KEY, SavedPosition
 from p2pavg.run.lineage import Lineage, Tally
-from p2pavg.run.position import Place
+from p2pavg.run.position import Position
 
 logger = logging.getLogger(__name__)
 
@@ -62,9 +62,9 @@ class _Counter(DiLoCoOptimizer):
         """The model is from a checkpoint that was saved without the callback. Its steps count as this peer's."""
         cadence, outer = self._stepper.cadence, self.state_averager.optimizer
         lineage = Lineage(IMPORTED, b"", work=Tally(step, step * batch), rest_step=step)
-        place = dataclasses.replace(Place.first(cadence.fragments), lineage=lineage)
+        position = dataclasses.replace(Position.first(cadence.fragments), lineage=lineage)
         saved = outer.state_dict()
-        saved["param_groups"][0][KEY] = msgspec.to_builtins(SavedPlace.of(place, cadence))
+        saved["param_groups"][0][KEY] = msgspec.to_builtins(SavedPosition.of(position, cadence))
         outer.load_state_dict(saved)
 
 

@@ -13,7 +13,7 @@ import torch
 from p2pavg.dht import DHT
 from p2pavg.optim.arguments import check_run_id
 from p2pavg.optim.checkpoint.hooks import Checkpoints
-from p2pavg.optim.engine.bridge import DriverPort
+from p2pavg.optim.engine.bridge import Bridge
 from p2pavg.optim.engine.membership import RunOptions, make_membership
 from p2pavg.optim.engine.stepper import Stepper
 from p2pavg.optim.engine.warnings import Remarks
@@ -67,7 +67,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 raise TypeError("dht must be a p2pavg.DHT; only the later ranks of a process_group may pass None")
             membership = make_membership(options, replica, self._model, stepper.habits)
             self._remarks = Remarks(stepper, options, membership.payloads, self._has_stray_scheduler)
-            stepper.connect(DriverPort(dht, membership, replica), membership.payloads)
+            stepper.connect(Bridge(dht, membership, replica), membership.payloads)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -95,7 +95,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
     @property
     def local_epoch(self) -> int:
         """How many epochs are behind this peer's parameters, its own or those of the peers that it took them from."""
-        return self._stepper.place.epoch
+        return self._stepper.position.epoch
 
     @property
     def global_step(self) -> int:

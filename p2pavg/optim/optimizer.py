@@ -150,5 +150,5 @@ class Optimizer(SwarmOptimizer):
             return super()._use_gradients(closure, samples)
         with torch.enable_grad():
             loss = closure() if closure else None
-        replica.accumulate(self._stepper.place.unsent.samples, samples)
+        replica.accumulate(self._stepper.position.unsent.samples, samples)
         return loss

@@ -31,17 +31,17 @@ class Tracker:
     @property
     def global_epoch(self) -> int:
         best = self._stepper.others.leader()
-        return max(self._stepper.place.epoch, best.epoch if best else 0)
+        return max(self._stepper.position.epoch, best.epoch if best else 0)
 
     @property
     def local_progress(self) -> LocalProgress:
-        place = self._stepper.place
-        return LocalProgress(place.epoch, place.uncounted.samples)
+        position = self._stepper.position
+        return LocalProgress(position.epoch, position.uncounted.samples)
 
     @property
     def global_progress(self) -> GlobalProgress:
-        place, others, report = self._stepper.place, self._stepper.others, self._stepper.report
-        samples = place.uncounted.samples + (others.samples_on(place.lineage) if place.lineage else 0)
+        position, others, report = self._stepper.position, self._stepper.others, self._stepper.report
+        samples = position.uncounted.samples + (others.samples_on(position.lineage) if position.lineage else 0)
         return GlobalProgress(self.global_epoch, samples, report.num_peers if report else 1 + others.count)
 
     @contextlib.contextmanager

@@ -11,8 +11,8 @@ from p2pavg.net.wire import Contact
 from p2pavg.run import events as e
 from p2pavg.run.attendance import Attendance
 from p2pavg.run.messages import Contribution, Gauge, Note
-from p2pavg.run.peers import Others
-from p2pavg.run.position import Place
+from p2pavg.run.peers import Peers
+from p2pavg.run.position import Position
 from p2pavg.run.report import Doing, EpochReport, Stopwatch
 from p2pavg.run.run import Outlook, Rules
 from p2pavg.run.warnings import refuse_old_run
@@ -30,7 +30,7 @@ class AuxiliaryRun:
         self._run_id, self._name = rules.run_id, own.name
         self._actions: list[e.Action] = []
         self._attendance = Attendance(self._actions.append)
-        self._place, self._others = Place.first(1), Others()
+        self._position, self._others = Position.first(1), Peers()
         self._served = b""  # the head whose round it attended last
         self._served_until, self._news_timeout = -math.inf, rules.news_timeout
         self._answer_at = math.inf
@@ -59,13 +59,16 @@ class AuxiliaryRun:
                 self._answer_at = now + STEP_SECONDS
             case e.Heard(others):
                 self._others, self._failure = others, refuse_old_run(others, self._run_id) or self._failure
-            case e.Committed(report, meeting, advance, seconds):
+            case e.Committed(report, weighing, advance, seconds):
                 self._attendance.on_commit()
-                self._served, self._place = advance.parent, dataclasses.replace(self._place, lineage=advance.child)
+                self._served, self._position = (
+                    advance.parent,
+                    dataclasses.replace(self._position, lineage=advance.child),
+                )
                 self._served_until = now + self._news_timeout  # who still calls by then has dropped that round
                 self._watch.on_exchange(seconds, now)
-                self._watch.add(report, meeting)
-                self._report = self._watch.close(advance.child.epoch, meeting.num_peers, now)
+                self._watch.add(report, weighing)
+                self._report = self._watch.close(advance.child.epoch, weighing.num_peers, now)
                 self._answer_at = now if self._answer_at < math.inf else math.inf
             case e.RoundFailed(fatal=fatal):
                 self._attendance.on_failure(event, now)
@@ -73,7 +76,7 @@ class AuxiliaryRun:
 
     def advance(self, now: float) -> list[e.Action]:
         if now >= self._answer_at:
-            self._actions.append(self._failure or e.Proceed(self._place, self._report))
+            self._actions.append(self._failure or e.Proceed(self._position, self._report))
             self._answer_at, self._failure = math.inf, None
         self.deadline, leader = self._answer_at, self._others.leader()
         if leader and leader.head == self._served and now < self._served_until:

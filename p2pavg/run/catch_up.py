@@ -18,7 +18,7 @@ from p2pavg.run.attendance import Attendance
 from p2pavg.run.events import Action, DownloadEnded, Say, StartDownload, StartRound, StopDownload, Unapplied
 from p2pavg.run.lineage import Lineage, outranks
 from p2pavg.run.messages import Contribution
-from p2pavg.run.peers import Other, Others
+from p2pavg.run.peers import Peer, Peers
 
 if TYPE_CHECKING:
     from p2pavg.optim.replica.shared_state import SharedState
@@ -87,7 +87,7 @@ class CatchUp:
             self._back_off(event.why, now)
 
     def advance(
-        self, own: Lineage, empty: Contribution, others: Others, now: float
+        self, own: Lineage, empty: Contribution, others: Peers, now: float
     ) -> Arrived | Pointless | Impossible | None:
         """`empty` is what this peer brings to a round that it only attends."""
         self.deadline, ahead = math.inf, others.ahead_of(own)
@@ -113,7 +113,7 @@ class CatchUp:
             self.deadline = min(self.deadline, self._attendance.start(StartRound(self._target, empty, False), now))
         return None
 
-    def _download(self, others: Others, ahead: Lineage | None, now: float) -> Pointless | Impossible | None:
+    def _download(self, others: Peers, ahead: Lineage | None, now: float) -> Pointless | Impossible | None:
         if self.among and not (self._failure or ahead or self.holders(others)):
             expected = any(each.contact.peer_id in self.among for each in others.peers)
             if expected and now < self._failing_since + ANNOUNCE_SECONDS:
@@ -169,13 +169,13 @@ class CatchUp:
         self._back_off(f"the state that came was of {lineage}", now)
         return None
 
-    def holders(self, others: Others) -> list[Other]:
+    def holders(self, others: Peers) -> list[Peer]:
         return [each for each in others.on(self._heads) if self.among is None or each.contact.peer_id in self.among]
 
-    def donors(self, others: Others) -> list[PeerID]:
+    def donors(self, others: Peers) -> list[PeerID]:
         return [each.contact.peer_id for each in self.holders(others) if each.lineage.has_donor]
 
-    def explain(self, others: Others) -> str:
+    def explain(self, others: Peers) -> str:
         if not (holders := self.holders(others)):
             return f"all who held {self._target} have gone"
         held = f"{self._target} is held by {listed(each.contact for each in holders)}"
@@ -189,7 +189,7 @@ class CatchUp:
         return f"{held}. {self._failure}" if self._failure else held
 
 
-def _unrelated(own: Lineage, theirs: Lineage, others: Others) -> str:
+def _unrelated(own: Lineage, theirs: Lineage, others: Peers) -> str:
     holders = listed(each.contact for each in others.on([theirs.head])) or "the others"
     return (
         f"two different runs use this run_id: this peer is at {own} and {holders} at {theirs}, from other initial "

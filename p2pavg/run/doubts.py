@@ -8,45 +8,45 @@ from collections.abc import Callable, Mapping
 from p2pavg.net.identity import PeerID
 from p2pavg.reminders import listed
 from p2pavg.run.habits import Habits
-from p2pavg.run.weighing import Meeting
+from p2pavg.run.weighing import Weighing
 
 RATE_TOLERANCE = 1e-3
 
 
-def find_doubts(meeting: Meeting, own: PeerID) -> dict[object, str]:
+def find_doubts(weighing: Weighing, own: PeerID) -> dict[object, str]:
     """Warnings, each under a key for which it needs saying only once."""
     doubts: dict[object, str] = {}
-    total = sum(each.unsent.samples for each in meeting.counted.values())
-    for peer_id, each in meeting.counted.items():
-        if others := meeting.outweighed_by(peer_id):
+    total = sum(each.unsent.samples for each in weighing.counted.values())
+    for peer_id, each in weighing.counted.items():
+        if others := weighing.outweighed_by(peer_id):
             doubts["weight", peer_id] = (
-                f"{meeting.label(peer_id)} has {each.unsent.samples / total:.1%} of the weight, with "
+                f"{weighing.label(peer_id)} has {each.unsent.samples / total:.1%} of the weight, with "
                 f"{each.unsent.batch:,.0f} samples a step against {others[0].unsent.batch:,.0f}, so the others' work "
                 "counts for almost nothing. Check its batch size"
             )
-    for peer_id, norm in meeting.wild_but_alone().items():
-        doubts["norm", meeting.parent] = (
-            f"the update of {meeting.label(peer_id)} has a norm of {norm:.3g}, and none lately was over "
-            f"{meeting.largest_norm:.3g}. It counts, since there is no other to compare it to"
+    for peer_id, norm in weighing.wild_but_alone().items():
+        doubts["norm", weighing.parent] = (
+            f"the update of {weighing.label(peer_id)} has a norm of {norm:.3g}, and none lately was over "
+            f"{weighing.largest_norm:.3g}. It counts, since there is no other to compare it to"
         )
-    if twins := meeting.twins_with(own):
+    if twins := weighing.twins_with(own):
         doubts["twins", *twins] = (
-            f"the updates of {listed(map(meeting.label, twins))} are identical, so they train on the same data and "
+            f"the updates of {listed(map(weighing.label, twins))} are identical, so they train on the same data and "
             "gain nothing from each other. Choose each one's shard or seed by optimizer.slot"
         )
-    theirs = {peer_id: each.habits for peer_id, each in meeting.current.items()}
-    return doubts | _compare_habits(meeting.contributions[own].habits, theirs, meeting.label)
+    theirs = {peer_id: each.habits for peer_id, each in weighing.current.items()}
+    return doubts | _compare_habits(weighing.contributions[own].habits, theirs, weighing.label)
 
 
-def describe_weights(meeting: Meeting) -> str | None:
+def describe_weights(weighing: Weighing) -> str | None:
     """If those of DiLoCo peers differ, which a trainer that comes from OpenDiLoCo doesn't expect."""
-    samples = {peer_id: each.unsent.samples for peer_id, each in meeting.counted.items()}
-    if len(set(samples.values())) < 2 or not any(each.habits.inner_steps for each in meeting.counted.values()):
+    samples = {peer_id: each.unsent.samples for peer_id, each in weighing.counted.items()}
+    if len(set(samples.values())) < 2 or not any(each.habits.inner_steps for each in weighing.counted.values()):
         return None
     most, least = max(samples, key=samples.__getitem__), min(samples, key=samples.__getitem__)
     return (
-        f"peers are weighed by their samples, and not equally as in OpenDiLoCo: {meeting.label(most)} counts for "
-        f"{samples[most]} in this round, and {meeting.label(least)} for {samples[least]}"
+        f"peers are weighed by their samples, and not equally as in OpenDiLoCo: {weighing.label(most)} counts for "
+        f"{samples[most]} in this round, and {weighing.label(least)} for {samples[least]}"
     )
 
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from p2pavg.averaging.report import RoundReport
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Advance, Contribution
-from p2pavg.run.peers import Others
-from p2pavg.run.position import Place
+from p2pavg.run.peers import Peers
+from p2pavg.run.position import Position
 from p2pavg.run.report import EpochReport
-from p2pavg.run.weighing import Meeting
+from p2pavg.run.weighing import Weighing
 
 if TYPE_CHECKING:
     import torch
@@ -43,7 +43,7 @@ class Unapplied(NamedTuple):
 
 @dataclass(frozen=True)
 class Proceed:
-    place: Place
+    position: Position
     report: EpochReport | None  # of the last epoch
 
 
@@ -51,21 +51,21 @@ class Proceed:
 class Launch:
     """Copy the next fragment out."""
 
-    place: Place
+    position: Position
 
 
 @dataclass(frozen=True)
 class Land:
     """Take the outer step that is held. A peer whose update was spoiled takes all the shared parameters."""
 
-    place: Place
+    position: Position
     advance: Advance
     spoiled: bool
 
 
 @dataclass(frozen=True)
 class Adopt:
-    place: Place
+    position: Position
     state: SharedState
     missed: Sequence[Unapplied]
 
@@ -74,7 +74,7 @@ class Adopt:
 class Retreat:
     """Drop what is unsent, and take the shared parameters."""
 
-    place: Place
+    position: Position
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ Order = Proceed | Launch | Land | Adopt | Retreat | Fail
 
 @dataclass(frozen=True)
 class Asked:
-    place: Place
+    position: Position
     intent: Intent
     thread: int = field(default_factory=threading.get_ident)  # that waits for the answer
 
@@ -100,7 +100,7 @@ class Asked:
 class Moved:
     """The trainer has stepped or loaded a checkpoint, and waits for no answer."""
 
-    place: Place
+    position: Position
 
 
 @dataclass(frozen=True)
@@ -110,13 +110,13 @@ class Interrupted:
 
 @dataclass(frozen=True)
 class Heard:
-    others: Others
+    others: Peers
 
 
 @dataclass(frozen=True)
 class Committed:
     report: RoundReport
-    meeting: Meeting
+    weighing: Weighing
     advance: Advance
     seconds: float  # of work and transfer, without the wait for a group
     mean: Sequence[torch.Tensor] | None  # a copy, unless the round is this peer's own and its replica holds the result

@@ -45,7 +45,7 @@ class Means:
         return {name: total / weight for name, (weight, total) in sorted(self._sums.items())}
 
 
-class Logbook:
+class MetricLog:
     def __init__(self) -> None:
         self.latest: dict[str, float] = {}
         self._open, self._sent = Means(), Means()

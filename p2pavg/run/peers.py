@@ -16,7 +16,7 @@ from p2pavg.run.lineage import Lineage, leading
 from p2pavg.run.messages import Activity, Gauge, Note
 
 
-class Other(NamedTuple):
+class Peer(NamedTuple):
     contact: Contact
     lineage: Lineage
     activity: Activity
@@ -24,8 +24,8 @@ class Other(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Others:
-    peers: tuple[Other, ...] = ()  # those that have a lineage
+class Peers:
+    peers: tuple[Peer, ...] = ()  # those that have a lineage
     count: int = 0  # all of them
     complete: bool = False  # nobody who could be asked is still to answer
     old_coordinator: Contact | None = None  # one of release 0.1.0, which passes no notes on
@@ -33,13 +33,13 @@ class Others:
     same_slot: tuple[Contact, ...] = ()
 
     @classmethod
-    def read(cls, view: View, own: PeerID, fragments: int) -> Others:
+    def read(cls, view: View, own: PeerID, fragments: int) -> Peers:
         peers, others = [], [each for each in view.entries if each[0].contact.peer_id != own]
         for member, presence in others:
             with contextlib.suppress(ProtocolError):  # it is then one with nothing to offer
                 note, gauge = wire.decode(presence.note, Note), wire.decode(presence.gauge, Gauge)
                 if note.lineage and note.lineage.fragment < fragments:
-                    peers.append(Other(member.contact, note.lineage, note.activity, gauge))
+                    peers.append(Peer(member.contact, note.lineage, note.activity, gauge))
         echo = next((presence for member, presence in view.entries if member.contact.peer_id == own), None)
         stripped = view.coordinator.contact if view.coordinator and echo and not echo.note else None
         slot = echo.slot if echo else None
@@ -54,10 +54,10 @@ class Others:
         best = self.leader(own)
         return best if best and best.head != own.head else None
 
-    def on(self, heads: Collection[bytes]) -> list[Other]:
+    def on(self, heads: Collection[bytes]) -> list[Peer]:
         return [each for each in self.peers if each.lineage.head in heads]
 
-    def calling(self, lineage: Lineage, *activities: Activity) -> list[Other]:
+    def calling(self, lineage: Lineage, *activities: Activity) -> list[Peer]:
         """Those that wait for this lineage's next round."""
         wanted = activities or (Activity.LAUNCHED, Activity.FINISHING)
         return [each for each in self.on([lineage.head]) if each.activity in wanted]

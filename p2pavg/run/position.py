@@ -16,7 +16,7 @@ _NO_WORK = Tally()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place:
+class Position:
     lineage: Lineage | None = None  # of the shared state; known from the first step, or from a checkpoint
     step: int = 0  # counted from the start of that lineage's epoch
     done: Tally = _NO_WORK  # by this peer; the next three are earlier readings of it
@@ -30,7 +30,7 @@ class Place:
     doubtful: bool = False  # its parameters may not be its lineage's
 
     @classmethod
-    def first(cls, fragments: int) -> Place:
+    def first(cls, fragments: int) -> Position:
         return cls(landed=(_NO_WORK,) * fragments, norms=((),) * fragments)
 
     @property
@@ -56,21 +56,21 @@ class Place:
     def is_clean(self) -> bool:
         return self.launched is None and all(each == self.done for each in self.landed)
 
-    def after_step(self, samples: int) -> Place:
+    def after_step(self, samples: int) -> Position:
         return replace(self, step=self.step + 1, done=self.done + Tally(int(samples > 0), samples), finished=False)
 
-    def cleaned(self) -> Place:
+    def cleaned(self) -> Position:
         """Once the model has taken all the shared parameters."""
         return replace(self, landed=(self.done,) * len(self.landed), counted=self.done, launched=None)
 
-    def following(self, advance: Advance) -> Place:
+    def following(self, advance: Advance) -> Position:
         norms = list(self.norms)
         if advance.norm is not None:
             norms[advance.fragment] = (*norms[advance.fragment], advance.norm)[-NORMS_KEPT:]
         trail = (*self.trail, (self.current.head, self.current.samples))[-TRAIL_KEPT:]
         return replace(self, lineage=advance.child, norms=tuple(norms), trail=trail)
 
-    def samples_shared_with(self, other: Place) -> int | None:
+    def samples_shared_with(self, other: Position) -> int | None:
         """Of the lineage. None if the two parted too long ago to tell."""
         heads = {other.current.head, *(head for head, _ in other.trail)}
         own = (*self.trail, (self.current.head, self.current.samples))
@@ -93,23 +93,23 @@ class Cadence:
     def launch_step(self, fragment: int) -> int | None:
         return None if self.steps is None else -(-(fragment + 1) * self.steps // self.fragments)
 
-    def next_stop(self, place: Place) -> float:
+    def next_stop(self, position: Position) -> float:
         """The step at which the next fragment is launched, or lands if it is in flight."""
-        if (launch := self.launch_step(place.lineage.fragment if place.lineage else 0)) is None:
-            return place.step if place.launched else math.inf
-        return launch + self.overlap if place.launched else launch
+        if (launch := self.launch_step(position.lineage.fragment if position.lineage else 0)) is None:
+            return position.step if position.launched else math.inf
+        return launch + self.overlap if position.launched else launch
 
-    def is_due(self, place: Place, samples_elsewhere: int) -> bool:
-        return place.step >= self.next_stop(place) or place.unsent.samples + samples_elsewhere >= self.samples
+    def is_due(self, position: Position, samples_elsewhere: int) -> bool:
+        return position.step >= self.next_stop(position) or position.unsent.samples + samples_elsewhere >= self.samples
 
-    def is_regular(self, place: Place) -> bool:
+    def is_regular(self, position: Position) -> bool:
         """Whether what is in flight left at its usual step, and not early, for `finish`."""
-        return place.lineage is None or place.step >= (self.launch_step(place.lineage.fragment) or 0)
+        return position.lineage is None or position.step >= (self.launch_step(position.lineage.fragment) or 0)
 
-    def is_at_rest(self, place: Place) -> bool:
+    def is_at_rest(self, position: Position) -> bool:
         """Whether the model has the shared parameters, and so has every other peer at this step."""
-        at_start = place.step == 0 and (place.lineage is None or not place.lineage.rounds)
-        return place.finished or at_start or (place.step == 0 and not self.streams and not self.keep)
+        at_start = position.step == 0 and (position.lineage is None or not position.lineage.rounds)
+        return position.finished or at_start or (position.step == 0 and not self.streams and not self.keep)
 
     def entry_step(self, lineage: Lineage, highest: int | None) -> int:
         """Where a peer that has taken this lineage goes on: at the others' `highest` step, if it knows one."""
@@ -117,12 +117,14 @@ class Cadence:
             return 0
         return (self.launch_step(lineage.fragment - 1) or 0) if highest is None else min(highest, launch)
 
-    def rest_step(self, place: Place) -> int | None:
+    def rest_step(self, position: Position) -> int | None:
         """The global step, if what is in flight is the last thing that `finish` has to send."""
-        following = place.current.after(b"", place.done, self.fragments)
-        if self.is_regular(place) or self.has_unsent(following, self.rebase(place.step, place.current, following)):
+        following = position.current.after(b"", position.done, self.fragments)
+        if self.is_regular(position) or self.has_unsent(
+            following, self.rebase(position.step, position.current, following)
+        ):
             return None
-        return self.global_step(place.current, place.step)
+        return self.global_step(position.current, position.step)
 
     def global_step(self, lineage: Lineage | None, step: int) -> int:
         if lineage is None or self.steps is None:
@@ -139,13 +141,15 @@ class Cadence:
             return step > 0
         return step > (self.launch_step(lineage.fragment) or 0) - self.steps + self.overlap
 
-    def land(self, place: Place, advance: Advance) -> Place:
-        landed = tuple(place.done if index == advance.fragment else each for index, each in enumerate(place.landed))
+    def land(self, position: Position, advance: Advance) -> Position:
+        landed = tuple(
+            position.done if index == advance.fragment else each for index, each in enumerate(position.landed)
+        )
         return replace(
-            place.following(advance),
-            step=self.rebase(place.step, place.current, advance.child),
+            position.following(advance),
+            step=self.rebase(position.step, position.current, advance.child),
             landed=landed,
-            counted=place.launched or place.counted,
+            counted=position.launched or position.counted,
             launched=None,
             joining=False,
             doubtful=False,

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from p2pavg.averaging.report import RoundReport
 from p2pavg.run.metrics import Means
-from p2pavg.run.weighing import Meeting
+from p2pavg.run.weighing import Weighing
 
 K = TypeVar("K")
 N = TypeVar("N", int, float)
@@ -68,10 +68,10 @@ class Stopwatch:
         self._seconds[Doing.EXCHANGING] += lost
         self._hidden += seconds - lost
 
-    def add(self, report: RoundReport, meeting: Meeting) -> None:
+    def add(self, report: RoundReport, weighing: Weighing) -> None:
         self._rounds.append(report)
-        self._samples += meeting.work.samples
-        for each in meeting.counted.values():
+        self._samples += weighing.work.samples
+        for each in weighing.counted.values():
             self._metrics.add(each.uncounted.samples, each.metrics)
 
     def close(self, epoch: int, num_peers: int, now: float) -> EpochReport:

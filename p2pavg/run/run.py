@@ -1,6 +1,6 @@
 """One peer's part in a training run: events and the time go in, and actions come out. No thread, socket or tensor.
 
-The trainer moves its `Place` on by itself, and asks only where the `Outlook` says so. It is then given the first of
+The trainer moves its `Position` on by itself, and asks only where the `Outlook` says so. It is then given the first of
 these that applies, and asks again:
 
 1. A result that is held lands, once its step has come or the peer has to move on.
@@ -32,8 +32,8 @@ from p2pavg.run.catch_up import Arrived, CatchUp, Impossible, Pointless
 from p2pavg.run.events import Intent
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Activity, Contribution, Gauge, Note
-from p2pavg.run.peers import Others
-from p2pavg.run.position import Cadence, Place
+from p2pavg.run.peers import Peers
+from p2pavg.run.position import Cadence, Position
 from p2pavg.run.report import Doing, EpochReport, Stopwatch
 from p2pavg.run.warnings import Health, find_absurdity, refuse_old_run
 
@@ -53,7 +53,7 @@ class Outlook(NamedTuple):
     """All that the trainer needs between two questions."""
 
     urgent: bool = True  # it should ask at its next step
-    others: Others = Others()
+    others: Peers = Peers()
 
 
 class Run:
@@ -61,7 +61,7 @@ class Run:
         self.deadline = math.inf  # when to call `advance` even if nothing happens
         self._rules, self._cadence, self._own = rules, rules.cadence, own
         self._actions: list[e.Action] = []
-        self._place, self._others = Place.first(rules.cadence.fragments), Others()
+        self._position, self._others = Position.first(rules.cadence.fragments), Peers()
         self._asking: Intent | None = None
         self._activity = Activity.IDLE
         self._news_due: float | None = None  # until when the first question waits to hear of the others
@@ -84,16 +84,16 @@ class Run:
 
     @property
     def note(self) -> Note:
-        waiting = Activity.LAUNCHED if self._cadence.is_regular(self._place) else Activity.FINISHING
+        waiting = Activity.LAUNCHED if self._cadence.is_regular(self._position) else Activity.FINISHING
         return Note(self._announced(), waiting if self._attendance.is_calling else self._activity)
 
     @property
     def gauge(self) -> Gauge:
-        place, lineage = self._place, self._announced()
+        position, lineage = self._position, self._announced()
         if lineage is None:
             return Gauge()
-        counted = place.launched if self._held and place.launched else place.counted
-        return Gauge(self._cadence.rebase(place.step, place.current, lineage), (place.done - counted).samples)
+        counted = position.launched if self._held and position.launched else position.counted
+        return Gauge(self._cadence.rebase(position.step, position.current, lineage), (position.done - counted).samples)
 
     @property
     def awaited(self) -> Awaited:
@@ -121,10 +121,10 @@ class Run:
 
     def handle(self, event: e.Event, now: float) -> None:
         match event:
-            case e.Asked(place, intent):
-                self._on_question(place, intent, now)
-            case e.Moved(place):
-                self._on_place(place, now)
+            case e.Asked(position, intent):
+                self._on_question(position, intent, now)
+            case e.Moved(position):
+                self._on_position(position, now)
             case e.Interrupted():
                 self._asking, self._adopting = None, None
                 self._end_catch_up()
@@ -142,41 +142,41 @@ class Run:
             case e.DownloadEnded() if self._catch_up:
                 self._catch_up.on_download(event, now)
 
-    def _on_question(self, place: Place, intent: Intent, now: float) -> None:
+    def _on_question(self, position: Position, intent: Intent, now: float) -> None:
         if self._news_due is None and intent is not Intent.RESET:
             self._news_due, self._watch = now + self._rules.news_timeout, Stopwatch(now)
         if intent is Intent.STEP and not self._bench.has_stepped:
             self._bench.on_steps(0, now)
-        self._on_place(place, now)
+        self._on_position(position, now)
         self._asking, self._adopting = intent, None
         if intent in (Intent.STEP, Intent.FINISH):
             self._activity = Activity.TRAINING
         if intent is not Intent.FINISH:
             self._last_step = None
         elif self._last_step is None:
-            self._last_step = self._cadence.global_step(place.lineage, place.step)
+            self._last_step = self._cadence.global_step(position.lineage, position.step)
 
-    def _on_place(self, place: Place, now: float) -> None:
-        old, self._place = self._place, place
-        if old.lineage and place.lineage and old.lineage.head == place.lineage.head and place.step > old.step:
-            if self._bench.has_stepped and old.launched == place.launched:
-                self._bench.on_steps(place.step - old.step, now)
-        self._overwritten &= not place.is_clean
-        if (held := self._held) and place.lineage and place.lineage.head == held.advance.child.head:
+    def _on_position(self, position: Position, now: float) -> None:
+        old, self._position = self._position, position
+        if old.lineage and position.lineage and old.lineage.head == position.lineage.head and position.step > old.step:
+            if self._bench.has_stepped and old.launched == position.launched:
+                self._bench.on_steps(position.step - old.step, now)
+        self._overwritten &= not position.is_clean
+        if (held := self._held) and position.lineage and position.lineage.head == held.advance.child.head:
             self._held = None
             self._on_landed(held)
 
     def _on_landed(self, held: e.Committed) -> None:
-        meeting, child = held.meeting, held.advance.child
-        self._watch.add(held.report, meeting)
+        weighing, child = held.weighing, held.advance.child
+        self._watch.add(held.report, weighing)
         if child.fragment == 0:
-            self._ended = child.epoch, meeting.num_peers
-        self._health.on_round(meeting)
-        self._repair = self._health.find_drift(meeting, child.epoch)
-        if why := self._health.find_dead_end(meeting):
+            self._ended = child.epoch, weighing.num_peers
+        self._health.on_round(weighing)
+        self._repair = self._health.find_drift(weighing, child.epoch)
+        if why := self._health.find_dead_end(weighing):
             self._failure = e.Fail(AllreduceException(f"run {self._rules.run_id!r} can't go on: {why}", held.report))
 
-    def _on_news(self, others: Others) -> None:
+    def _on_news(self, others: Peers) -> None:
         before, after = self._others.leader(), others.leader()
         if before and after and after.rounds > before.rounds:
             self._bench.on_round_elsewhere()
@@ -191,9 +191,9 @@ class Run:
             self._watch.on_exchange(event.seconds, now)
             self._bench.on_own_round()
             return
-        self._overwritten |= bool(event.mean) and not self._place.is_clean
-        if self._catch_up and event.meeting.parent:
-            self._catch_up.on_round(event.meeting.parent, e.Unapplied(event.advance, event.mean), now)
+        self._overwritten |= bool(event.mean) and not self._position.is_clean
+        if self._catch_up and event.weighing.parent:
+            self._catch_up.on_round(event.weighing.parent, e.Unapplied(event.advance, event.mean), now)
 
     # Decisions
 
@@ -218,11 +218,11 @@ class Run:
             return self._fail(self._failure or self._refusal(self._disowned))
         if not self._has_news(now):
             return None
-        place, ahead = self._place, self._ahead()
+        position, ahead = self._position, self._ahead()
         if held := self._held:
             if ahead or self._is_landing_due():
-                spoiled = self._own.peer_id in held.meeting.spoiled
-                landed = self._cadence.land(place, held.advance)
+                spoiled = self._own.peer_id in held.weighing.spoiled
+                landed = self._cadence.land(position, held.advance)
                 return e.Land(landed.cleaned() if spoiled else landed, held.advance, spoiled)
         elif self._attendance.has_update:
             if self._is_landing_due() or (ahead and self._asking is Intent.LOAD):
@@ -240,34 +240,34 @@ class Run:
             self.deadline = self._news_due
             return False
         self._informed = True
-        if self._place.doubtful:
-            self._repair = [each.contact.peer_id for each in self._others.on([self._place.current.head])]
+        if self._position.doubtful:
+            self._repair = [each.contact.peer_id for each in self._others.on([self._position.current.head])]
         return True
 
     def _next_in_step(self, now: float) -> e.Order | None:
-        place = self._place
+        position = self._position
         if self._overwritten:
-            self._emit(e.Say(f"the peers that were ahead have gone, and {place.uncounted.samples} samples are lost"))
-            return e.Retreat(place.cleaned())
+            self._emit(e.Say(f"the peers that were ahead have gone, and {position.uncounted.samples} samples are lost"))
+            return e.Retreat(position.cleaned())
         if self._is_overtaken():
-            if dropped := max((place.done - each).samples for each in place.landed):
+            if dropped := max((position.done - each).samples for each in position.landed):
                 self._emit(e.Say(f"the others train on past step {self._last_step}, so it drops {dropped} samples"))
-        elif place.launched:
-            return None if self._is_landing_due() else self._proceed(place, now)
+        elif position.launched:
+            return None if self._is_landing_due() else self._proceed(position, now)
         elif self._asking is not Intent.LOAD and (launch := self._launch()):
             return launch
         if self._asking is Intent.FINISH:
             self._activity = Activity.IDLE
-            return self._proceed(place.cleaned(), now)
-        return self._proceed(dataclasses.replace(place, step=self._jump() or place.step), now)
+            return self._proceed(position.cleaned(), now)
+        return self._proceed(dataclasses.replace(position, step=self._jump() or position.step), now)
 
-    def _proceed(self, place: Place, now: float) -> e.Proceed:
-        self._place = place
+    def _proceed(self, position: Position, now: float) -> e.Proceed:
+        self._position = position
         self._bench.on_proceed(now)
         if self._ended:
             self._report, self._ended = self._watch.close(*self._ended, now), None
             self._emit(e.Say(str(self._report), warning=False))
-        return e.Proceed(place, self._report)
+        return e.Proceed(position, self._report)
 
     def _refusal(self, why: str | None) -> e.Fail:
         return e.Fail(MatchmakingException(f"run {self._rules.run_id!r}: {why}"))
@@ -284,94 +284,94 @@ class Run:
             return None
         self._held = self._repair = self._ended = self._disowned = self._news_due = None
         self._activity, self._informed, self._bench = Activity.IDLE, False, Bench(self._rules.patience)
-        return e.Proceed(self._place, self._report)
+        return e.Proceed(self._position, self._report)
 
     # Launching and landing
 
     def _launch(self) -> e.Launch | None:
-        place, cadence, lineage = self._place, self._cadence, self._place.current
+        position, cadence, lineage = self._position, self._cadence, self._position.current
         elsewhere = self._others.samples_on(lineage)
-        if (due := cadence.is_due(place, elsewhere)) or self._is_called():
-            usual = cadence.launch_step(lineage.fragment) or place.step
-            step = min(max(place.step, usual), usual + cadence.overlap)
+        if (due := cadence.is_due(position, elsewhere)) or self._is_called():
+            usual = cadence.launch_step(lineage.fragment) or position.step
+            step = min(max(position.step, usual), usual + cadence.overlap)
             if self._last_step is None or cadence.global_step(lineage, step) <= self._last_step:
                 self._bench.on_launch(called=not due)
-                return e.Launch(dataclasses.replace(place, step=step, launched=place.done))
+                return e.Launch(dataclasses.replace(position, step=step, launched=position.done))
         if self._last_step is None:
             return None
         if cadence.steps is None:
-            unsent = lineage.epoch == self._last_step and place.unsent.samples + elsewhere > 0
+            unsent = lineage.epoch == self._last_step and position.unsent.samples + elsewhere > 0
         else:
-            unsent = cadence.has_unsent(lineage, place.step)
-        return e.Launch(dataclasses.replace(place, launched=place.done)) if unsent else None
+            unsent = cadence.has_unsent(lineage, position.step)
+        return e.Launch(dataclasses.replace(position, launched=position.done)) if unsent else None
 
     def _is_called(self) -> bool:
         """Whether this peer should launch now because another has."""
-        place, own = self._place, self._announced()
-        if own is None or (place.launched and not self._held) or not self._others.calling(own, Activity.LAUNCHED):
+        position, own = self._position, self._announced()
+        if own is None or (position.launched and not self._held) or not self._others.calling(own, Activity.LAUNCHED):
             return False
         steps_left = (self._cadence.launch_step(own.fragment) or 0) - self.gauge.step
-        return self._cadence.calls_in or place.joining or self._bench.would_be_late(steps_left)
+        return self._cadence.calls_in or position.joining or self._bench.would_be_late(steps_left)
 
     def _jump(self) -> int | None:
         """The step to skip to, where a peer that is further on has called `finish` and won't wait for this one."""
         own = self._announced()
-        if own is None or not self._cadence.calls_in or self._place.launched:
+        if own is None or not self._cadence.calls_in or self._position.launched:
             return None
         steps = [each.gauge.step for each in self._others.calling(own, Activity.FINISHING)]
-        return min((step for step in steps if self._place.step < step), default=None)
+        return min((step for step in steps if self._position.step < step), default=None)
 
     def _is_landing_due(self) -> bool:
         if self._asking is not Intent.STEP:
             return self._asking is Intent.FINISH
-        return self._place.step >= self._cadence.next_stop(self._place) or self._is_called()
+        return self._position.step >= self._cadence.next_stop(self._position) or self._is_called()
 
     def _is_overtaken(self) -> bool:
         """Whether this peer finishes at a step that the others train on past, and has no earlier flight to land."""
-        place, cadence = self._place, self._cadence
-        if self._last_step is None or cadence.steps is None or (place.launched and cadence.is_regular(place)):
+        position, cadence = self._position, self._cadence
+        if self._last_step is None or cadence.steps is None or (position.launched and cadence.is_regular(position)):
             return False
-        step = max(place.step, self._others.highest_step(place.current, idle=False) or place.step)
-        return cadence.global_step(place.current, step) > self._last_step
+        step = max(position.step, self._others.highest_step(position.current, idle=False) or position.step)
+        return cadence.global_step(position.current, step) > self._last_step
 
     def _tend_flight(self, now: float) -> None:
-        if not self._place.launched or self._held or self._catch_up or self._adopting:
+        if not self._position.launched or self._held or self._catch_up or self._adopting:
             return
         if self._ahead() or self._disowned or self._is_overtaken():
             self._attendance.withdraw()
         elif self._activity is Activity.TRAINING and self._informed:
             if not (self._failure or self._overwritten):
-                round_ = e.StartRound(self._place.current, self._contribution(), with_update=True)
+                round_ = e.StartRound(self._position.current, self._contribution(), with_update=True)
                 self.deadline = min(self.deadline, self._attendance.start(round_, now))
 
     def _contribution(self) -> Contribution:
-        place = self._place
+        position = self._position
         return Contribution(
             self._own.name,
             self._announced(),
-            unsent=place.unsent,
-            uncounted=(place.launched or place.done) - place.counted,
+            unsent=position.unsent,
+            uncounted=(position.launched or position.done) - position.counted,
             max_ratio=self._rules.max_update_ratio,
-            largest_norm=max(place.norms[place.current.fragment], default=0.0),
-            rest_step=self._cadence.rest_step(place),
-            joining=place.joining,
-            doubtful=place.doubtful,
+            largest_norm=max(position.norms[position.current.fragment], default=0.0),
+            rest_step=self._cadence.rest_step(position),
+            joining=position.joining,
+            doubtful=position.doubtful,
         )
 
     # Catching up
 
     def _announced(self) -> Lineage | None:
-        lineage = self._held.advance.child if self._held else self._place.lineage
+        lineage = self._held.advance.child if self._held else self._position.lineage
         if lineage is None or self._disowned:
             return None
-        return replace(lineage, has_donor=self._rules.shares_state and not self._place.doubtful)
+        return replace(lineage, has_donor=self._rules.shares_state and not self._position.doubtful)
 
     def _ahead(self) -> Lineage | None:
         own = self._announced()
         return self._others.ahead_of(own) if own else None
 
     def _catch_up_with(self, ahead: Lineage | None, now: float) -> e.Order | None:
-        own = self._announced() or self._place.current
+        own = self._announced() or self._position.current
         if self._catch_up is None:
             among, self._repair = None if ahead else self._repair, None
             self._catch_up = CatchUp(ahead or own, among, self._attendance, self._emit, self._rules.load_timeout, now)
@@ -382,11 +382,11 @@ class Run:
         self.deadline = catch_up.deadline
         match end:
             case Arrived(state, replay):
-                place = self._adopted(end, late=catch_up.among is None)
-                self._catch_up, self._adopting = None, place.current
+                position = self._adopted(end, late=catch_up.among is None)
+                self._catch_up, self._adopting = None, position.current
                 if catch_up.among is None:
-                    self._health.on_adoption(self._place, place)
-                return e.Adopt(place, state, replay)
+                    self._health.on_adoption(self._position, position)
+                return e.Adopt(position, state, replay)
             case Impossible(why):
                 return self._fail(self._refusal(why))
             case Pointless():
@@ -396,15 +396,19 @@ class Run:
                 return self._catch_up_with(ahead, now) if ahead and catch_up.among is not None else None
         return None
 
-    def _adopted(self, arrived: Arrived, *, late: bool) -> Place:
+    def _adopted(self, arrived: Arrived, *, late: bool) -> Position:
         state = arrived.state
-        place = dataclasses.replace(self._place, lineage=state.lineage, norms=state.norms, trail=state.trail).cleaned()
+        position = dataclasses.replace(
+            self._position, lineage=state.lineage, norms=state.norms, trail=state.trail
+        ).cleaned()
         for each in arrived.replay:
-            place = place.following(each.advance)
-        lineage = place.current
+            position = position.following(each.advance)
+        lineage = position.current
         # Peers that only settle on their initial parameters keep their count, and so end the epoch together.
-        step = self._cadence.entry_step(lineage, self._others.highest_step(lineage)) if lineage.rounds else place.step
-        return dataclasses.replace(place, step=step, joining=late and lineage.rounds > 0, doubtful=False)
+        step = (
+            self._cadence.entry_step(lineage, self._others.highest_step(lineage)) if lineage.rounds else position.step
+        )
+        return dataclasses.replace(position, step=step, joining=late and lineage.rounds > 0, doubtful=False)
 
     def _end_catch_up(self) -> None:
         if self._catch_up:

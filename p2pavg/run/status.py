@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import printable
 from p2pavg.run import events as e
-from p2pavg.run.position import Place
+from p2pavg.run.position import Position
 from p2pavg.run.report import EpochReport
 from p2pavg.run.run import Rules
 from p2pavg.status.messages import MAX_AMOUNT, MAX_LISTED, AveragerStatus, Card, StepStatus, TrainerStatus
@@ -53,7 +53,7 @@ class _Epoch(NamedTuple):
 class Progress:
     def __init__(self, rules: Rules, own: PeerID, now: float) -> None:
         self._run_id, self._cadence, self._own = printable(rules.run_id), rules.cadence, own
-        self._place = Place.first(rules.cadence.fragments)
+        self._position = Position.first(rules.cadence.fragments)
         self._intent: e.Intent | None = None  # of the call that the trainer is in
         self._asking = self._reloaded = self._finished = False
         self._error = ""
@@ -68,11 +68,11 @@ class Progress:
 
     def on_event(self, event: e.Event, now: float) -> None:
         match event:
-            case e.Moved(place):
-                self._on_place(place, now)
-            case e.Asked(place, intent):
+            case e.Moved(position):
+                self._on_position(position, now)
+            case e.Asked(position, intent):
                 if intent is not e.Intent.RESET:
-                    self._on_place(place, now)
+                    self._on_position(position, now)
                 self._intent, self._asking = intent, True
             case e.Interrupted() if self._intent:
                 self._intent, self._asking, self._free_since = None, False, now
@@ -84,7 +84,7 @@ class Progress:
         if isinstance(order, e.Fail):
             self._intent, self._error = None, printable(str(order.error))
             return
-        self._place = order.place
+        self._position = order.position
         if isinstance(order, e.Adopt):
             self._open = _Epoch()
             self._mark(now)
@@ -92,11 +92,11 @@ class Progress:
             self._finished |= self._intent is e.Intent.FINISH
             self._reloaded, self._intent, self._report = self._intent is e.Intent.RESET, None, order.report
 
-    def _on_place(self, place: Place, now: float) -> None:
-        old, reloaded, self._place, self._reloaded = self._place, self._reloaded, place, False
-        if self._intent or reloaded or not old.lineage or place.step <= old.step:
+    def _on_position(self, position: Position, now: float) -> None:
+        old, reloaded, self._position, self._reloaded = self._position, self._reloaded, position, False
+        if self._intent or reloaded or not old.lineage or position.step <= old.step:
             return
-        self._samples += max(place.done.samples - old.done.samples, 0)
+        self._samples += max(position.done.samples - old.done.samples, 0)
         if self._marks and not self._finished:
             self._on_gap(now - self._free_since, now)
         else:
@@ -117,19 +117,19 @@ class Progress:
             self._marks.append(_Mark(now, self._samples))
 
     def _on_commit(self, event: e.Committed, now: float) -> None:
-        meeting, child, own, so_far = event.meeting, event.advance.child, self._own, self._open
+        weighing, child, own, so_far = event.weighing, event.advance.child, self._own, self._open
         self._rounds.append((event.report.round_id or "", child.rounds, child.epoch + bool(child.fragment)))
         if event.mean is not None:  # it only attended
             return
-        counted, fault = meeting.counted.get(own), meeting.spoiled.get(own, "")
-        if not counted and not fault and meeting.counted:
+        counted, fault = weighing.counted.get(own), weighing.spoiled.get(own, "")
+        if not counted and not fault and weighing.counted:
             fault = "none of its steps counted, as when a GradScaler finds a NaN or an infinity in all its gradients"
         self._open = _Epoch(
             own=so_far.own + (counted.uncounted.samples if counted else 0),
-            total=so_far.total + meeting.work.samples,
+            total=so_far.total + weighing.work.samples,
             fault=fault or so_far.fault,
-            outweighs=bool(meeting.outweighed_by(own)),
-            twins=tuple(each for each in meeting.twins_with(own) if each != own),
+            outweighs=bool(weighing.outweighed_by(own)),
+            twins=tuple(each for each in weighing.twins_with(own) if each != own),
         )
         if child.fragment == 0:
             self._last, self._open = self._open, _Epoch()
@@ -146,8 +146,8 @@ class Progress:
         return min((end.samples - start.samples) / max(end.time - start.time, 1e-3), MAX_AMOUNT)
 
     def card(self) -> Card:
-        lineage = self._place.lineage
-        return Card(self._run_id, self._place.epoch, lineage.samples if lineage else 0, self._finished)
+        lineage = self._position.lineage
+        return Card(self._run_id, self._position.epoch, lineage.samples if lineage else 0, self._finished)
 
     def describe(
         self, averager: AveragerStatus, now: float, metrics: Mapping[str, float], *, paused: bool, benched: bool
@@ -169,7 +169,7 @@ class Progress:
             optimizer="Optimizer" if self._cadence.steps is None else "DiLoCoOptimizer",
             epoch=card.epoch,
             samples=card.samples,
-            global_step=self._cadence.global_step(self._place.lineage, self._place.step),
+            global_step=self._cadence.global_step(self._position.lineage, self._position.step),
             streams=self._cadence.streams,
             stepped_ago=now - self._stepped if self._marks else None,
             away=None if self._asking else now - self._free_since,

@@ -41,7 +41,7 @@ def read_contributions(gathered: Mapping[PeerID, Any], fragments: int) -> dict[P
     return contributions
 
 
-class Meeting:
+class Weighing:
     def __init__(self, contributions: Mapping[PeerID, Contribution]) -> None:
         self.contributions = dict(sorted(contributions.items(), key=lambda item: item[0]))
         self.parent = leading(each.lineage for each in contributions.values())  # None if all are auxiliary

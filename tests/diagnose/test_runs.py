@@ -55,7 +55,7 @@ async def test_a_run_tells_its_epoch_speed_shares_and_metrics(world, options):
     assert [each for each in summary(diagnosis) if each[1] not in ("straggler", "waiting")] == []
     (run,) = json.loads(to_json(diagnosis))["runs"]
     assert (run["run_id"], run["state"], run["epoch"]) == ("run", "training", a.opt.last_round.epoch)
-    assert run["samples"] == max(each.place.lineage.samples for each in (a, b))
+    assert run["samples"] == max(each.position.lineage.samples for each in (a, b))
     assert run["samples_per_second"] == pytest.approx(4 * BATCH, rel=0.1)
     assert run["metrics"] == pytest.approx({"loss": 4, "odd": 2}, rel=0.05)
     assert [(peer["name"], peer["share"], peer["route"]) for peer in run["peers"]] == [

@@ -147,7 +147,7 @@ def check_streaming(run, name, wrap):
     partner = run and run.add(index=1, run_id=name, **options)
     site = Site(run, wrap, name, scaler=torch.amp.GradScaler(DEVICE.type, init_scale=256), **options)
     stream_both(run, site, partner, 11, finish=False)
-    assert site.opt._stepper.place.launched
+    assert site.opt._stepper.position.launched
     saved, partner_saved = site.save(), partner and (save(partner))
     unbroken = stream_both(run, site, partner, 21)
     torch.testing.assert_close(unbroken, reference(2, 21, 4, 2, 0.25), rtol=0, atol=1e-5)

@@ -216,7 +216,7 @@ async def test_a_peer_that_is_called_in_after_ctrl_c_doesnt_pass_the_last_step(w
     second.begin(go_on_after_ctrl_c)
     first.begin(first.train_to, 3)
     await trio.sleep(0.7)
-    second.port.interrupt()
+    second.bridge.interrupt()
     await until(lambda: not (first.busy or second.busy), 30)
     assert [(each.error, each.opt.global_step) for each in learners] == [(None, 3)] * 2
     assert_identical(learners)

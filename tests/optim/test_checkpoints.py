@@ -113,7 +113,7 @@ def test_the_second_format_loads_with_its_fragment_in_flight(run, caplog):
     resumed.model.load_state_dict(saved["model"])
     resumed.steps = saved["steps"]
     assert (resumed.opt.local_epoch, resumed.opt.global_step) == (1, 11)
-    assert resumed.opt._stepper.place.launched
+    assert resumed.opt._stepper.position.launched
     run.train([resumed, unbroken], 3)
     torch.testing.assert_close(resumed.parameters, unbroken.parameters, rtol=0, atol=1e-5)
     assert "checkpoint" not in caplog.text.replace(__name__, "")

@@ -28,7 +28,7 @@ async def test_a_long_solo_checkpoint_resumes_just_after_fresh_peers_have_an_epo
     veteran = await resume(world, saved)
     await trio.sleep(2)
     await together([veteran, *fresh], Learner.step)
-    assert [each.place.current.samples for each in (veteran, *fresh)] == [80 * BATCH] * 3
+    assert [each.position.current.samples for each in (veteran, *fresh)] == [80 * BATCH] * 3
     assert caplog.text.count(f"It drops up to {10 * EPOCH + BATCH} samples") == 2
     await train([veteran, *fresh], 5)
     assert_identical([veteran, *fresh])
@@ -43,7 +43,7 @@ async def test_a_peer_that_alone_applied_a_round_counts_it_among_what_it_drops(w
     when(world, lambda: lost.matchmaker.participant.ready and not deciding._running, lambda: cut_off(world, [lost]))
     await together(learners, lambda each: each.train(2 if each is lost else 3))
     world.heal()
-    await until(lambda: lost.driver.outlook.others.ahead_of(lost.place.current), 30)
+    await until(lambda: lost.driver.outlook.others.ahead_of(lost.position.current), 30)
     await lost.do(lost.opt.load_state_from_peers)
     assert f"It drops {3 * EPOCH} samples" in caplog.text
     assert_identical(learners)
@@ -177,9 +177,9 @@ async def test_a_stale_peer_keeps_its_work_if_it_ends_up_alone_in_the_round_that
     leader = await add_learner(world, num_inner_steps=20, pace=0.01, timeout_waiting_for_peers=3)
     await train([leader], 1)
     leader.begin(leader.train, 2)
-    await until(lambda: stale.driver.outlook.others.calling(leader.place.current), 10, step=0.001)
+    await until(lambda: stale.driver.outlook.others.calling(leader.position.current), 10, step=0.001)
     when(world, lambda: stale.matchmaker.participant.join, leader.process.kill)
     await stale.do(stale.step)
     assert stale.rounds.last_round.members == (stale.id,)
-    assert stale.place.unsent.samples == 2 * BATCH
+    assert stale.position.unsent.samples == 2 * BATCH
     assert "samples are lost" not in caplog.text

@@ -99,7 +99,7 @@ async def test_it_matches_the_rule_whatever_the_delays(world, peers, total, frag
     ] * peers
     expected = reference(peers, total, fragments, overlap, alpha, outer)
     torch.testing.assert_close(learners[0].parameters, expected, rtol=0, atol=1e-5)
-    assert learners[0].place.current.samples <= peers * total * BATCH
+    assert learners[0].position.current.samples <= peers * total * BATCH
 
 
 @simulated
@@ -196,7 +196,7 @@ async def test_a_joiner_gets_a_round_that_the_only_donor_still_holds(world):
     await trio.sleep(5)
     joiner = await add_learner(world, seed=9, **STREAMING)
     assert await joiner.do(joiner.opt.load_state_from_peers)
-    assert (joiner.opt.global_step, joiner.place.current.rounds, donor.place.current.rounds) == (10, 5, 4)
+    assert (joiner.opt.global_step, joiner.position.current.rounds, donor.position.current.rounds) == (10, 5, 4)
     await together([donor, joiner], Learner.train_to, 20)
     assert_identical([donor, joiner])
 
@@ -219,9 +219,9 @@ async def test_a_peer_that_finishes_early_drops_its_samples_and_holds_nobody_up(
 async def test_training_goes_on_after_finish_and_a_second_finish_has_no_round(world):
     learners = await start_learners(world, 2, **STREAMING)
     await together(learners, Learner.train_to, 11)
-    lineage = learners[0].place.lineage
+    lineage = learners[0].position.lineage
     await together(learners, lambda each: each.opt.finish())
-    assert learners[0].place.lineage == lineage
+    assert learners[0].position.lineage == lineage
     await together(learners, Learner.train_to, 30)
     assert_identical(learners)
     assert learners[0].steps == 30

@@ -85,7 +85,7 @@ def test_a_step_within_an_epoch_never_waits_for_the_gpu(run, kind):
     with refusing_to_wait():
         for _ in range(10):
             trainer.opt.step()
-    assert trainer.opt._stepper.place.unsent.samples == 48
+    assert trainer.opt._stepper.position.unsent.samples == 48
 
 
 @each_kind

@@ -78,7 +78,7 @@ class Trainer:
 
     @property
     def rounds(self):
-        return self.opt._stepper._port._driver._rounds
+        return self.opt._stepper._bridge._driver._rounds
 
     def backward(self):
         self.opt.zero_grad()

@@ -45,26 +45,26 @@ class Chronicle(logging.Handler):
 
         def overhear(event):
             if isinstance(event, events.Committed):
-                self._on_commit(pupil, event.meeting, event.advance)
+                self._on_commit(pupil, event.weighing, event.advance)
             send(event)
 
         pupil.driver.send = overhear
 
-    def _on_commit(self, pupil, meeting, advance):
-        self.commits[pupil].append((trio.current_time(), meeting))
+    def _on_commit(self, pupil, weighing, advance):
+        self.commits[pupil].append((trio.current_time(), weighing))
         head = advance.child.head
         require(self.advances.setdefault(head, advance) == advance, BITS, f"{pupil} read its round differently")
-        sound = [id_ for id_, each in meeting.counted.items() if 0 < each.update.norm < SANE]
-        if advance.parent in self._ruined or ((advance.norm or 0) > 0 and len(sound) * 2 < len(meeting.counted)):
+        sound = [id_ for id_, each in weighing.counted.items() if 0 < each.update.norm < SANE]
+        if advance.parent in self._ruined or ((advance.norm or 0) > 0 and len(sound) * 2 < len(weighing.counted)):
             self._ruined.add(head)
         elif not self.may_drift:
-            wronged = [meeting.label(id_) for id_ in meeting.spoiled if id_ not in self.poisoned]
+            wronged = [weighing.label(id_) for id_ in weighing.spoiled if id_ not in self.poisoned]
             require(not wronged or self._ruined, HOME, f"the sound update of {wronged} was thrown away")
 
     @contextmanager
     def call(self, pupil):
         """Around each call of a trainer into its optimizer."""
-        before, process = pupil.place, pupil.process
+        before, process = pupil.position, pupil.process
         adoptions, said = pupil.opt._stepper.adoptions, len(self.warnings[process])
         self._quiet_since[process] = trio.current_time()
         try:
@@ -72,7 +72,7 @@ class Chronicle(logging.Handler):
         finally:
             del self._quiet_since[process]
         if before.lineage and pupil.opt._stepper.adoptions != adoptions:
-            self._check_work(pupil, before.lineage, pupil.place.current, self.warnings[process][said:])
+            self._check_work(pupil, before.lineage, pupil.position.current, self.warnings[process][said:])
         self.check_state(pupil)
 
     def _history(self, head):
@@ -92,7 +92,7 @@ class Chronicle(logging.Handler):
 
     def check_state(self, pupil):
         """It leaves a replica alone that has yet to settle, since reading that would settle it."""
-        replica, lineage = pupil.opt._stepper.replica, pupil.place.lineage
+        replica, lineage = pupil.opt._stepper.replica, pupil.position.lineage
         if lineage is None or not replica.is_settled or (pupil, lineage.head) in self._checked:
             return
         self._checked.add((pupil, lineage.head))

@@ -42,8 +42,8 @@ async def as_thread(function, *args):
     return wanted
 
 
-class Port:
-    """Stands in for `p2pavg.optim.engine.bridge.DriverPort`."""
+class Bridge:
+    """Stands in for `p2pavg.optim.engine.bridge.Bridge`."""
 
     def __init__(self, peer, membership, replica):
         self.driver = None
@@ -137,16 +137,16 @@ class Learner:
         return self.peer.host
 
     @property
-    def place(self):
-        return self.opt._stepper.place
+    def position(self):
+        return self.opt._stepper.position
 
     @property
-    def port(self):
-        return self.opt._stepper._port
+    def bridge(self):
+        return self.opt._stepper._bridge
 
     @property
     def driver(self):
-        return self.port.driver
+        return self.bridge.driver
 
     @property
     def rounds(self):
@@ -216,9 +216,9 @@ class Learner:
 
 
 async def open_optimizer(kind, **options):
-    with mock.patch("p2pavg.optim.base.DriverPort", Port):
+    with mock.patch("p2pavg.optim.base.Bridge", Bridge):
         optimizer = kind(**options)
-    await optimizer._stepper._port.open()
+    await optimizer._stepper._bridge.open()
     return optimizer
 
 

@@ -19,13 +19,13 @@ from p2pavg.run import bench, warnings, weighing
 from p2pavg.run.bench import Bench
 from p2pavg.run.catch_up import CatchUp
 from p2pavg.run.lineage import Lineage
-from p2pavg.run.position import Place
+from p2pavg.run.position import Position
 from p2pavg.run.warnings import Health
-from p2pavg.run.weighing import Meeting
+from p2pavg.run.weighing import Weighing
 
 _judge, _status, _on_change = commit.judge, Participant.status, Participant.on_coordinator_change
-_rank, _strength, _find_fault = Lineage.rank.fget, screening._strength, Meeting._find_fault
-_following = Place.following
+_rank, _strength, _find_fault = Lineage.rank.fget, screening._strength, Weighing._find_fault
+_following = Position.following
 
 
 def commit_on_the_first_ready(round_, witnesses, **options):
@@ -94,10 +94,10 @@ MUTATIONS = {
     "keep-the-means": (CatchUp, "on_round", nothing),
     "give-way": (patience, "is_deadlocked", nothing),
     # A bad number stays at home.
-    "nan": (Meeting, "_find_fault", overlook(nans=True)),
-    "wild": (Meeting, "_find_fault", overlook(nans=False)),
-    "norm-for-each-step": (Meeting, "_steps", lambda *_: 1),
-    "recent-norms": (Place, "following", forget_the_norms),
+    "nan": (Weighing, "_find_fault", overlook(nans=True)),
+    "wild": (Weighing, "_find_fault", overlook(nans=False)),
+    "norm-for-each-step": (Weighing, "_steps", lambda *_: 1),
+    "recent-norms": (Position, "following", forget_the_norms),
     "dead-end": (warnings, "BARREN_EPOCHS", math.inf),
     "finite-checkpoint": (tensors, "are_finite", lambda _: True),
     "finite-download": (shared_state, "are_finite", lambda _: True),

@@ -92,7 +92,7 @@ class Pupil(Learner):
             each.grad = torch.from_numpy(gradient)
         self._bad = None
         self.attempt(self.opt.step, batch_size=self.batch)
-        self.run.note(f"{self} has stepped to {self.opt.global_step}, at {self.place.lineage}")
+        self.run.note(f"{self} has stepped to {self.opt.global_step}, at {self.position.lineage}")
         if self.run.rng.random() < 0.3:
             self.save()
 

@@ -154,12 +154,12 @@ class Training(Faults):
             self._restart(site)
 
     def _may_raise(self, pupil, message):
-        own = pupil.place.lineage
+        own = pupil.position.lineage
         known = [each.child for each in self.ledger.advances.values()]
         if "two different runs" in message:
             return any(each.root != own.root and each.samples >= own.samples for each in known)
         if "schema_mismatch" in message:
-            misfits = [each.place.lineage for each in self._pupils if each.name.startswith("misfit")]
+            misfits = [each.position.lineage for each in self._pupils if each.name.startswith("misfit")]
             return (own.samples if own else 0) <= max(each.samples if each else 0 for each in misfits)
         return "only through its batch size" in message and "absurd" in self.faults
 
@@ -196,13 +196,13 @@ class Training(Faults):
         site.trainer.batch = 10**9
 
     def _ctrl_c(self, site):
-        async def press(port):
+        async def press(bridge):
             with trio.move_on_after(2 * TIMEOUT):
-                while not port.is_asking:
+                while not bridge.is_asking:
                     await trio.sleep(0.05)
-                port.interrupt()
+                bridge.interrupt()
 
-        self._later(0, press, site.trainer.port)
+        self._later(0, press, site.trainer.bridge)
 
     def _resume(self, site, mistake=None, *, latest=True):
         if saved := self.checkpoints[site.name]:
@@ -250,7 +250,7 @@ class Training(Faults):
                 while not self.calm:
                     pupil.step()
             except AllreduceException:
-                if self.rng.random() < 0.5 and not pupil.place.current.samples:
+                if self.rng.random() < 0.5 and not pupil.position.current.samples:
                     return
             pupil.opt.shutdown()
 
@@ -297,9 +297,9 @@ class Training(Faults):
         if not all(site.down or site.trainer for site in self.sites) or not (healthy := self.healthy):
             return []
         times, hung = [], [site.trainer.id for site in self.sites if site.trainer in self.hung]
-        for time, meeting in self.ledger.commits[healthy[0]]:
-            whole = all(each.id in meeting.current and meeting.current[each.id].update for each in healthy)
-            whole &= not any(each in meeting.counted for each in hung)
+        for time, weighing in self.ledger.commits[healthy[0]]:
+            whole = all(each.id in weighing.current and weighing.current[each.id].update for each in healthy)
+            whole &= not any(each in weighing.counted for each in hung)
             times = [*times, time] if whole and time > max(since, self.disturbed) else []
         return times
 
@@ -340,8 +340,8 @@ class Training(Faults):
         await self._await(lambda: all(each.finished for each in self.healthy), "finish() hangs", within=10 * TIMEOUT)
         first, *others = self.healthy
         for each in others:
-            same = each.place.current.head == first.place.current.head and each.bits == first.bits
-            require(same, BITS, f"{first} finished at {first.place.lineage}, and {each} at {each.place.lineage}")
+            same = each.position.current.head == first.position.current.head and each.bits == first.bits
+            require(same, BITS, f"{first} finished at {first.position.lineage}, and {each} at {each.position.lineage}")
         require(first.opt.global_step == self.goal, BITS, f"they finished at step {first.opt.global_step}")
         self.ledger.check_state(first)
 

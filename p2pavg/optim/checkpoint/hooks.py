@@ -18,12 +18,12 @@ import xxhash
 
 from p2pavg.optim import optimizer_state, tensors
 from p2pavg.optim.checkpoint.packing import OUTER
-from p2pavg.optim.checkpoint.saved_position import KEY, SavedPlace
+from p2pavg.optim.checkpoint.saved_position import KEY, SavedPosition
 from p2pavg.optim.engine.stepper import Resumed, Stepper
 from p2pavg.optim.replica.replica import OuterReplica
 from p2pavg.optim.replica.shared_state import check_shapes
 from p2pavg.optim.site.site import local_part
-from p2pavg.run.position import Place
+from p2pavg.run.position import Position
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ _HOOKS = "_p2pavg_hooks"
 
 
 class _Loading(NamedTuple):
-    record: SavedPlace
-    place: Place
+    record: SavedPosition
+    position: Position
     tensors: Sequence[torch.Tensor] | None = None
     launched: Sequence[torch.Tensor] | None = None
     saved: dict[str, Any] | None = None  # what torch is given
@@ -47,10 +47,10 @@ class Checkpoints:
         self._stepper, self._replica, self._cadence, self._batch = stepper, stepper.replica, stepper.cadence, batch
         self._is_first_rank = stepper.site.is_first_rank
         self._loading: _Loading | None = None
-        self._loaded = SavedPlace()
+        self._loaded = SavedPosition()
         if KEY in optimizer.param_groups[0]:  # it was loaded before it was handed to us
-            record = SavedPlace.read(optimizer.param_groups[0].pop(KEY), {}, self._cadence, batch)
-            self._restore(_Loading(record, record.place(self._cadence)))
+            record = SavedPosition.read(optimizer.param_groups[0].pop(KEY), {}, self._cadence, batch)
+            self._restore(_Loading(record, record.position(self._cadence)))
         # They outlive a shutdown, so that a finished run can be saved, but not a later run around the same optimizer.
         for hook in vars(optimizer).get(_HOOKS, ()):
             hook.remove()
@@ -79,17 +79,17 @@ class Checkpoints:
         return values == self._loaded.model_values if layout == self._loaded.model_layout else None
 
     def _on_save(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-        replica, place = self._replica, self._stepper.place
+        replica, position = self._replica, self._stepper.position
         with replica.lock:
             if replica.in_transit:
                 return
-        record = SavedPlace.of(place, self._cadence)
+        record = SavedPosition.of(position, self._cadence)
         record.first_rank, record.frozen = self._is_first_rank, self._stepper.site.model.required_digest.hex()
         unread = self._loaded.model_layout, self._loaded.model_values
         record.model_layout, record.model_values = self._describe_model() if self._stepper.begun else unread
         # Once a round has begun, the accumulated gradients may have become its mean.
         if self._is_first_rank and (
-            replica.place if replica.has_copies else place.unsent.samples and not place.launched
+            replica.position if replica.has_copies else position.unsent.samples and not position.launched
         ):
             saved[TENSORS] = [tensor.detach() for tensor in self._tensors]
             record.has_tensors, record.unused = True, tuple(sorted(replica.unused))
@@ -107,13 +107,13 @@ class Checkpoints:
         if OUTER in saved:
             raise ValueError("this is not a torch optimizer's state_dict, but a whole DiLoCoOptimizer's")
         groups, state = [dict(group) for group in saved["param_groups"]], dict(saved["state"])
-        record = SavedPlace.read(groups[0].pop(KEY, None), state, self._cadence, self._batch)
+        record = SavedPosition.read(groups[0].pop(KEY, None), state, self._cadence, self._batch)
         if group_sizes(groups) != group_sizes(optimizer.param_groups):
             raise ValueError("this checkpoint has other parameter groups, or another number of parameters")
         # A site's other ranks hold no outer state, and may be given the first one's checkpoint all the same.
         plain = {key: value for key, value in saved.items() if key not in (TENSORS, LAUNCHED)}
         plain |= {"state": state if self._is_first_rank else {}, "param_groups": groups}
-        loading = _Loading(record, record.place(self._cadence), saved=plain)
+        loading = _Loading(record, record.position(self._cadence), saved=plain)
         if self._is_first_rank:
             loading = loading._replace(tensors=saved.get(TENSORS), launched=saved.get(LAUNCHED))
             self._check(loading, state if optimizer is self._replica.optimizer else {})
@@ -126,7 +126,7 @@ class Checkpoints:
             raise ValueError("this checkpoint is from a site's later rank, which has no outer state; load the first's")
         if loading.tensors is not None:
             check_shapes("this checkpoint", loading.tensors, self._tensors)
-        if loading.launched is not None and loading.place.launched:
+        if loading.launched is not None and loading.position.launched:
             own = self._replica.buffers[loading.record.fragment]
             check_shapes("this checkpoint's fragment in flight", loading.launched, own)
         parameters = loading.tensors if self._replica.has_copies else None
@@ -150,7 +150,7 @@ class Checkpoints:
             optimizer_state.undo_casts(optimizer, saved)
 
     def _restore(self, loading: _Loading) -> None:
-        replica, place, self._loaded = self._replica, loading.place, loading.record
+        replica, position, self._loaded = self._replica, loading.position, loading.record
         replica.restore_unused(loading.record.unused)
         if (
             self._is_first_rank
@@ -162,19 +162,19 @@ class Checkpoints:
                 "This checkpoint is from mid-epoch and has lost its %r, so %d samples count for nothing. Only "
                 "state_dict() and load_state_dict() keep those, and not torch's get_state_dict",
                 TENSORS,
-                place.unsent.samples,
+                position.unsent.samples,
             )
         for own, saved in zip(self._tensors, loading.tensors or (), strict=False):
             own.detach().copy_(saved)
         if loading.tensors is None:
-            place = place.cleaned()
-        elif place.launched and loading.launched is not None and isinstance(replica, OuterReplica):
+            position = position.cleaned()
+        elif position.launched and loading.launched is not None and isinstance(replica, OuterReplica):
             replica.restore_launched(loading.record.fragment, loading.launched)
         else:
-            place = dataclasses.replace(place, launched=None)
-        has_shared = loading.tensors is not None and place.lineage is not None and replica.has_copies
+            position = dataclasses.replace(position, launched=None)
+        has_shared = loading.tensors is not None and position.lineage is not None and replica.has_copies
         resumed = Resumed(self._is_model_loaded, bytes.fromhex(loading.record.frozen), loading.record.first_rank)
-        self._stepper.after_load(place, resumed, has_shared=has_shared)
+        self._stepper.after_load(position, resumed, has_shared=has_shared)
 
 
 def group_sizes(groups: Sequence[dict[str, Any]]) -> list[int]:

@@ -49,11 +49,11 @@ def unpack(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             "flatten_optimizer_state_dict drops the outer state"
         )
     outer: Any = saved.get(OUTER)
-    if outer is None or (_FIRST_RANK in parts and _place(outer) == _place(parts[_FIRST_RANK])):
+    if outer is None or (_FIRST_RANK in parts and _position(outer) == _position(parts[_FIRST_RANK])):
         outer = parts.get(_FIRST_RANK, parts.get(_ANY_RANK))  # the other may be only what fitted into a new optimizer's
     return outer, saved.get(INNER, {"state": state, "param_groups": groups})
 
 
-def _place(outer: dict[str, Any]) -> object:
+def _position(outer: dict[str, Any]) -> object:
     record = outer["param_groups"][0].get(KEY) if outer.get("param_groups") else None
     return isinstance(record, dict) and [record.get(key) for key in ("version", "root", "head", "global_step")]

@@ -11,14 +11,14 @@ import msgspec
 from p2pavg.net.wire import Count
 from p2pavg.run.lineage import Lineage, Tally
 from p2pavg.run.messages import Norms, Step
-from p2pavg.run.position import Cadence, Place
+from p2pavg.run.position import Cadence, Position
 
 KEY = "p2pavg"
 VERSION = 2
 IMPORTED = b"imported"  # the root of all runs that come from another library's checkpoint
 
 
-class SavedPlace(msgspec.Struct):
+class SavedPosition(msgspec.Struct):
     """Its fields' names are the format."""
 
     version: int = VERSION
@@ -53,31 +53,31 @@ class SavedPlace(msgspec.Struct):
     frozen: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{32})?$")] = ""  # of the frozen ones, under `model=`
 
     @classmethod
-    def of(cls, place: Place, cadence: Cadence) -> SavedPlace:
+    def of(cls, position: Position, cadence: Cadence) -> SavedPosition:
         record = cls(
-            epoch_steps=place.step,
-            epoch_samples=place.unsent.samples,
-            joining=place.joining,
-            global_step=cadence.global_step(place.lineage, place.step),
-            done=place.done,
-            landed=place.landed,
-            counted=place.counted,
-            launched=place.launched if cadence.overlap else None,  # without overlap the model is still as it left
-            norms=place.norms,
-            finished=place.finished,
-            at_rest=cadence.is_at_rest(place),
+            epoch_steps=position.step,
+            epoch_samples=position.unsent.samples,
+            joining=position.joining,
+            global_step=cadence.global_step(position.lineage, position.step),
+            done=position.done,
+            landed=position.landed,
+            counted=position.counted,
+            launched=position.launched if cadence.overlap else None,  # without overlap the model is still as it left
+            norms=position.norms,
+            finished=position.finished,
+            at_rest=cadence.is_at_rest(position),
             num_inner_steps=cadence.steps,
             overlap_steps=cadence.overlap,
             fragment_update_alpha=cadence.keep,
         )
-        if own := place.lineage:
+        if own := position.lineage:
             record.root, record.head, record.epoch = own.root.hex(), own.head.hex(), own.epoch
             record.samples, record.steps, record.fragment = own.samples, own.work.steps, own.fragment
             record.rounds, record.rest = own.rounds, (own.rest_epoch, own.rest_step)
         return record
 
     @classmethod
-    def read(cls, saved: object, state: dict[Any, Any], cadence: Cadence, batch: int) -> SavedPlace:
+    def read(cls, saved: object, state: dict[Any, Any], cadence: Cadence, batch: int) -> SavedPosition:
         """A checkpoint of plain torch, Hivemind or OpenDiLoCo has no record. Its epochs count as this peer's would."""
         if saved is None:
             epoch = state.pop("local_epoch", 0)
@@ -113,12 +113,12 @@ class SavedPlace(msgspec.Struct):
         born = 0.0 if self.rounds else time.time()
         return msgspec.convert((*chain, (self.steps, self.samples), *self.rest, born), Lineage)
 
-    def place(self, cadence: Cadence) -> Place:
+    def position(self, cadence: Cadence) -> Position:
         """Raises ValueError if the streaming settings have changed while something was unsent."""
         lineage = self._lineage()
         if self._streaming() == (cadence.fragments, cadence.overlap, cadence.keep):
             if not cadence.streams or self.num_inner_steps == cadence.steps:
-                return Place(
+                return Position(
                     lineage=lineage,
                     step=self.epoch_steps,
                     done=self.done,
@@ -139,7 +139,7 @@ class SavedPlace(msgspec.Struct):
             )
         step = cadence.global_step(lineage, 0) if self.global_step is None else self.global_step
         return dataclasses.replace(
-            Place.first(cadence.fragments), lineage=lineage and lineage.at_rest(step), finished=True
+            Position.first(cadence.fragments), lineage=lineage and lineage.at_rest(step), finished=True
         )
 
     def _streaming(self) -> tuple[int, int, float]:

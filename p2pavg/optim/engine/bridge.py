@@ -17,7 +17,7 @@ from p2pavg.runtime import Future
 from p2pavg.service import Background, Service
 
 
-class DriverPort(Background[Driver]):
+class Bridge(Background[Driver]):
     def __init__(self, dht: DHT, membership: Membership, replica: Replica) -> None:
         check_dht(dht)
         self._service = Service(

@@ -31,8 +31,8 @@ from p2pavg.reminders import Silence, remind
 from p2pavg.run import events as e
 from p2pavg.run.auxiliary import AuxiliaryRun
 from p2pavg.run.messages import Activity
-from p2pavg.run.metrics import Logbook
-from p2pavg.run.peers import Others
+from p2pavg.run.metrics import MetricLog
+from p2pavg.run.peers import Peers
 from p2pavg.run.run import Outlook, Run
 from p2pavg.run.status import Progress
 from p2pavg.state.download import NoStateError, StateRequest
@@ -53,7 +53,7 @@ class Driver:
         self._node, self._fragments = rounds.matchmaker.node, membership.rules.cadence.fragments
         kind = AuxiliaryRun if membership.settings.auxiliary else Run
         self._run = kind(membership.rules, self._node.contact, trio.current_time())
-        self._heard = Others()
+        self._heard = Peers()
         self._events: deque[e.Event] = deque()
         self._wake, self._answered = Signal(), Signal()
         self._question: list[e.Order] | None = None  # the list receives the answer
@@ -62,8 +62,8 @@ class Driver:
         self._silence = Silence()
         self._paused = self._wants_slot = False
         self._slot: int | None = None
-        self._logbook = Logbook()
-        self._attendee = Attendee(rounds, membership, replica, self._logbook, lambda: self.outlook.others.count > 0)
+        self._metric_log = MetricLog()
+        self._attendee = Attendee(rounds, membership, replica, self._metric_log, lambda: self.outlook.others.count > 0)
         self.progress = Progress(membership.rules, self._node.peer_id, trio.current_time())
         rounds.matchmaker.bulletin.listener, rounds.history.complete = self._on_view, self._describe
 
@@ -98,7 +98,7 @@ class Driver:
         self._wake.notify()
 
     def log_metrics(self, metrics: Mapping[str, float]) -> None:
-        self._logbook.add(metrics)
+        self._metric_log.add(metrics)
         self._wake.notify()
 
     async def take_slot(self) -> int:
@@ -116,10 +116,10 @@ class Driver:
         return self._slot
 
     def shelf(self) -> Shelf:
-        place, own, others = self._replica.place, self._run.note.lineage, self.outlook.others
-        if not (place and own and own.has_donor):
+        position, own, others = self._replica.position, self._run.note.lineage, self.outlook.others
+        if not (position and own and own.has_donor):
             return Shelf(None, is_behind=False)
-        return Shelf(place.lineage, is_behind=not others.complete or others.ahead_of(own) is not None)
+        return Shelf(position.lineage, is_behind=not others.complete or others.ahead_of(own) is not None)
 
     async def drive(self) -> None:
         run = self._run
@@ -144,7 +144,7 @@ class Driver:
             paused=self._paused,
             awaited=self._run.awaited,
             note=wire.encode(note),
-            gauge=wire.encode(replace(self._run.gauge, metrics=self._logbook.latest)),
+            gauge=wire.encode(replace(self._run.gauge, metrics=self._metric_log.latest)),
             wants_slot=self._wants_slot,
             slot=self._slot,
         )
@@ -153,7 +153,7 @@ class Driver:
         matchmaker.bulletin.publish(presence)
 
     def _on_view(self, view: View) -> None:
-        if (others := Others.read(view, self._node.peer_id, self._fragments)) != self._heard:  # not just its own echo
+        if (others := Peers.read(view, self._node.peer_id, self._fragments)) != self._heard:  # not just its own echo
             self._heard = others
             self.send(e.Heard(others))
         if self._slot is None and others.slot is not None:
@@ -198,7 +198,7 @@ class Driver:
     def _describe(self, averager: status.AveragerStatus) -> status.AveragerStatus:
         own, others = self._run.note.lineage, self.outlook.others
         passed_by = bool(own and others.ahead_of(own) and not averager.current and self._question is None)
-        benched, metrics = passed_by or self._run.awaited is Awaited.NEVER, self._logbook.latest
+        benched, metrics = passed_by or self._run.awaited is Awaited.NEVER, self._metric_log.latest
         averager = replace(averager, replica=self._attendee.brought)
         return self.progress.describe(averager, trio.current_time(), metrics, paused=self._paused, benched=benched)
 

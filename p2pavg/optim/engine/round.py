@@ -23,8 +23,8 @@ from p2pavg.optim.replica.replica import Replica
 from p2pavg.run import masks
 from p2pavg.run.events import Committed, RoundFailed, StartRound
 from p2pavg.run.messages import Contribution, Update
-from p2pavg.run.metrics import Logbook
-from p2pavg.run.weighing import Meeting, read_contributions
+from p2pavg.run.metrics import MetricLog
+from p2pavg.run.weighing import Weighing, read_contributions
 from p2pavg.status.messages import ReplicaStatus
 
 T = TypeVar("T")
@@ -36,11 +36,11 @@ class Attendee:
         rounds: Rounds,
         membership: Membership,
         replica: Replica,
-        logbook: Logbook,
+        metric_log: MetricLog,
         has_company: Callable[[], bool],
     ) -> None:
         self.brought: ReplicaStatus | None = None  # to its last round, for a diagnosis to compare with the others'
-        self._rounds, self._membership, self._replica, self._logbook = rounds, membership, replica, logbook
+        self._rounds, self._membership, self._replica, self._metric_log = rounds, membership, replica, metric_log
         self._has_company = has_company
         self._node, self._fragments = rounds.matchmaker.node, membership.rules.cadence.fragments
 
@@ -62,7 +62,7 @@ class Attendee:
             await self._compute(self._replica.settle)
         if start.with_update:
             own = await self._compute(self._measure, start, self._has_company())
-            own = replace(own, metrics=self._logbook.send())
+            own = replace(own, metrics=self._metric_log.send())
         request = RoundRequest(
             payload=self._membership.payloads[start.lineage.fragment],
             lock=TensorLock(),  # nothing else touches the buffers while a round is under way
@@ -73,18 +73,18 @@ class Attendee:
             set_agenda=self._set_agenda,
         )
         report, gathered = await self._rounds.run_round(request, signals)
-        meeting = Meeting(read_contributions(gathered, self._fragments))
-        if (advance := meeting.advance(report.round_id or "", self._fragments)) is None:
+        weighing = Weighing(read_contributions(gathered, self._fragments))
+        if (advance := weighing.advance(report.round_id or "", self._fragments)) is None:
             return RoundFailed("only auxiliary peers met")
         mean: list[torch.Tensor] | None = []
         if start.with_update and advance.parent == start.lineage.head:
             await self._compute(self._replica.hold, advance)
             mean, self.brought = None, _describe(own)
-            self._logbook.on_commit()
+            self._metric_log.on_commit()
         elif advance.norm is not None and not self._membership.settings.auxiliary:
             mean = await self._compute(self._copy_mean, advance.fragment)
         seconds = trio.current_time() - began - report.seconds["matchmaking"]
-        return Committed(report, meeting, advance, seconds, mean)
+        return Committed(report, weighing, advance, seconds, mean)
 
     async def _compute(self, function: Callable[..., T], *args: object) -> T:
         return await self._node.env.compute(math.inf, function, *args)
@@ -99,8 +99,10 @@ class Attendee:
         return replace(own, update=update, habits=self._membership.habits())
 
     def _set_agenda(self, gathered: Mapping[PeerID, Any]) -> Agenda:
-        meeting = Meeting(read_contributions(gathered, self._fragments))
-        return Agenda(self._membership.payloads[meeting.parent.fragment if meeting.parent else 0], meeting.unweighted)
+        weighing = Weighing(read_contributions(gathered, self._fragments))
+        return Agenda(
+            self._membership.payloads[weighing.parent.fragment if weighing.parent else 0], weighing.unweighted
+        )
 
     def _copy_mean(self, fragment: int) -> list[torch.Tensor]:
         return [each.to("cpu", copy=True) for each in self._replica.buffers[fragment]]

@@ -1,4 +1,4 @@
-"""The trainer's side of a run, on every rank: it alone changes the `Place`, and it carries out the `Run`'s orders."""
+"""The trainer's side of a run, on every rank: it alone changes the `Position`, and it carries out the `Run`'s orders."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.averaging.report import MatchmakingException
 from p2pavg.errors import ShutdownError
 from p2pavg.optim import tensors
-from p2pavg.optim.engine.bridge import DriverPort
+from p2pavg.optim.engine.bridge import Bridge
 from p2pavg.optim.model import digest_names
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.deferral import signals_deferred
@@ -30,8 +30,8 @@ from p2pavg.run.events import Intent
 from p2pavg.run.habits import MAX_RATES, Habits
 from p2pavg.run.lineage import Lineage, Tally
 from p2pavg.run.metrics import check_metrics
-from p2pavg.run.peers import Others
-from p2pavg.run.position import Cadence, Place
+from p2pavg.run.peers import Peers
+from p2pavg.run.position import Cadence, Position
 from p2pavg.run.report import EpochReport
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 class _News(NamedTuple):
     """From a site's first rank to the others."""
 
-    place: Place
+    position: Position
     report: EpochReport | None
     model_changed: bool = False
     adopted: bool = False
@@ -61,7 +61,7 @@ class Stepper:
     def __init__(
         self, site: Site, replica: Replica, cadence: Cadence, inner: torch.optim.Optimizer, schedule: Schedule
     ) -> None:
-        self.place = Place.first(cadence.fragments)
+        self.position = Position.first(cadence.fragments)
         self.report: EpochReport | None = None
         self.adoptions = 0
         self._slot: int | None = None  # once every rank knows it
@@ -72,44 +72,44 @@ class Stepper:
         self._frozen = [each for each in parameters_of(inner) if not each.requires_grad]
         self._resumed: Resumed | None = None  # until the model has been read
         self._habits = Habits(names=digest_names(inner), inner_steps=cadence.steps or 0)
-        self._port: DriverPort | None = None
+        self._bridge: Bridge | None = None
         self._payloads: Sequence[Payload] = ()
         self._closed = self._interrupted = False
         site.answer = self._describe_rank
 
-    def connect(self, port: DriverPort, payloads: Sequence[Payload]) -> None:
+    def connect(self, bridge: Bridge, payloads: Sequence[Payload]) -> None:
         """Only on the first rank."""
-        self._port, self._payloads = port, payloads
+        self._bridge, self._payloads = bridge, payloads
 
     @property
     def global_step(self) -> int:
-        return self.cadence.global_step(self.place.lineage, self.place.step)
+        return self.cadence.global_step(self.position.lineage, self.position.step)
 
     @property
-    def others(self) -> Others:
-        return self._port.outlook.others if self._port else Others()
+    def others(self) -> Peers:
+        return self._bridge.outlook.others if self._bridge else Peers()
 
     def habits(self) -> Habits:
         """Any thread may call it."""
         return replace(self._habits, frozen=self.site.model.frozen_digest)
 
     def is_alive(self) -> bool:
-        return self._port.is_alive() if self._port else not self._closed
+        return self._bridge.is_alive() if self._bridge else not self._closed
 
     def shutdown(self) -> None:
         self._closed = True
-        if self._port:
-            self._port.shutdown()
+        if self._bridge:
+            self._bridge.shutdown()
 
     def set_paused(self, paused: bool) -> None:
-        if self._port:
-            self._port.tell(lambda driver: driver.set_paused(paused))
+        if self._bridge:
+            self._bridge.tell(lambda driver: driver.set_paused(paused))
 
     def log_metrics(self, metrics: Mapping[str, SupportsFloat]) -> None:
         checked = check_metrics(metrics, self._metrics)
         self._metrics.update(checked)
-        if self._port:
-            self._port.tell(lambda driver: driver.log_metrics(checked))
+        if self._bridge:
+            self._bridge.tell(lambda driver: driver.log_metrics(checked))
 
     # The trainer's calls. Every rank makes them.
 
@@ -131,9 +131,11 @@ class Stepper:
         return self._interrupted and self._lead(self._see_through).model_changed
 
     def step(self, samples: int) -> None:
-        if self.place.done in self.place.landed:  # all peers have a step after a landing, also those that are called in
+        if (
+            self.position.done in self.position.landed
+        ):  # all peers have a step after a landing, also those that are called in
             self._habits = replace(self._habits, step=self.global_step, rates=self._schedule.rates()[:MAX_RATES])
-        self.place = self.place.after_step(samples)
+        self.position = self.position.after_step(samples)
         self._lead(self._on_step)
 
     def ask(self, intent: Intent) -> bool:
@@ -143,20 +145,20 @@ class Stepper:
     def before_load(self) -> None:
         """Nothing is under way when it returns, and others are offered no state until `after_load`."""
         self.begun = False
-        if self._port and self._port.is_alive():
-            self._port.ask(e.Asked(Place.first(self.cadence.fragments), Intent.RESET)).result()
+        if self._bridge and self._bridge.is_alive():
+            self._bridge.ask(e.Asked(Position.first(self.cadence.fragments), Intent.RESET)).result()
         self.replica.show(None)
 
-    def after_load(self, place: Place, resumed: Resumed, *, has_shared: bool) -> None:
-        self.place, self._resumed, self.site.model.frozen_digest = place, resumed, resumed.frozen_digest
+    def after_load(self, position: Position, resumed: Resumed, *, has_shared: bool) -> None:
+        self.position, self._resumed, self.site.model.frozen_digest = position, resumed, resumed.frozen_digest
         if has_shared:
             self._show()
 
     def _lead(self, action: Callable[[], _News | None]) -> _News:
         """Run `action` on the first rank, and bring every rank up to date with it."""
         self._interrupted = True
-        news = self.site.run(action) or _News(self.place, self.report)
-        self.place, self.report, self._interrupted = news.place, news.report, False
+        news = self.site.run(action) or _News(self.position, self.report)
+        self.position, self.report, self._interrupted = news.position, news.report, False
         self.adoptions += news.adopted
         self._slot = news.slot if self._slot is None else self._slot
         self._schedule.seek(self.global_step)
@@ -170,7 +172,7 @@ class Stepper:
         return self._resumed.is_model_loaded() if self._resumed else None
 
     def _describe_rank(self) -> Rank:
-        resumed = self._resumed if self.place.lineage else None
+        resumed = self._resumed if self.position.lineage else None
         lacks = bool(resumed and not resumed.from_first_rank and resumed.is_model_loaded() is False)
         inner = self._inner if self.replica.has_copies else None
         return describe_rank(self.site.parameters, inner, resumed=bool(resumed), lacks_own_model=lacks)
@@ -178,9 +180,9 @@ class Stepper:
     # Only on the first rank
 
     def _show(self) -> None:
-        self.replica.show(place := self.place)
-        if self._port:
-            self._port.tell(lambda driver: driver.send(e.Moved(place)))
+        self.replica.show(position := self.position)
+        if self._bridge:
+            self._bridge.tell(lambda driver: driver.send(e.Moved(position)))
 
     def _begin(self) -> _News:
         """Read the model only now, since a trainer may load it after it makes the optimizer, or may forget to."""
@@ -188,17 +190,17 @@ class Stepper:
         check_replicas(ranks := self.site.poll())
         self._read_frozen()
         loaded = False if have_wrong_shards(ranks) else self._is_model_loaded()
-        if replica.place is None:
+        if replica.position is None:
             replica.read_model()
             self._take_model(loaded)
-        elif changed := not replica.matches_model() if self.cadence.is_at_rest(self.place) else loaded is False:
+        elif changed := not replica.matches_model() if self.cadence.is_at_rest(self.position) else loaded is False:
             logger.warning("The model's parameters aren't those of the optimizer's checkpoint; taking the shared ones")
             replica.write_model()
-            self.place = self.place.cleaned()
+            self.position = self.position.cleaned()
         self._show()
         if fault := next((each.inner_fault for each in ranks if each.inner_fault), None):
             logger.warning("The inner optimizer's state %s, and is reset", fault)
-        return _News(self.place, self.report, changed, reset_inner=bool(fault))
+        return _News(self.position, self.report, changed, reset_inner=bool(fault))
 
     def _read_frozen(self) -> None:
         """With `model=` they are part of the lineage, so peers whose frozen parameters differ never average."""
@@ -210,12 +212,12 @@ class Stepper:
                 "same, in the same dtype; or to train on other ones, start a new run without that checkpoint"
             )
         model.frozen_digest = digest
-        if saved == b"" and model.required_digest and (own := self.place.lineage) and own.head:
+        if saved == b"" and model.required_digest and (own := self.position.lineage) and own.head:
             head = tensors.root_digest((), own.head + digest)
-            self.place = dataclasses.replace(self.place, lineage=replace(own, head=head))
+            self.position = dataclasses.replace(self.position, lineage=replace(own, head=head))
 
     def _take_model(self, loaded: bool | None) -> None:
-        lineage, finite = self.place.lineage, tensors.are_finite(self.replica.shared)
+        lineage, finite = self.position.lineage, tensors.are_finite(self.replica.shared)
         if lineage is None:
             lineage = self._first_lineage(Lineage(b"", b"", born=time.time(), stepped=False))
             lineage = replace(lineage, root=lineage.head)
@@ -228,7 +230,7 @@ class Stepper:
                 "The model's parameters aren't those that the optimizer's checkpoint was saved with. Load the model "
                 "too. This peer takes another's parameters if one has them, and otherwise goes on from its own"
             )
-        self.place = dataclasses.replace(self.place, lineage=lineage, doubtful=loaded is False or not finite)
+        self.position = dataclasses.replace(self.position, lineage=lineage, doubtful=loaded is False or not finite)
 
     def _first_lineage(self, lineage: Lineage) -> Lineage:
         """It has no record of its step, so a scheduler that the trainer has loaded says where the run stands."""
@@ -242,35 +244,35 @@ class Stepper:
 
     def _see_through(self) -> _News | None:
         """Without overlap the round reads the very buffers that the next step would write."""
-        return self._converse(Intent.STEP) if self.place.launched and not self.cadence.overlap else None
+        return self._converse(Intent.STEP) if self.position.launched and not self.cadence.overlap else None
 
     def _on_step(self) -> _News | None:
-        port, place = self._connected(), self.place
-        if not place.current.stepped:
-            self.place = place = dataclasses.replace(
-                place, lineage=replace(place.current, stepped=True, born=time.time())
+        bridge, position = self._connected(), self.position
+        if not position.current.stepped:
+            self.position = position = dataclasses.replace(
+                position, lineage=replace(position.current, stepped=True, born=time.time())
             )
-        outlook = port.outlook
-        if outlook.urgent or self.cadence.is_due(place, outlook.others.samples_on(place.current)):
+        outlook = bridge.outlook
+        if outlook.urgent or self.cadence.is_due(position, outlook.others.samples_on(position.current)):
             return self._converse(Intent.STEP)
-        port.tell(lambda driver: driver.send(e.Moved(place)))
+        bridge.tell(lambda driver: driver.send(e.Moved(position)))
         return None
 
-    def _connected(self) -> DriverPort:
-        if self._port is None:
+    def _connected(self) -> Bridge:
+        if self._bridge is None:
             raise RuntimeError("only a site's first rank talks to the swarm")
-        self._port.wait_until_ready()  # raises after a shutdown
-        return self._port
+        self._bridge.wait_until_ready()  # raises after a shutdown
+        return self._bridge
 
     def _converse(self, intent: Intent) -> _News:
         """Ask the `Run`, and obey its orders until it says to proceed or to fail."""
-        port, news = self._connected(), _News(self.place, self.report)
+        bridge, news = self._connected(), _News(self.position, self.report)
         try:
             while True:
-                match order := self.site.wait(port.ask(e.Asked(self.place, intent))):
-                    case e.Proceed(place, report):
-                        self.place = self._finish(place) if intent is Intent.FINISH else place
-                        return news._replace(place=self.place, report=report, slot=self.others.slot)
+                match order := self.site.wait(bridge.ask(e.Asked(self.position, intent))):
+                    case e.Proceed(position, report):
+                        self.position = self._finish(position) if intent is Intent.FINISH else position
+                        return news._replace(position=self.position, report=report, slot=self.others.slot)
                     case e.Fail(error, leave):
                         if leave:
                             self.shutdown()
@@ -279,15 +281,15 @@ class Stepper:
                         with signals_deferred():
                             news = self._obey(order, news)
         except BaseException:
-            port.tell(lambda driver: driver.send(e.Interrupted()))
+            bridge.tell(lambda driver: driver.send(e.Interrupted()))
             raise
 
-    def _finish(self, place: Place) -> Place:
+    def _finish(self, position: Position) -> Position:
         self.replica.write_model()
-        return dataclasses.replace(place, finished=True)
+        return dataclasses.replace(position, finished=True)
 
     def _obey(self, order: e.Launch | e.Land | e.Adopt | e.Retreat, news: _News) -> _News:
-        replica, old = self.replica, self.place.current
+        replica, old = self.replica, self.position.current
         match order:
             case e.Launch():
                 if any(each.requires_grad for each in self._frozen):
@@ -295,34 +297,37 @@ class Stepper:
                         "a parameter was unfrozen, and isn't averaged; make a new optimizer, with a new run_id"
                     )
                 replica.launch(old.fragment)
-            case e.Land(place, advance, spoiled):
-                values, self.place = replica.land(place, advance), place  # at once: a failed write must not repeat it
+            case e.Land(position, advance, spoiled):
+                values, self.position = (
+                    replica.land(position, advance),
+                    position,
+                )  # at once: a failed write must not repeat it
                 replica.write_fragment(advance.fragment, values)
                 if spoiled:
                     replica.write_model()
                 news = news._replace(reset_inner=news.reset_inner or spoiled)
-            case e.Adopt(place, state, missed):
-                self._adopt(place, state, missed)
-                reset = news.reset_inner or place.current.root != old.root
+            case e.Adopt(position, state, missed):
+                self._adopt(position, state, missed)
+                reset = news.reset_inner or position.current.root != old.root
                 news = news._replace(adopted=True, reset_inner=reset, buffers=state.buffers)
             case e.Retreat():
                 replica.write_model()
-        self.place = order.place
+        self.position = order.position
         self._schedule.seek(self.global_step)
         for payload in self._payloads:
             payload.mark()
         return news._replace(model_changed=True)
 
-    def _adopt(self, place: Place, state: shared_state.SharedState, missed: Sequence[e.Unapplied]) -> None:
+    def _adopt(self, position: Position, state: shared_state.SharedState, missed: Sequence[e.Unapplied]) -> None:
         def seek(lineage: Lineage) -> None:
             if not self.replica.has_copies:  # the scheduler is then that of the optimizer which the mean steps
                 self._schedule.seek(lineage.epoch)
 
         if state.frozen_digest not in (b"", self.site.model.required_digest):
-            holders = listed(each.contact for each in self.others.on([place.current.head])) or "the others"
+            holders = listed(each.contact for each in self.others.on([position.current.head])) or "the others"
             self.shutdown()
             raise MatchmakingException(
-                f"the frozen parameters here differ from those of {holders}, at {place.current}. They are never sent: "
+                f"the frozen parameters here differ from those of {holders}, at {position.current}. They are never sent: "
                 "load the same on every peer, in the same dtype. Nothing was overwritten"
             )
         with self.replica.lock:
@@ -333,5 +338,5 @@ class Stepper:
                 self.replica.replay(each)
                 seek(each.advance.child)
                 self.site.tick()
-            self.replica.show(place)
+            self.replica.show(position)
         self.replica.write_model()

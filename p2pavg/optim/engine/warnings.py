@@ -36,8 +36,8 @@ class Remarks:
         stepper = self._stepper
         adoptions, report = stepper.adoptions, stepper.report
         yield
-        if stepper.adoptions != adoptions and stepper.place.epoch:
-            self._on_joined(stepper.place.epoch)
+        if stepper.adoptions != adoptions and stepper.position.epoch:
+            self._on_joined(stepper.position.epoch)
         if stepper.report and stepper.report is not report:
             self._on_epoch(stepper.report, is_first=report is None)
 

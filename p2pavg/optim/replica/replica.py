@@ -21,7 +21,7 @@ from p2pavg.optim.site.site import Site
 from p2pavg.optim.torch_optimizers import Factory, build_optimizer, check_steps_on_mean, parameters_of, set_mode
 from p2pavg.run.events import Unapplied
 from p2pavg.run.messages import Advance
-from p2pavg.run.position import Cadence, Place
+from p2pavg.run.position import Cadence, Position
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -38,7 +38,7 @@ class Replica(ABC):
 
     def __init__(self) -> None:
         self.lock = SafeLock()
-        self.place: Place | None = None  # whose lineage and norms `shared` has; None while others mustn't take it
+        self.position: Position | None = None  # whose lineage and norms `shared` has; None while others mustn't take it
         self.held: Unapplied | None = None  # a committed round that hasn't landed
         self.in_transit = False
         self.unused: set[int] = set()  # the parameters that have had no gradient in this peer's update
@@ -98,7 +98,7 @@ class Replica(ABC):
         with self.lock:
             self.held = Unapplied(advance, mean)
 
-    def land(self, place: Place, advance: Advance) -> Sequence[torch.Tensor]:
+    def land(self, position: Position, advance: Advance) -> Sequence[torch.Tensor]:
         """Take the outer step. Return the fragment's new values, for `write_fragment`."""
         fragment = advance.fragment
         with self.lock:
@@ -106,7 +106,7 @@ class Replica(ABC):
                 values: Sequence[torch.Tensor] = self._shared_values(fragment)
             else:
                 values = self._step.land(fragment, self.buffers[fragment], advance.unused)
-            self.place, self.held = place, None
+            self.position, self.held = position, None
         return values
 
     def replay(self, missed: Unapplied) -> None:
@@ -128,11 +128,11 @@ class Replica(ABC):
                 with signals_deferred():
                     self._step.settle()
 
-    def show(self, place: Place | None) -> None:
-        """Offer downloads the shared state, as that of `place`. With None, offer nothing."""
+    def show(self, position: Position | None) -> None:
+        """Offer downloads the shared state, as that of `position`. With None, offer nothing."""
         with self.lock:
             self.settle()
-            self.place, self.held = place, None
+            self.position, self.held = position, None
 
 
 class OuterReplica(Replica):

@@ -77,13 +77,13 @@ def find_obstacle(replica: Replica) -> str | None:
 
 
 def _export(replica: Replica, model: Model) -> State:
-    if (place := replica.place) is None:
+    if (position := replica.position) is None:
         raise RemoteError("it hasn't taken its first step, or is loading a checkpoint")
     tensors = list(replica.shared)
     optimizer = _pack_optimizer(replica, tensors)
     held, mean = replica.held or (None, ())
     about_model = len(replica.shared), model.names, model.required_digest, model.has_buffers
-    header = wire.encode(Header(place.current, place.norms, held, place.trail, *about_model))
+    header = wire.encode(Header(position.current, position.norms, held, position.trail, *about_model))
     return (header, optimizer, len(tensors)), [*tensors, *mean]
 
 
