@@ -14,7 +14,6 @@ from p2pavg.arguments import check_number, to_float
 from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.engine import Engine, Sharing, open_engine
 from p2pavg.averaging.orphans import Orphans
-from p2pavg.averaging.report import RoundReport
 from p2pavg.averaging.request import RoundRequest
 from p2pavg.averaging.rounds import describe
 from p2pavg.averaging.settings import Settings
@@ -28,6 +27,7 @@ from p2pavg.dht.hivemind_options import check_options
 from p2pavg.errors import ShutdownError
 from p2pavg.matchmaking.group_bits import check_bits
 from p2pavg.matchmaking.messages import MAX_GATHER
+from p2pavg.matchmaking.report import RoundReport
 from p2pavg.net import values
 from p2pavg.net.identity import PeerID
 from p2pavg.runtime import wait_until_done

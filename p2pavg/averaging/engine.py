@@ -11,12 +11,12 @@ import trio
 
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.averaging.control import StepControl
-from p2pavg.averaging.report import AllreduceException, MatchmakingException
 from p2pavg.averaging.request import RoundRequest
 from p2pavg.averaging.rounds import Rounds, open_rounds
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.signals import Signals
 from p2pavg.dht.kademlia import Kademlia
+from p2pavg.matchmaking.report import AllreduceException, MatchmakingException
 from p2pavg.matchmaking.schema import SchemaEntry
 from p2pavg.net.tasks import open_tasks
 from p2pavg.runtime import reject, resolve

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from p2pavg.allreduce.tensors.payload import Payload
-from p2pavg.averaging.report import RoundReport
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.matchmaking.exclusion import Exclusion
+from p2pavg.matchmaking.report import RoundReport
 from p2pavg.net.identity import PeerID
 
 

@@ -15,7 +15,6 @@ from p2pavg.allreduce.planner import LONG_RTT
 from p2pavg.allreduce.transfer import ExchangeError, Traffic
 from p2pavg.averaging.attempt import Attempt
 from p2pavg.averaging.blame import LaneBlame
-from p2pavg.averaging.report import AllreduceException, MatchmakingException, RoundReport
 from p2pavg.averaging.request import RoundRequest, RoundResult
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.signals import AveragingStage, Signals
@@ -26,6 +25,7 @@ from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import MAX_EXCLUSIONS, Capacity, Join, Member, Round, RoundMark, Terms
 from p2pavg.matchmaking.peer import RemotePeer
+from p2pavg.matchmaking.report import AllreduceException, MatchmakingException, RoundReport
 from p2pavg.net.features import FEATURES
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks

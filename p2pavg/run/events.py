@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple
 
-from p2pavg.averaging.report import RoundReport
+from p2pavg.matchmaking.report import RoundReport
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Advance, Contribution
 from p2pavg.run.peers import Peers

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeVar
 
-from p2pavg.averaging.report import RoundReport
+from p2pavg.matchmaking.report import RoundReport
 from p2pavg.run.metrics import Means
 from p2pavg.run.weighing import Weighing
 

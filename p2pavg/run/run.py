@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from p2pavg.averaging.report import AllreduceException, MatchmakingException
 from p2pavg.matchmaking.messages import Awaited
+from p2pavg.matchmaking.report import AllreduceException, MatchmakingException
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact
 from p2pavg.run import events as e

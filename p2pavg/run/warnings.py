@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from p2pavg.averaging.report import MatchmakingException
+from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.net.identity import PeerID
 from p2pavg.reminders import listed
 from p2pavg.run.doubts import describe_weights, find_doubts

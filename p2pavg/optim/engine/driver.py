@@ -11,13 +11,13 @@ from contextlib import asynccontextmanager
 import trio
 from msgspec.structs import replace
 
-from p2pavg.averaging.report import MatchmakingException
 from p2pavg.averaging.rounds import Rounds, open_rounds
 from p2pavg.averaging.signals import Signals
 from p2pavg.dht.kademlia import Kademlia
 from p2pavg.matchmaking.bulletin import View
 from p2pavg.matchmaking.matchmaker import Caller
 from p2pavg.matchmaking.messages import Awaited, Presence
+from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.net import wire
 from p2pavg.net.host.machine import available_memory
 from p2pavg.net.tasks import Signal, open_tasks

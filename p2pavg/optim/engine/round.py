@@ -10,12 +10,12 @@ import torch
 import trio
 from msgspec.structs import replace
 
-from p2pavg.averaging.report import AllreduceException
 from p2pavg.averaging.request import Agenda, RoundRequest
 from p2pavg.averaging.rounds import Rounds
 from p2pavg.averaging.signals import Signals
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.errors import Reason
+from p2pavg.matchmaking.report import AllreduceException
 from p2pavg.net import values, wire
 from p2pavg.net.identity import PeerID
 from p2pavg.optim.engine.membership import Membership

@@ -12,8 +12,8 @@ import torch
 from msgspec.structs import replace
 
 from p2pavg.allreduce.tensors.payload import Payload
-from p2pavg.averaging.report import MatchmakingException
 from p2pavg.errors import ShutdownError
+from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim import tensors
 from p2pavg.optim.engine.bridge import Bridge
 from p2pavg.optim.model import digest_names

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from p2pavg.averaging.report import AllreduceException
+from p2pavg.matchmaking.report import AllreduceException
 from p2pavg.optim.model import Model
 from p2pavg.optim.replica.fragments import Fragment, Piece
 from p2pavg.optim.site.copier import Copier
