@@ -10,8 +10,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from p2pavg.allreduce.shares import Sizes
-from p2pavg.errors import P2PAvgError, Reason
-from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
+from p2pavg.errors import Reason
+from p2pavg.matchmaking.exclusion import ExchangeError, Phase, exclude
 from p2pavg.matchmaking.messages import Digest, Member, Round
 from p2pavg.net.identity import PeerID
 from p2pavg.net.transport.frames import FrameBytes
@@ -35,14 +35,6 @@ class Opening(Message, frozen=True):
 class Resume(Message, frozen=True):
     position: Count  # up to where the part has arrived
     borrows: bool = False  # whether the part may come as loans
-
-
-class ExchangeError(P2PAvgError):
-    """This member can't finish the round, through the fault of the one that `exclusion` names."""
-
-    def __init__(self, exclusion: Exclusion) -> None:
-        super().__init__(exclusion)
-        self.exclusion = exclusion
 
 
 @dataclass

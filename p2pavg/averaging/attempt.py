@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from p2pavg.allreduce.butterfly import Butterfly
 from p2pavg.allreduce.exchange import Exchange
-from p2pavg.allreduce.transfer import ExchangeError, Traffic
+from p2pavg.allreduce.transfer import Traffic
 from p2pavg.averaging.request import Agenda, RoundRequest
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.signals import Signals
 from p2pavg.errors import ProtocolError, Reason
 from p2pavg.matchmaking.commit import Outcome
-from p2pavg.matchmaking.exclusion import Phase, exclude
+from p2pavg.matchmaking.exclusion import ExchangeError, Phase, exclude
 from p2pavg.matchmaking.group_bits import next_bits
 from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import Member, Round

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from p2pavg.allreduce.butterfly import Butterfly
 from p2pavg.allreduce.planner import LONG_RTT
-from p2pavg.allreduce.transfer import ExchangeError, Traffic
+from p2pavg.allreduce.transfer import Traffic
 from p2pavg.averaging.attempt import Attempt
 from p2pavg.averaging.blame import LaneBlame
 from p2pavg.averaging.request import RoundRequest, RoundResult
@@ -21,7 +21,7 @@ from p2pavg.averaging.signals import AveragingStage, Signals
 from p2pavg.errors import Reason
 from p2pavg.matchmaking import paths
 from p2pavg.matchmaking.commit import Outcome
-from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
+from p2pavg.matchmaking.exclusion import ExchangeError, Exclusion, Phase, exclude
 from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import MAX_EXCLUSIONS, Capacity, Join, Member, Round, RoundMark, Terms
 from p2pavg.matchmaking.peer import RemotePeer

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import StrEnum
 
-from p2pavg.errors import Reason, stand_in
+from p2pavg.errors import P2PAvgError, Reason, stand_in
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact, Name, Text, label, printable
 
@@ -32,6 +32,14 @@ class Exclusion:
 
     def __str__(self) -> str:
         return f"{label(self.name, self.peer_id)}: {self.reason} during {self.phase}: {printable(self.detail)}"
+
+
+class ExchangeError(P2PAvgError):
+    """This member can't finish the round, through the fault of the one that `exclusion` names."""
+
+    def __init__(self, exclusion: Exclusion) -> None:
+        super().__init__(exclusion)
+        self.exclusion = exclusion
 
 
 def exclude(contact: Contact, phase: Phase, reason: Reason, detail: str) -> Exclusion:

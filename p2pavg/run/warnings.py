@@ -91,8 +91,8 @@ class Health:
             return None
         return (
             f"no peer has had a finite update for {BARREN_EPOCHS} epochs: those of "
-            f"{listed(map(weighing.label, weighing.spoiled))} have a NaN or an infinity. Check the data and the learning "
-            "rates, or resume from an earlier checkpoint"
+            f"{listed(map(weighing.label, weighing.spoiled))} have a NaN or an infinity. Check the data and the "
+            "learning rates, or resume from an earlier checkpoint"
         )
 
     def find_drift(self, weighing: Weighing, epoch: int) -> list[PeerID] | None:

@@ -1,4 +1,4 @@
-"""The trainer's side of a run, on every rank: it alone changes the `Position`, and it carries out the `Run`'s orders."""
+"""The trainer's side of a run, on every rank: it alone changes the `Position`, and carries out the `Run`'s orders."""
 
 from __future__ import annotations
 
@@ -327,8 +327,8 @@ class Stepper:
             holders = listed(each.contact for each in self.others.on([position.current.head])) or "the others"
             self.shutdown()
             raise MatchmakingException(
-                f"the frozen parameters here differ from those of {holders}, at {position.current}. They are never sent: "
-                "load the same on every peer, in the same dtype. Nothing was overwritten"
+                f"the frozen parameters here differ from those of {holders}, at {position.current}. They are never "
+                "sent: load the same on every peer, in the same dtype. Nothing was overwritten"
             )
         with self.replica.lock:
             self.replica.show(None)
