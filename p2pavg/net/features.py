@@ -37,10 +37,8 @@ def reason_feature(reason: Reason) -> str:
 
 ROUTES = "routes"  # it takes and passes on invitations
 RELAY = "relay"  # it joins legs; only a peer that has opted in says so
-AEGIS = "aegis"  # it opens a round's frames that are sealed with AEGIS-128L
 FEATURES: Features = (
     ROUTES,
-    AEGIS,
     *map(reason_feature, OLDER_REASON),
 )  # what every peer of this release announces
 

@@ -74,7 +74,6 @@ class Channel:
         self.moved = -math.inf  # when a frame that took several reads or writes last advanced
         self.written = self.arrived = 0  # bytes
         self.features: frozenset[str] = frozenset()  # those that the other end announced in the handshake
-        self.has_bulk_keys = False  # whether both ends have announced that
         self.remote_ip = stream.remote_ip  # through a proxy, the host that was asked for
         self.proxied = False
         self.route = Route.DIRECT
@@ -108,8 +107,8 @@ class Channel:
         return self._sending is not None
 
     def next_bulk_keys(self) -> tuple[bytes, bytes] | None:
-        """New keys for sending and for receiving, which the other end gets from its next call."""
-        if not self.has_bulk_keys or self._sending is None or self._receiving is None:
+        """New keys for sending and for receiving, which the other end gets from its next call. None if unsealed."""
+        if self._sending is None or self._receiving is None:
             return None
         return self._sending.next_bulk_key(), self._receiving.next_bulk_key()
 

@@ -23,7 +23,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ProtocolError
 from p2pavg.net import wire
 from p2pavg.net.address import Address
-from p2pavg.net.features import AEGIS, Features
+from p2pavg.net.features import Features
 from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import Identity, PeerID
 from p2pavg.net.transport.channel import Channel, Cipher, Route
@@ -110,7 +110,6 @@ class Handshaker:
             raise DialError(answer.refusal.failure, wire.printable(answer.refusal.detail))
         theirs = _checked(answer.hello, proof)
         channel.features = frozenset(theirs.features)
-        channel.has_bulk_keys = AEGIS in hello.features and AEGIS in theirs.features
         return theirs
 
     async def accept(self, channel: Channel, admit: Callable[[Hello], Awaitable[Hello | Refusal]]) -> Hello:
@@ -138,7 +137,6 @@ class Handshaker:
             raise DialError(answer.failure, answer.detail)
         if channel.route is Route.DIRECT and channel.stream.remote_port:
             answer = msgspec.structs.replace(answer, seen=Address.of(channel.remote_ip, channel.stream.remote_port))
-        channel.has_bulk_keys = AEGIS in hello.features and AEGIS in answer.features
         await channel.send(wire.encode(_Answer(answer, None)))
         return hello
 
