@@ -100,7 +100,6 @@ async def open_engine(
             take_snapshot=sharing.take_snapshot,
             priority=lambda: sharing.offered_priority(by_default=matchmaker.member.serves and not settings.auxiliary),
             version=lambda: (sharing.priority, sharing.writes, rounds.last_round and rounds.last_round.round_id),
-            members=matchmaker.members,
         )
         async with donor.serving():
             try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
@@ -13,24 +13,12 @@ import trio
 
 from p2pavg.errors import NetworkError, ProtocolError, RemoteError
 from p2pavg.net import wire
-from p2pavg.net.lanes import send_request
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.transport.channel import Channel
 from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, read_answer, wait_aloud
-from p2pavg.net.wire import Contact
-from p2pavg.state.messages import (
-    Ask,
-    Fetch,
-    FetchAnswer,
-    Offer,
-    PieceRequest,
-    Push,
-    Role,
-    offer_method,
-    push_method,
-)
+from p2pavg.state.messages import Ask, Fetch, FetchAnswer, Offer, PieceRequest, offer_method
 from p2pavg.state.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
@@ -55,7 +43,7 @@ class Donor:
     """`take_snapshot` runs on a worker thread, and refuses by raising RemoteError with its reason.
 
     The others run on the network thread. `priority` gives None while this peer shares nothing. Downloads share a
-    snapshot while `version` gives an equal value. `members` lists who may ask, for a client to stay connected to.
+    snapshot while `version` gives an equal value.
     """
 
     _tasks: trio.Nursery
@@ -68,80 +56,45 @@ class Donor:
         take_snapshot: Callable[[], Snapshot],
         priority: Callable[[], float | None],
         version: Callable[[], object],
-        members: Callable[[], Iterable[Contact]],
     ) -> None:
         self._node, self._prefix = node, prefix
-        self._take_snapshot, self._priority, self._version, self._members = take_snapshot, priority, version, members
+        self._take_snapshot, self._priority, self._version = take_snapshot, priority, version
         self._mailbox = node.env.rng.getrandbits(62)
         self._held: list[_KeptSnapshot] = []
         self._lanes = 0
         self._drawn_on: set[Channel] = set()  # all lanes but those of a helper that hasn't been asked for a piece
         self._changed = Signal()
-        self._watched: dict[Link, None] = {}
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
-        node, offer, push = self._node, offer_method(self._prefix), push_method(self._prefix)
+        node, offer = self._node, offer_method(self._prefix)
         async with open_tasks() as self._tasks:
             node.rpc.serve(offer, self._on_ask)
-            node.rpc.serve(push, self._on_push)
             node.lanes.handlers[self._mailbox] = self._on_lane
-            node.pulse.add(self._tick)
+            node.pulse.add(self._forget)
             try:
                 yield
             finally:
                 node.rpc.withdraw(offer)
-                node.rpc.withdraw(push)
                 del node.lanes.handlers[self._mailbox]
-                node.pulse.remove(self._tick)
-                self._watch({})
-
-    def _tick(self, now: float) -> None:
-        """Where release 0.1.0 leaves no route to this peer, it keeps a connection to each member that may ask."""
-        self._forget(now)
-        if not (own := self._node.contact).dialable and self._priority() is not None:
-            cut_off = (each for each in self._members() if not (each.revision and own.ways and own.ways.vias))
-            self._watch({self._node.link(contact): None for contact in cut_off if contact.dialable})
-        elif self._watched:
-            self._watch({})
-
-    def _watch(self, links: dict[Link, None]) -> None:
-        for link in self._watched:
-            if link not in links:
-                link.unwatch(self._changed.notify)
-        for link in links:
-            if link not in self._watched:
-                link.watch(self._changed.notify)
-        self._watched = links
+                node.pulse.remove(self._forget)
 
     async def _on_ask(self, link: Link, request: Ask) -> Offer:
         priority = self._priority()
-        return Offer(None if priority is None else self._mailbox, priority or 0.0, len(self._drawn_on), True)
-
-    async def _on_push(self, link: Link, push: Push) -> Ask:
-        if self._lanes >= MAX_DOWNLOADS:
-            raise RemoteError(f"it is serving {MAX_DOWNLOADS} downloads")
-        lane = await self._node.lanes.dial(link)
-        if self._mailbox not in self._node.lanes.handlers:
-            lane.close()
-            raise RemoteError("it has shut down")
-        self._tasks.start_soon(self._serve, link, lane, push.fetch, push.mailbox, trio.Event())
-        return Ask()
+        return Offer(None if priority is None else self._mailbox, priority or 0.0, len(self._drawn_on))
 
     async def _on_lane(self, link: Link, lane: Channel, request: msgspec.Raw) -> bool:
         done = trio.Event()  # it is served by a task of the averager, so that it ends with the averager
-        self._tasks.start_soon(self._serve, link, lane, wire.decode(request, Fetch), None, done)
+        self._tasks.start_soon(self._serve, link, lane, wire.decode(request, Fetch), done)
         await done.wait()
         return False
 
-    async def _serve(self, link: Link, lane: Channel, fetch: Fetch, push_to: int | None, done: trio.Event) -> None:
+    async def _serve(self, link: Link, lane: Channel, fetch: Fetch, done: trio.Event) -> None:
         others, self._lanes, load = self._lanes, self._lanes + 1, len(self._drawn_on)
-        if fetch.role is not Role.HELPER:
+        if not fetch.helper:
             self._drawn_on.add(lane)
         try:
             with closing(lane):
-                if push_to is not None:
-                    await send_request(lane, push_to, Ask())
                 if self._priority() is None or others >= MAX_DOWNLOADS:
                     await lane.send(wire.encode(FetchAnswer(refusal="it shares no state now")))
                 elif fetch.max_load is not None and load > fetch.max_load:
@@ -177,22 +130,16 @@ class Donor:
 
     async def _send(self, lane: Channel, snapshot: Snapshot, fetch: Fetch) -> bool:
         pulse, size = self._node.pulse, snapshot.manifest.size
-
-        async def send_piece(start: int, stop: int) -> None:
-            for buffer in snapshot.between(start, stop):
-                for offset in range(0, len(buffer), fetch.frame_bytes):
-                    await lane.send_bulk(buffer[offset : offset + fetch.frame_bytes], DATA)
-                    lane.moved = pulse.now()
-
         with pulse.patience(STALL_TIMEOUTS * self._node.peer_timeout, lambda: max(lane.moved, lane.heard)):
             await lane.send(wire.encode(FetchAnswer(snapshot.manifest)))
-            if fetch.role is Role.SOLE:
-                await send_piece(fetch.position if fetch.checksum == snapshot.manifest.checksum else 0, size)
             while request := await read_answer(lane, MIN_FRAME_BYTES):
                 if not (piece := wire.decode(request, PieceRequest)).start < piece.stop <= size:
                     raise ProtocolError(f"it asked for the bytes {piece.start} to {piece.stop} of {size}")
                 self._drawn_on.add(lane)
-                await send_piece(piece.start, piece.stop)
+                for buffer in snapshot.between(piece.start, piece.stop):
+                    for offset in range(0, len(buffer), fetch.frame_bytes):
+                        await lane.send_bulk(buffer[offset : offset + fetch.frame_bytes], DATA)
+                        lane.moved = pulse.now()
             return True
         return False
 

@@ -30,8 +30,8 @@ from p2pavg.net.transport.channel import Route
 from p2pavg.net.transport.frames import MIN_FRAME_BYTES
 from p2pavg.net.wire import Contact
 from p2pavg.reminders import MAX_NAMED, REMINDER_SECONDS, listed, remind
-from p2pavg.state.lane import FRAME_BYTES, DonorCaller, DonorLane
-from p2pavg.state.messages import Fetch, Offer, Role
+from p2pavg.state.lane import FRAME_BYTES, DonorLane, open_lane
+from p2pavg.state.messages import Ask, Fetch, Offer, offer_method
 from p2pavg.state.pieces import FIRST_PIECE, Missing, next_piece_bytes
 from p2pavg.state.snapshot import Manifest, State, allocate, restore
 
@@ -101,8 +101,7 @@ class _Download:
     def __init__(self, source: Downloader, request: StateRequest) -> None:
         self._node, self._prefix, self._members, self._request = source.node, source.prefix, source.members, request
         self._timeout = SNAPSHOT_SECONDS if request.timeout is None else request.timeout
-        silence = min(self._timeout, source.node.peer_timeout)
-        self._caller = DonorCaller(source.node, source.prefix, silence, source.request_timeout)
+        self._silence = min(self._timeout, source.node.peer_timeout)
         self._max_donors = MAX_DONORS
         self._copy: _Copy | None = None
         self._chosen = False  # whether this try's first donor has said which snapshot it is about
@@ -149,11 +148,10 @@ class _Download:
 
     async def _ask(self, contact: Contact, found: list[_Candidate], asking: trio.CancelScope) -> None:
         try:
-            offer = await self._caller.ask(contact)
+            offer = await self._node.call(contact, offer_method(self._prefix), Ask(), self._silence)
         except NetworkError as error:
             logger.debug("%s offers no state: %s", contact, error)
-            if not self._caller.calls_in(contact):  # or else it is only a client that shares nothing
-                self._unasked[contact] = str(error)
+            self._unasked[contact] = str(error)
             return
         if offer.mailbox is not None:
             found.append(_Candidate(contact, offer))
@@ -164,7 +162,6 @@ class _Download:
         """Returns when the copy is complete, or no donor of it is left."""
         first, *others = candidates
         max_load = others[0].offer.load if others and not self._failures else None
-        helpers = [each for each in others if each.offer.sends_pieces and first.offer.sends_pieces]
         self._doing, self._chosen = f"waiting for {first.contact} to take a snapshot", False
 
         async def draw(donor: _Candidate) -> None:
@@ -174,7 +171,7 @@ class _Download:
                 tasks.cancel_scope.cancel()  # nobody waits for a helper that is still taking its snapshot
 
         async with open_tasks(wait=True) as tasks:
-            for donor in (first, *helpers[: self._max_donors - 1]):
+            for donor in (first, *others[: self._max_donors - 1]):
                 tasks.start_soon(draw, donor)
 
     async def _persist(self, donor: _Candidate, is_first: bool, max_load: int | None) -> None:
@@ -204,7 +201,7 @@ class _Download:
     async def _use(self, donor: _Candidate, chooses: bool, max_load: int | None) -> None:
         contact, offer = donor
         fetch = self._fetch(donor, chooses, max_load)
-        async with self._caller.open_lane(contact, offer.mailbox or 0, fetch) as lane:
+        async with open_lane(self._node, contact, offer.mailbox or 0, fetch, self._silence) as lane:
             if (manifest := await lane.read_manifest(self._timeout)) is None:
                 return None
             if why := self._refused.get(manifest.checksum):
@@ -218,18 +215,16 @@ class _Download:
                 return await lane.dismiss()
             copy.holders[contact] = self._drawing[contact] = None
             try:
-                await self._read(contact, lane, copy, in_pieces=offer.sends_pieces)
+                await self._read(contact, lane, copy)
                 await lane.dismiss()
             finally:
                 del self._drawing[contact]
 
     def _fetch(self, donor: _Candidate, chooses: bool, max_load: int | None) -> Fetch:
-        copy = self._copy
-        checksum, position = (copy.snapshot.manifest.checksum, copy.missing.first) if copy else (b"", 0)
+        checksum = self._copy.snapshot.manifest.checksum if self._copy else b""
         # A frame counts only when whole, so it must fit between two resets.
         frame_bytes = max(FRAME_BYTES >> 2 * self._failures[donor.contact.peer_id], MIN_FRAME_BYTES)
-        role = (Role.FIRST if chooses else Role.HELPER) if donor.offer.sends_pieces else Role.SOLE
-        return Fetch(checksum, position, frame_bytes, max_load, role)
+        return Fetch(checksum, frame_bytes, max_load, helper=not chooses)
 
     def _choose(self, manifest: Manifest) -> None:
         if self._copy is None or self._copy.snapshot.manifest != manifest:
@@ -239,9 +234,9 @@ class _Download:
         self._changed.notify()
         self._request.on_progress(self._copy.missing.arrived, manifest.size)
 
-    async def _read(self, contact: Contact, lane: DonorLane, copy: _Copy, *, in_pieces: bool) -> None:
+    async def _read(self, contact: Contact, lane: DonorLane, copy: _Copy) -> None:
         missing, now, piece_bytes = copy.missing, self._node.pulse.now, FIRST_PIECE
-        asked: deque[tuple[range, float]] = deque([] if in_pieces else [(missing.claim_rest(), now())])
+        asked: deque[tuple[range, float]] = deque()
 
         def on_frame(size: int) -> None:
             asked[0] = asked[0][0][size:], asked[0][1]

@@ -1,15 +1,13 @@
 """What a joiner and a donor tell each other.
 
-The joiner asks every member for an `Offer`, opens a lane to the best one and sends `Fetch`. A donor that can't be
-dialled is sent `Push` instead, and opens the lane itself. It answers with WAIT frames until it has a snapshot, then
-with one `FetchAnswer`, and then with DATA frames: those that each `PieceRequest` asks for, or as the sole donor all
-the rest. A joiner with nothing to ask for sends WAIT frames, and an empty message once the snapshot may be dropped.
+The joiner asks each member for an `Offer`, opens a lane to the best ones and sends `Fetch`. A donor answers with WAIT
+frames until it has a snapshot, then with one `FetchAnswer`, and then with the DATA frames that each `PieceRequest` asks
+for. A joiner with nothing to ask for sends WAIT frames, and an empty message once the snapshot may be dropped.
 """
 
 from __future__ import annotations
 
 import hashlib
-from enum import IntEnum
 
 from p2pavg.matchmaking.messages import Digest
 from p2pavg.net.transport.frames import FrameBytes
@@ -25,31 +23,18 @@ class Offer(Message, frozen=True):
     mailbox: Count | None  # for lanes; None if it shares nothing
     priority: Finite
     load: Count  # the downloads that it is serving
-    sends_pieces: bool = False  # release 0.1.0 can only be a sole donor
-
-
-class Role(IntEnum):
-    SOLE = 0
-    FIRST = 1  # its snapshot is the one to download
-    HELPER = 2  # it is asked for pieces only if its snapshot is the same
 
 
 class Fetch(Message, frozen=True):
     checksum: Digest  # of a snapshot that has partly arrived, from this donor or another
-    position: Count  # up to where
     frame_bytes: FrameBytes
     max_load: Count | None  # above it, an equal donor is less busy
-    role: Role = Role.SOLE
+    helper: bool  # it will be asked for pieces only if its snapshot is the same as another donor's
 
 
 class PieceRequest(Message, frozen=True):
     start: Count
     stop: Count
-
-
-class Push(Message, frozen=True):
-    mailbox: Count
-    fetch: Fetch
 
 
 class FetchAnswer(Message, frozen=True):
@@ -59,10 +44,6 @@ class FetchAnswer(Message, frozen=True):
 
 def offer_method(prefix: str) -> Method[Ask, Offer]:
     return Method(method_name("state.offer", prefix), Ask, Offer)
-
-
-def push_method(prefix: str) -> Method[Push, Ask]:
-    return Method(method_name("state.push", prefix), Push, Ask)
 
 
 def method_name(method: str, prefix: str) -> str:

@@ -19,11 +19,6 @@ class Missing:
     def complete(self) -> bool:
         return self.arrived == self.size
 
-    @property
-    def first(self) -> int:
-        """All before this position has arrived, provided that no piece is claimed."""
-        return self._unclaimed[0][0] if self._unclaimed else self.size
-
     def claim(self, limit: int) -> range | None:
         """The first unclaimed bytes, up to `limit` of them. The caller must `receive` or `release` each."""
         if not self._unclaimed:
@@ -32,11 +27,6 @@ class Missing:
         if start + limit < stop:
             self._unclaimed.insert(0, (start + limit, stop))
         return range(start, min(start + limit, stop))
-
-    def claim_rest(self) -> range:
-        """All from the first gap on, for a donor that can only send that. No other piece may be claimed."""
-        self.arrived, self._unclaimed = self.first, []
-        return range(self.arrived, self.size)
 
     def receive(self, count: int) -> None:
         self.arrived += count

@@ -16,7 +16,6 @@ from p2pavg.compression import NoCompression
 from p2pavg.errors import RemoteError
 from p2pavg.state.donor import Donor
 from p2pavg.state.download import Downloader, NoStateError, StateRequest
-from p2pavg.state.messages import offer_method, push_method
 from p2pavg.state.snapshot import Snapshot, copy_state, seal
 from tests.dht import swarm
 from tests.sim.trainers import Trainer, average, finish
@@ -190,7 +189,7 @@ async def test_joiners_spread_over_equal_donors_and_pass_over_a_stale_one(world)
 
 
 @simulated
-async def test_a_client_shares_only_when_told_to_over_lanes_that_it_opens(world, caplog):
+async def test_a_client_shares_only_when_told_to(world, caplog):
     await start(world, "coordinator", shares=False)
     client = await start(world, "client", 4, client=True)
     joiner = await start(world, "joiner")
@@ -350,7 +349,7 @@ async def test_bare_nodes_donate_and_download_and_a_donor_may_refuse(world, capl
     async def members():
         return [giver.dht.node.contact]
 
-    donor = Donor(giver.dht.node, "p", take_snapshot=take_snapshot, priority=lambda: 0, version=int, members=list)
+    donor = Donor(giver.dht.node, "p", take_snapshot=take_snapshot, priority=lambda: 0, version=int)
     await giver.process.enter(donor.serving())
     download = Downloader(taker.dht.node, "p", members, 3).download
     with pytest.raises(NoStateError, match=r"giver \(.*\): it hasn't taken a step"):
@@ -360,23 +359,6 @@ async def test_bare_nodes_donate_and_download_and_a_donor_may_refuse(world, capl
     torch.testing.assert_close((await taker.process.run(download, StateRequest()))[1], states[0][1])
 
 
-@simulated
-async def test_a_donor_that_sends_no_pieces_resumes_what_others_began(world, monkeypatch):
-    on_ask = Donor._on_ask
-
-    async def as_released(donor, link, request):
-        return replace(await on_ask(donor, link, request), sends_pieces=donor._priority() > 0)
-
-    monkeypatch.setattr(Donor, "_on_ask", as_released)
-    new, _ = await start_replicas(world, "ab", priority=1), await start_replicas(world, ["old"])
-    joiner, seen = await start(world, "joiner", shares=False), []
-    for donor in new:
-        after_bytes(world, donor, 1e6, donor.process.kill)
-    assert is_replica(await joiner.download(on_progress=lambda arrived, total: seen.append(arrived)))
-    assert seen.count(0) == 1
-    assert seen[-1] == 4 * SIZE
-
-
 @pytest.mark.parametrize("prefix", ["p" * 116, "p" * 117, "p" * 118, "\N{SNOWMAN}" * 512], ids=len)
 @simulated
 async def test_any_prefix_that_is_accepted_downloads(world, prefix):
@@ -384,8 +366,3 @@ async def test_any_prefix_that_is_accepted_downloads(world, prefix):
     await start(world, "other", 1, priority=1, prefix=prefix[:-1] + "q", size=4)
     await start(world, "client", 4, client=True, shares=True, prefix=prefix, size=4)
     assert summary(await (await start(world, "joiner", prefix=prefix, size=4)).download()) == ("client", [4.0], 4)
-
-
-def test_prefixes_that_worked_in_the_first_release_keep_their_methods():
-    assert offer_method("p" * 116).name == "state.offer/" + "p" * 116
-    assert push_method("p" * 116).name == "state.push/" + "p" * 116

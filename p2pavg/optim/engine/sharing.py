@@ -45,7 +45,6 @@ async def serve_state(
                 take_snapshot=take_snapshot,
                 priority=lambda: 0.0 if shares else None,
                 version=lambda: (replica.position and replica.position.lineage, replica.held is None),
-                members=members,
             )
             await stack.enter_async_context(donor.serving())
         yield
