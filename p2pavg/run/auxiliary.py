@@ -15,7 +15,6 @@ from p2pavg.run.peers import Peers
 from p2pavg.run.position import Position
 from p2pavg.run.report import Doing, EpochReport, Stopwatch
 from p2pavg.run.run import Outlook, Rules
-from p2pavg.run.warnings import refuse_old_run
 
 STEP_SECONDS = 0.1  # for which a call of `step` waits for a round to end
 
@@ -27,7 +26,7 @@ class AuxiliaryRun:
 
     def __init__(self, rules: Rules, own: Contact, now: float) -> None:
         self.deadline = math.inf
-        self._run_id, self._name = rules.run_id, own.name
+        self._name = own.name
         self._actions: list[e.Action] = []
         self._attendance = Attendance(self._actions.append)
         self._position, self._others = Position.first(1), Peers()
@@ -58,7 +57,7 @@ class AuxiliaryRun:
             case e.Asked():
                 self._answer_at = now + STEP_SECONDS
             case e.Heard(others):
-                self._others, self._failure = others, refuse_old_run(others, self._run_id) or self._failure
+                self._others = others
             case e.Committed(report, weighing, advance, seconds):
                 self._attendance.on_commit()
                 self._served, self._position = (

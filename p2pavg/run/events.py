@@ -6,20 +6,17 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from p2pavg.matchmaking.report import RoundReport
 from p2pavg.run.lineage import Lineage
-from p2pavg.run.messages import Advance, Contribution
+from p2pavg.run.messages import Advance, Contribution, Norms, Trail
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Position
 from p2pavg.run.report import EpochReport
 from p2pavg.run.weighing import Weighing
 
-if TYPE_CHECKING:
-    import torch
-
-    from p2pavg.optim.replica.shared_state import SharedState
+Mean = Sequence[Any]  # tensors, which a run only passes on
 
 
 class Intent(Enum):
@@ -35,7 +32,17 @@ class Unapplied(NamedTuple):
     """A committed round that the shared state doesn't have yet: it is held, or came during a download."""
 
     advance: Advance
-    mean: Sequence[torch.Tensor]
+    mean: Mean
+
+
+class Downloaded(NamedTuple):
+    """A donor's shared state."""
+
+    lineage: Lineage
+    norms: Norms
+    trail: Trail
+    held: Sequence[Unapplied]  # at most one
+    payload: Any  # all the rest, which only the trainer reads
 
 
 # Orders. The trainer carries one out, takes its place, and asks again, until it is told to proceed or to fail.
@@ -66,7 +73,7 @@ class Land:
 @dataclass(frozen=True)
 class Adopt:
     position: Position
-    state: SharedState
+    state: Downloaded
     missed: Sequence[Unapplied]
 
 
@@ -80,7 +87,6 @@ class Retreat:
 @dataclass(frozen=True)
 class Fail:
     error: Exception
-    leave: bool = False  # this peer harms the run by staying
 
 
 Order = Proceed | Launch | Land | Adopt | Retreat | Fail
@@ -119,7 +125,7 @@ class Committed:
     weighing: Weighing
     advance: Advance
     seconds: float  # of work and transfer, without the wait for a group
-    mean: Sequence[torch.Tensor] | None  # a copy, unless the round is this peer's own and its replica holds the result
+    mean: Mean | None  # a copy, unless the round is this peer's own and its replica holds the result
 
 
 @dataclass(frozen=True)
@@ -140,7 +146,7 @@ class DownloadMoved:
 
 @dataclass(frozen=True)
 class DownloadEnded:
-    state: SharedState | None
+    state: Downloaded | None
     why: str = ""
 
 

@@ -22,6 +22,7 @@ from p2pavg.net.wire import Count, Finite, Message
 HASH_BYTES = 16
 Hash = Annotated[bytes, msgspec.Meta(max_length=HASH_BYTES)]
 MAX_COUNT = 2**63 - 2
+IMPORTED = b"imported"  # the root of all runs that come from another library's checkpoint
 ABSURD_BATCH = 1000  # times the other's samples a step
 FEW_EPOCHS = 0.1  # of the other's
 

@@ -12,7 +12,6 @@ from p2pavg.run.habits import Habits
 from p2pavg.run.lineage import Hash, Lineage, Tally
 from p2pavg.run.metrics import MAX_METRICS, MAX_NAME_BYTES
 
-RELEASE = "0.2.0"  # optimizers that rank, weigh or round differently can't share a run
 NORMS_KEPT = 8
 Norms = tuple[Annotated[tuple[NonNegative, ...], msgspec.Meta(max_length=NORMS_KEPT)], ...]  # for each fragment
 Metrics = Annotated[

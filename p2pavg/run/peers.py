@@ -28,7 +28,6 @@ class Peers:
     peers: tuple[Peer, ...] = ()  # those that have a lineage
     count: int = 0  # all of them
     complete: bool = False  # nobody who could be asked is still to answer
-    old_coordinator: Contact | None = None  # one of release 0.1.0, which passes no notes on
     slot: int | None = None  # this peer's
     same_slot: tuple[Contact, ...] = ()
 
@@ -41,10 +40,9 @@ class Peers:
                 if note.lineage and note.lineage.fragment < fragments:
                     peers.append(Peer(member.contact, note.lineage, note.activity, gauge))
         echo = next((presence for member, presence in view.entries if member.contact.peer_id == own), None)
-        stripped = view.coordinator.contact if view.coordinator and echo and not echo.note else None
         slot = echo.slot if echo else None
         same_slot = tuple(member.contact for member, each in others if slot is not None and each.slot == slot)
-        return cls(tuple(peers), len(others), view.complete, stripped, slot, same_slot)
+        return cls(tuple(peers), len(others), view.complete, slot, same_slot)
 
     def leader(self, own: Lineage | None = None) -> Lineage | None:
         return leading([own, *(each.lineage for each in self.peers)])

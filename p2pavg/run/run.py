@@ -35,7 +35,7 @@ from p2pavg.run.messages import Activity, Contribution, Gauge, Note
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Cadence, Position
 from p2pavg.run.report import Doing, EpochReport, Stopwatch
-from p2pavg.run.warnings import Health, find_absurdity, refuse_old_run
+from p2pavg.run.warnings import Health, find_absurdity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,7 +182,6 @@ class Run:
             self._bench.on_round_elsewhere()
         self._others = others
         self._health.on_news(others)
-        self._failure = refuse_old_run(others, self._rules.run_id) or self._failure
 
     def _on_commit(self, event: e.Committed, now: float) -> None:
         self._attendance.on_commit()

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.net.identity import PeerID
 from p2pavg.reminders import listed
 from p2pavg.run.doubts import describe_weights, find_doubts
-from p2pavg.run.events import Action, Fail, Say
+from p2pavg.run.events import Action, Say
 from p2pavg.run.lineage import Lineage
-from p2pavg.run.messages import RELEASE
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Position
 from p2pavg.run.weighing import Weighing
@@ -19,17 +17,6 @@ from p2pavg.run.weighing import Weighing
 BARREN_EPOCHS = 3
 REPAIR_EPOCHS = 16  # between two downloads for drift, which processors that round differently renew in every round
 DOUBTS_KEPT = 256
-
-
-def refuse_old_run(others: Peers, run_id: str) -> Fail | None:
-    """The peer leaves at once, since a coordinator of 0.1.0 would side with newcomers that outnumber its run."""
-    if (old := others.old_coordinator) is None:
-        return None
-    error = MatchmakingException(
-        f"this peer has p2pavg {RELEASE}, and {old}, which came to {run_id!r} first, has 0.1.0. Their optimizers can't "
-        "share a run: upgrade all its peers, and resume them from their checkpoints"
-    )
-    return Fail(error, leave=True)
 
 
 def find_absurdity(own: Lineage | None, others: Peers) -> str | None:

@@ -9,13 +9,12 @@ from typing import Annotated, Any
 import msgspec
 
 from p2pavg.net.wire import Count
-from p2pavg.run.lineage import Lineage, Tally
+from p2pavg.run.lineage import IMPORTED, Lineage, Tally
 from p2pavg.run.messages import Norms, Step
 from p2pavg.run.position import Cadence, Position
 
 KEY = "p2pavg"
 VERSION = 2
-IMPORTED = b"imported"  # the root of all runs that come from another library's checkpoint
 
 
 class SavedPosition(msgspec.Struct):

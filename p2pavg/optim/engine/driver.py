@@ -222,7 +222,8 @@ class Driver:
         with scope:
             try:
                 state, buffers = await download_state(self._rounds.downloader, request, needs_buffers=False)
-                ended = e.DownloadEnded(shared_state.read(replica, state)._replace(buffers=buffers))
+                shared = shared_state.read(replica, state)._replace(buffers=buffers)
+                ended = e.DownloadEnded(e.Downloaded(shared.lineage, shared.norms, shared.trail, shared.held, shared))
             except NoStateError as error:
                 ended = e.DownloadEnded(None, str(error))
             if not scope.cancel_called:

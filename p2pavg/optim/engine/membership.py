@@ -18,14 +18,11 @@ from p2pavg.optim.model import Model
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.tensors import as_real
 from p2pavg.run.habits import Habits
-from p2pavg.run.messages import RELEASE
 from p2pavg.run.position import Cadence
 from p2pavg.run.run import Rules
 
 _SETTINGS = {field.name for field in dataclasses.fields(Settings)}
 _SWITCHES = ("client_mode", "auxiliary")
-# A coordinator of 0.1.0 explains a refusal with this entry's words, so they have to name that release too.
-_RELEASE = SchemaEntry("p2pavg", RELEASE, "the optimizer's release of p2pavg (it is missing on 0.1.0)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +81,7 @@ def make_membership(options: RunOptions, replica: Replica, model: Model, habits:
         )
         for fragment, buffers in zip(replica.fragments, replica.buffers, strict=True)
     ]
-    schema = [*_describe_tensors(whole, codecs, model), _RELEASE, *_describe_streaming(options.cadence)]
+    schema = [*_describe_tensors(whole, codecs, model), *_describe_streaming(options.cadence)]
     rules = Rules(
         run_id=options.run_id,
         cadence=options.cadence,

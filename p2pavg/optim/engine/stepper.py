@@ -28,7 +28,7 @@ from p2pavg.reminders import listed
 from p2pavg.run import events as e
 from p2pavg.run.events import Intent
 from p2pavg.run.habits import MAX_RATES, Habits
-from p2pavg.run.lineage import Lineage, Tally
+from p2pavg.run.lineage import IMPORTED, Lineage, Tally
 from p2pavg.run.metrics import check_metrics
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Cadence, Position
@@ -154,6 +154,13 @@ class Stepper:
         if has_shared:
             self._show()
 
+    def begin_at(self, step: int, batch: int) -> None:
+        """The model has had that many steps outside any run. They count as this peer's, of `batch` samples each."""
+        lineage = Lineage(IMPORTED, b"", work=Tally(step, step * batch), rest_step=step, born=time.time())
+        self.before_load()
+        position = dataclasses.replace(Position.first(self.cadence.fragments), lineage=lineage)
+        self.after_load(position, Resumed(lambda: None, b"", from_first_rank=True), has_shared=False)
+
     def _lead(self, action: Callable[[], _News | None]) -> _News:
         """Run `action` on the first rank, and bring every rank up to date with it."""
         self._interrupted = True
@@ -273,9 +280,7 @@ class Stepper:
                     case e.Proceed(position, report):
                         self.position = self._finish(position) if intent is Intent.FINISH else position
                         return news._replace(position=self.position, report=report, slot=self.others.slot)
-                    case e.Fail(error, leave):
-                        if leave:
-                            self.shutdown()
+                    case e.Fail(error):
                         raise error
                     case _:
                         with signals_deferred():
@@ -307,9 +312,9 @@ class Stepper:
                     replica.write_model()
                 news = news._replace(reset_inner=news.reset_inner or spoiled)
             case e.Adopt(position, state, missed):
-                self._adopt(position, state, missed)
+                self._adopt(position, state.payload, missed)
                 reset = news.reset_inner or position.current.root != old.root
-                news = news._replace(adopted=True, reset_inner=reset, buffers=state.buffers)
+                news = news._replace(adopted=True, reset_inner=reset, buffers=state.payload.buffers)
             case e.Retreat():
                 replica.write_model()
         self.position = order.position
