@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Sequence
 
 from p2pavg.matchmaking.messages import Capacity, Join, Member, Plan
-from p2pavg.matchmaking.paths import able_to_own, cheapest
+from p2pavg.matchmaking.paths import cheapest
 
 PARTS = 1 << 20
 SLACK = 1.1  # measured rates that differ by less count as equal
@@ -62,7 +62,7 @@ def _owners(joins: Sequence[tuple[Member, Join]]) -> list[int]:
             if target in inward:
                 inward[target] = max(inward[target], number)
                 outward[member.mailbox] = max(outward[member.mailbox], number)
-    serving = able_to_own(joins)
+    serving = [index for index, (member, _) in enumerate(joins) if member.serves]
     willing = [index for index in serving if joins[index][1].capacity.bandwidth != 0]
     reached = [index for index in willing if inward[mailboxes[index]] == NEVER]
     sound = [index for index in reached if outward[mailboxes[index]] == NEVER]

@@ -24,7 +24,7 @@ class Opening(Message, frozen=True):
     attempt: Count
     position: Count  # up to where the mean has arrived
     frame_bytes: FrameBytes
-    borrows: bool = False  # whether the mean may come as loans
+    borrows: bool  # whether the mean may come as loans
 
     @property
     def wants_answer(self) -> bool:
@@ -34,7 +34,7 @@ class Opening(Message, frozen=True):
 
 class Resume(Message, frozen=True):
     position: Count  # up to where the part has arrived
-    borrows: bool = False  # whether the part may come as loans
+    borrows: bool  # whether the part may come as loans
 
 
 @dataclass

@@ -26,7 +26,6 @@ from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import MAX_EXCLUSIONS, Capacity, Join, Member, Round, RoundMark, Terms
 from p2pavg.matchmaking.peer import RemotePeer
 from p2pavg.matchmaking.report import AllreduceException, MatchmakingException, RoundReport
-from p2pavg.net.features import FEATURES
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks
 from p2pavg.reminders import remind
@@ -194,7 +193,6 @@ class Step:
             unreachable=tuple(self._blame.avoided().items()),
             comeback=tuple(self._round.mark.nonces) if self._round else (),
             aborted=self._round.number if self._round else 0,
-            features=FEATURES,
             paths=paths.describe(self._matchmaker.node, self._matchmaker.roster),
         )
 

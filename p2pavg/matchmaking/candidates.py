@@ -16,7 +16,6 @@ from collections.abc import Iterable, Sequence
 
 from p2pavg.errors import Reason
 from p2pavg.matchmaking.messages import Join, Terms
-from p2pavg.matchmaking.paths import able_to_own
 from p2pavg.matchmaking.standing import Standing
 from p2pavg.net.identity import PeerID
 
@@ -100,7 +99,7 @@ class Candidates:
     def shortfall(self, members: Sequence[Standing]) -> str | None:
         if len(members) < self.terms.min_size:
             return f"{len(members)} of the {self.terms.min_size} peers that a group needs"
-        if len(members) > 1 and not able_to_own([(each.member, each.join) for each in members]):
+        if len(members) > 1 and not any(each.member.serves for each in members):
             return "a group needs one peer that all can reach and that isn't in client mode, and has none"
         if not self.single and len(members) > 1 and _lack_routes(members) and any(map(_is_open, self.live)):
             return "these peers can't be dialled and have found no route to each other, so they await one that can"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import StrEnum
 
-from p2pavg.errors import P2PAvgError, Reason, stand_in
+from p2pavg.errors import P2PAvgError, Reason
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact, Name, Text, label, printable
 
@@ -14,10 +14,6 @@ class Phase(StrEnum):
     MATCHMAKING = "matchmaking"
     ALLREDUCE = "allreduce"
     COMMIT = "commit"
-
-    @classmethod
-    def _missing_(cls, value: object) -> Phase | None:
-        return stand_in(cls.MATCHMAKING)
 
 
 @dataclass(frozen=True)

@@ -19,15 +19,16 @@ from p2pavg.matchmaking.messages import (
     Left,
     LeftOut,
     Member,
+    Post,
     Presence,
     Status,
     Unknown,
-    read_post,
 )
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.peer import Peer, RemotePeer, send_once
 from p2pavg.matchmaking.roster import SHUT_DOWN, Roster
 from p2pavg.matchmaking.succession import Succession
+from p2pavg.net import wire
 from p2pavg.net.link import Link
 from p2pavg.net.pulse import Pulse
 
@@ -57,8 +58,7 @@ class Inbox:
             if peer:
                 self._roster.remove(sender, SHUT_DOWN)
             return
-        if (post := read_post(raw)) is None:
-            return
+        post = wire.decode(raw, Post)
         if isinstance(post.body, Intro):
             peer = self._on_intro(link, sender, post.body.member)
         if isinstance(post.body, Left):

@@ -207,7 +207,7 @@ class Matchmaker:
             self.path.suspect()
 
     def _stand_aside(self, why: str) -> None:
-        self._revise(aside=why, client_mode=bool(why) or self.config.client_mode)
+        self._revise(aside=why)
         for peer in self.roster.peers if why else ():
             peer.post(self._unlisted(peer))
             peer.reconnect()

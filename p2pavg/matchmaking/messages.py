@@ -7,17 +7,14 @@ is simply sent again, and no queue can grow. A member is known by its mailbox, a
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
-from p2pavg.errors import ProtocolError
 from p2pavg.matchmaking.exclusion import Exclusion
 from p2pavg.matchmaking.schema import Schema
-from p2pavg.net import wire
-from p2pavg.net.features import Features
 from p2pavg.net.identity import PeerID
-from p2pavg.net.wire import Contact, Count, Finite, Message, NonNegative, Tagged, Text
+from p2pavg.net.wire import Contact, Count, Finite, Message, NonNegative, Text
 
 T = TypeVar("T")
 
@@ -46,12 +43,12 @@ class Member(Message, frozen=True):
     registered: Finite  # its time of day, used only for a fixed order
     client_mode: bool
     revision: Count = 0
-    aside: Text = ""  # why it takes no part for now; it is then in client mode too, which release 0.1.0 understands
+    aside: Text = ""  # why it takes no part for now
 
     @property
     def serves(self) -> bool:
         """Whether it can coordinate, and own a share."""
-        return self.contact.listens and not self.client_mode
+        return self.contact.listens and not (self.client_mode or self.aside)
 
     @property
     def seniority(self) -> tuple[float, int]:
@@ -111,10 +108,8 @@ class Join(Message, frozen=True):
     unreachable: Few[tuple[Count, Count]] = ()  # members to which it had no lane lately, and in which round
     comeback: Few[Count] = ()  # after an abort, the members of that round
     excluded: Few[Exclusion] = ()  # whom this step's aborts have named
-    retired: Any = None  # only an optimizer of 0.1.0 sends one
     seat_key: Digest = b""  # seats are in its order, and then in that of the peer ids
     aborted: Count = 0  # the number of the round that `comeback` is about
-    features: Features = ()  # its sender's, so that a round can use what all of its members have
     paths: Paths = Paths()
 
 
@@ -170,18 +165,18 @@ class Status(Message, frozen=True, tag=5):
     following: bool  # whether this is the coordinator that it listens to
     nonce: Count  # rises whenever it leaves a join or a round behind
     bits: Bits
-    join: Join | None = None
-    round_id: Digest | None = None
-    ready: bool = False
-    failure: Exclusion | None = None  # why it can't finish that round
-    held: RoundMark | None = None
-    applied: RoundMark | None = None
-    recent: Few[Digest] = ()
-    declined: Exclusion | None = None  # why it last gave up a step
-    declined_at: Count = 0  # its nonce at that time
-    elsewhere: Text = ""  # another prefix, under which its peer has been waiting for somebody
-    blocked: bool = False  # its caller can do nothing until this step has ended
-    yields_to: Few[PeerID] = ()  # its caller is blocked elsewhere until these come, so they mustn't await it here
+    join: Join | None
+    round_id: Digest | None
+    ready: bool
+    failure: Exclusion | None  # why it can't finish that round
+    held: RoundMark | None
+    applied: RoundMark | None
+    recent: Few[Digest]
+    declined: Exclusion | None  # why it last gave up a step
+    declined_at: Count  # its nonce at that time
+    elsewhere: Text  # another prefix, under which its peer has been waiting for somebody
+    blocked: bool  # its caller can do nothing until this step has ended
+    yields_to: Few[PeerID]  # its caller is blocked elsewhere until these come, so they mustn't await it here
 
 
 class Awaited(IntEnum):
@@ -191,19 +186,16 @@ class Awaited(IntEnum):
     ALWAYS = 3
 
 
-class Presence(Message, frozen=True, tag=20):
+class Presence(Message, frozen=True, tag=12):
     """What a member that carries state from round to round, such as an optimizer, says of itself between them."""
 
     schema: Digest
-    retired: Any = None  # this and the two like it hold the places of what an optimizer of 0.1.0 sends
     key: Key | None = None  # equal for members with equal state
-    retired_count: Count = 0
-    retired_flag: bool = False
     paused: bool = False
     awaited: Awaited = Awaited.NEVER
     rank: Opaque = b""  # a group's key is that of its highest
     stake: Count = 0  # what it would lose by being refused; where schemas differ, the highest stays
-    note: Opaque = b""  # for the other members; empty only from release 0.1.0, or through its coordinator
+    note: Opaque = b""  # for the other members
     gauge: Opaque = b""  # the same, for what changes all the time
     wants_slot: bool = False
     slot: Count | None = None
@@ -212,7 +204,7 @@ class Presence(Message, frozen=True, tag=20):
 # From a coordinator to a member
 
 
-class Board(Message, frozen=True, tag=21):
+class Board(Message, frozen=True, tag=13):
     entries: Annotated[dict[Count, Presence], msgspec.Meta(max_length=MAX_MEMBERS)]  # by mailbox
 
 
@@ -258,7 +250,7 @@ class Verdict(Message, frozen=True, tag=9):
     nonce: Count
     round_id: Digest
     commit: bool
-    excluded: Few[Exclusion] = ()
+    excluded: Few[Exclusion]
 
 
 class JoinRefusal(Message, frozen=True, tag=10):
@@ -293,19 +285,3 @@ class Post(Message, frozen=True):
     sequence: Count
     sent: Finite  # on the sender's clock, so that the times in a join can be moved to ours
     body: Body
-
-
-def read_post(raw: msgspec.Raw) -> Post | None:
-    """None for a later release's kind of message. Raises ProtocolError."""
-    try:
-        return wire.decode(raw, Post)
-    except ProtocolError:
-        if wire.decode(raw, _AnyPost).body.is_among(Body):
-            raise
-        return None
-
-
-class _AnyPost(Message, frozen=True):
-    sequence: Count
-    sent: Finite
-    body: Tagged

@@ -1,10 +1,8 @@
 """What routes mean to a group.
 
-1. A member that can be dialled is the first choice for coordinator, then one whose router keeps ports. A member of
-   release 0.1.0 can only dial, and makes the same choice.
-2. Beside a member of that release, only those who can be dialled may own a share.
-3. A member behind NAT connects to the others ahead of a round, so that its join can tell which need a relay.
-4. Shares go to those who need a relay for nobody, or else to those who need one least.
+1. A member that can be dialled is the first choice for coordinator, then one whose router keeps ports.
+2. A member behind NAT connects to the others ahead of a round, so that its join can tell which need a relay.
+3. Shares go to those who need a relay for nobody, or else to those who need one least.
 """
 
 from __future__ import annotations
@@ -13,7 +11,6 @@ from collections.abc import Sequence
 
 from p2pavg.matchmaking.messages import Join, Member, Paths
 from p2pavg.matchmaking.roster import Roster
-from p2pavg.net.features import ROUTES
 from p2pavg.net.node import Node
 from p2pavg.net.transport.channel import Route
 
@@ -25,11 +22,6 @@ TOLERANCE = 1.5  # where all need a relay, a small saving isn't worth leaving th
 def remoteness(member: Member) -> int:
     ways = member.contact.ways
     return 0 if member.contact.dialable else 1 if ways and ways.keeps_ports else 2
-
-
-def able_to_own(joins: Sequence[tuple[Member, Join | None]]) -> list[int]:
-    routed = all(join is None or ROUTES in join.features for _, join in joins)
-    return [index for index, (member, _) in enumerate(joins) if member.serves and (routed or member.contact.dialable)]
 
 
 def cheapest(joins: Sequence[tuple[Member, Join]], owners: Sequence[int]) -> list[int]:

@@ -13,14 +13,13 @@ from p2pavg.matchmaking.messages import Board, Body, Intro, Known, Lead, Member,
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.net import wire
 from p2pavg.net.connection import Connection, Notice
-from p2pavg.net.features import degraded
 from p2pavg.net.link import Fault, Link
 
 _sequence = itertools.count(1)
 
 
 def send_once(link: Link, to: int, sender: int, body: Body, sequence: int | None = None) -> None:
-    post = Post(sequence or next(_sequence), trio.current_time(), degraded(body, link.features))
+    post = Post(sequence or next(_sequence), trio.current_time(), body)
     link.send(Notice(to, sender, msgspec.Raw(wire.encode(post))))
 
 

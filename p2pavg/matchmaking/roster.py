@@ -23,10 +23,6 @@ class RosterEntry:
     peer: Peer | None = None  # once either side has had a reason to speak to the other
 
 
-def _recency(member: Member) -> tuple[int, int, str]:
-    return member.revision, member.contact.revision, member.aside
-
-
 class Roster:
     def __init__(self, own: Peer, lease: float, now: float, connect: Callable[[Member], Peer]) -> None:
         self.own, self.lease, self._connect = own, lease, connect
@@ -57,8 +53,7 @@ class Roster:
             return None
         if ttl is not None:
             entry.expires = max(entry.expires, now + ttl)
-        # Release 0.1.0 passes a member on without its contact's revision and ways, or why it stands aside.
-        if _recency(member) > _recency(entry.member) and member.seniority == entry.member.seniority:
+        if member.revision > entry.member.revision and member.seniority == entry.member.seniority:
             entry.member = member
             if entry.peer:
                 entry.peer.member = member

@@ -14,11 +14,6 @@ from p2pavg.matchmaking.messages import MAX_GATHER_TOTAL
 from p2pavg.matchmaking.standing import Standing
 from p2pavg.net.identity import PeerID
 
-_OLD_OPTIMIZER = (
-    "it is an optimizer of p2pavg 0.1.0, which can't share a run with those of 0.2.0 or later, as here. Upgrade it: "
-    "its checkpoints still load"
-)
-
 
 def without_old_blame(standing: Standing, live: Sequence[Standing]) -> Standing:
     """One that was cut off blames those who went on without it. They aren't regrouping, and must be awaited."""
@@ -39,9 +34,7 @@ def mismatches(live: Sequence[Standing]) -> dict[int, Exclusion]:
     camps: dict[bytes, list[Standing]] = {}
     refused = {}
     for each in live:
-        if (each.presence and not each.presence.note) or (each.join and each.join.retired is not None):
-            refused[each.member.mailbox] = _mismatch(each, _OLD_OPTIMIZER)
-        elif each.schema:
+        if each.schema:
             camps.setdefault(each.schema.digest, []).append(each)
     if len(camps) > 1:
         model = max(camps.values(), key=_strength)[0]

@@ -23,7 +23,7 @@ def plan(capacities, clients=()):
         [
             (
                 SimpleNamespace(mailbox=index, serves=index not in clients, contact=SimpleNamespace(dialable=True)),
-                SimpleNamespace(capacity=each, unreachable=(), features=(), paths=Paths()),
+                SimpleNamespace(capacity=each, unreachable=(), paths=Paths()),
             )
             for index, each in enumerate(capacities)
         ]

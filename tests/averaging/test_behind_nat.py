@@ -9,7 +9,6 @@ import trio
 from p2pavg import MatchmakingException
 from p2pavg.dht.kademlia import open_kademlia
 from p2pavg.net.address import Address
-from p2pavg.net.features import FEATURES, ROUTES
 from tests.dht import swarm
 from tests.sim.trainers import add_averager, average, finish, start_trainer, start_trainers
 from tests.sim.world import simulated, until
@@ -98,14 +97,6 @@ async def test_the_coordinator_and_the_shares_keep_off_the_relay(world, kinds, l
         assert (coordinator(trainers), owners(trainers)) == (leader, sharing)
         # With a share of its own, a would move a third more.
         assert (carried(world.seed_peer) - before) / (8 * SIZE) == pytest.approx(float(needs_relay), abs=0.03)
-
-
-@simulated
-async def test_beside_a_member_without_routes_only_those_who_can_be_dialled_own_shares(world, monkeypatch):
-    trainers = await start_at_homes(world, "keeps", "keeps", None)
-    monkeypatch.setattr("p2pavg.averaging.step.FEATURES", tuple(each for each in FEATURES if each != ROUTES))
-    await average(trainers)
-    assert owners(trainers) == "c"
 
 
 @simulated

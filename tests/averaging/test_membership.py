@@ -47,7 +47,7 @@ async def test_peers_behind_one_nat_vouch_for_each_other_and_the_one_outside_sta
     outside, *inside = trainers = await start_trainers(world, 4, size=50_000)
     reaches, hidden = outside.host._reaches, [trainer.host for trainer in inside]
     outside.host._reaches = lambda target: target not in hidden and reaches(target)
-    for trainer in inside:  # as in release 0.1.0; otherwise they would dial back, and keep their shares
+    for trainer in inside:  # otherwise they would dial back, and keep their shares
         trainer.node.rpc.withdraw(INVITE)
     await average(trainers, within=PEER_TIMEOUT + 2)
     check_survivors(trainers, 2.5, {})
