@@ -43,9 +43,9 @@ class Script:
         return len(piece)
 
 
-def make_lane(*, bulk=False, sealed=True, pid=None):
+def make_lane(*, sealed=True, pid=None):
     lane = Channel(Script(pid), None, Pulse(10))
-    lane.has_bulk_keys = bulk
+    lane.has_bulk_keys = True
     if sealed:
         lane.protect(Cipher(OURS, 16), Cipher(THEIRS, 16))
     return lane
@@ -99,7 +99,7 @@ BULK_VECTORS = [  # PART, as the first frame of a lane's first and second use, u
 
 
 async def test_each_use_of_a_lane_has_new_keys_and_its_own_cipher_goes_on_between_them():
-    lane = make_lane(bulk=True)
+    lane = make_lane()
     for use, vector in enumerate(BULK_VECTORS):
         waits = own_frame(THEIRS, use + 1, 2, b"") + bulk_frame(THEIRS, use, 1, 2, b"")
         halves = bulk_frame(THEIRS, use, 2, 1, MEAN[:4]) + bulk_frame(THEIRS, use, 3, 1, MEAN[4:])
@@ -119,14 +119,9 @@ async def test_each_use_of_a_lane_has_new_keys_and_its_own_cipher_goes_on_betwee
     ids=["from the last use", "after a dropped frame", "reflected", "under the other cipher"],
 )
 async def test_a_frame_from_elsewhere_is_refused(answer):
-    contribute(lane := make_lane(bulk=True), b"")
+    contribute(lane := make_lane(), b"")
     flow, wire, _, _ = contribute(lane, answer)
     assert (wire.ending, flow.staged(0)) == (_native.Ending.DAMAGE, 0)
-
-
-async def test_a_peer_without_the_feature_gets_and_gives_the_frames_of_the_first_release():
-    _, wire, sent, mean = contribute(make_lane(), own_frame(THEIRS, 1, 2, b"") + own_frame(THEIRS, 2, 1, MEAN))
-    assert (wire.ending, sent, mean) == (_native.Ending.DONE, own_frame(OURS, 1, 1, PART), MEAN)
 
 
 async def test_an_owner_says_that_it_waits_only_while_python_vouches_for_it():

@@ -7,7 +7,6 @@ import pytest
 
 from p2pavg.allreduce import planner, shares, staging
 from p2pavg.allreduce.carrier import Carrier
-from p2pavg.net.transport import handshake
 from p2pavg.net.transport.channel import HEADER
 from p2pavg.net.transport.frames import DATA
 from tests.sim import network
@@ -110,11 +109,9 @@ BAD_FRAMES = {
 
 
 @pytest.mark.parametrize("kind", BAD_FRAMES)
-@pytest.mark.parametrize("feature", [handshake.AEGIS, "a feature that nobody has"], ids=["bulk keys", "own cipher"])
 @pytest.mark.parametrize("direction", ["part", "mean"])
 @simulated
-async def test_a_bad_frame_costs_a_reset_and_spoils_nothing(world, kind, feature, direction, monkeypatch):
-    monkeypatch.setattr(handshake, "AEGIS", feature)
+async def test_a_bad_frame_costs_a_reset_and_spoils_nothing(world, kind, direction, monkeypatch):
     trainers = await start_trainers(world, 2, size=25_000)
     pending, carry = [BAD_FRAMES[kind]], Carrier.carry
 
@@ -130,7 +127,6 @@ async def test_a_bad_frame_costs_a_reset_and_spoils_nothing(world, kind, feature
 
 @simulated
 async def test_a_member_that_keeps_sending_bad_frames_is_named_by_the_owner(world, monkeypatch, caplog):
-    monkeypatch.setattr(handshake, "AEGIS", "a feature that nobody has")
     a, b = await start_trainers(world, 2, size=25_000)
     carry = Carrier.carry
 
@@ -142,7 +138,7 @@ async def test_a_member_that_keeps_sending_bad_frames_is_named_by_the_owner(worl
     monkeypatch.setattr(Carrier, "carry", spoil)
     controls = [trainer.step(allow_retries=False) for trainer in (a, b)]
     await finish(controls, within=3)
-    assert "closed 3 of its lanes in a row: it sent a frame of kind 1 and 0 bytes" in str(controls[0].exception())
+    assert "closed 3 of its lanes in a row: a frame of kind 1 came without" in str(controls[0].exception())
     assert "Closing a lane from b (" in caplog.text
     assert (a.value, b.value) == (1, 2)
 

@@ -14,7 +14,6 @@ from p2pavg import BlockwiseQuantization, NoCompression, _native
 from p2pavg.allreduce import carrier, pumps, sealing
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.net.host.sockets import SocketStream
-from p2pavg.net.transport import handshake
 from p2pavg.net.transport.channel import Channel
 from tests.averaging.loopback import Swarm, average
 from tests.native.support import host_pipeline
@@ -87,17 +86,14 @@ def test_a_right_that_is_lost_mid_round_costs_a_reset_and_no_more(monkeypatch):
     assert any(report.resets for report in reports)
 
 
-@pytest.mark.parametrize("knows_aegis", [True, False])
-def test_python_touches_no_frame_unless_a_peer_knows_only_the_lanes_own_cipher(knows_aegis, monkeypatch):
+def test_python_touches_no_frame(monkeypatch):
     calls = set()
     for owner, name in ((Payload, "encode"), (Payload, "reduce"), (Channel, "seal_into"), (Channel, "open_into")):
         spied = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, name=name, spied=spied: calls.add(name) or spied(*args))
     monkeypatch.setattr(sys, "setswitchinterval", calls.add)
-    if not knows_aegis:
-        monkeypatch.setattr(handshake, "AEGIS", "a feature that nobody has")
     run_round(BlockwiseQuantization(), same_host_lanes=False)
-    assert calls == (set() if knows_aegis else {"seal_into", "open_into"})
+    assert not calls
 
 
 @pytest.mark.parametrize("reduce_device", [None, "cpu"])
@@ -133,7 +129,11 @@ def test_a_lane_that_is_closed_under_the_pump_is_taken_from_it_first(monkeypatch
 
 
 def test_an_error_on_the_pumps_thread_fails_the_step_and_leaves_the_tensors(monkeypatch):
-    monkeypatch.setattr(handshake, "AEGIS", "a feature that nobody has")
+    class Broken(_native.Wire):
+        def __init__(self, stream, ahead, channel, aegis, pid):
+            super().__init__(stream, ahead, channel, None, pid)
+
+    monkeypatch.setattr(_native, "Wire", Broken)
     monkeypatch.setattr(Channel, "seal_into", lambda *_: 1 / 0)
     with ExitStack() as stack:
         swarm, tensors = Swarm(stack), [torch.zeros(100_000), torch.ones(100_000)]
