@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import trio
-from msgspec.structs import replace
 
 from p2pavg.allreduce.butterfly import Butterfly
 from p2pavg.allreduce.exchange import Exchange
 from p2pavg.allreduce.transfer import Traffic
-from p2pavg.averaging.request import Agenda, RoundRequest
+from p2pavg.averaging.request import RoundRequest
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.signals import Signals
-from p2pavg.errors import ProtocolError, Reason
+from p2pavg.errors import Reason
 from p2pavg.matchmaking.commit import Outcome
 from p2pavg.matchmaking.exclusion import ExchangeError, Phase, exclude
 from p2pavg.matchmaking.group_bits import next_bits
 from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import Member, Round
-from p2pavg.net import values
-from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks
 
 T = TypeVar("T")
@@ -34,8 +31,8 @@ class Attempt:
     def __init__(
         self, settings: Settings, matchmaker: Matchmaker, round_: Round, request: RoundRequest, signals: Signals
     ) -> None:
-        self.round = round_  # with the agenda's weights
-        self.gathered: dict[PeerID, Any] = {}
+        """`round_` and `request` have the agenda's weights and payload."""
+        self.round = round_
         self.staged_at: float | None = None
         self._settings, self._matchmaker, self._signals = settings, matchmaker, signals
         self._participant, self._node = matchmaker.participant, matchmaker.node
@@ -43,28 +40,6 @@ class Attempt:
         self._seat = [seat.member.mailbox for seat in round_.seats].index(matchmaker.mailbox)
         self._exchange: Exchange | None = None
         self._locked = False
-        self._unreadable: ExchangeError | None = None
-        try:
-            self._read_gathered()
-            if request.set_agenda:
-                self._follow(request.set_agenda(self.gathered))
-        except ExchangeError as error:
-            self._unreadable = error
-
-    def _read_gathered(self) -> None:
-        for seat in self.round.seats:
-            contact = seat.member.contact
-            try:
-                self.gathered[contact.peer_id] = values.unpack(seat.gather)
-            except ProtocolError as error:
-                detail = f"its gather data is unreadable: {error}"
-                raise ExchangeError(exclude(contact, Phase.ALLREDUCE, Reason.SCHEMA_MISMATCH, detail)) from None
-
-    def _follow(self, agenda: Agenda) -> None:
-        unweighted, round_ = {each.peer_id for each in agenda.unweighted}, self.round
-        seats = [replace(s, weight=0.0) if s.member.contact.peer_id in unweighted else s for s in round_.seats]
-        self.round = replace(round_, seats=tuple(seats), excluded=(*round_.excluded, *agenda.unweighted))
-        self._payload = agenda.payload
 
     def progress(self) -> tuple[int, list[Member]]:
         return self._exchange.progress() if self._exchange else (0, [])
@@ -108,8 +83,6 @@ class Attempt:
     async def _stage(self, butterfly: Butterfly, traffic: Traffic) -> None:
         settings, seats = self._settings, self.round.seats
         try:
-            if self._unreadable:
-                raise self._unreadable
             if len(seats) == 1 or not any(seat.weight for seat in seats):  # there is no mean to take
                 self._locked = True
                 if self.round.seats[self._seat].weight:

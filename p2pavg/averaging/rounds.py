@@ -1,4 +1,4 @@
-"""A peer's membership of one prefix, and `run_round`, which the averager and the optimizers both stand on."""
+"""A peer's membership of one prefix, and its steps, which the averager and the optimizers both stand on."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from p2pavg.allreduce.planner import plan_round
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.allreduce.transfer import Timeouts
 from p2pavg.averaging.blame import LaneBlame
-from p2pavg.averaging.request import RoundRequest, RoundResult
+from p2pavg.averaging.request import Agenda, RoundRequest, RoundResult
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.signals import Signals
 from p2pavg.averaging.status import StepHistory
 from p2pavg.averaging.step import Step
 from p2pavg.dht.kademlia import Kademlia
+from p2pavg.matchmaking.exclusion import ExchangeError
 from p2pavg.matchmaking.matchmaker import MatchConfig, Matchmaker
 from p2pavg.matchmaking.report import RoundReport
 from p2pavg.matchmaking.schema import Schema, SchemaEntry
@@ -39,19 +40,34 @@ class Rounds:
         self._butterfly, self._blame = butterfly, LaneBlame(matchmaker.node.pulse)
         self.history = StepHistory(settings, matchmaker, self._blame, self.steps)
 
-    async def run_round(self, request: RoundRequest, signals: Signals) -> RoundResult:
-        """Average with a group, after any earlier request. Raises AllreduceException, with the tensors untouched."""
+    @asynccontextmanager
+    async def step(self, request: RoundRequest, signals: Signals) -> AsyncIterator[Step]:
+        """The block begins after any earlier request's. It raises AllreduceException, with the tensors untouched."""
         step = Step(self.settings, self.matchmaker, self._butterfly, self._blame, request, signals)
         self.steps.append(step)
         try:
-            result = await step.run(lambda: self.steps[0] is step)
-            self.last_round = result.report
-            self._note_breaks(result.report, trio.current_time() - step.started)
-            return result
+            async with step.running(lambda: self.steps[0] is step):
+                yield step
         finally:
             self.steps.remove(step)
             self.history.record(step)
+            if step.applied:
+                self.last_round = step.applied
+                self._note_breaks(step.applied, trio.current_time() - step.started)
             self.wake()
+
+    async def run_round(self, request: RoundRequest, signals: Signals) -> RoundResult:
+        """A step that averages the request's payload, whoever is in the group."""
+        async with self.step(request, signals) as step:
+            while True:
+                gathered = await step.find_group()
+                try:
+                    agenda = request.set_agenda(gathered) if request.set_agenda else Agenda(request.payload)
+                except ExchangeError as error:
+                    await step.reject(error.exclusion)
+                    continue
+                if report := await step.attempt(agenda):
+                    return RoundResult(report, gathered)
 
     def _note_breaks(self, report: RoundReport, seconds: float) -> None:
         if report.resets and report.attempts == 1:  # an abort also breaks lanes between members that did no wrong

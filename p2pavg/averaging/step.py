@@ -1,11 +1,24 @@
-"""One step: find a group, attempt its round, and try again from untouched inputs until one is applied."""
+"""One step: find a group, attempt its round, and try again from untouched inputs until one is applied.
+
+The caller drives it, so that what a round averages can depend on who is in it:
+
+    async with rounds.step(request, signals) as step:
+        report = None
+        while report is None:
+            gathered = await step.find_group()
+            report = await step.attempt(agenda_for(gathered))
+
+The others have begun by the time that `find_group` returns, so the caller awaits nothing before `attempt` or `reject`.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
 
 import trio
 from msgspec.structs import replace
@@ -15,10 +28,10 @@ from p2pavg.allreduce.planner import LONG_RTT
 from p2pavg.allreduce.transfer import Traffic
 from p2pavg.averaging.attempt import Attempt
 from p2pavg.averaging.blame import LaneBlame
-from p2pavg.averaging.request import RoundRequest, RoundResult
+from p2pavg.averaging.request import Agenda, RoundRequest
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.signals import AveragingStage, Signals
-from p2pavg.errors import Reason
+from p2pavg.errors import ProtocolError, Reason
 from p2pavg.matchmaking import paths
 from p2pavg.matchmaking.commit import Outcome
 from p2pavg.matchmaking.exclusion import ExchangeError, Exclusion, Phase, exclude
@@ -26,6 +39,7 @@ from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import MAX_EXCLUSIONS, Capacity, Join, Member, Round, RoundMark, Terms
 from p2pavg.matchmaking.peer import RemotePeer
 from p2pavg.matchmaking.report import AllreduceException, MatchmakingException, RoundReport
+from p2pavg.net import values
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks
 from p2pavg.reminders import remind
@@ -68,11 +82,12 @@ class Step:
         signals: Signals,
     ) -> None:
         self.phase = Phase.MATCHMAKING
+        self.applied: RoundReport | None = None
         self.started = self._phase_started = trio.current_time()
         self._settings, self._matchmaker, self._butterfly, self._blame = settings, matchmaker, butterfly, blame
         self._request, self._signals = request, signals
         self._participant, self._node, self._prefix = matchmaker.participant, matchmaker.node, settings.prefix
-        self._stopping = self._joined = self._applied = False
+        self._stopping = self._joined = False
         self._moved = 0  # bytes, as of the last reminder
         self._triggered: float | None = None
         self._round: Round | None = None
@@ -107,20 +122,24 @@ class Step:
             seconds[self.phase] += trio.current_time() - self._phase_started
         number, sequenced = (round_.number, round_.parent is not None) if round_ else (None, False)
         aborted_by = tuple(self._excluded)
-        return Trace(self.started, self._triggered, seconds, number, sequenced, aborted_by, report, self._applied)
+        return Trace(self.started, self._triggered, seconds, number, sequenced, aborted_by, report, bool(self.applied))
 
-    async def run(self, is_first: Callable[[], bool]) -> RoundResult:
+    @asynccontextmanager
+    async def running(self, is_first: Callable[[], bool]) -> AsyncIterator[None]:
+        """Whatever ends the block before a round is applied is told to the others, and becomes AllreduceException."""
         self._signals.explain, self._signals.remind = self.explain, self._remind
         try:
             async with open_tasks() as tasks:
                 tasks.start_soon(remind, self._remind)
                 await self._await_turn(is_first)
-                return await self._repeat()
+                yield
         except _EndedError as ended:
             raise self._fail(ended.exclusion, str(ended)) from None
         except ExchangeError as error:
             raise self._fail(error.exclusion, f"this peer was left out, {error.exclusion}") from None
         except Exception as error:  # such as a device that fails; the averager itself may still work
+            if self.applied:
+                raise
             logger.exception("Averaging %r failed", self._prefix)
             raise self._fail(self._own(Reason.CANCELLED, f"it failed: {error!r}"), repr(error)) from error
         finally:
@@ -128,21 +147,46 @@ class Step:
             if self._reported is None:
                 self._fail(self._own(Reason.LEFT, "it shut down"), "the averager was shut down")
 
-    async def _repeat(self) -> RoundResult:
+    async def find_group(self) -> dict[PeerID, Any]:
+        """Enter a round, and return what each of its members gathered."""
         while True:
-            self._round = round_ = await self._find_group()
-            previous = self._participant.applied
+            self._round = await self._join()
             self._enter(Phase.ALLREDUCE)
             self._signals.advance(AveragingStage.RUNNING_ALLREDUCE)
-            self._attempt = attempt = Attempt(self._settings, self._matchmaker, round_, self._request, self._signals)
-            self._round = round_ = attempt.round
-            self._log(round_.excluded, f"round {round_.number} goes on without")
-            outcome = await attempt.run(self._butterfly, self._traffic, self._check_wanted)
-            if attempt.staged_at is not None:
-                self._enter(Phase.COMMIT, attempt.staged_at)
-            if outcome.commit:
-                return RoundResult(self._record(round_, previous), attempt.gathered)
-            self._after_abort(attempt, outcome)
+            try:
+                return _read_gathered(self._round)
+            except ExchangeError as error:
+                await self.reject(error.exclusion)
+
+    async def attempt(self, agenda: Agenda) -> RoundReport | None:
+        """Average with the group that was found. None if the round is aborted, which leaves the tensors untouched."""
+        self._round = round_ = _with_agenda(self._entered(), agenda)
+        request, previous = dataclasses.replace(self._request, payload=agenda.payload), self._participant.applied
+        self._attempt = attempt = Attempt(self._settings, self._matchmaker, round_, request, self._signals)
+        self._log(round_.excluded, f"round {round_.number} goes on without")
+        outcome = await attempt.run(self._butterfly, self._traffic, self._check_wanted)
+        if attempt.staged_at is not None:
+            self._enter(Phase.COMMIT, attempt.staged_at)
+        if outcome.commit:
+            return self._record(round_, previous)
+        self._after_abort(round_, outcome)
+        return None
+
+    async def reject(self, culprit: Exclusion) -> None:
+        """In place of `attempt`: have the round aborted, since that member's gather data makes no sense here."""
+        round_, participant = self._entered(), self._participant
+        if culprit.peer_id == self._node.peer_id:
+            raise ExchangeError(culprit)
+        participant.mark_failed(culprit)
+        while participant.outcome is None:
+            self._check_wanted()
+            await participant.changed.wait()
+        self._after_abort(round_, participant.outcome)
+
+    def _entered(self) -> Round:
+        if self._round is None or self.phase is Phase.MATCHMAKING or self._attempt:
+            raise RuntimeError("each attempt needs a find_group() before it")
+        return self._round
 
     async def _await_turn(self, is_first: Callable[[], bool]) -> None:
         with trio.move_on_after(self._request.timeout):
@@ -152,7 +196,7 @@ class Step:
         if not is_first():
             raise self._timed_out()
 
-    async def _find_group(self) -> Round:
+    async def _join(self) -> Round:
         participant, timeout = self._participant, self._request.timeout
         give_up = (trio.current_time() if self._round else self.started) + timeout
         participant.begin(self._first_join(give_up))  # even if it is cancelled already, so that the others hear that
@@ -227,11 +271,13 @@ class Step:
         else:
             signals.advance(AveragingStage.RUNNING_ALLREDUCE if signals.triggered else AveragingStage.AWAITING_TRIGGER)
 
-    def _after_abort(self, attempt: Attempt, outcome: Outcome) -> None:
-        round_, named = attempt.round, (*self._participant.lost, *outcome.excluded)
+    def _after_abort(self, round_: Round, outcome: Outcome) -> None:
+        attempt, named = self._attempt, (*self._participant.lost, *outcome.excluded)
         self._excluded += named
         self._log(named, f"round {round_.number} was aborted because of")
-        if unreachable := {each.peer_id for each in outcome.excluded if each.reason is Reason.UNREACHABLE}:
+        if attempt and (
+            unreachable := {each.peer_id for each in outcome.excluded if each.reason is Reason.UNREACHABLE}
+        ):
             mailboxes = {seat.member.contact.peer_id: seat.member.mailbox for seat in round_.seats}
             accused = mailboxes[self._participant.accused] if self._participant.accused in unreachable else None
             avoided, first = attempt.out_of_reach(accused), outcome.excluded[0]
@@ -254,7 +300,7 @@ class Step:
     def _check_wanted(self) -> None:
         if self._signals.promised:
             return
-        if self._signals.withdrawn or (self._signals.bowing_out and self._attempt is None):
+        if self._signals.withdrawn or (self._signals.bowing_out and self.phase is Phase.MATCHMAKING):
             raise _EndedError(self._own(Reason.CANCELLED, "it cancelled its step"), "the step was cancelled")
         if self._stopping:
             raise _EndedError(self._own(Reason.LEFT, "it shut down"), "the averager was shut down")
@@ -289,8 +335,8 @@ class Step:
         if missed and previous and not own:
             own = [self._own(Reason.STALE, f"it was cut off, and missed {missed} of the others' rounds")]
             logger.warning("Averaging %r: this peer is %s", self._prefix, own[0])
-        self._applied = True
-        return self._report([*self._unexplained(round_, previous), *round_.excluded, *own], missed)
+        self.applied = self._report([*self._unexplained(round_, previous), *round_.excluded, *own], missed)
+        return self.applied
 
     def _unexplained(self, round_: Round, previous: RoundMark | None) -> list[Exclusion]:
         """Members of this peer's last round that are gone, and that a new coordinator never knew."""
@@ -344,3 +390,21 @@ class Step:
         settling = waiting and waiting.settling and waited < 2 * self._settings.min_matchmaking_time
         level = logging.WARNING if self._signals.triggered and not (moving or settling) else logging.INFO
         logger.log(level, "Averaging %r has waited %.0f s: %s", self._prefix, waited, self.explain())
+
+
+def _read_gathered(round_: Round) -> dict[PeerID, Any]:
+    gathered = {}
+    for seat in round_.seats:
+        contact = seat.member.contact
+        try:
+            gathered[contact.peer_id] = values.unpack(seat.gather)
+        except ProtocolError as error:
+            detail = f"its gather data is unreadable: {error}"
+            raise ExchangeError(exclude(contact, Phase.ALLREDUCE, Reason.SCHEMA_MISMATCH, detail)) from None
+    return gathered
+
+
+def _with_agenda(round_: Round, agenda: Agenda) -> Round:
+    unweighted = {each.peer_id for each in agenda.unweighted}
+    seats = [replace(s, weight=0.0) if s.member.contact.peer_id in unweighted else s for s in round_.seats]
+    return replace(round_, seats=tuple(seats), excluded=(*round_.excluded, *agenda.unweighted))
