@@ -23,6 +23,8 @@ from tests.optim.test_streaming import STREAMING, reference
 from tests.optim.test_torch_habits import dcp_resume, dcp_state
 from tests.optim.torchrun import set_up_rank
 from tests.optim.trainers import BATCH, INNER, OUTER, STEPS, batch, decay, flat, loss_of, make_model, reference_diloco
+from tests.stored import fixtures
+from tests.stored.loops import SITES
 
 GROUP_TIMEOUT = 3.0
 
@@ -204,6 +206,14 @@ def check_checkpoints(run, folder, warnings):
         assert "is another rank's shard" in warnings.getvalue()
 
 
+def check_stored(warnings):
+    before = warnings.getvalue()
+    for name, program in SITES.items():
+        for folder, expected in fixtures(name):
+            assert program.resume(folder) == expected, folder
+    assert warnings.getvalue() == before
+
+
 def with_base(seed=0, value=0.0):
     model = make_model(seed)
     model.base = torch.nn.Parameter(torch.zeros(8, 2, device=DEVICE), requires_grad=False)
@@ -251,6 +261,8 @@ def main(rendezvous, folder, rank):
     check_streaming(run, "streaming fsdp", shard)
     logging.getLogger("p2pavg").addHandler(logging.StreamHandler(warnings := io.StringIO()))
     check_checkpoints(run, folder, warnings)
+    if DEVICE.type == "cpu":
+        check_stored(warnings)
     check_model(run)
     check_plain_shards(run, warnings)
     if run:
