@@ -13,7 +13,7 @@ from p2pavg.run.attendance import Attendance
 from p2pavg.run.messages import Contribution, Gauge, Note
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Position
-from p2pavg.run.report import Doing, EpochReport, Stopwatch
+from p2pavg.run.report import Doing, Stopwatch
 from p2pavg.run.run import Outlook, Rules
 
 STEP_SECONDS = 0.1  # for which a call of `step` waits for a round to end
@@ -29,14 +29,13 @@ class AuxiliaryRun:
         self._name = own.name
         self._actions: list[e.Action] = []
         self._attendance = Attendance(self._actions.append)
-        self._position, self._others = Position.first(1), Peers()
+        self.position, self._others = Position.first(1), Peers()
         self._served = b""  # the head whose round it attended last
         self._served_until, self._news_timeout = -math.inf, rules.news_timeout
         self._answer_at = math.inf
         self._failure: e.Fail | None = None
         self._watch = Stopwatch(now)
         self._watch.switch(Doing.WAITING, now)
-        self._report: EpochReport | None = None
 
     @property
     def awaited(self) -> Awaited:
@@ -60,14 +59,14 @@ class AuxiliaryRun:
                 self._others = others
             case e.Committed(report, weighing, advance, seconds):
                 self._attendance.on_commit()
-                self._served, self._position = (
+                self._served, self.position = (
                     advance.parent,
-                    dataclasses.replace(self._position, lineage=advance.child),
+                    dataclasses.replace(self.position, lineage=advance.child),
                 )
                 self._served_until = now + self._news_timeout  # who still calls by then has dropped that round
                 self._watch.on_exchange(seconds, now)
-                self._watch.add(report, weighing)
-                self._report = self._watch.close(advance.child.epoch, weighing.num_peers, now)
+                self._watch.add(report, weighing, advance.child)
+                self._watch.close(now)
                 self._answer_at = now if self._answer_at < math.inf else math.inf
             case e.RoundFailed(fatal=fatal):
                 self._attendance.on_failure(event, now)
@@ -75,7 +74,7 @@ class AuxiliaryRun:
 
     def advance(self, now: float) -> list[e.Action]:
         if now >= self._answer_at:
-            self._actions.append(self._failure or e.Proceed(self._position, self._report))
+            self._actions.append(self._failure or e.Proceed(self.position, self._watch.report))
             self._answer_at, self._failure = math.inf, None
         self.deadline, leader = self._answer_at, self._others.leader()
         if leader and leader.head == self._served and now < self._served_until:

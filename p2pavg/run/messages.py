@@ -7,11 +7,11 @@ from typing import Annotated
 
 import msgspec
 
-from p2pavg.net.wire import Count, Message, Name, NonNegative
-from p2pavg.run.habits import Habits
+from p2pavg.net.wire import Count, Finite, Message, Name, NonNegative
 from p2pavg.run.lineage import Hash, Lineage, Tally
 from p2pavg.run.metrics import MAX_METRICS, MAX_NAME_BYTES
 
+MAX_RATES = 8  # parameter groups whose learning rates are compared
 NORMS_KEPT = 8
 Norms = tuple[Annotated[tuple[NonNegative, ...], msgspec.Meta(max_length=NORMS_KEPT)], ...]  # for each fragment
 Metrics = Annotated[
@@ -53,6 +53,16 @@ class Update(Message, frozen=True):
     unused: bytes = b""  # a mask of the parameters that had no gradient
 
 
+class Setup(Message, frozen=True):
+    """What peers may differ in and still train together, though they seldom mean to. `warnings.py` compares them."""
+
+    frozen: Hash = b""  # digests of the frozen parameters,
+    names: Hash = b""  # and of the trainable ones' names, where the trainer gave any
+    inner_steps: Count = 0
+    step: Count = 0  # the global step after the last landing, and
+    rates: Annotated[tuple[Finite, ...], msgspec.Meta(max_length=MAX_RATES)] = ()  # the learning rates that it used
+
+
 class Contribution(Message, frozen=True):
     """An optimizer's `gather` data. One that only attends a round has no update."""
 
@@ -66,7 +76,7 @@ class Contribution(Message, frozen=True):
     rest_step: Count | None = None  # where this round is the last of `finish`
     joining: bool = False
     doubtful: bool = False
-    habits: Habits = Habits()
+    setup: Setup = Setup()
     metrics: Metrics = msgspec.field(default_factory=dict)  # means since its last round
 
 

@@ -8,6 +8,7 @@ from enum import Enum
 from typing import TypeVar
 
 from p2pavg.matchmaking.report import RoundReport
+from p2pavg.run.lineage import Lineage
 from p2pavg.run.metrics import Means
 from p2pavg.run.weighing import Weighing
 
@@ -50,11 +51,18 @@ class Stopwatch:
     """Adds an epoch up, as its rounds land."""
 
     def __init__(self, now: float) -> None:
+        self.report: EpochReport | None = None  # of the last epoch that was closed
         self._doing, self._since = Doing.COMPUTING, now
         self._seconds = dict.fromkeys(Doing, 0.0)
         self._hidden = 0.0
         self._rounds: list[RoundReport] = []
         self._samples, self._metrics = 0, Means()
+        self._ended: tuple[int, int] | None = None  # an epoch that isn't closed yet, and its number of peers
+
+    def restart(self, now: float) -> None:
+        """Drop what has been added."""
+        self._since, self._seconds, self._hidden = now, dict.fromkeys(Doing, 0.0), 0.0
+        self._rounds, self._samples, self._metrics, self._ended = [], 0, Means(), None
 
     def switch(self, doing: Doing, now: float) -> None:
         if doing is not self._doing:
@@ -68,17 +76,22 @@ class Stopwatch:
         self._seconds[Doing.EXCHANGING] += lost
         self._hidden += seconds - lost
 
-    def add(self, report: RoundReport, weighing: Weighing) -> None:
+    def add(self, report: RoundReport, weighing: Weighing, child: Lineage) -> None:
+        if child.fragment == 0:
+            self._ended = child.epoch, weighing.num_peers
         self._rounds.append(report)
         self._samples += weighing.work.samples
         for each in weighing.counted.values():
             self._metrics.add(each.uncounted.samples, each.metrics)
 
-    def close(self, epoch: int, num_peers: int, now: float) -> EpochReport:
-        """Report on the rounds that were added, and begin the next epoch."""
+    def close(self, now: float) -> bool:
+        """If the rounds that were added have ended an epoch, report on it and begin the next."""
+        if self._ended is None:
+            return False
+        epoch, num_peers = self._ended
         self._seconds[self._doing] += now - self._since
         rounds, seconds = self._rounds, self._seconds
-        report = EpochReport(
+        self.report = EpochReport(
             round_id=rounds[-1].round_id,
             members=rounds[-1].members,
             total_weight=rounds[-1].total_weight,
@@ -98,9 +111,8 @@ class Stopwatch:
             hidden_seconds=self._hidden,
             metrics=self._metrics.result(),
         )
-        self._since, self._seconds, self._hidden = now, dict.fromkeys(Doing, 0.0), 0.0
-        self._rounds, self._samples, self._metrics = [], 0, Means()
-        return report
+        self.restart(now)
+        return True
 
 
 def _total(parts: Sequence[Mapping[K, N]]) -> dict[K, N]:

@@ -4,12 +4,26 @@ The trainer moves its `Position` on by itself, and asks only where the `Outlook`
 these that applies, and asks again:
 
 1. A result that is held lands, once its step has come or the peer has to move on.
-2. If another lineage is ahead, the peer catches up, and says how many samples it drops.
+2. If another lineage is ahead, the peer catches up, and says how many samples it drops. So does one whose parameters
+   have drifted from those of its own lineage's majority, at most once in `REPAIR_EPOCHS`.
 3. A fragment whose landing is due is awaited.
 4. The next fragment is launched, if its step has come or the others call.
 5. The trainer proceeds.
 
 At most one round is under way. One that fails is tried again from the same copy, whether or not the trainer waits.
+
+A run is in one `Mode` at a time, and only `InStep` sends an update:
+
+    from       to         when
+    Fresh      Listening  the trainer first asks
+    Listening  InStep     it has heard of all the others, or `news_timeout` has passed
+    InStep     Holding    the round with its update is committed
+    Holding    InStep     the trainer has landed that round
+    InStep     CatchUp    rule 2 applies
+    CatchUp    Adopting   the state has come, and the trainer is ordered to take it
+    CatchUp    InStep     nobody is left to take it from, it fails, or the trainer stops waiting
+    Adopting   InStep     the trainer asks again, or stops waiting
+    any        Fresh      the trainer is about to load a checkpoint, and no round is under way
 """
 
 from __future__ import annotations
@@ -34,8 +48,11 @@ from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Activity, Contribution, Gauge, Note
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Cadence, Position
-from p2pavg.run.report import Doing, EpochReport, Stopwatch
-from p2pavg.run.warnings import Health, find_absurdity
+from p2pavg.run.report import Doing, Stopwatch
+from p2pavg.run.warnings import Warnings, find_absurdity
+from p2pavg.run.weighing import Weighing
+
+REPAIR_EPOCHS = 16  # between two downloads for drift, which processors that round differently renew in every round
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,48 +73,68 @@ class Outlook(NamedTuple):
     others: Peers = Peers()
 
 
+class Fresh:
+    pass
+
+
+class Listening(NamedTuple):
+    until: float
+
+
+class InStep:
+    pass
+
+
+class Holding(NamedTuple):
+    round: e.Committed
+
+
+class Adopting(NamedTuple):
+    lineage: Lineage
+
+
+Mode = Fresh | Listening | InStep | Holding | CatchUp | Adopting
+
+
 class Run:
     def __init__(self, rules: Rules, own: Contact, now: float) -> None:
+        self.mode: Mode = Fresh()
         self.deadline = math.inf  # when to call `advance` even if nothing happens
+        self.position = Position.first(rules.cadence.fragments)  # the trainer's, when it last told or was told
         self._rules, self._cadence, self._own = rules, rules.cadence, own
         self._actions: list[e.Action] = []
-        self._position, self._others = Position.first(rules.cadence.fragments), Peers()
+        self._others = Peers()
         self._asking: Intent | None = None
         self._activity = Activity.IDLE
-        self._news_due: float | None = None  # until when the first question waits to hear of the others
-        self._informed = False  # that wait is over
-        self._attendance = Attendance(self._emit)
-        self._held: e.Committed | None = None  # until the trainer has landed it
+        self._last_step: int | None = None  # the global step at which `finish` was called
+        self._attendance, self._bench = Attendance(self._emit), Bench(rules.patience)
+        self._warnings, self._watch = Warnings(own.peer_id, rules.cadence.fragments, self._emit), Stopwatch(now)
+        # What has gone wrong, in any mode
         self._overwritten = False  # another lineage's mean has replaced this peer's update
-        self._catch_up: CatchUp | None = None
-        self._adopting: Lineage | None = None  # that the trainer is loading
         self._repair: list[PeerID] | None = None  # whose state to take, though they are on this lineage
+        self._repaired = -math.inf  # the epoch
         self._failure: e.Fail | None = None  # for the next question
         self._disowned: str | None = None  # why the others must not hear of its lineage
-        self._last_step: int | None = None  # the global step at which `finish` was called
-        self._bench, self._health = Bench(rules.patience), Health(own.peer_id, rules.cadence.fragments, self._emit)
-        self._watch = Stopwatch(now)
-        self._report: EpochReport | None = None
-        self._ended: tuple[int, int] | None = None  # an epoch that isn't reported yet, and its number of peers
 
     # What the driver reads
 
     @property
     def note(self) -> Note:
-        waiting = Activity.LAUNCHED if self._cadence.is_regular(self._position) else Activity.FINISHING
+        waiting = Activity.LAUNCHED if self._cadence.is_regular(self.position) else Activity.FINISHING
         return Note(self._announced(), waiting if self._attendance.is_calling else self._activity)
 
     @property
     def gauge(self) -> Gauge:
-        position, lineage = self._position, self._announced()
+        position, lineage = self.position, self._announced()
         if lineage is None:
             return Gauge()
-        counted = position.launched if self._held and position.launched else position.counted
+        counted = position.launched if isinstance(self.mode, Holding) and position.launched else position.counted
         return Gauge(self._cadence.rebase(position.step, position.current, lineage), (position.done - counted).samples)
 
     @property
     def awaited(self) -> Awaited:
-        if self._catch_up or (self._adopting and not self._others.ahead_of(self._adopting)):
+        mode = self.mode
+        if isinstance(mode, CatchUp) or (isinstance(mode, Adopting) and not self._others.ahead_of(mode.lineage)):
             return Awaited.ALWAYS  # it attends by itself at once, or has yet to miss a round while it loads
         if self._failure or self._disowned or (self._bench.has_stepped and self._activity is Activity.IDLE):
             return Awaited.NEVER
@@ -111,11 +148,11 @@ class Run:
         return Outlook(urgent or self._jump() is not None, self._others)
 
     def donors(self) -> list[PeerID]:
-        return self._catch_up.donors(self._others) if self._catch_up else []
+        return self.mode.donors(self._others) if isinstance(self.mode, CatchUp) else []
 
     def explain(self) -> str | None:
         """Why the trainer waits, if it is catching up."""
-        return self._catch_up.explain(self._others) if self._catch_up else None
+        return self.mode.explain(self._others) if isinstance(self.mode, CatchUp) else None
 
     # Events
 
@@ -126,7 +163,7 @@ class Run:
             case e.Moved(position):
                 self._on_position(position, now)
             case e.Interrupted():
-                self._asking, self._adopting = None, None
+                self._asking = None
                 self._end_catch_up()
             case e.Heard(others):
                 self._on_news(others)
@@ -135,20 +172,23 @@ class Run:
             case e.RoundFailed(fatal=fatal):
                 self._attendance.on_failure(event, now)
                 self._failure = self._failure or (e.Fail(fatal) if fatal else None)
-            case e.DownloadBegan(room) if self._catch_up:
-                self._catch_up.on_room(room)
-            case e.DownloadMoved() if self._catch_up:
-                self._catch_up.on_bytes()
-            case e.DownloadEnded() if self._catch_up:
-                self._catch_up.on_download(event, now)
+            case e.DownloadBegan(room) if isinstance(self.mode, CatchUp):
+                self.mode.on_room(room)
+            case e.DownloadMoved() if isinstance(self.mode, CatchUp):
+                self.mode.on_bytes()
+            case e.DownloadEnded() if isinstance(self.mode, CatchUp):
+                self.mode.on_download(event, now)
 
     def _on_question(self, position: Position, intent: Intent, now: float) -> None:
-        if self._news_due is None and intent is not Intent.RESET:
-            self._news_due, self._watch = now + self._rules.news_timeout, Stopwatch(now)
+        if isinstance(self.mode, Fresh) and intent is not Intent.RESET:
+            self.mode = Listening(now + self._rules.news_timeout)
+            self._watch.restart(now)
+        elif isinstance(self.mode, Adopting):
+            self.mode = InStep()
         if intent is Intent.STEP and not self._bench.has_stepped:
             self._bench.on_steps(0, now)
         self._on_position(position, now)
-        self._asking, self._adopting = intent, None
+        self._asking = intent
         if intent in (Intent.STEP, Intent.FINISH):
             self._activity = Activity.TRAINING
         if intent is not Intent.FINISH:
@@ -157,42 +197,51 @@ class Run:
             self._last_step = self._cadence.global_step(position.lineage, position.step)
 
     def _on_position(self, position: Position, now: float) -> None:
-        old, self._position = self._position, position
+        old, self.position = self.position, position
         if old.lineage and position.lineage and old.lineage.head == position.lineage.head and position.step > old.step:
             if self._bench.has_stepped and old.launched == position.launched:
                 self._bench.on_steps(position.step - old.step, now)
         self._overwritten &= not position.is_clean
-        if (held := self._held) and position.lineage and position.lineage.head == held.advance.child.head:
-            self._held = None
-            self._on_landed(held)
+        mode, lineage = self.mode, position.lineage
+        if isinstance(mode, Holding) and lineage and lineage.head == mode.round.advance.child.head:
+            self.mode = InStep()
+            self._on_landed(mode.round)
 
     def _on_landed(self, held: e.Committed) -> None:
         weighing, child = held.weighing, held.advance.child
-        self._watch.add(held.report, weighing)
-        if child.fragment == 0:
-            self._ended = child.epoch, weighing.num_peers
-        self._health.on_round(weighing)
-        self._repair = self._health.find_drift(weighing, child.epoch)
-        if why := self._health.find_dead_end(weighing):
+        self._watch.add(held.report, weighing, child)
+        self._warnings.on_round(weighing)
+        self._repair = self._find_drift(weighing, child.epoch)
+        if why := self._warnings.find_dead_end(weighing):
             self._failure = e.Fail(AllreduceException(f"run {self._rules.run_id!r} can't go on: {why}", held.report))
+
+    def _find_drift(self, weighing: Weighing, epoch: int) -> list[PeerID] | None:
+        """The peers whose parameters this one should take, if its own have drifted from theirs."""
+        camps, own = weighing.camps(), self._own.peer_id
+        due = epoch - self._repaired >= REPAIR_EPOCHS
+        if len(camps) < 2 or not (due or weighing.current[own].doubtful or own in weighing.spoiled):
+            return None
+        self._repaired = epoch
+        self._warnings.on_drift(weighing, camps, REPAIR_EPOCHS)
+        return camps[0] if any(own in camp for camp in camps[1:]) else None
 
     def _on_news(self, others: Peers) -> None:
         before, after = self._others.leader(), others.leader()
         if before and after and after.rounds > before.rounds:
             self._bench.on_round_elsewhere()
         self._others = others
-        self._health.on_news(others)
+        self._warnings.on_news(others)
 
     def _on_commit(self, event: e.Committed, now: float) -> None:
         self._attendance.on_commit()
         if event.mean is None:
-            self._held = event
+            self.mode = Holding(event)
             self._watch.on_exchange(event.seconds, now)
             self._bench.on_own_round()
             return
-        self._overwritten |= bool(event.mean) and not self._position.is_clean
-        if self._catch_up and event.weighing.parent:
-            self._catch_up.on_round(event.weighing.parent, e.Unapplied(event.advance, event.mean), now)
+        self._overwritten |= bool(event.mean) and not self.position.is_clean
+        if isinstance(self.mode, CatchUp) and event.weighing.parent:
+            self.mode.on_round(event.weighing.parent, e.Unapplied(event.advance, event.mean), now)
 
     # Decisions
 
@@ -215,36 +264,32 @@ class Run:
             return self._reset()
         if self._failure or self._disowned:
             return self._fail(self._failure or self._refusal(self._disowned))
-        if not self._has_news(now):
+        if isinstance(self.mode, Listening) and not self._stop_listening(self.mode.until, now):
             return None
-        position, ahead = self._position, self._ahead()
-        if held := self._held:
+        ahead = self._ahead()
+        if isinstance(self.mode, Holding):
             if ahead or self._is_landing_due():
-                spoiled = self._own.peer_id in held.weighing.spoiled
-                landed = self._cadence.land(position, held.advance)
-                return e.Land(landed.cleaned() if spoiled else landed, held.advance, spoiled)
+                return self._land(self.mode.round)
         elif self._attendance.has_update:
             if self._is_landing_due() or (ahead and self._asking is Intent.LOAD):
                 return None
-        elif self._catch_up or ahead or self._repair:
-            if (order := self._catch_up_with(ahead, now)) or self._catch_up:
+        elif isinstance(self.mode, CatchUp) or ahead or self._repair:
+            if (order := self._catch_up_with(ahead, now)) or isinstance(self.mode, CatchUp):
                 return order
         return None if self._attendance.round and not self._attendance.has_update else self._next_in_step(now)
 
-    def _has_news(self, now: float) -> bool:
-        """Whether it has heard of the others. Without a coordinator it gives up, and its first round says why."""
-        if self._informed or self._news_due is None:
-            return self._informed
-        if not self._others.complete and now < self._news_due:
-            self.deadline = self._news_due
+    def _stop_listening(self, until: float, now: float) -> bool:
+        """Without a coordinator it gives up, and its first round says why."""
+        if not self._others.complete and now < until:
+            self.deadline = until
             return False
-        self._informed = True
-        if self._position.doubtful:
-            self._repair = [each.contact.peer_id for each in self._others.on([self._position.current.head])]
+        self.mode = InStep()
+        if self.position.doubtful:
+            self._repair = [each.contact.peer_id for each in self._others.on([self.position.current.head])]
         return True
 
     def _next_in_step(self, now: float) -> e.Order | None:
-        position = self._position
+        position = self.position
         if self._overwritten:
             self._emit(e.Say(f"the peers that were ahead have gone, and {position.uncounted.samples} samples are lost"))
             return e.Retreat(position.cleaned())
@@ -261,12 +306,11 @@ class Run:
         return self._proceed(dataclasses.replace(position, step=self._jump() or position.step), now)
 
     def _proceed(self, position: Position, now: float) -> e.Proceed:
-        self._position = position
+        self.position = position
         self._bench.on_proceed(now)
-        if self._ended:
-            self._report, self._ended = self._watch.close(*self._ended, now), None
-            self._emit(e.Say(str(self._report), warning=False))
-        return e.Proceed(position, self._report)
+        if self._watch.close(now):
+            self._emit(e.Say(str(self._watch.report), warning=False))
+        return e.Proceed(position, self._watch.report)
 
     def _refusal(self, why: str | None) -> e.Fail:
         return e.Fail(MatchmakingException(f"run {self._rules.run_id!r}: {why}"))
@@ -281,14 +325,14 @@ class Run:
         self._attendance.withdraw()
         if self._attendance.round:
             return None
-        self._held = self._repair = self._ended = self._disowned = self._news_due = None
-        self._activity, self._informed, self._bench = Activity.IDLE, False, Bench(self._rules.patience)
-        return e.Proceed(self._position, self._report)
+        self._repair = self._disowned = None
+        self.mode, self._activity, self._bench = Fresh(), Activity.IDLE, Bench(self._rules.patience)
+        return e.Proceed(self.position, self._watch.report)
 
     # Launching and landing
 
     def _launch(self) -> e.Launch | None:
-        position, cadence, lineage = self._position, self._cadence, self._position.current
+        position, cadence, lineage = self.position, self._cadence, self.position.current
         elsewhere = self._others.samples_on(lineage)
         if (due := cadence.is_due(position, elsewhere)) or self._is_called():
             usual = cadence.launch_step(lineage.fragment) or position.step
@@ -304,10 +348,16 @@ class Run:
             unsent = cadence.has_unsent(lineage, position.step)
         return e.Launch(dataclasses.replace(position, launched=position.done)) if unsent else None
 
+    def _land(self, held: e.Committed) -> e.Land:
+        spoiled = self._own.peer_id in held.weighing.spoiled
+        landed = self._cadence.land(self.position, held.advance)
+        return e.Land(landed.cleaned() if spoiled else landed, held.advance, spoiled)
+
     def _is_called(self) -> bool:
         """Whether this peer should launch now because another has."""
-        position, own = self._position, self._announced()
-        if own is None or (position.launched and not self._held) or not self._others.calling(own, Activity.LAUNCHED):
+        position, own = self.position, self._announced()
+        in_flight = position.launched and not isinstance(self.mode, Holding)
+        if own is None or in_flight or not self._others.calling(own, Activity.LAUNCHED):
             return False
         steps_left = (self._cadence.launch_step(own.fragment) or 0) - self.gauge.step
         return self._cadence.calls_in or position.joining or self._bench.would_be_late(steps_left)
@@ -315,36 +365,35 @@ class Run:
     def _jump(self) -> int | None:
         """The step to skip to, where a peer that is further on has called `finish` and won't wait for this one."""
         own = self._announced()
-        if own is None or not self._cadence.calls_in or self._position.launched:
+        if own is None or not self._cadence.calls_in or self.position.launched:
             return None
         steps = [each.gauge.step for each in self._others.calling(own, Activity.FINISHING)]
-        return min((step for step in steps if self._position.step < step), default=None)
+        return min((step for step in steps if self.position.step < step), default=None)
 
     def _is_landing_due(self) -> bool:
         if self._asking is not Intent.STEP:
             return self._asking is Intent.FINISH
-        return self._position.step >= self._cadence.next_stop(self._position) or self._is_called()
+        return self.position.step >= self._cadence.next_stop(self.position) or self._is_called()
 
     def _is_overtaken(self) -> bool:
         """Whether this peer finishes at a step that the others train on past, and has no earlier flight to land."""
-        position, cadence = self._position, self._cadence
+        position, cadence = self.position, self._cadence
         if self._last_step is None or cadence.steps is None or (position.launched and cadence.is_regular(position)):
             return False
         step = max(position.step, self._others.highest_step(position.current, idle=False) or position.step)
         return cadence.global_step(position.current, step) > self._last_step
 
     def _tend_flight(self, now: float) -> None:
-        if not self._position.launched or self._held or self._catch_up or self._adopting:
+        if not (self.position.launched and isinstance(self.mode, InStep)):
             return
         if self._ahead() or self._disowned or self._is_overtaken():
             self._attendance.withdraw()
-        elif self._activity is Activity.TRAINING and self._informed:
-            if not (self._failure or self._overwritten):
-                round_ = e.StartRound(self._position.current, self._contribution(), with_update=True)
-                self.deadline = min(self.deadline, self._attendance.start(round_, now))
+        elif self._activity is Activity.TRAINING and not (self._failure or self._overwritten):
+            round_ = e.StartRound(self.position.current, self._contribution(), with_update=True)
+            self.deadline = min(self.deadline, self._attendance.start(round_, now))
 
     def _contribution(self) -> Contribution:
-        position = self._position
+        position = self.position
         return Contribution(
             self._own.name,
             self._announced(),
@@ -360,45 +409,45 @@ class Run:
     # Catching up
 
     def _announced(self) -> Lineage | None:
-        lineage = self._held.advance.child if self._held else self._position.lineage
+        lineage = self.mode.round.advance.child if isinstance(self.mode, Holding) else self.position.lineage
         if lineage is None or self._disowned:
             return None
-        return replace(lineage, has_donor=self._rules.shares_state and not self._position.doubtful)
+        return replace(lineage, has_donor=self._rules.shares_state and not self.position.doubtful)
 
     def _ahead(self) -> Lineage | None:
         own = self._announced()
         return self._others.ahead_of(own) if own else None
 
     def _catch_up_with(self, ahead: Lineage | None, now: float) -> e.Order | None:
-        own = self._announced() or self._position.current
-        if self._catch_up is None:
+        own = self._announced() or self.position.current
+        if not isinstance(self.mode, CatchUp):
             among, self._repair = None if ahead else self._repair, None
-            self._catch_up = CatchUp(ahead or own, among, self._attendance, self._emit, self._rules.load_timeout, now)
+            self.mode = CatchUp(ahead or own, among, self._attendance, self._emit, self._rules.load_timeout, now)
             if ahead and ahead.samples:
                 self._bench.on_fell_behind()
-        catch_up = self._catch_up
+        catch_up = self.mode
         end = catch_up.advance(own, Contribution(self._own.name, own), self._others, now)
         self.deadline = catch_up.deadline
         match end:
             case Arrived(state, replay):
                 position = self._adopted(end, late=catch_up.among is None)
-                self._catch_up, self._adopting = None, position.current
+                self.mode = Adopting(position.current)
                 if catch_up.among is None:
-                    self._health.on_adoption(self._position, position)
+                    self._warnings.on_adoption(self.position, position)
                 return e.Adopt(position, state, replay)
             case Impossible(why):
                 return self._fail(self._refusal(why))
             case Pointless():
                 self._end_catch_up()
                 if catch_up.among is not None and not ahead:
-                    self._health.on_no_repair()
+                    self._warnings.on_no_repair()
                 return self._catch_up_with(ahead, now) if ahead and catch_up.among is not None else None
         return None
 
     def _adopted(self, arrived: Arrived, *, late: bool) -> Position:
         state = arrived.state
         position = dataclasses.replace(
-            self._position, lineage=state.lineage, norms=state.norms, trail=state.trail
+            self.position, lineage=state.lineage, norms=state.norms, trail=state.trail
         ).cleaned()
         for each in arrived.replay:
             position = position.following(each.advance)
@@ -410,9 +459,10 @@ class Run:
         return dataclasses.replace(position, step=step, joining=late and lineage.rounds > 0, doubtful=False)
 
     def _end_catch_up(self) -> None:
-        if self._catch_up:
-            self._catch_up.stop()
-            self._catch_up = None
+        if isinstance(self.mode, CatchUp):
+            self.mode.stop()
+        if isinstance(self.mode, CatchUp | Adopting):
+            self.mode = InStep()
 
     def _emit(self, action: e.Action) -> None:
         self._actions.append(action)

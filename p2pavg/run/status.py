@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -20,7 +20,7 @@ from p2pavg.run import events as e
 from p2pavg.run.position import Position
 from p2pavg.run.report import EpochReport
 from p2pavg.run.run import Rules
-from p2pavg.status.messages import MAX_AMOUNT, MAX_LISTED, AveragerStatus, Card, StepStatus, TrainerStatus
+from p2pavg.status.messages import MAX_AMOUNT, MAX_LISTED, Card, StepStatus, TrainerStatus
 
 STEPS_KEPT = 16  # for the usual pace
 ROUNDS_KEPT = 16
@@ -53,9 +53,8 @@ class _Epoch(NamedTuple):
 class Progress:
     def __init__(self, rules: Rules, own: PeerID, now: float) -> None:
         self._run_id, self._cadence, self._own = printable(rules.run_id), rules.cadence, own
-        self._position = Position.first(rules.cadence.fragments)
         self._intent: e.Intent | None = None  # of the call that the trainer is in
-        self._asking = self._reloaded = self._finished = False
+        self._asking = self._finished = False
         self._error = ""
         self._free_since, self._stepped = now, -math.inf
         self._samples = 0
@@ -66,13 +65,12 @@ class Progress:
         self._open, self._last, self._dropped_epochs = _Epoch(), _Epoch(), 0
         self._report: EpochReport | None = None
 
-    def on_event(self, event: e.Event, now: float) -> None:
+    def on_event(self, event: e.Event, before: Position, now: float) -> None:
         match event:
             case e.Moved(position):
-                self._on_position(position, now)
+                self._on_position(before, position, now)
             case e.Asked(position, intent):
-                if intent is not e.Intent.RESET:
-                    self._on_position(position, now)
+                self._on_position(before, position, now)
                 self._intent, self._asking = intent, True
             case e.Interrupted() if self._intent:
                 self._intent, self._asking, self._free_since = None, False, now
@@ -83,18 +81,15 @@ class Progress:
         self._asking, self._free_since = False, now
         if isinstance(order, e.Fail):
             self._intent, self._error = None, printable(str(order.error))
-            return
-        self._position = order.position
-        if isinstance(order, e.Adopt):
+        elif isinstance(order, e.Adopt):
             self._open = _Epoch()
             self._mark(now)
         elif isinstance(order, e.Proceed):
             self._finished |= self._intent is e.Intent.FINISH
-            self._reloaded, self._intent, self._report = self._intent is e.Intent.RESET, None, order.report
+            self._intent, self._report = None, order.report
 
-    def _on_position(self, position: Position, now: float) -> None:
-        old, reloaded, self._position, self._reloaded = self._position, self._reloaded, position, False
-        if self._intent or reloaded or not old.lineage or position.step <= old.step:
+    def _on_position(self, old: Position, position: Position, now: float) -> None:
+        if self._intent or not (old.lineage and position.lineage) or position.step <= old.step:
             return
         self._samples += max(position.done.samples - old.done.samples, 0)
         if self._marks and not self._finished:
@@ -145,13 +140,11 @@ class Progress:
             start, end = end, _Mark(now, self._samples)
         return min((end.samples - start.samples) / max(end.time - start.time, 1e-3), MAX_AMOUNT)
 
-    def card(self) -> Card:
-        lineage = self._position.lineage
-        return Card(self._run_id, self._position.epoch, lineage.samples if lineage else 0, self._finished)
+    def card(self, position: Position) -> Card:
+        lineage = position.lineage
+        return Card(self._run_id, position.epoch, lineage.samples if lineage else 0, self._finished)
 
-    def describe(
-        self, averager: AveragerStatus, now: float, metrics: Mapping[str, float], *, paused: bool, benched: bool
-    ) -> AveragerStatus:
+    def renumber(self, steps: Iterable[StepStatus]) -> tuple[StepStatus, ...]:
         """Rounds get the run's numbers, which a resumed peer carries on, in place of matchmaking's."""
         numbers = {round_id[:16]: (number, epoch) for round_id, number, epoch in self._rounds}
 
@@ -159,17 +152,18 @@ class Progress:
             number, epoch = numbers.get(step.round_id or "", (step.number, None))
             return replace(step, number=number, epoch=epoch)
 
-        trainer = None if averager.mode == "aux" else self._status(now, metrics, paused=paused, benched=benched)
-        return replace(averager, steps=tuple(map(numbered, averager.steps)), trainer=trainer)
+        return tuple(map(numbered, steps))
 
-    def _status(self, now: float, metrics: Mapping[str, float], *, paused: bool, benched: bool) -> TrainerStatus:
-        card, last, report = self.card(), self._last, self._report
+    def describe(
+        self, position: Position, now: float, metrics: Mapping[str, float], *, paused: bool, benched: bool
+    ) -> TrainerStatus:
+        card, last, report = self.card(position), self._last, self._report
         spent = report.compute_seconds + report.wait_seconds + report.exchange_seconds if report else 0.0
         return TrainerStatus(
             optimizer="Optimizer" if self._cadence.steps is None else "DiLoCoOptimizer",
             epoch=card.epoch,
             samples=card.samples,
-            global_step=self._cadence.global_step(self._position.lineage, self._position.step),
+            global_step=self._cadence.global_step(position.lineage, position.step),
             streams=self._cadence.streams,
             stepped_ago=now - self._stepped if self._marks else None,
             away=None if self._asking else now - self._free_since,

@@ -1,22 +1,23 @@
-"""What a peer has to tell its user about the run: doubts, lost work, drift, and why it can't go on. Pure."""
+"""What a peer tells its user about the run: lost work, what is allowed but seldom meant, and why it can't go on. Pure."""
 
 from __future__ import annotations
 
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from p2pavg.net.identity import PeerID
 from p2pavg.reminders import listed
-from p2pavg.run.doubts import describe_weights, find_doubts
 from p2pavg.run.events import Action, Say
 from p2pavg.run.lineage import Lineage
+from p2pavg.run.messages import Setup
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Position
 from p2pavg.run.weighing import Weighing
 
 BARREN_EPOCHS = 3
-REPAIR_EPOCHS = 16  # between two downloads for drift, which processors that round differently renew in every round
-DOUBTS_KEPT = 256
+RATE_TOLERANCE = 1e-3
+WARNINGS_KEPT = 256
 
 
 def find_absurdity(own: Lineage | None, others: Peers) -> str | None:
@@ -30,12 +31,11 @@ def find_absurdity(own: Lineage | None, others: Peers) -> str | None:
     return None
 
 
-class Health:
+class Warnings:
     def __init__(self, own: PeerID, fragments: int, emit: Callable[[Action], None]) -> None:
         self._own, self._fragments, self._emit = own, fragments, emit
-        self._said: deque[object] = deque(maxlen=DOUBTS_KEPT)
+        self._said: deque[object] = deque(maxlen=WARNINGS_KEPT)
         self._barren = 0  # rounds in a row
-        self._repaired: int | None = None  # the epoch
 
     def on_adoption(self, old: Position, adopted: Position) -> None:
         """Joining is ordinary. Giving up work, or the weights that the user chose, is not."""
@@ -63,11 +63,11 @@ class Health:
         self._emit(Say("this peer keeps its drifted parameters, since nobody who has the right ones could give them"))
 
     def on_round(self, weighing: Weighing) -> None:
-        for key, text in find_doubts(weighing, self._own).items():
+        for key, text in _find_oddities(weighing, self._own).items():
             if key not in self._said:
                 self._said.append(key)
                 self._emit(Say(text))
-        if "weights" not in self._said and (weights := describe_weights(weighing)):
+        if "weights" not in self._said and (weights := _describe_weights(weighing)):
             self._said.append("weights")
             self._emit(Say(weights, warning=False))
 
@@ -82,19 +82,86 @@ class Health:
             "learning rates, or resume from an earlier checkpoint"
         )
 
-    def find_drift(self, weighing: Weighing, epoch: int) -> list[PeerID] | None:
-        """The peers whose parameters this one should take, if its own have drifted from theirs."""
-        camps, own = weighing.camps(), weighing.current[self._own]
-        due = self._repaired is None or epoch - self._repaired >= REPAIR_EPOCHS
-        if len(camps) < 2 or not (due or own.doubtful or self._own in weighing.spoiled):
-            return None
-        self._repaired = epoch
-        drifted = [peer_id for camp in camps[1:] for peer_id in camp]
+    def on_drift(self, weighing: Weighing, camps: list[list[PeerID]], repair_epochs: int) -> None:
+        drifted = listed(weighing.label(peer_id) for camp in camps[1:] for peer_id in camp)
         self._emit(
             Say(
-                f"the parameters of {listed(map(weighing.label, drifted))} have drifted from those of "
-                f"{weighing.label(camps[0][0])}, and are replaced by them. Different processors may round a step "
-                f"differently; this is repaired at most once in {REPAIR_EPOCHS} epochs"
+                f"the parameters of {drifted} have drifted from those of {weighing.label(camps[0][0])}, and are "
+                "replaced by them. Different processors may round a step differently; this is repaired at most once "
+                f"in {repair_epochs} epochs"
             )
         )
-        return camps[0] if self._own in drifted else None
+
+
+def _find_oddities(weighing: Weighing, own: PeerID) -> dict[object, str]:
+    """Warnings, each under a key for which it needs saying only once."""
+    warnings: dict[object, str] = {}
+    total = sum(each.unsent.samples for each in weighing.counted.values())
+    for peer_id, each in weighing.counted.items():
+        if others := weighing.outweighed_by(peer_id):
+            warnings["weight", peer_id] = (
+                f"{weighing.label(peer_id)} has {each.unsent.samples / total:.1%} of the weight, with "
+                f"{each.unsent.batch:,.0f} samples a step against {others[0].unsent.batch:,.0f}, so the others' work "
+                "counts for almost nothing. Check its batch size"
+            )
+    for peer_id, norm in weighing.wild_but_alone().items():
+        warnings["norm", weighing.parent] = (
+            f"the update of {weighing.label(peer_id)} has a norm of {norm:.3g}, and none lately was over "
+            f"{weighing.largest_norm:.3g}. It counts, since there is no other to compare it to"
+        )
+    if twins := weighing.twins_with(own):
+        warnings["twins", *twins] = (
+            f"the updates of {listed(map(weighing.label, twins))} are identical, so they train on the same data and "
+            "gain nothing from each other. Choose each one's shard or seed by optimizer.slot"
+        )
+    theirs = {peer_id: each.setup for peer_id, each in weighing.current.items()}
+    return warnings | _compare_setups(weighing.contributions[own].setup, theirs, weighing.label)
+
+
+def _describe_weights(weighing: Weighing) -> str | None:
+    """If those of DiLoCo peers differ, which a trainer that comes from OpenDiLoCo doesn't expect."""
+    samples = {peer_id: each.unsent.samples for peer_id, each in weighing.counted.items()}
+    if len(set(samples.values())) < 2 or not any(each.setup.inner_steps for each in weighing.counted.values()):
+        return None
+    most, least = max(samples, key=samples.__getitem__), min(samples, key=samples.__getitem__)
+    return (
+        f"peers are weighed by their samples, and not equally as in OpenDiLoCo: {weighing.label(most)} counts for "
+        f"{samples[most]} in this round, and {weighing.label(least)} for {samples[least]}"
+    )
+
+
+def _other_rates(ours: Setup, theirs: Setup) -> tuple[float, float] | None:
+    pairs = zip(ours.rates, theirs.rates, strict=False) if ours.step == theirs.step else ()
+    return next((pair for pair in pairs if not math.isclose(*pair, rel_tol=RATE_TOLERANCE)), None)
+
+
+def _compare_setups(ours: Setup, others: Mapping[PeerID, Setup], label: Callable[[PeerID], str]) -> dict[object, str]:
+    """A warning for each kind of difference."""
+
+    def differing(field: str) -> list[PeerID]:
+        own = getattr(ours, field)
+        return [id_ for id_, each in others.items() if own and getattr(each, field) and getattr(each, field) != own]
+
+    warnings: dict[object, str] = {}
+    if odd := differing("frozen"):
+        warnings["frozen"] = (
+            f"the frozen parameters here differ from those of {listed(map(label, odd))}. They are never sent: load the "
+            "same on every peer"
+        )
+    if odd := differing("names"):
+        warnings["names"] = (
+            f"the parameters here have other names or another order than those of {listed(map(label, odd))}, and are "
+            "averaged by position. Pass them in the same order everywhere; with model= a difference is refused"
+        )
+    if odd := differing("inner_steps"):
+        warnings["inner_steps"] = (
+            f"num_inner_steps is {ours.inner_steps} here but {others[odd[0]].inner_steps} on {label(odd[0])}, so their "
+            "global_step and their schedulers run apart, and finish() can't end them together"
+        )
+    for peer_id, each in others.items():
+        if rates := _other_rates(ours, each):
+            warnings["rates"] = (
+                f"the learning rate at step {ours.step} was {rates[0]:.4g} here but {rates[1]:.4g} on "
+                f"{label(peer_id)}. Unless that is meant, give all peers the same learning rates and schedule"
+            )
+    return warnings

@@ -12,7 +12,7 @@ from torch import nn
 
 from p2pavg import AllReduceStrategy, Float16Compression, MatchmakingException
 from p2pavg.errors import ShutdownError
-from p2pavg.run.advice import advise
+from p2pavg.optim.engine.warnings import advise
 from p2pavg.run.position import Cadence
 from tests.devices import DEVICE
 from tests.optim.trainers import (

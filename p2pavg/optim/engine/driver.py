@@ -64,11 +64,10 @@ class Driver:
         self._slot: int | None = None
         self._metric_log = MetricLog()
         self._attendee = Attendee(rounds, membership, replica, self._metric_log, lambda: self.outlook.others.count > 0)
-        self.progress = Progress(membership.rules, self._node.peer_id, trio.current_time())
+        self._progress = Progress(membership.rules, self._node.peer_id, trio.current_time())
         rounds.matchmaker.bulletin.listener, rounds.history.complete = self._on_view, self._describe
 
     def send(self, event: e.Event) -> None:
-        self.progress.on_event(event, trio.current_time())
         if self._events and type(event) in (e.Moved, e.Heard) and type(self._events[-1]) is type(event):
             self._events.pop()  # only the latest counts, so the queue stays short
         self._events.append(event)
@@ -127,7 +126,9 @@ class Driver:
         while True:
             now = trio.current_time()
             while self._events:
-                run.handle(self._events.popleft(), now)
+                event = self._events.popleft()
+                self._progress.on_event(event, run.position, now)
+                run.handle(event, now)
             actions = run.advance(now)
             self.outlook = run.outlook
             self._publish()
@@ -181,7 +182,7 @@ class Driver:
             case _ if self._question is not None:
                 if isinstance(action, e.Adopt):
                     self._attendee.on_adoption()
-                self.progress.on_order(action, trio.current_time())
+                self._progress.on_order(action, trio.current_time())
                 self._question.append(action)
                 self._question = None
                 self._answered.notify()
@@ -198,9 +199,19 @@ class Driver:
     def _describe(self, averager: status.AveragerStatus) -> status.AveragerStatus:
         own, others = self._run.note.lineage, self.outlook.others
         passed_by = bool(own and others.ahead_of(own) and not averager.current and self._question is None)
-        benched, metrics = passed_by or self._run.awaited is Awaited.NEVER, self._metric_log.latest
-        averager = replace(averager, replica=self._attendee.brought)
-        return self.progress.describe(averager, trio.current_time(), metrics, paused=self._paused, benched=benched)
+        benched, now = passed_by or self._run.awaited is Awaited.NEVER, trio.current_time()
+        trainer = self._progress.describe(
+            self._run.position, now, self._metric_log.latest, paused=self._paused, benched=benched
+        )
+        return replace(
+            averager,
+            replica=self._attendee.brought,
+            steps=self._progress.renumber(averager.steps),
+            trainer=None if self._membership.settings.auxiliary else trainer,
+        )
+
+    def card(self) -> status.Card:
+        return self._progress.card(self._run.position)
 
     async def _fetch(self, scope: trio.CancelScope) -> None:
         replica, run, moved = self._replica, self._run, False
@@ -240,7 +251,7 @@ async def open_driver(dht: Kademlia, membership: Membership, replica: Replica) -
             async with open_tasks() as driving:
                 driving.start_soon(driver.drive)
                 with (
-                    dht.reporter.departures.training(driver.progress.card),
+                    dht.reporter.departures.training(driver.card),
                     answering_readers(dht.node, rules.run_id, Stock(driver.shelf, replica, membership.model)),
                 ):
                     yield driver

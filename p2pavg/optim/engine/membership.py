@@ -17,7 +17,7 @@ from p2pavg.matchmaking.schema import SchemaEntry
 from p2pavg.optim.model import Model
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.tensors import as_real
-from p2pavg.run.habits import Habits
+from p2pavg.run.messages import Setup
 from p2pavg.run.position import Cadence
 from p2pavg.run.run import Rules
 
@@ -53,10 +53,10 @@ class Membership:
     round_timeout: float  # for finding a group, after which the peer warns and asks again
     verbose: bool
     model: Model
-    habits: Callable[[], Habits]
+    setup: Callable[[], Setup]
 
 
-def make_membership(options: RunOptions, replica: Replica, model: Model, habits: Callable[[], Habits]) -> Membership:
+def make_membership(options: RunOptions, replica: Replica, model: Model, setup: Callable[[], Setup]) -> Membership:
     given = dict(options.averager_options)
     shares_state = bool(given.pop("allow_state_sharing"))
     infos, chunk_bytes, device = (
@@ -99,7 +99,7 @@ def make_membership(options: RunOptions, replica: Replica, model: Model, habits:
         round_timeout=options.round_timeout,
         verbose=options.verbose,
         model=model,
-        habits=habits,
+        setup=setup,
     )
 
 

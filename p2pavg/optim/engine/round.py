@@ -96,7 +96,7 @@ class Attendee:
             norm, fingerprint = 0.0, b""  # the buffers have an old mean
         digest = replica.digest(fragment) if has_company and start.lineage.rounds else b""  # the root is one already
         update = Update(norm, digest, fingerprint, masks.of(replica.unused))
-        return replace(own, update=update, habits=self._membership.habits())
+        return replace(own, update=update, setup=self._membership.setup())
 
     def _set_agenda(self, gathered: Mapping[PeerID, Any]) -> Agenda:
         weighing = Weighing(read_contributions(gathered, self._fragments))

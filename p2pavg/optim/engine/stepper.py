@@ -27,8 +27,8 @@ from p2pavg.optim.torch_optimizers import parameters_of
 from p2pavg.reminders import listed
 from p2pavg.run import events as e
 from p2pavg.run.events import Intent
-from p2pavg.run.habits import MAX_RATES, Habits
 from p2pavg.run.lineage import IMPORTED, Lineage, Tally
+from p2pavg.run.messages import MAX_RATES, Setup
 from p2pavg.run.metrics import check_metrics
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Cadence, Position
@@ -71,7 +71,7 @@ class Stepper:
         self._inner, self._schedule = inner, schedule
         self._frozen = [each for each in parameters_of(inner) if not each.requires_grad]
         self._resumed: Resumed | None = None  # until the model has been read
-        self._habits = Habits(names=digest_names(inner), inner_steps=cadence.steps or 0)
+        self._setup = Setup(names=digest_names(inner), inner_steps=cadence.steps or 0)
         self._bridge: Bridge | None = None
         self._payloads: Sequence[Payload] = ()
         self._closed = self._interrupted = False
@@ -89,9 +89,9 @@ class Stepper:
     def others(self) -> Peers:
         return self._bridge.outlook.others if self._bridge else Peers()
 
-    def habits(self) -> Habits:
+    def habits(self) -> Setup:
         """Any thread may call it."""
-        return replace(self._habits, frozen=self.site.model.frozen_digest)
+        return replace(self._setup, frozen=self.site.model.frozen_digest)
 
     def is_alive(self) -> bool:
         return self._bridge.is_alive() if self._bridge else not self._closed
@@ -134,7 +134,7 @@ class Stepper:
         if (
             self.position.done in self.position.landed
         ):  # all peers have a step after a landing, also those that are called in
-            self._habits = replace(self._habits, step=self.global_step, rates=self._schedule.rates()[:MAX_RATES])
+            self._setup = replace(self._setup, step=self.global_step, rates=self._schedule.rates()[:MAX_RATES])
         self.position = self.position.after_step(samples)
         self._lead(self._on_step)
 
