@@ -1,4 +1,4 @@
-"""What a peer tells its user about the run: lost work, what is allowed but seldom meant, and why it can't go on. Pure."""
+"""What a peer tells its user about the run: lost work, what is seldom meant, and why it can't go on. Pure."""
 
 from __future__ import annotations
 

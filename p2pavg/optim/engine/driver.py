@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -22,7 +21,7 @@ from p2pavg.net import wire
 from p2pavg.net.host.machine import available_memory
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.optim.engine.membership import Membership
-from p2pavg.optim.engine.round import Attendee
+from p2pavg.optim.engine.round import RoundRunner
 from p2pavg.optim.engine.sharing import download_state, serve_state
 from p2pavg.optim.engine.shelf import Shelf, Stock, answering_readers
 from p2pavg.optim.replica import shared_state
@@ -63,7 +62,7 @@ class Driver:
         self._paused = self._wants_slot = False
         self._slot: int | None = None
         self._metric_log = MetricLog()
-        self._attendee = Attendee(rounds, membership, replica, self._metric_log, lambda: self.outlook.others.count > 0)
+        self._runner = RoundRunner(rounds, membership, replica, self._metric_log)
         self._progress = Progress(membership.rules, self._node.peer_id, trio.current_time())
         rounds.matchmaker.bulletin.listener, rounds.history.complete = self._on_view, self._describe
 
@@ -79,7 +78,7 @@ class Driver:
         self.send(question)
         self._rounds.matchmaker.note_caller(Caller(question.thread, blocked=True))
         if not self._replica.is_settled:
-            self._tasks.start_soon(self._node.env.compute, math.inf, self._replica.settle)
+            self._tasks.start_soon(self._runner.settle)
         try:
             async with open_tasks() as tasks:
                 tasks.start_soon(self._silence.fill, self._remind)
@@ -181,7 +180,7 @@ class Driver:
                 logger.log(level, "Run %r, %s", self._membership.rules.run_id, text)
             case _ if self._question is not None:
                 if isinstance(action, e.Adopt):
-                    self._attendee.on_adoption()
+                    self._runner.on_adoption()
                 self._progress.on_order(action, trio.current_time())
                 self._question.append(action)
                 self._question = None
@@ -194,7 +193,7 @@ class Driver:
             self._signals.remind()
 
     async def _attend(self, start: e.StartRound, signals: Signals) -> None:
-        self.send(await self._attendee.attend(start, signals))
+        self.send(await self._runner.attend(start, signals, has_company=self.outlook.others.count > 0))
 
     def _describe(self, averager: status.AveragerStatus) -> status.AveragerStatus:
         own, others = self._run.note.lineage, self.outlook.others
@@ -205,7 +204,7 @@ class Driver:
         )
         return replace(
             averager,
-            replica=self._attendee.brought,
+            replica=self._runner.brought,
             steps=self._progress.renumber(averager.steps),
             trainer=None if self._membership.settings.auxiliary else trainer,
         )

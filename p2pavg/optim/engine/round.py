@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import trio
@@ -15,9 +15,9 @@ from p2pavg.averaging.rounds import Rounds
 from p2pavg.averaging.signals import Signals
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.errors import Reason
-from p2pavg.matchmaking.report import AllreduceException
+from p2pavg.matchmaking.exclusion import ExchangeError
+from p2pavg.matchmaking.report import AllreduceException, RoundReport
 from p2pavg.net import values, wire
-from p2pavg.net.identity import PeerID
 from p2pavg.optim.engine.membership import Membership
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.run import masks
@@ -30,38 +30,34 @@ from p2pavg.status.messages import ReplicaStatus
 T = TypeVar("T")
 
 
-class Attendee:
-    def __init__(
-        self,
-        rounds: Rounds,
-        membership: Membership,
-        replica: Replica,
-        metric_log: MetricLog,
-        has_company: Callable[[], bool],
-    ) -> None:
+class RoundRunner:
+    def __init__(self, rounds: Rounds, membership: Membership, replica: Replica, metric_log: MetricLog) -> None:
         self.brought: ReplicaStatus | None = None  # to its last round, for a diagnosis to compare with the others'
         self._rounds, self._membership, self._replica, self._metric_log = rounds, membership, replica, metric_log
-        self._has_company = has_company
         self._node, self._fragments = rounds.matchmaker.node, membership.rules.cadence.fragments
 
     def on_adoption(self) -> None:
         self.brought = None
 
-    async def attend(self, start: StartRound, signals: Signals) -> Committed | RoundFailed:
+    async def settle(self) -> None:
+        """Finish the last landing on a worker, so that the trainer's thread seldom has to."""
+        if not self._replica.is_settled:
+            await self._compute(self._replica.settle)
+
+    async def attend(self, start: StartRound, signals: Signals, has_company: bool) -> Committed | RoundFailed:
         try:
-            return await self._take_part(start, signals)
+            return await self._take_part(start, signals, has_company)
         except AllreduceException as error:
             own = [each.reason for each in error.report.excluded if each.peer_id == self._node.peer_id]
             if Reason.SCHEMA_MISMATCH in own or error.__cause__:
                 return RoundFailed(fatal=error)
             return RoundFailed(None if signals.bowing_out else str(error))
 
-    async def _take_part(self, start: StartRound, signals: Signals) -> Committed | RoundFailed:
+    async def _take_part(self, start: StartRound, signals: Signals, has_company: bool) -> Committed | RoundFailed:
         began, own = trio.current_time(), start.contribution
-        if not self._replica.is_settled:  # the buffers still have a mean that it needs
-            await self._compute(self._replica.settle)
+        await self.settle()  # which needs the last mean in the buffers
         if start.with_update:
-            own = await self._compute(self._measure, start, self._has_company())
+            own = await self._compute(self._measure, start, has_company)
             own = replace(own, metrics=self._metric_log.send())
         request = RoundRequest(
             payload=self._membership.payloads[start.lineage.fragment],
@@ -70,10 +66,8 @@ class Attendee:
             timeout=self._membership.round_timeout,
             # So that the same updates give the same bits, whichever peers bring them.
             seat_key=own.update.fingerprint if own.update else b"",
-            set_agenda=self._set_agenda,
         )
-        report, gathered = await self._rounds.run_round(request, signals)
-        weighing = Weighing(read_contributions(gathered, self._fragments))
+        report, weighing = await self._average(request, signals)
         if (advance := weighing.advance(report.round_id or "", self._fragments)) is None:
             return RoundFailed("only auxiliary peers met")
         mean: list[torch.Tensor] | None = []
@@ -86,6 +80,20 @@ class Attendee:
         seconds = trio.current_time() - began - report.seconds["matchmaking"]
         return Committed(report, weighing, advance, seconds, mean)
 
+    async def _average(self, request: RoundRequest, signals: Signals) -> tuple[RoundReport, Weighing]:
+        """Each group that forms is weighed anew, and averages the fragment that its leading lineage is at."""
+        async with self._rounds.step(request, signals) as step:
+            while True:
+                gathered = await step.find_group()
+                try:
+                    weighing = Weighing(read_contributions(gathered, self._fragments))
+                except ExchangeError as error:
+                    await step.reject(error.exclusion)
+                    continue
+                payload = self._membership.payloads[weighing.parent.fragment if weighing.parent else 0]
+                if report := await step.attempt(Agenda(payload, weighing.unweighted)):
+                    return report, weighing
+
     async def _compute(self, function: Callable[..., T], *args: object) -> T:
         return await self._node.env.compute(math.inf, function, *args)
 
@@ -97,12 +105,6 @@ class Attendee:
         digest = replica.digest(fragment) if has_company and start.lineage.rounds else b""  # the root is one already
         update = Update(norm, digest, fingerprint, masks.of(replica.unused))
         return replace(own, update=update, setup=self._membership.setup())
-
-    def _set_agenda(self, gathered: Mapping[PeerID, Any]) -> Agenda:
-        weighing = Weighing(read_contributions(gathered, self._fragments))
-        return Agenda(
-            self._membership.payloads[weighing.parent.fragment if weighing.parent else 0], weighing.unweighted
-        )
 
     def _copy_mean(self, fragment: int) -> list[torch.Tensor]:
         return [each.to("cpu", copy=True) for each in self._replica.buffers[fragment]]

@@ -48,6 +48,7 @@ class Replica(ABC):
     def transit(self) -> Iterator[None]:
         """Meanwhile the optimizer's `state_dict` and `load_state_dict` serve a download, and not a checkpoint."""
         with self.lock:
+            self.settle()
             self.in_transit = True
             try:
                 yield
