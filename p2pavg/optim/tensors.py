@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import xxhash
 
+from p2pavg.averaging.snapshots import bytes_of
 from p2pavg.run.lineage import HASH_BYTES
-from p2pavg.state.snapshot import bytes_of
 
 SAMPLE_VALUES = 256
 LARGEST_NORM = 1e300

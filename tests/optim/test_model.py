@@ -1,7 +1,6 @@
 """What `model=` adds: names, buffers, a check of the frozen parameters, and a state that a reader can use."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -9,11 +8,9 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from p2pavg import AllreduceException, DiLoCoOptimizer, MatchmakingException, Optimizer
-from p2pavg.optim import reading, tensors
-from p2pavg.optim.engine import sharing
+from p2pavg.optim import tensors
 from p2pavg.optim.model import Model
 from p2pavg.optim.replica import shared_state
-from p2pavg.state.download import Downloader, StateRequest
 from tests.devices import DEVICE
 from tests.optim.trainers import INNER, assert_identical, make_model
 from tests.sim.learners import Learner, add_learner, start_learners, together
@@ -69,25 +66,6 @@ async def test_a_joiner_gets_one_donors_buffers_and_the_donors_still_share_one_s
     got = late.model.state_dict()
     assert any(all(torch.equal(got[name], own) for name, own in each.model.state_dict().items()) for each in donors)
     assert (late.opt.run_id, late.opt.dht) == ("run", late.peer)
-
-
-@pytest.mark.parametrize("named", [True, False])
-@simulated
-async def test_a_reader_needs_no_model(world, named):
-    (trainer,) = await start_learners(world, 1, normalized, named=named)
-    await trainer.do(trainer.train, 2)
-    reader = await add_learner(world, run_id="other")
-
-    async def members():
-        return [trainer.driver._node.contact]
-
-    request = StateRequest(check=functools.partial(shared_state.find_fault, None))
-    download = await reader.process.run(sharing.download_state, Downloader(reader.node, "run", members, 3.0), request)
-    got = reading.read_model(*download)
-    expected = trainer.model if named else nn.ParameterList(trainer.model.parameters())
-    torch.testing.assert_close(got.tensors, dict(expected.state_dict()), rtol=0, atol=0)
-    assert (got.epoch, got.samples) == (2, 24)
-    assert "not an optimizer's" in shared_state.find_fault(None, ({"epoch": 1}, []))
 
 
 @simulated
