@@ -8,8 +8,7 @@ import trio
 
 from p2pavg import _native
 from p2pavg.allreduce.carrier import Carrier
-from p2pavg.allreduce.shares import Strip
-from p2pavg.allreduce.transfer import Opening, Resume, Seating
+from p2pavg.allreduce.transfer import Opening, Resume, Seating, Strip
 from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError
 from p2pavg.net import wire
 from p2pavg.net.lanes import send_request

@@ -8,18 +8,16 @@ from typing import TypeVar
 
 import trio
 
-from p2pavg.allreduce.butterfly import Butterfly
-from p2pavg.allreduce.exchange import Exchange
+from p2pavg.allreduce.butterfly import Butterfly, Exchange
 from p2pavg.allreduce.transfer import Traffic
-from p2pavg.averaging.request import RoundRequest
+from p2pavg.averaging.request import RoundRequest, Signals
 from p2pavg.averaging.settings import Settings
-from p2pavg.averaging.signals import Signals
 from p2pavg.errors import Reason
 from p2pavg.matchmaking.commit import Outcome
-from p2pavg.matchmaking.exclusion import ExchangeError, Phase, exclude
-from p2pavg.matchmaking.group_bits import next_bits
 from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import Member, Round
+from p2pavg.matchmaking.participant import next_bits
+from p2pavg.matchmaking.report import ExchangeError, Phase, exclude
 from p2pavg.net.tasks import open_tasks
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from p2pavg.arguments import check_number
-from p2pavg.averaging.signals import AveragingStage, Signals
+from p2pavg.averaging.request import AveragingStage, Signals
 from p2pavg.errors import ShutdownError
 from p2pavg.net.identity import PeerID
 from p2pavg.runtime import Future, Runtime

@@ -1,16 +1,18 @@
-"""What is asked of a round, and what comes of it. What may change after the asking is in `signals.py`."""
+"""What is asked of a round, what may change while that is pending, and what comes of it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, NamedTuple
 
 from p2pavg.allreduce.tensors.payload import Payload
+from p2pavg.arguments import check_number
 from p2pavg.averaging.tensor_lock import TensorLock
-from p2pavg.matchmaking.exclusion import Exclusion
-from p2pavg.matchmaking.report import RoundReport
+from p2pavg.locks import SafeLock
+from p2pavg.matchmaking.report import Exclusion, RoundReport
 from p2pavg.net.identity import PeerID
 
 
@@ -35,3 +37,54 @@ class RoundRequest:
 class RoundResult(NamedTuple):
     report: RoundReport
     gathered: dict[PeerID, Any]
+
+
+class AveragingStage(Enum):
+    IDLE = 0
+    LOOKING_FOR_GROUP = 1
+    AWAITING_TRIGGER = 2
+    RUNNING_ALLREDUCE = 3  # also while it waits for the others' triggers
+    FINISHED = 4
+
+
+class Signals:
+    """What may change while a request is pending. Any thread may be the caller, and the network thread runs the step.
+
+    The caller writes the trigger, the weight, the scheduled time and the cancel. The step writes how far it has got.
+    A cancel races with the round's `ready`. Whichever of `withdraw` and `promise` comes first wins.
+    """
+
+    def __init__(self, *, weight: float, scheduled_time: float = 0.0, triggered: bool = False) -> None:
+        self.weight = check_number("weight", weight)
+        self.scheduled_time = check_number("scheduled_time", scheduled_time)
+        self.triggered = triggered
+        self.withdrawn = False
+        self.bowing_out = False  # a cancel that spares a round which has begun, so that the others lose nothing
+
+        self.stage = AveragingStage.IDLE
+        self.began = False
+        self.promised = False  # `ready` is sent, so the round may be applied
+        self.explain: Callable[[], str] | None = None  # while its step runs; only for the network thread
+        self.remind: Callable[[], None] | None = None  # likewise; it logs that explanation
+        self._guard = SafeLock()
+
+    def advance(self, stage: AveragingStage) -> None:
+        self.stage = stage
+        self.began |= stage is AveragingStage.RUNNING_ALLREDUCE
+
+    def withdraw(self) -> bool:
+        """Return False if a promise came first. The wish is kept, in case that round is aborted."""
+        with self._guard:
+            self.withdrawn = True
+            return not self.promised
+
+    def promise(self) -> bool:
+        """Return False if a withdrawal came first."""
+        with self._guard:
+            self.promised = not self.withdrawn
+            return self.promised
+
+    def release(self) -> None:
+        """The promised round will not be applied."""
+        with self._guard:
+            self.promised = False

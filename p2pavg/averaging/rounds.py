@@ -14,15 +14,13 @@ from p2pavg.allreduce.planner import plan_round
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.allreduce.transfer import Timeouts
 from p2pavg.averaging.blame import LaneBlame
-from p2pavg.averaging.request import Agenda, RoundRequest, RoundResult
+from p2pavg.averaging.request import Agenda, RoundRequest, RoundResult, Signals
 from p2pavg.averaging.settings import Settings
-from p2pavg.averaging.signals import Signals
 from p2pavg.averaging.status import StepHistory
 from p2pavg.averaging.step import Step
 from p2pavg.dht.kademlia import Kademlia
-from p2pavg.matchmaking.exclusion import ExchangeError
 from p2pavg.matchmaking.matchmaker import MatchConfig, Matchmaker
-from p2pavg.matchmaking.report import RoundReport
+from p2pavg.matchmaking.report import ExchangeError, RoundReport
 from p2pavg.matchmaking.schema import Schema, SchemaEntry
 from p2pavg.state.download import Downloader
 

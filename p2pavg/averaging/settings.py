@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from p2pavg.arguments import check_count, check_number
-from p2pavg.matchmaking.group_bits import check_bits
+from p2pavg.matchmaking.participant import check_bits
 
 MAX_PREFIX = 512
 _AT_LEAST_ZERO = ("min_matchmaking_time", "straggler_timeout", "shutdown_timeout", "bandwidth", "averaging_alpha")

@@ -12,10 +12,9 @@ from p2pavg.averaging.blame import LaneBlame
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.step import Step, Trace
 from p2pavg.errors import Reason
-from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import Member
-from p2pavg.matchmaking.report import RoundReport
+from p2pavg.matchmaking.report import Exclusion, Phase, RoundReport, exclude
 from p2pavg.net.wire import printable
 from p2pavg.reminders import MAX_NAMED
 from p2pavg.status.messages import MAX_LISTED, AveragerStatus, Difference, Named, StepStatus

@@ -28,17 +28,23 @@ from p2pavg.allreduce.planner import LONG_RTT
 from p2pavg.allreduce.transfer import Traffic
 from p2pavg.averaging.attempt import Attempt
 from p2pavg.averaging.blame import LaneBlame
-from p2pavg.averaging.request import Agenda, RoundRequest
+from p2pavg.averaging.request import Agenda, AveragingStage, RoundRequest, Signals
 from p2pavg.averaging.settings import Settings
-from p2pavg.averaging.signals import AveragingStage, Signals
 from p2pavg.errors import ProtocolError, Reason
 from p2pavg.matchmaking import paths
 from p2pavg.matchmaking.commit import Outcome
-from p2pavg.matchmaking.exclusion import ExchangeError, Exclusion, Phase, exclude
 from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import MAX_EXCLUSIONS, Capacity, Join, Member, Round, RoundMark, Terms
 from p2pavg.matchmaking.peer import RemotePeer
-from p2pavg.matchmaking.report import AllreduceException, MatchmakingException, RoundReport
+from p2pavg.matchmaking.report import (
+    AllreduceException,
+    ExchangeError,
+    Exclusion,
+    MatchmakingException,
+    Phase,
+    RoundReport,
+    exclude,
+)
 from p2pavg.net import values
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks

@@ -5,8 +5,9 @@ A change in a gauge alone waits for `PACE_SECONDS`. Any other change goes at onc
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import trio
@@ -15,10 +16,32 @@ from msgspec.structs import replace
 from p2pavg.matchmaking.messages import Board, Member, Presence
 from p2pavg.matchmaking.peer import Peer
 from p2pavg.matchmaking.roster import Roster
-from p2pavg.matchmaking.slots import Slots
 
 PACE_SECONDS = 0.05
 PACE_PER_MEMBER = 0.005  # a board costs the coordinator n * n entries
+
+
+class Slots:
+    """A small number for each member that wants one: the least that no other live member has. It is kept for life.
+
+    This is the coordinator's part. A member learns its slot from the board, and from then on states it itself.
+    """
+
+    def __init__(self) -> None:
+        self._given: dict[int, int] = {}  # by mailbox
+
+    def fill_in(self, members: Mapping[int, Presence], *, heard_all: bool) -> dict[int, Presence]:
+        """`members` are by mailbox, the most senior first, and include those that are only silent."""
+        self._given = {mailbox: slot for mailbox, slot in self._given.items() if mailbox in members}
+        self._given |= {mailbox: each.slot for mailbox, each in members.items() if each.slot is not None}
+        for mailbox, each in members.items():
+            if heard_all and each.wants_slot and mailbox not in self._given:
+                taken = {slot for other, slot in self._given.items() if members[other].schema == each.schema}
+                self._given[mailbox] = next(slot for slot in itertools.count() if slot not in taken)
+        return {
+            mailbox: replace(each, slot=self._given[mailbox]) if each.slot is None and mailbox in self._given else each
+            for mailbox, each in members.items()
+        }
 
 
 class View(NamedTuple):

@@ -16,9 +16,9 @@ from dataclasses import dataclass
 
 from p2pavg.matchmaking import patience
 from p2pavg.matchmaking.candidates import Candidates
-from p2pavg.matchmaking.exclusion import Exclusion
 from p2pavg.matchmaking.messages import RoundMark
 from p2pavg.matchmaking.paths import remoteness
+from p2pavg.matchmaking.report import Exclusion
 from p2pavg.matchmaking.standing import Standing, excuses, names
 
 

@@ -11,8 +11,8 @@ from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from p2pavg.errors import Reason
-from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.messages import Round, RoundMark, Seat, Status
+from p2pavg.matchmaking.report import Exclusion, Phase, exclude
 from p2pavg.net.link import Fault
 
 

@@ -16,7 +16,6 @@ from p2pavg.matchmaking import closing, commit, screening
 from p2pavg.matchmaking.candidates import merge_terms
 from p2pavg.matchmaking.closing import Close, Wait
 from p2pavg.matchmaking.commit import Witness
-from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.messages import (
     MAX_EXCLUSIONS,
     MAX_MEMBERS,
@@ -34,6 +33,7 @@ from p2pavg.matchmaking.messages import (
     Waiting,
 )
 from p2pavg.matchmaking.peer import Peer
+from p2pavg.matchmaking.report import Exclusion, Phase, exclude
 from p2pavg.matchmaking.roster import Roster, RosterEntry
 from p2pavg.matchmaking.standing import Standing
 from p2pavg.net import wire

@@ -25,8 +25,7 @@ from p2pavg.matchmaking.messages import Body, Intro, Known, Lead, Left, Member, 
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.path_check import PathCheck
 from p2pavg.matchmaking.peer import OwnPeer, Peer, RemotePeer
-from p2pavg.matchmaking.registration import RENEWAL, Registration
-from p2pavg.matchmaking.roster import Roster
+from p2pavg.matchmaking.roster import RENEWAL, Registration, Roster
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.matchmaking.succession import Succession
 from p2pavg.net import wire

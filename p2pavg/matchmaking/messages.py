@@ -11,7 +11,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from p2pavg.matchmaking.exclusion import Exclusion
+from p2pavg.matchmaking.report import Exclusion
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact, Count, Finite, Message, NonNegative, Text

@@ -18,8 +18,18 @@ from collections import deque
 from collections.abc import Callable
 
 from p2pavg.matchmaking.commit import Outcome
-from p2pavg.matchmaking.exclusion import Exclusion
-from p2pavg.matchmaking.messages import Join, JoinRefusal, LeftOut, Round, RoundMark, Status, Verdict, Waiting
+from p2pavg.matchmaking.messages import (
+    MAX_GROUP_BITS,
+    Join,
+    JoinRefusal,
+    LeftOut,
+    Round,
+    RoundMark,
+    Status,
+    Verdict,
+    Waiting,
+)
+from p2pavg.matchmaking.report import Exclusion
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import Signal
 
@@ -163,3 +173,15 @@ class Participant:
         self.join = self.round = self.waiting = self._failure = None
         self.ready = self.holding = False
         self.changed.notify()
+
+
+def check_bits(bits: str) -> str:
+    if not isinstance(bits, str) or bits.strip("01") or len(bits) > MAX_GROUP_BITS:
+        raise ValueError(f"group bits must be a string of at most {MAX_GROUP_BITS} zeros and ones, not {bits!r}")
+    return bits
+
+
+def next_bits(bits: str, index: int, group_size: int) -> str:
+    """Shift a member's index into its key, so that a group parts and small ones reach the global mean (Moshpit SGD)."""
+    width = max(1, (group_size - 1).bit_length())
+    return (bits + format(index, f"0{width}b"))[-len(bits) :] if bits else ""

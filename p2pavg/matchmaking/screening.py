@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from p2pavg.errors import Reason
 from p2pavg.matchmaking.candidates import repeat_offenders
-from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.messages import MAX_GATHER_TOTAL
+from p2pavg.matchmaking.report import Exclusion, Phase, exclude
 from p2pavg.matchmaking.standing import Standing
 from p2pavg.net.identity import PeerID
 

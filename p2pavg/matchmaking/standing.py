@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from p2pavg.errors import Reason
-from p2pavg.matchmaking.exclusion import Exclusion, Phase, exclude
 from p2pavg.matchmaking.messages import Join, Member, Presence, RoundMark
+from p2pavg.matchmaking.report import Exclusion, Phase, exclude
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.net.identity import PeerID
 from p2pavg.reminders import listed

@@ -17,10 +17,10 @@ import math
 
 from p2pavg.errors import Reason
 from p2pavg.matchmaking.coordinator import Coordinator
-from p2pavg.matchmaking.exclusion import Phase, exclude
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.paths import remoteness
 from p2pavg.matchmaking.peer import Peer
+from p2pavg.matchmaking.report import Phase, exclude
 from p2pavg.matchmaking.roster import SHUT_DOWN, Roster
 from p2pavg.net.link import Fault
 from p2pavg.net.node import Node

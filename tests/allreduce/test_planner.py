@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from p2pavg.allreduce import planner
 from p2pavg.allreduce.meter import ROUNDS_KEPT, Bandwidth
-from p2pavg.allreduce.shares import BUFFER_BYTES, CIPHER_BUFFERS, choose_sizes, cut_strips
+from p2pavg.allreduce.transfer import BUFFER_BYTES, CIPHER_BUFFERS, choose_sizes, cut_strips
 from p2pavg.matchmaking.messages import MAX_MEMBERS, Capacity, Paths, Plan
 from p2pavg.net import wire
 

@@ -7,8 +7,8 @@ import trio
 from msgspec.structs import replace
 
 from p2pavg import Exclusion, Reason
-from p2pavg.matchmaking.exclusion import Phase
 from p2pavg.matchmaking.messages import RoundMark
+from p2pavg.matchmaking.report import Phase
 from p2pavg.net.identity import Identity
 from tests.averaging.test_faults import check_survivors, mid_round, start_slow
 from tests.sim.trainers import average, finish, named, start_trainer, start_trainers

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from p2pavg.matchmaking.closing import Close, decide
-from p2pavg.matchmaking.group_bits import check_bits, next_bits
 from p2pavg.matchmaking.messages import Join, Member, RoundMark, Terms
+from p2pavg.matchmaking.participant import check_bits, next_bits
 from p2pavg.matchmaking.schema import Schema, SchemaEntry
 from p2pavg.matchmaking.standing import Standing
 from p2pavg.net.address import Address

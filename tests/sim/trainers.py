@@ -9,10 +9,9 @@ import trio
 from p2pavg.allreduce.tensors.payload import Payload, make_payload
 from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.engine import Engine, Sharing, open_engine
-from p2pavg.averaging.request import RoundRequest
+from p2pavg.averaging.request import RoundRequest, Signals
 from p2pavg.averaging.rounds import describe
 from p2pavg.averaging.settings import Settings
-from p2pavg.averaging.signals import Signals
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.compression import NoCompression
 from p2pavg.net.values import pack
