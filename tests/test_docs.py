@@ -23,7 +23,7 @@ from tests.surface import COMMANDS, flags_of
 from tests.test_exports import ATTRIBUTES, SIGNATURES
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", *sorted(str(page.relative_to(ROOT)) for page in (ROOT / "docs").rglob("*.md"))]
 STANDALONE = ("README.md", "docs/quickstart.md", "docs/averaging.md")  # each has a whole program, and is given nothing
 LOCAL_SEED = "127.0.0.1:7000"
 EXCERPT = re.compile(r"# From (examples/\w+\.py)\n")

@@ -177,6 +177,7 @@ async def test_a_joiner_takes_the_runs_step_and_a_death_in_flight_loses_only_tha
     learners[1].pace = 1.3
     for learner in learners:
         learner.begin(learner.train_to, 77)
+    await until(lambda: learners[2].opt.global_step == 11, 60)
     await until(lambda: learners[2].opt.global_step == 12, 60, step=0.001)
     learners.pop().process.kill()
     learners.append(joiner := await add_learner(world, seed=9, all_reduce_strategy=strategy, **STREAMING))
