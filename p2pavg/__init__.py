@@ -7,7 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 # Each public name and the module that has it. Type checkers need it below too: `from module import X as X`.
 _EXPORTS: dict[str, str] = {

@@ -2,18 +2,7 @@
 
 from __future__ import annotations
 
-from contextvars import ContextVar
 from enum import StrEnum
-from typing import TypeVar
-
-E = TypeVar("E", bound=StrEnum)
-
-reading_peer = ContextVar("reading_peer", default=False)  # true while a peer's message is being decoded
-
-
-def stand_in(member: E) -> E | None:
-    """For an enum's `_missing_`: a later release's word reads as `member`, while a caller's typo stays a ValueError."""
-    return member if reading_peer.get() else None
 
 
 class Reason(StrEnum):
@@ -28,11 +17,6 @@ class Reason(StrEnum):
     NON_FINITE = "non_finite"
     CANCELLED = "cancelled"
     STALE = "stale"
-    # A new one needs a line in `OLDER_REASON`, in net/features.py.
-
-    @classmethod
-    def _missing_(cls, value: object) -> Reason | None:
-        return stand_in(cls.CANCELLED)  # it blames no link and no host, and the detail says the rest
 
 
 class DialFailure(StrEnum):
@@ -50,10 +34,6 @@ class DialFailure(StrEnum):
     DUPLICATE_IDENTITY = "duplicate_identity"
     BUSY = "busy"
     SELF = "self"
-
-    @classmethod
-    def _missing_(cls, value: object) -> DialFailure | None:
-        return stand_in(cls.CLOSED)
 
 
 class P2PAvgError(Exception):

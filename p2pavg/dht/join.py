@@ -2,7 +2,8 @@
 
 Start-up ends when one initial peer has been reached and a probe brings no news. A node may start alone if it has no
 initial peers, is one of them itself, or was told not to insist; it first gives each of the others one try.
-A node that must reach one gives up early when every one of them keeps answering in a way that no wait can mend.
+A node that must reach one gives up early when every one of them keeps answering in a way that no wait can mend,
+and at once for a peer of another release.
 """
 
 from __future__ import annotations
@@ -48,8 +49,8 @@ class InitialPeer:
 
     @property
     def is_hopeless(self) -> bool:
-        lasting = trio.current_time() - self.failing_since >= FINAL_SECONDS
-        return self.error is not None and self.error.failure in _FINAL and lasting
+        failure, seconds = self.error and self.error.failure, trio.current_time() - self.failing_since
+        return failure is DialFailure.WRONG_VERSION or (failure in _FINAL and seconds >= FINAL_SECONDS)
 
     @property
     def outcome(self) -> str:

@@ -129,7 +129,7 @@ def _describe(visit: Visit, result: Crawl) -> ObservedPeer:
         relays=tuple(str(via.peer_id) for via in vias if via.relays),
         public_ip=_public_ip(status, None if visit.via else reply),
         has_key=status.has_key,
-        version=status.version,
+        version=__version__,  # no other release would have answered
         uptime=status.uptime,
         clock_offset=min(max(status.wall_time - result.wall_time - since_start, -1e15), 1e15),
         clock_error=(reply.answered - reply.asked) / 2,

@@ -97,7 +97,7 @@ def _routes(statuses: Mapping[PeerID, PeerStatus], ids: Mapping[PeerID, str]) ->
     for peer_id, status in statuses.items():
         for each in _current_neighbours(status, statuses, ids):
             pair = frozenset((ids[peer_id], ids[each.contact.peer_id]))
-            routes[pair] = [Route.DIRECT, *(route for route in Route if route in (each.route, routes.get(pair)))][-1]
+            routes[pair] = max(each.route, routes.get(pair, Route.DIRECT), key=list(Route).index)
     return routes
 
 

@@ -71,7 +71,7 @@ class Kind(StrEnum):
     UNDIALABLE_PEER = "undialable_peer"
     RELAYED = "relayed"
     OPEN_SWARM = "open_swarm"
-    VERSION_MISMATCH = "version_mismatch"
+    VERSION_MISMATCH = "version_mismatch"  # only in a saved diagnosis of 0.2.0 or 0.1.0
     DESCRIPTOR_GROWTH = "descriptor_growth"
     MEMORY_GROWTH = "memory_growth"
     CLOCK_SKEW = "clock_skew"
@@ -266,7 +266,7 @@ class Diagnosis(Fields, frozen=True):
         return sum(finding.severity is severity for finding in self.findings)
 
 
-class _FormatHeader(Fields, frozen=True):
+class _FormatHeader(msgspec.Struct, frozen=True):
     format: int
 
 

@@ -11,7 +11,6 @@ import trio
 from p2pavg.errors import DialError, RemoteError
 from p2pavg.net import wire
 from p2pavg.net.address import Address
-from p2pavg.net.features import FEATURES
 from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import Identity, PeerID
 from p2pavg.net.pulse import Pulse
@@ -49,7 +48,7 @@ class Observer:
         contact = Contact(identity.peer_id, 0, "p2pavg diagnose", ())
         handshaker = Handshaker(identity, psk, env)
         self._dialler = Dialler(
-            env, self.pulse, handshaker, lambda why: Hello(contact, why, env.wall_time(), FEATURES), timeout, proxy
+            env, self.pulse, handshaker, lambda why: Hello(contact, why, env.wall_time()), timeout, proxy
         )
 
     async def ask(

@@ -72,11 +72,9 @@ def build_runs(
                 members.setdefault(averager.prefix, {})[peer.peer_id] = peer, averager, averager.trainer
     indirect = [link for link in links if link.route is not Route.DIRECT and link.health is not LinkHealth.IDLE]
     runs = [_run(run_id, list(each.values()), indirect) for run_id, each in members.items()]
-    # An optimizer of release 0.1.0 tells nothing of its trainer, and its run isn't gone for that.
-    prefixes = {each.prefix for peer in peers for each in peer.averagers if each.mode != "aux"}
     lost: dict[str, list[Departed]] = {}
     for each in departed:
-        if each.run_id is not None and each.run_id not in prefixes and each.run_id not in heard:
+        if each.run_id is not None and each.run_id not in members and each.run_id not in heard:
             lost.setdefault(each.run_id, []).append(each)
     return (*sorted(runs, key=lambda run: (-len(run.peers), run.run_id)), *(_gone(*each) for each in lost.items()))
 

@@ -7,7 +7,6 @@ import ipaddress
 import logging
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated
 
 import msgspec
 
@@ -24,10 +23,8 @@ _HOST_NAME = re.compile(r"\w[\w-]{0,62}(\.\w[\w-]{0,62})*\.?", re.ASCII)
 _FORMS = "/ip4/HOST/tcp/PORT/p2p/ID or HOST:PORT"
 
 
-class Address(msgspec.Struct, frozen=True, array_like=True):
-    """One of a later release's kinds decodes, but isn't `known`, and the message that lists it drops it."""
-
-    kind: Annotated[str, msgspec.Meta(max_length=32)]
+class Address(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    kind: str
     host: str
     port: int
     peer_id: PeerID | None = None
@@ -37,8 +34,8 @@ class Address(msgspec.Struct, frozen=True, array_like=True):
             raise ValueError(f"port {self.port} is not between 0 and 65535")
         if len(self.host) > MAX_HOST:  # before anything caches it
             raise ValueError(f"a host has at most {MAX_HOST} characters")
-        if not self.known:
-            return
+        if self.kind not in KINDS:
+            raise ValueError(f"{self.kind[:80]!r} is not a kind of address")
         if self.kind.startswith("ip"):
             if kind_of(self.host) != self.kind:
                 raise ValueError(f"{self.host[:80]!r} is not an IPv{self.kind[2]} address")
@@ -70,10 +67,6 @@ class Address(msgspec.Struct, frozen=True, array_like=True):
         return Address(self.kind, self.host, self.port, peer_id)
 
     @property
-    def known(self) -> bool:
-        return self.kind in KINDS
-
-    @property
     def is_loopback(self) -> bool:
         ip = _ip(self.host)
         return ip.is_loopback if ip else self.host.lower().rstrip(".") == "localhost"
@@ -91,7 +84,7 @@ class Address(msgspec.Struct, frozen=True, array_like=True):
     @property
     def is_unicast(self) -> bool:
         """Whether it is an IP address that another machine could have."""
-        ip = _ip(self.host) if self.known else None
+        ip = _ip(self.host)
         ip = getattr(ip, "ipv4_mapped", None) or ip
         return ip is not None and not (ip.is_loopback or ip.is_unspecified or ip.is_multicast or ip.is_link_local)
 

@@ -141,8 +141,7 @@ class Connection:
         """Hand each message to `handle` until the connection ends. An error from `handle` ends it."""
         try:
             while not self.closed:
-                if (message := await self._receive()) is not None:
-                    handle(message)
+                handle(await self._receive())
         except ProtocolError as error:
             self.refuse(str(error))
         except NetworkError as error:
@@ -153,11 +152,9 @@ class Connection:
         finally:
             self.close("this peer shut down")
 
-    async def _receive(self) -> Control | None:
+    async def _receive(self) -> Control:
         try:
-            return wire.decode_known(
-                await self.channel.receive(on_piece=self._on_piece), cast("type[Control]", Control)
-            )
+            return wire.decode(await self.channel.receive(on_piece=self._on_piece), cast("type[Control]", Control))
         finally:
             if self._reported is not None:
                 self._reported = None

@@ -3,8 +3,7 @@
 - A helper tries the announced addresses, the one where it reached us, and the IP that it sees with our listening port.
 - One success makes the node dialable. If the address that worked wasn't announced, it is from then on.
 - If all helpers that answer have failed, the node is a client. One that has passed before must fail twice in a row.
-- Only the farthest peers are asked: those beyond a NAT, or else those on other hosts. Beside a peer of release 0.1.0,
-  which has no other route than to dial, a NAT makes no difference.
+- Only the farthest peers are asked: those beyond a NAT, or else those on other hosts.
 """
 
 from __future__ import annotations
@@ -18,14 +17,13 @@ import trio
 
 from p2pavg.errors import DialError, DialFailure, NetworkError, RemoteError
 from p2pavg.net.address import Address
-from p2pavg.net.features import ROUTES
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.transport.channel import Route
 from p2pavg.net.transport.dialler import STAGGER
 from p2pavg.net.transport.handshake import Purpose
-from p2pavg.net.wire import MAX_ADDRESSES, Contact, Message, Method, Text, drop_unknown_addresses, printable
+from p2pavg.net.wire import MAX_ADDRESSES, Contact, Message, Method, Text, printable
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +38,6 @@ FIRST_RECHECK, CLIENT_RECHECK, DIALABLE_RECHECK = 2.0, 30.0, 300.0
 class _DialBackRequest(Message, frozen=True):
     addresses: Annotated[tuple[Address, ...], msgspec.Meta(max_length=MAX_ADDRESSES)]
     ports: Annotated[tuple[Annotated[int, msgspec.Meta(ge=1, le=65535)], ...], msgspec.Meta(max_length=MAX_PORTS)]
-
-    def __post_init__(self) -> None:
-        drop_unknown_addresses(self, "addresses")
 
 
 class _Result(Message, frozen=True):
@@ -81,7 +76,6 @@ class DialBack:
         self._local_ips = node.env.local_ips()
         self._failures = 0  # in a row
         self._helper_came = Signal()
-        self._old: set[Link] = set()  # connected, and without routes
         node.rpc.serve(DIAL_BACK, self._serve)
         node.link_listeners.append(self._on_link)
 
@@ -126,7 +120,6 @@ class DialBack:
         return bool(verdicts)
 
     def _on_link(self, link: Link) -> None:
-        (self._old.add if link.connections and ROUTES not in link.features else self._old.discard)(link)
         if link.connections and self._would_tell_more(link):
             self._helper_came.notify()
 
@@ -136,7 +129,7 @@ class DialBack:
     def _distance(self, link: Link) -> Distance:
         # A peer that reached us in a roundabout way shows that the swarm still extends beyond our NAT.
         roundabout = link.route in (Route.PUNCHED, Route.RELAYED) and not self._node.contact.dialable
-        if (link.beyond_nat or roundabout) and not self._old:
+        if link.beyond_nat or roundabout:
             return Distance.BEYOND_NAT
         return Distance.OTHER_HOST if self.is_remote(link) else Distance.SAME_HOST
 
@@ -164,8 +157,6 @@ class DialBack:
             result = await self._node.call(link.contact, DIAL_BACK, request, timeout)
         except NetworkError as error:
             logger.debug("%s didn't dial back: %s", link.contact, error)
-            return None
-        if result.address and not result.address.known:
             return None
         return Reachability(result.address, link.contact, self._distance(link), printable(result.detail))
 

@@ -25,6 +25,7 @@ from p2pavg.net.pulse import Pulse
 from p2pavg.net.tasks import Signal, call_each
 from p2pavg.net.transport.channel import Route
 from p2pavg.net.transport.dialler import PROVES_ABSENCE
+from p2pavg.net.transport.handshake import Hello
 from p2pavg.net.wire import Contact
 
 HEARTBEATS_PER_TIMEOUT = 5
@@ -50,7 +51,7 @@ class Link:
     ) -> None:
         self.contact = contact
         self.connections: list[Connection] = []  # two only for a moment, when both ends dialled at once
-        self.features: frozenset[str] = frozenset()  # those that it announced; none before its first connection
+        self.relays = False  # whether it has said that it does, on a connection
         self.fault: Fault | None = None
         self.ended = False  # this incarnation of the peer is over
         self.address: Address | None = None  # where a dial last reached it
@@ -132,9 +133,10 @@ class Link:
             self.least_rtt = min(self.least_rtt, rtt)
         self.changed.notify()
 
-    def on_hello(self, clock_offset: float) -> None:
+    def on_hello(self, hello: Hello, wall_time: float) -> None:
+        self.relays = hello.relays
         if self.rtt is None or not self.watched:  # heartbeats measure it better, but only on a watched link
-            self.clock_offset = clock_offset
+            self.clock_offset = hello.wall_time - wall_time
 
     def on_clock_read(self, clock_offset: float) -> None:
         """The DHT has asked for its time, since a record's didn't fit the offset."""
@@ -144,7 +146,6 @@ class Link:
         quiet_since = self._pulse.now() - self._peer_timeout / 2
         self._replaced.update(each for each in self.connections if each.channel.heard < quiet_since)
         self.connections.append(connection)
-        self.features = connection.channel.features
         self.remote_ip = connection.channel.remote_ip
         self.fault, self.ended, self._dial_error = None, False, None
         self.update(contact)
@@ -217,7 +218,7 @@ class Link:
     def _needs_dial(self) -> bool:
         # A silent connection may be one that a NAT forgot, so a fresh one is tried beside it.
         broken = not self.connections or self.silence >= self._peer_timeout
-        return broken and self.watched and not self.ended and bool(self.addresses or self.contact.ways)
+        return broken and self.watched and not self.ended
 
     def _keep_connected(self) -> None:
         if not self._redialling and self._needs_dial():

@@ -22,7 +22,6 @@ from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ProtocolE
 from p2pavg.net import wire
 from p2pavg.net.address import Address, kind_of
 from p2pavg.net.connection import Bye, Connection, Control, NewContact, Ping, Pong, StillArriving
-from p2pavg.net.features import FEATURES, RELAY, Features
 from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import Identity, PeerID
 from p2pavg.net.lanes import Lanes, same_host_name
@@ -60,7 +59,6 @@ class NodeConfig:
     psk: bytes | None = None
     peer_timeout: float = 15.0
     same_host_lanes: bool = True
-    features: Features = FEATURES  # to announce
     relay: bool = False
     relay_rate: float | None = None  # bytes a second, for all circuits together
     use_relay: bool = True
@@ -114,7 +112,7 @@ class Node:
         if (link := self.links.get(key) or self._dropped.pop(key, None)) is None:
             link = Link(contact, self.pulse, self.peer_timeout, self._nursery, self._dial_link, self._is_online)
         self.links[key] = link
-        if not link.connections and contact.supersedes(link.contact):
+        if not link.connections and contact.revision > link.contact.revision:
             link.update(contact)
         return link
 
@@ -200,8 +198,7 @@ class Node:
             raise DialError(DialFailure.CLOSED, "this peer has shut down")
 
     def _hello(self, purpose: Purpose) -> Hello:
-        features = (*self.config.features, RELAY) if self.config.relay else self.config.features
-        return Hello(self.contact, purpose, self.env.wall_time(), features)
+        return Hello(self.contact, purpose, self.env.wall_time(), self.config.relay)
 
     async def _admit(self, hello: Hello) -> Hello | Refusal:
         contact = hello.contact
@@ -301,7 +298,7 @@ class Node:
             connection.send(Bye(leaving=True))  # its handshake was under way when the others were told
         elif self._readdressed:
             connection.send(NewContact(self.contact))  # it may have changed since our hello
-        link.on_hello(hello.wall_time - self.env.wall_time())
+        link.on_hello(hello, self.env.wall_time())
         self.routes.note(link, channel, Purpose.CONTROL)
         link.attach(connection, hello.contact)
         call_each(self.link_listeners, link)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Annotated, Any, Generic, TypeVar, cast, get_args
+from typing import Annotated, Any, Generic, TypeVar, cast
 
 import msgpack
 import msgspec
 
-from p2pavg.errors import ProtocolError, reading_peer
+from p2pavg.errors import ProtocolError
 from p2pavg.net.address import Address
 from p2pavg.net.identity import PeerID
 
@@ -31,17 +31,8 @@ Finite = Annotated[float, msgspec.Meta(ge=-1.7e308, le=1.7e308)]
 NonNegative = Annotated[float, msgspec.Meta(ge=0, le=1.7e308)]
 
 
-class Message(msgspec.Struct, frozen=True, array_like=True):
-    """Fields travel by position. A later version may append fields with defaults, which this one skips."""
-
-
-def drop_unknown_addresses(message: Message, field: str) -> None:
-    """For `__post_init__`, so that nothing dials or passes on a kind of address that this release doesn't know."""
-    addresses: tuple[Address, ...] = getattr(message, field)
-    for address in addresses:  # every contact of every roster passes here, and a generator would double its cost
-        if not address.known:
-            msgspec.structs.force_setattr(message, field, tuple(each for each in addresses if each.known))
-            return
+class Message(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    """Fields travel by position."""
 
 
 class Via(Message, frozen=True):
@@ -53,23 +44,17 @@ class Via(Message, frozen=True):
     addresses: Annotated[tuple[Address, ...], msgspec.Meta(max_length=MAX_NEARBY)]
     relays: bool
 
-    def __post_init__(self) -> None:
-        drop_unknown_addresses(self, "addresses")
-
     @property
     def contact(self) -> Contact:
         return Contact(self.peer_id, self.incarnation, self.name, self.addresses)
 
 
 class Ways(Message, frozen=True):
-    """How to reach a peer where its addresses don't. Release 0.1.0 skips this, and drops it from what it passes on."""
+    """How to reach a peer where its addresses don't."""
 
     nearby: Annotated[tuple[Address, ...], msgspec.Meta(max_length=MAX_NEARBY)]  # where it listens, in its own network
     vias: Annotated[tuple[Via, ...], msgspec.Meta(max_length=MAX_VIAS)] = ()
     keeps_ports: bool = False  # its router does, so a punch is likely to work
-
-    def __post_init__(self) -> None:
-        drop_unknown_addresses(self, "nearby")
 
 
 class Contact(Message, frozen=True):
@@ -79,11 +64,8 @@ class Contact(Message, frozen=True):
     incarnation: Count
     name: Name
     addresses: Annotated[tuple[Address, ...], msgspec.Meta(max_length=MAX_ADDRESSES)]
-    revision: Count = 0  # rises with each change; 0 if release 0.1.0 has made it or passed it on
+    revision: Count = 0  # rises with each change; 0 for a via, which is known only by hearsay
     ways: Ways | None = None
-
-    def __post_init__(self) -> None:
-        drop_unknown_addresses(self, "addresses")
 
     @property
     def dialable(self) -> bool:
@@ -98,12 +80,6 @@ class Contact(Message, frozen=True):
     def listens(self) -> bool:
         """Whether it takes connections and lanes, by one route or another."""
         return self.dialable or self.behind_nat
-
-    def supersedes(self, other: Contact) -> bool:
-        """Whether this is the likelier account of one incarnation of a peer."""
-        if self.revision:
-            return self.revision > other.revision
-        return self.dialable and self.addresses != other.addresses
 
     def __str__(self) -> str:
         return label(self.name, self.peer_id)
@@ -151,33 +127,11 @@ def check_structure(data: bytes | bytearray | memoryview | msgspec.Raw) -> None:
 
 def decode(data: bytes | bytearray | memoryview | msgspec.Raw, kind: type[T]) -> T:
     check_structure(data)
-    token = reading_peer.set(True)
     try:
         message: T = _decoder(cast("Any", kind)).decode(data)
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError, OverflowError) as error:
         raise ProtocolError(f"malformed message: {printable(str(error))}") from None
-    finally:
-        reading_peer.reset(token)
     return message
-
-
-class Tagged(Message, frozen=True):
-    """The start of any message of a union."""
-
-    tag: Count
-
-    def is_among(self, union: Any) -> bool:
-        return any(kind.__struct_config__.tag == self.tag for kind in get_args(union))
-
-
-def decode_known(data: bytes, union: type[T]) -> T | None:
-    """A message of a tagged union, or None if it is of a later release's kind."""
-    try:
-        return decode(data, union)
-    except ProtocolError:
-        if decode(data, Tagged).is_among(union):
-            raise
-        return None
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Who has left, when and why, and from which run.
 
 A seed is in no run, and may be all that is left of one. So each trainer keeps a few of its neighbours, its initial
-peers first, supplied with a *card*: its run and its epoch. Release 0.1.0 has no such mailbox, and bounces it.
+peers first, supplied with a *card*: its run and its epoch.
 
 A peer is noted when it says goodbye, or when its connection breaks, and is struck out if it connects again. One witness
 can't tell a lost link from a lost peer: the diagnosis does, since it asks everybody.

@@ -14,7 +14,8 @@ from msgspec import Meta
 from p2pavg.errors import DialFailure, Reason
 from p2pavg.net.address import Address
 from p2pavg.net.identity import PeerID
-from p2pavg.net.wire import MAX_ADDRESSES, Contact, Count, Finite, Message, Name, Text, drop_unknown_addresses
+from p2pavg.net.transport.channel import Route
+from p2pavg.net.wire import MAX_ADDRESSES, Contact, Count, Finite, Message, Name, Text
 
 T = TypeVar("T")
 
@@ -37,8 +38,8 @@ MetricName = Annotated[str, Meta(max_length=MAX_METRIC_NAME)]
 Metrics = Annotated[dict[MetricName, Finite | None], Meta(max_length=MAX_METRICS)]  # None for a NaN or an infinity
 
 
-class Fields(msgspec.Struct, frozen=True):
-    """A later version may add fields with defaults, which this one skips."""
+class Fields(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Saved diagnoses have to open, so no such field may go or change its name, and a new one needs a default."""
 
 
 class Named(Fields, frozen=True):
@@ -136,7 +137,7 @@ class AveragerStatus(Fields, frozen=True):
     partners: Annotated[tuple[Id, ...], Meta(max_length=MAX_MEMBERS)] = ()  # from whom that round brought it data
     no_lane_to: Some[Id] = ()
     replica: ReplicaStatus | None = None
-    trainer: TrainerStatus | None = None  # of an optimizer, unless it is auxiliary or of release 0.1.0
+    trainer: TrainerStatus | None = None  # of an optimizer, unless it is auxiliary
 
     @property
     def waited(self) -> float:
@@ -179,7 +180,7 @@ class Neighbour(Message, frozen=True):
     problem: Text | None  # why it counts as lost
     problem_age: Amount
     left: bool  # it said goodbye
-    route: Name = "direct"  # of its latest connection or lane
+    route: Route  # of its latest connection or lane
 
 
 class Card(Message, frozen=True):
@@ -210,7 +211,6 @@ class Departure(Message, frozen=True):
 
 class PeerStatus(Message, frozen=True):
     contact: Contact
-    version: Name
     wall_time: Signed
     uptime: Amount
     own_addresses: Annotated[tuple[Address, ...], Meta(max_length=MAX_ADDRESSES)]  # none if it doesn't listen
@@ -223,11 +223,8 @@ class PeerStatus(Message, frozen=True):
     initial_peers: Some[Seed]
     neighbours: Annotated[tuple[Neighbour, ...], Meta(max_length=MAX_NEIGHBOURS)]
     averagers: Some[AveragerStatus]
-    departures: Annotated[tuple[Departure, ...], Meta(max_length=MAX_DEPARTURES)] = ()
-    runs_heard: Some[Text] = ()  # whose trainers have left a card here, and are still heard
-
-    def __post_init__(self) -> None:
-        drop_unknown_addresses(self, "own_addresses")
+    departures: Annotated[tuple[Departure, ...], Meta(max_length=MAX_DEPARTURES)]
+    runs_heard: Some[Text]  # whose trainers have left a card here, and are still heard
 
 
 class Probed(Message, frozen=True):

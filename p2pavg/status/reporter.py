@@ -16,12 +16,10 @@ from typing import Protocol, cast
 import trio
 from msgspec.structs import replace
 
-from p2pavg import __version__
 from p2pavg.errors import DialError, NetworkError, Reason, RemoteError
 from p2pavg.net import wire
 from p2pavg.net.address import Address
 from p2pavg.net.dialback import DialBack
-from p2pavg.net.features import degraded
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
@@ -120,10 +118,8 @@ class Reporter:
             self._observers -= 1
 
     async def _serve_question(self, channel: Channel) -> None:
-        question = wire.decode_known(await channel.receive(MAX_QUESTION), cast("type[Question]", Question))
+        question = wire.decode(await channel.receive(MAX_QUESTION), cast("type[Question]", Question))
         try:
-            if question is None:
-                raise RemoteError(f"it runs p2pavg {__version__}, which doesn't know that question")
             if isinstance(question, Flood):
                 with self._flooding():
                     await link_probe.serve(channel, question)
@@ -131,10 +127,10 @@ class Reporter:
             answer = await (self._relay(question) if isinstance(question, AskVia) else self._answer(question))
         except NetworkError as error:
             answer = StatusAnswer(refusal=wire.printable(str(error)))
-        await channel.send(wire.encode(degraded(answer, channel.features)))
+        await channel.send(wire.encode(answer))
 
     async def _serve_relay(self, link: Link, question: Relayed) -> StatusAnswer:
-        return degraded(await self._answer(question), link.features)
+        return await self._answer(question)
 
     async def _answer(self, question: Relayed) -> StatusAnswer:
         if isinstance(question, AskStatus):
@@ -177,7 +173,6 @@ class Reporter:
         failure = None if verdict is None or verdict.dialable else f"{verdict.helper} tried {verdict.detail}"
         return PeerStatus(
             contact=node.contact,
-            version=__version__,
             wall_time=node.env.wall_time(),
             uptime=now - self._started,
             own_addresses=node.own_addresses,
@@ -210,7 +205,9 @@ class Reporter:
         now, lost = self._node.pulse.now(), self._lost.get(contact.peer_id)
         problem, age = (lost.reason, now - lost.since) if lost else (None, 0.0)
         if link is None:
-            return Neighbour(contact, contact.dialable, False, 0.0, None, 0.0, 0, None, problem, age, False)
+            return Neighbour(
+                contact, contact.dialable, False, 0.0, None, 0.0, 0, None, problem, age, False, Route.DIRECT
+            )
         if link.watched and link.fault:
             problem, age = link.fault.detail, max(age, link.silence)
         elif link.watched and link.silence >= self._node.peer_timeout:

@@ -5,6 +5,7 @@ import logging
 import pytest
 import trio
 
+from p2pavg import __version__
 from p2pavg.dht.join import JoinError
 from p2pavg.net.address import Address
 from p2pavg.net.identity import Identity
@@ -148,6 +149,16 @@ async def test_a_start_ends_soon_when_every_initial_peer_gives_a_final_answer(wo
     late = world.add_host()  # one that only refuses may yet come up
     peer, other = await together(start(world, address, late), after(20, start(world, host=late)))
     assert peer.known == [other.id]
+
+
+@simulated
+async def test_a_start_ends_at_once_at_a_peer_of_another_release(world, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("p2pavg.net.transport.handshake.__version__", "7.1")
+        seed = await start(world)
+    with pytest.raises(JoinError, match=f"(?s)waiting won't help.*runs p2pavg 7.1 .* runs p2pavg {__version__} "):
+        await start(world, seed)
+    assert trio.current_time() < 0.5
 
 
 @simulated

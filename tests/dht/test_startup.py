@@ -52,7 +52,7 @@ def bad_peers(stack, make_dht):
         "connection refused": closed_port(stack),
         "stayed silent": silent_port(stack),
         "another kind of server": server_that_says(stack, b"HTTP/1.1 400 Bad Request\r\n\r\n"),
-        "protocol version 9999": server_that_says(stack, b"p2pavg 9999 k\r\n"),
+        "p2pavg 7.1 (protocol 9999)": server_that_says(stack, b"p2pavg 9999 k\r\n7.1\r\n"),
         "wrong peer id": make_dht(swarm_key="ours").get_visible_maddrs()[0].with_peer(Identity().peer_id),
         "wrong swarm key": make_dht(swarm_key="theirs").get_visible_maddrs()[0],
         "that one has none": make_dht().get_visible_maddrs()[0],

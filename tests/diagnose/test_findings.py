@@ -7,6 +7,7 @@ import torch
 import trio
 from msgspec.structs import replace
 
+from p2pavg import __version__
 from p2pavg.diagnose.findings.hosts import growth
 from p2pavg.status.messages import ReplicaStatus, Usage
 from tests.dht import swarm
@@ -322,14 +323,22 @@ async def test_a_peer_with_nans_is_named(world):
 
 
 @simulated
-async def test_another_release_and_a_wrong_clock_are_named_even_from_a_host_with_a_wrong_clock(world):
+async def test_a_wrong_clock_is_named_even_from_a_host_with_a_wrong_clock(world):
     peers = await start_named(world, 4)
-    status = peers[1].dht.reporter.status
-    peers[1].dht.reporter.status = lambda: replace(status(), version="0.0.1")
     peers[2].host.clock_skew, (observer := world.add_host()).clock_skew = -90, 3600
     diagnosis = await diagnose(world, peers[0], host=observer)
-    assert summary(diagnosis) == [("warning", "version_mismatch", ["node-1"]), ("warning", "clock_skew", ["node-2"])]
-    assert "node-2 is 90 s behind" in text_of(diagnosis.findings[1])
+    assert summary(diagnosis) == [("warning", "clock_skew", ["node-2"])]
+    assert "node-2 is 90 s behind" in text_of(diagnosis.findings[0])
+
+
+@simulated
+async def test_an_initial_peer_of_another_release_is_named_with_both(world, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("p2pavg.net.transport.handshake.__version__", "7.1")
+        (other,) = await start_named(world, 1)
+    (finding,) = (await diagnose(world, other)).findings
+    assert (finding.severity, finding.kind) == ("error", "dead_initial_peer")
+    assert f"it runs p2pavg 7.1 (protocol 2) and this peer runs p2pavg {__version__} " in text_of(finding)
 
 
 @simulated

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 import pytest
 import trio
 
+from p2pavg import __version__
 from p2pavg.errors import ConnectionLostError
 from p2pavg.net.address import Address
 from p2pavg.net.host.system import System
@@ -21,6 +22,7 @@ from tests.sim.world import simulate
 
 ECHO = Method("echo", bytes, bytes)
 LOOPBACK = Address.of("127.0.0.1", 0)
+PREAMBLE = f"p2pavg 0002 o\r\n{__version__}\r\n".encode()
 REAL_SECONDS = 30
 
 

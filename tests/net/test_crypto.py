@@ -86,7 +86,7 @@ async def test_no_name_or_request_crosses_the_wire_in_the_clear(bench, monkeypat
     send = kind.try_send
     monkeypatch.setattr(kind, "try_send", lambda stream, data: seen.extend(data) or send(stream, data))
     await a.call(b.contact, ECHO, b"the request", 5)
-    assert seen.count(b"p2pavg 0001 k\r\n") == 2
+    assert seen.count(b"p2pavg 0002 k\r\n") == 2
     assert not any(secret in seen for secret in (b"-name", b"request", b"echo", a.peer_id.to_bytes()))
 
 

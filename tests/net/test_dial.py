@@ -5,13 +5,14 @@ import socket
 import pytest
 import trio
 
+from p2pavg import __version__
 from p2pavg.errors import DialError, DialFailure, ListenError
 from p2pavg.net.address import Address
 from p2pavg.net.host.system import System
 from p2pavg.net.identity import Identity
 from p2pavg.net.transport import handshake
 from p2pavg.net.transport.handshake import Purpose
-from tests.net.harness import ECHO, LOOPBACK, on, read_to_end
+from tests.net.harness import ECHO, LOOPBACK, PREAMBLE, eventually, on, read_to_end
 
 KEY, OTHER_KEY = bytes(32), bytes(range(32))
 
@@ -70,11 +71,15 @@ async def test_a_silent_listener(bench):
         (b"", DialFailure.CLOSED, "ended during the handshake"),
         (b"HTTP/1.1 400 Bad Request\r\n\r\n", DialFailure.NOT_P2PAVG, "another kind of server"),
         (b"\x13/multistream/1.0.0\n", DialFailure.NOT_P2PAVG, "another kind of server"),
-        (b"p2pavg 0001 ?\r\n", DialFailure.NOT_P2PAVG, "preamble is damaged"),
-        (b"p2pavg 0001 o\r\n\0\0\0\0\1x", DialFailure.NOT_P2PAVG, "doesn't speak p2pavg's handshake"),
+        (b"p2pavg 0002 ?\r\n", DialFailure.NOT_P2PAVG, "preamble is damaged"),
+        (PREAMBLE + b"\0\0\0\0\1x", DialFailure.NOT_P2PAVG, "doesn't speak p2pavg's handshake"),
+        (b"p2pavg 0001 k\r\n", DialFailure.WRONG_VERSION, rf"0.2.0 or 0.1.0 \(protocol 1\) and .* {__version__} "),
+        (b"p2pavg 0007 k\r\n1.0rc1+cpu\r\n", DialFailure.WRONG_VERSION, r"runs p2pavg 1.0rc1\+cpu \(protocol 7\)"),
+        (b"p2pavg 0002 o\r\n\x1b[2J\r\n", DialFailure.NOT_P2PAVG, r"\(its preamble names no release\)$"),
+        (b"p2pavg 0002 o\r\n" + b"9" * 1000, DialFailure.NOT_P2PAVG, r"\(its preamble names no release\)$"),
     ],
 )
-async def test_another_kind_of_server(bench, answer, failure, words):
+async def test_another_kind_of_server_or_protocol(bench, answer, failure, words):
     listener, address = await bench.listener()
 
     async def serve():
@@ -88,11 +93,19 @@ async def test_another_kind_of_server(bench, answer, failure, words):
 
 
 @on("tcp")
-async def test_another_protocol_version(bench, monkeypatch):
+@pytest.mark.parametrize("key", [None, KEY], ids=["open", "a key on one side"])
+async def test_another_release_of_the_same_protocol_is_named_on_both_sides(bench, key, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(handshake, "PROTOCOL_VERSION", 2)
-        newer = await bench.node("newer")
-    await fails(await bench.node("a"), newer.listening[0], DialFailure.WRONG_VERSION, "version 2 .* speaks 1")
+        patch.setattr(handshake, "__version__", "7.1")
+        other = await bench.node("other", psk=key)
+    with pytest.raises(DialError) as caught:
+        await (await bench.node("a")).dial(other.listening[0])
+    await eventually(lambda: caplog.messages)
+    ours, theirs = f"p2pavg {__version__} (protocol 2)", "p2pavg 7.1 (protocol 2)"
+    assert caught.value.failure is DialFailure.WRONG_VERSION
+    assert f"it runs {theirs} and this peer runs {ours};" in str(caught.value)
+    assert f"it runs {ours} and this peer runs {theirs};" in caplog.messages[0]
+    assert not other.links
 
 
 @on("tcp")

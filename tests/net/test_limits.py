@@ -20,7 +20,7 @@ from p2pavg.net.limits import SocketLimits
 from p2pavg.net.transport.channel import HEADER
 from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import MAX_MESSAGE, Method
-from tests.net.harness import ECHO, eventually, never, on, read_to_end
+from tests.net.harness import ECHO, PREAMBLE, eventually, never, on, read_to_end
 
 MIB = 1 << 20
 HOLD, FILL = Method("hold", bytes, bytes), Method("fill", int, bytes)
@@ -50,8 +50,8 @@ async def test_a_frame_over_the_limit_is_refused_at_its_header(bench):
     await lane.write(HEADER.pack(0, MAX_REQUEST + 1))
     assert await read_to_end(lane.stream) == b""
     stranger = await bench.connect(b.listening[0])
-    stranger.try_send(b"p2pavg 0001 o\r\n" + HEADER.pack(0, MIB))
-    assert await read_to_end(stranger) == b"p2pavg 0001 o\r\n"
+    stranger.try_send(PREAMBLE + HEADER.pack(0, MIB))
+    assert await read_to_end(stranger) == PREAMBLE
     assert await serves_another(bench, b)
 
 

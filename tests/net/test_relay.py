@@ -21,7 +21,7 @@ from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import Contact, Method
 from tests.dht.swarm import PORT, address_of, start, together
 from tests.net.fuzz import mutate_message
-from tests.net.harness import eventually, on
+from tests.net.harness import PREAMBLE, eventually, on
 from tests.net.homes import (
     MAILBOX,
     at_home,
@@ -187,7 +187,7 @@ def spoil(relay, at):
     relay._forward = spoiling
 
 
-@pytest.mark.parametrize("at", [3, 30, 100, 300, 50_000])
+@pytest.mark.parametrize("at", [3, 17, len(PREAMBLE) + 15, 100, 300, 50_000])
 @simulated
 async def test_a_relay_that_alters_bytes_is_named_and_passed_over(world, at, caplog):
     bad, good = await start(world, relay=True, name="bad"), await start(world, relay=True, name="good")

@@ -29,7 +29,6 @@ _CHECKS = (
     rounds.stragglers,
     rounds.dropped,
     rounds.communication_bound,
-    hosts.versions,
     hosts.clocks,
     hosts.stalls,
     hosts.descriptors,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from p2pavg.diagnose.findings.swarm import RECENT, Swarm, camps
+from p2pavg.diagnose.findings.swarm import RECENT, Swarm
 from p2pavg.diagnose.model import Finding, Kind, Severity
 from p2pavg.diagnose.words import capped, count, duration, size
 from p2pavg.status.messages import Usage
@@ -16,19 +16,6 @@ PARTS = 5  # of the samples, of which the first is warm-up
 LEAKED_DESCRIPTORS = 32
 LEAKED_BYTES, LEAKED_SHARE = 128e6, 0.05
 NEARLY_OUT = 0.9  # of the limit on descriptors
-
-
-def versions(swarm: Swarm) -> Iterator[Finding]:
-    if len(found := camps(swarm.live, lambda peer: peer.version)) > 1:
-        odd = [peer.peer_id for camp in found[1:] for peer in camp]
-        yield Finding(
-            kind=Kind.VERSION_MISMATCH,
-            severity=Severity.WARNING,
-            peers=swarm.name.sorted(odd),
-            message=f"The p2pavg release on {swarm.name.of(odd)} isn't the others'",
-            evidence=capped(f"{camp[0].version} on {swarm.name.of(peer.peer_id for peer in camp)}" for camp in found),
-            advice="Install the same release everywhere.",
-        )
 
 
 def clocks(swarm: Swarm) -> Iterator[Finding]:

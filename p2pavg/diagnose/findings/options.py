@@ -54,12 +54,9 @@ _OPTIMIZER = Spellings(
 
 
 def options_of(averagers: Iterable[AveragerStatus]) -> Spellings:
-    """Of release 0.1.0's peers, only the optimizers have a replica."""
     for each in averagers:
         if each.trainer:
             return _OPTIMIZER if each.trainer.optimizer == "Optimizer" else _DILOCO
-        if each.replica:
-            return _DILOCO
     return _AVERAGER
 
 

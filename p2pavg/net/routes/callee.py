@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import trio
 
 from p2pavg.errors import DialError, DialFailure
-from p2pavg.net.features import RELAY
 from p2pavg.net.link import Link
 from p2pavg.net.routes.circuits import Circuits
 from p2pavg.net.routes.holes import RETRY_SECONDS, Holes
@@ -65,7 +64,7 @@ class Callee:
             return RouteAnswer.no(f"{node.contact} is opening {len(self._accepted)} routes already", DialFailure.BUSY)
         if invitation.route is Route.RELAYED and not node.config.use_relay:
             return RouteAnswer.no(f"{node.contact} has use_relay=False")
-        if invitation.route is Route.RELAYED and not (RELAY in sender.features and sender.addresses):
+        if invitation.route is Route.RELAYED and not (sender.relays and sender.addresses):
             return RouteAnswer.no(f"{node.contact} can't dial {sender.contact} as a relay")
         if invitation.route is Route.DIRECT:
             return RouteAnswer.no("a direct route needs no invitation")

@@ -1,6 +1,6 @@
 """In which order the routes to a peer are tried, and what to say when all fail.
 
-1. Cheap routes come first: its announced addresses, its private ones, a reverse dial, a punch,, and then each relay.
+1. Cheap routes come first: its announced addresses, its private ones, a reverse dial, a punch, and then each relay.
 2. Each has a head start on the next, which also starts as soon as it fails. The first to finish a handshake wins.
 3. The route that worked last goes first.
 4. Only an announced address, or one that has worked, can prove that the peer is gone, and not if the peer has

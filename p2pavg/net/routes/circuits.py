@@ -13,7 +13,6 @@ import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from p2pavg.net.features import RELAY
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.transport.channel import Channel, Route
@@ -46,7 +45,7 @@ class Circuits:
 
     def lively_relays(self) -> list[Link]:
         links, timeout = self._node.links.values(), self._node.peer_timeout
-        return [link for link in links if RELAY in link.features and is_lively(link, timeout)]
+        return [link for link in links if link.relays and is_lively(link, timeout)]
 
     def doubt(self, relay: PeerID) -> tuple[bool, bool]:
         """Relays are tried in this order."""

@@ -18,7 +18,6 @@ import trio
 from msgspec.structs import replace
 
 from p2pavg.errors import ConnectionLostError, DialFailure, NetworkError
-from p2pavg.net.features import ROUTES
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.routes.messages import INTRODUCE, INVITE, MAX_DELAY, Introduction, RouteAnswer
@@ -63,8 +62,6 @@ class Relay:
         callee = node.connected(request.to)
         if callee is None or callee is caller:
             return self._no("has no connection to it")
-        if ROUTES not in callee.features:
-            return self._no("knows it to run a release without routes")
         if invitation.route is Route.RELAYED and (refusal := self._reserve(caller, request)):
             return refusal
         connection, answer = callee.connections[-1], None

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from p2pavg.errors import DialError, DialFailure, NetworkError
 from p2pavg.net.address import Address
-from p2pavg.net.features import RELAY, ROUTES
 from p2pavg.net.link import Link
 from p2pavg.net.routes import choice
 from p2pavg.net.routes.circuits import is_lively
@@ -48,16 +47,16 @@ class Search:
     def _find_neighbours(self) -> tuple[list[Contact], list[Contact]]:
         """Who can pass an invitation on, the peer itself if it is connected, and who can relay."""
         node, link, contact = self._node, self._link, self._link.contact
-        if RELAY in link.features and contact.dialable:
+        if link.relays and contact.dialable:
             return [], []
         vias = contact.ways.vias if contact.ways else ()
         ours = [*self._routes.circuits.lively_relays(), *self._routes.vias.links]
         if not contact.dialable:
-            ours += [each for each in node.links.values() if each.watched and ROUTES in each.features]
+            ours += [each for each in node.links.values() if each.watched]
         ours = [each for each in ours if each is not link and is_lively(each, node.peer_timeout)]
-        itself = [contact] if ROUTES in link.features and is_lively(link, node.peer_timeout) else []
+        itself = [contact] if is_lively(link, node.peer_timeout) else []
         theirs = sorted((via.contact for via in vias), key=lambda each: node.connected(each.peer_id) is None)
-        relays = [via.contact for via in vias if via.relays] + [each.contact for each in ours if RELAY in each.features]
+        relays = [via.contact for via in vias if via.relays] + [each.contact for each in ours if each.relays]
         return (
             self._distinct([*itself, *theirs, *(each.contact for each in ours)])[:MAX_INTRODUCERS],
             sorted(self._distinct(relays), key=lambda each: self._routes.circuits.doubt(each.peer_id))[:MAX_RELAYS],
@@ -175,13 +174,14 @@ class Search:
     async def _ask(self, introducer: Contact, route: Route, ticket: bytes, hole: Address | None) -> RouteAnswer:
         node = self._node
         # What a via is said to be may be older than what we know of it.
-        known = node.connected(introducer.peer_id) or node.links.get((introducer.peer_id, introducer.incarnation))
-        contact, timeout = known.contact if known and known.addresses else introducer, CALL_SHARE * node.dialler.timeout
-        invitation = Invitation(route, ticket, node.contact, hole, min(((known and known.rtt) or 0.0) / 2, MAX_DELAY))
+        known = node.connected(introducer.peer_id) or node.link(introducer)
+        if not known.connections and not known.addresses:  # a seed behind a tunnel announces none of its own
+            known.update(introducer)
+        invitation = Invitation(route, ticket, node.contact, hole, min((known.rtt or 0.0) / 2, MAX_DELAY))
         try:
             if introducer.peer_id != self._peer_id:
                 request = Introduction(self._peer_id, invitation, min(node.peer_timeout, MAX_PATIENCE))
-                answer = await node.call(contact, INTRODUCE, request, timeout)
+                answer = await node.call(known.contact, INTRODUCE, request, CALL_SHARE * node.dialler.timeout)
             elif connection := self._link.connection:
                 answer = await node.rpc.call(connection, INVITE, invitation)
             else:

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from p2pavg.net.address import Address
-from p2pavg.net.features import RELAY, ROUTES
 from p2pavg.net.link import Link
 from p2pavg.net.routes.holes import Holes
 from p2pavg.net.transport.channel import Route
@@ -52,7 +51,7 @@ class Vias:
         return [*relays, *others][:MAX_VIAS]
 
     def _relays(self, link: Link) -> bool:
-        return RELAY in link.features and self._node.config.use_relay
+        return link.relays and self._node.config.use_relay
 
     def _watch(self, links: list[Link]) -> None:
         for link in self.links:
@@ -73,5 +72,5 @@ class Vias:
 
 def _can_introduce(link: Link) -> bool:
     # A seed behind a tunnel or a load balancer may fail its own dial-back, and still answer where we dial it.
-    dialable = link.contact.dialable or (link.address is not None and RELAY in link.features)
-    return ROUTES in link.features and dialable and link.route is Route.DIRECT and not link.fault
+    dialable = link.contact.dialable or (link.address is not None and link.relays)
+    return dialable and link.route is Route.DIRECT and not link.fault

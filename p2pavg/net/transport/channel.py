@@ -73,7 +73,6 @@ class Channel:
         self.heard = pulse.now()  # when a byte last arrived
         self.moved = -math.inf  # when a frame that took several reads or writes last advanced
         self.written = self.arrived = 0  # bytes
-        self.features: frozenset[str] = frozenset()  # those that the other end announced in the handshake
         self.remote_ip = stream.remote_ip  # through a proxy, the host that was asked for
         self.proxied = False
         self.route = Route.DIRECT

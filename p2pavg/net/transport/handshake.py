@@ -5,6 +5,9 @@
     dialler   Noise message 3 with its proof and its hello
     listener  its hello or a refusal, sealed; or an empty plain frame if message 3 didn't decrypt
 
+A preamble is two lines of text: the protocol with whether there is a swarm key, and the release. Peers of different
+releases refuse each other as soon as they have read it, so nothing is negotiated. Its form must never change.
+
 A proof is an identity's signature on its Noise static key. A swarm key enters at message 3, so no name is shown to
 anybody who lacks it.
 """
@@ -15,29 +18,31 @@ import functools
 import re
 from collections.abc import Awaitable, Callable
 from enum import IntEnum
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from p2pavg import __version__
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ProtocolError
 from p2pavg.net import wire
 from p2pavg.net.address import Address
-from p2pavg.net.features import Features
 from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import Identity, PeerID
 from p2pavg.net.transport.channel import Channel, Cipher, Route
 from p2pavg.net.transport.noise import NoiseHandshake
 from p2pavg.net.wire import Contact, Finite, Message, Text
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
+MAX_RELEASE = 64
 MAX_HANDSHAKE_MESSAGE = 16 << 10
 TICKET_SIZE = 16
 GARBLED = (DialFailure.NOT_P2PAVG, DialFailure.WRONG_KEY, DialFailure.WRONG_VERSION, DialFailure.WRONG_PEER)
 _MAGIC = b"p2pavg "
 # A line of text, so that a line-based server answers with an error of its own and doesn't wait for more.
-_PREAMBLE = re.compile(rb"p2pavg (\d{4}) (.)\r\n", re.DOTALL)
-_PREAMBLE_SIZE = 15
+_FIRST_LINE = re.compile(rb"p2pavg (\d{4}) ([ko])\r\n")
+_FIRST_LINE_SIZE = 15
+_RELEASE_LINE = re.compile(rb"([\w.+!-]+)\r\n")  # the characters of a Python package's version
 _PROOF_CONTEXT = b"p2pavg noise static key\0"
 
 
@@ -56,7 +61,7 @@ class Hello(Message, frozen=True):
     contact: Contact
     purpose: Purpose
     wall_time: Finite
-    features: Features = ()
+    relays: bool = False  # it has opted in to joining legs
     seen: Address | None = None  # from a listener: where the connection came from
     ticket: Ticket = b""  # for a leg
 
@@ -77,12 +82,24 @@ class _Answer(Message, frozen=True):
     refusal: Refusal | None
 
 
+class _Preamble(NamedTuple):
+    protocol: int
+    has_key: bool
+    release: str
+
+    def encode(self) -> bytes:
+        return _MAGIC + b"%04d %s\r\n%s\r\n" % (self.protocol, b"k" if self.has_key else b"o", self.release.encode())
+
+    def __str__(self) -> str:
+        return f"p2pavg {self.release} (protocol {self.protocol})"
+
+
 class Handshaker:
     def __init__(self, identity: Identity, psk: bytes | None, env: Environment) -> None:
         self._psk, self._env, self._peer_id = psk, env, identity.peer_id
         self._static = X25519PrivateKey.from_private_bytes(env.rng.randbytes(32))
         self._signature = identity.sign(_PROOF_CONTEXT + self._static.public_key().public_bytes_raw())
-        self._preamble = _MAGIC + b"%04d %s\r\n" % (PROTOCOL_VERSION, b"k" if psk else b"o")
+        self._preamble = _Preamble(PROTOCOL_VERSION, bool(psk), __version__)
 
     async def dial(self, channel: Channel, hello: Hello, expected: PeerID | None) -> Hello:
         """Raises DialError."""
@@ -95,7 +112,7 @@ class Handshaker:
 
     async def _dial(self, channel: Channel, hello: Hello, expected: PeerID | None) -> Hello:
         noise = self._noise(initiator=True)
-        await channel.write(self._preamble + channel.seal(noise.write(b"")))
+        await channel.write(self._preamble.encode() + channel.seal(noise.write(b"")))
         await self._check_preamble(channel)
         proof = _read_proof(noise, noise.read(await channel.receive(MAX_HANDSHAKE_MESSAGE)))
         if expected not in (None, proof.peer_id):
@@ -108,13 +125,11 @@ class Handshaker:
         answer = wire.decode(await channel.read_body(size), _Answer)
         if answer.refusal:
             raise DialError(answer.refusal.failure, wire.printable(answer.refusal.detail))
-        theirs = _checked(answer.hello, proof)
-        channel.features = frozenset(theirs.features)
-        return theirs
+        return _checked(answer.hello, proof)
 
     async def accept(self, channel: Channel, admit: Callable[[Hello], Awaitable[Hello | Refusal]]) -> Hello:
         """Return the dialler's hello, if `admit` answers it with ours. Raises NetworkError."""
-        await channel.write(self._preamble)
+        await channel.write(self._preamble.encode())
         await self._check_preamble(channel)
         noise = self._noise(initiator=False)
         noise.read(await channel.receive(MAX_HANDSHAKE_MESSAGE))
@@ -129,7 +144,6 @@ class Handshaker:
             raise DialError(DialFailure.WRONG_KEY, "it has a different swarm key") from None
         proof = _read_proof(noise, payload)
         hello = _checked(proof.hello, proof)
-        channel.features = frozenset(hello.features)
         _protect(channel, noise, hello.purpose)
         answer = await admit(hello)
         if isinstance(answer, Refusal):
@@ -141,34 +155,41 @@ class Handshaker:
         return hello
 
     def _noise(self, *, initiator: bool) -> NoiseHandshake:
-        ephemeral = self._env.rng.randbytes(32)
+        ephemeral, prologue = self._env.rng.randbytes(32), self._preamble.encode()
         return NoiseHandshake(
-            initiator=initiator, static=self._static, ephemeral=ephemeral, prologue=self._preamble, psk=self._psk
+            initiator=initiator, static=self._static, ephemeral=ephemeral, prologue=prologue, psk=self._psk
         )
 
     async def _check_preamble(self, channel: Channel) -> None:
-        seen = b""
-        while len(seen) < len(_MAGIC) and _MAGIC.startswith(seen):
-            seen += await channel.read(1)
-        if seen == _MAGIC:
-            seen += await channel.read(_PREAMBLE_SIZE - len(seen))
-        if seen == self._preamble:
-            return
-        if not (match := _PREAMBLE.fullmatch(seen)):
-            raise DialError(
-                DialFailure.NOT_P2PAVG, "not a p2pavg peer: another kind of server answered; check the port"
-            )
-        if int(match[1]) != PROTOCOL_VERSION:
+        ours, theirs = self._preamble, await _read_preamble(channel)
+        if (theirs.protocol, theirs.release) != (ours.protocol, ours.release):
             raise DialError(
                 DialFailure.WRONG_VERSION,
-                f"it speaks protocol version {int(match[1])} and this peer speaks {PROTOCOL_VERSION}; "
-                "install the same p2pavg release on both",
+                f"it runs {theirs} and this peer runs {ours}; install the same release on both",
             )
-        if match[2] not in b"ko":
-            raise ProtocolError("its preamble is damaged")
-        if self._psk:
+        if ours.has_key and not theirs.has_key:
             raise DialError(DialFailure.WRONG_KEY, "this peer has a swarm key and that one has none")
-        raise DialError(DialFailure.WRONG_KEY, "it needs a swarm key and this peer has none; set P2PAVG_SWARM_KEY")
+        if theirs.has_key and not ours.has_key:
+            raise DialError(DialFailure.WRONG_KEY, "it needs a swarm key and this peer has none; set P2PAVG_SWARM_KEY")
+
+
+async def _read_preamble(channel: Channel) -> _Preamble:
+    line = b""
+    while len(line) < len(_MAGIC) and _MAGIC.startswith(line):
+        line += await channel.read(1)
+    if line != _MAGIC:
+        raise DialError(DialFailure.NOT_P2PAVG, "not a p2pavg peer: another kind of server answered; check the port")
+    if not (first := _FIRST_LINE.fullmatch(line + await channel.read(_FIRST_LINE_SIZE - len(line)))):
+        raise ProtocolError("its preamble is damaged")
+    protocol, has_key = int(first[1]), first[2] == b"k"
+    if protocol == 1:  # it had no second line
+        return _Preamble(protocol, has_key, "0.2.0 or 0.1.0")
+    line = b""
+    while not line.endswith(b"\n") and len(line) < MAX_RELEASE + 2:
+        line += await channel.read(1)
+    if not (second := _RELEASE_LINE.fullmatch(line)):
+        raise ProtocolError("its preamble names no release")
+    return _Preamble(protocol, has_key, second[1].decode())
 
 
 def _read_proof(noise: NoiseHandshake, payload: bytes) -> _Proof:
