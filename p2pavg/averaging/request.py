@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
@@ -31,7 +31,6 @@ class RoundRequest:
     timeout: float = math.inf  # for finding a group, anew after each aborted round
     allow_retries: bool = True
     seat_key: bytes = b""  # sums are in the order of these keys
-    set_agenda: Callable[[Mapping[PeerID, Any]], Agenda] | None = None  # raises ExchangeError to blame a member
 
 
 class RoundResult(NamedTuple):

@@ -20,7 +20,7 @@ from p2pavg.averaging.status import StepHistory
 from p2pavg.averaging.step import Step
 from p2pavg.dht.kademlia import Kademlia
 from p2pavg.matchmaking.matchmaker import MatchConfig, Matchmaker
-from p2pavg.matchmaking.report import ExchangeError, RoundReport
+from p2pavg.matchmaking.report import RoundReport
 from p2pavg.matchmaking.schema import Schema, SchemaEntry
 from p2pavg.state.download import Downloader
 
@@ -59,12 +59,7 @@ class Rounds:
         async with self.step(request, signals) as step:
             while True:
                 gathered = await step.find_group()
-                try:
-                    agenda = request.set_agenda(gathered) if request.set_agenda else Agenda(request.payload)
-                except ExchangeError as error:
-                    await step.reject(error.exclusion)
-                    continue
-                if report := await step.attempt(agenda):
+                if report := await step.attempt(Agenda(request.payload)):
                     return RoundResult(report, gathered)
 
     def _note_breaks(self, report: RoundReport, seconds: float) -> None:

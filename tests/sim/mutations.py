@@ -20,7 +20,7 @@ from p2pavg.run.bench import Bench
 from p2pavg.run.catch_up import CatchUp
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.position import Position
-from p2pavg.run.warnings import Health
+from p2pavg.run.warnings import Warnings
 from p2pavg.run.weighing import Weighing
 
 _judge, _status, _on_change = commit.judge, Participant.status, Participant.on_coordinator_change
@@ -79,7 +79,7 @@ MUTATIONS = {
     "stepped-first": (Lineage, "rank", property(lambda self: _rank(replace(self, stepped=True)))),
     "unrelated-runs": (Lineage, "is_unrelated_to", nothing),
     "absurd-batch": (Lineage, "is_absurd_beside", nothing),
-    "say-what-is-dropped": (Health, "on_adoption", nothing),
+    "say-what-is-dropped": (Warnings, "on_adoption", nothing),
     "nearly-all-the-weight": (weighing, "NEARLY_ALL", math.inf),
     "stake": (screening, "_strength", lambda camp: _strength(camp)[1:]),
     "model-digest": (Checkpoints, "_is_model_loaded", nothing),
