@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from p2pavg.errors import ProtocolError, Reason
-from p2pavg.matchmaking.exclusion import ExchangeError, Exclusion, Phase
+from p2pavg.matchmaking.report import ExchangeError, Exclusion, Phase
 from p2pavg.net import wire
 from p2pavg.net.identity import PeerID
 from p2pavg.run import masks

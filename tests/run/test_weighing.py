@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from p2pavg.errors import Reason
-from p2pavg.matchmaking.exclusion import ExchangeError
+from p2pavg.matchmaking.report import ExchangeError
 from p2pavg.net import wire
 from p2pavg.run import masks
 from p2pavg.run.lineage import Tally

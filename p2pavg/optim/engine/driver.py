@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 import trio
 from msgspec.structs import replace
 
+from p2pavg.averaging.request import Signals
 from p2pavg.averaging.rounds import Rounds, open_rounds
-from p2pavg.averaging.signals import Signals
 from p2pavg.dht.kademlia import Kademlia
 from p2pavg.matchmaking.bulletin import View
 from p2pavg.matchmaking.matchmaker import Caller

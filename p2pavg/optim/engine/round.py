@@ -10,13 +10,11 @@ import torch
 import trio
 from msgspec.structs import replace
 
-from p2pavg.averaging.request import Agenda, RoundRequest
+from p2pavg.averaging.request import Agenda, RoundRequest, Signals
 from p2pavg.averaging.rounds import Rounds
-from p2pavg.averaging.signals import Signals
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.errors import Reason
-from p2pavg.matchmaking.exclusion import ExchangeError
-from p2pavg.matchmaking.report import AllreduceException, RoundReport
+from p2pavg.matchmaking.report import AllreduceException, ExchangeError, RoundReport
 from p2pavg.net import values, wire
 from p2pavg.optim.engine.membership import Membership
 from p2pavg.optim.replica.replica import Replica
