@@ -67,6 +67,6 @@ def _find_problem(tensor: object) -> str | None:
         return "is not initialised yet: run its module once first"
     if tensor.is_neg():
         return "is a lazily negated view: pass its resolve_neg()"
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"is a {type(tensor).__name__}, which only wraps its values: pass the plain tensor, such as to_local()"
     return None
