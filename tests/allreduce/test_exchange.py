@@ -7,8 +7,7 @@ import torch
 import trio
 
 from p2pavg import NoCompression
-from p2pavg.allreduce.butterfly import Butterfly
-from p2pavg.allreduce.staging import Scratch
+from p2pavg.allreduce.butterfly import Butterfly, Scratch
 from p2pavg.allreduce.tensors.payload import Payload, make_payload
 from p2pavg.allreduce.tensors.tensor_list import TensorList
 from p2pavg.allreduce.transfer import Timeouts, Traffic
@@ -24,7 +23,7 @@ MAILBOX = 5
 async def exchange(nodes, butterflies, payloads, number):
     """Stage the mean on both, and apply it."""
     seats = tuple(Seat(Member(node.contact, MAILBOX, 0.0, False), 0, 1.0, b"") for node in nodes)
-    round_, staged = Round(bytes([number]) * 16, number, None, seats, Plan((1, 1), 1 << 16, 1), ()), []
+    round_, staged = Round(bytes([number]) * 16, number, None, seats, Plan((1, 1), 1 << 16, 1, near=False), ()), []
     exchanges = [each.exchange(round_, seat, payloads[seat], Traffic()) for seat, each in enumerate(butterflies)]
     async with open_tasks() as tasks:
         for each in exchanges:
