@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(p2pavg LANGUAGES CXX)
+project(p2pavg LANGUAGES C CXX)
 
 if(NOT UNIX)
   message(FATAL_ERROR "p2pavg needs a POSIX system with GCC or Clang. On Windows, install it under WSL")
@@ -11,11 +11,12 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
+include(libaegis.cmake)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   binding.cpp engine.cpp layout.cpp module.cpp device/host_device.cpp device/pipeline.cpp flow/bindings.cpp
   kernels/portable.cpp)
-target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(_native PRIVATE aegis Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(_native PRIVATE .)
 # Without contraction every variant rounds alike. The next two flags change no result, and let loops vectorise.
 target_compile_options(_native PRIVATE

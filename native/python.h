@@ -43,19 +43,4 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
-class WithGil {
- public:
-  WithGil() {
-    try {
-      state_ = PyGILState_Ensure();
-    } catch (...) {
-      for (;;) pause();  // as above
-    }
-  }
-  ~WithGil() { PyGILState_Release(state_); }
-
- private:
-  PyGILState_STATE state_;
-};
-
 }  // namespace p2pavg

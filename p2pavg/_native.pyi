@@ -51,19 +51,13 @@ class Kernels:
 class Ending(enum.Enum):
     DONE = 1
     LOST = 2
-    VIOLATION = 3
-    DAMAGE = 4
+    DAMAGE = 3
 
 class Wire:
     awaits_input: bool
     awaits_output: bool
     def __init__(
-        self,
-        stream: object,
-        ahead: bytes,
-        channel: object | None,
-        aegis: tuple[int, int, bytes, bytes] | None,
-        peer_pid: int,
+        self, stream: object, ahead: bytes, keys: tuple[bytes, bytes] | None, sealed: int, peer_pid: int
     ) -> None: ...
     def counts(self) -> tuple[int, int, int, int, float]: ...
     @property
@@ -109,4 +103,5 @@ class Flow:
     def take_news(self) -> None: ...
     def stop(self) -> None: ...
 
+def aegis128l(key: bytes, nonce: bytes, header: bytes, body: bytes) -> bytes: ...
 def may_borrow(pid: int) -> bool: ...

@@ -96,7 +96,7 @@ def test_the_seeds_package_is_the_whole_one_less_torch_and_needs_no_compiler(tmp
         tomllib.loads((at / "pyproject.toml").read_text())["project"] for at in (ROOT, ROOT / "scripts/seed")
     )
     assert seed["dependencies"] == [
-        each for each in whole["dependencies"] if not each.startswith(("numpy", "pynacl", "safetensors", "torch"))
+        each for each in whole["dependencies"] if not each.startswith(("numpy", "safetensors", "torch"))
     ]
     assert [seed[key] == whole[key] for key in ("name", "requires-python", "scripts")] == [True] * 3
     install(ROOT / "scripts/seed", tmp_path / "seed", tmp_path / "cache")

@@ -1,4 +1,4 @@
-// The flow and its wires as Python sees them, and the streams and ciphers that Python provides.
+// The flow and its wires as Python sees them, and the streams that Python provides.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bound.h"
+#include "flow/aegis.h"
 #include "flow/pump.h"
 
 using namespace nb::literals;
@@ -44,55 +45,35 @@ class PythonStream final : public ByteStream {
   nb::object stream_;
 };
 
-// A lane's own cipher, for peers that know no other. Its keys and counters stay in the `Channel`.
-class ChannelCipher final : public Cipher {
- public:
-  explicit ChannelCipher(nb::object channel) : channel_(std::move(channel)) {}
-
-  int64_t tag_size() const override { return kTagSize; }
-
-  void seal(Bytes header, Bytes body, Byte* sealed) override {
-    const WithGil held;
-    channel_.attr("seal_into")(view(header), view(body), view({sealed, body.size + kTagSize}, PyBUF_WRITE));
-  }
-
-  bool open(Bytes header, Bytes sealed, Byte* body) override {
-    const WithGil held;
-    const nb::object room = view({body, sealed.size - kTagSize}, PyBUF_WRITE);
-    return nb::cast<bool>(channel_.attr("open_into")(view(header), view(sealed), room));
-  }
-
- private:
-  static constexpr int64_t kTagSize = 16;
-  nb::object channel_;
-};
-
-Aegis::Key make_key(const nb::bytes& bytes) {
-  Aegis::Key key;
-  if (bytes.size() != key.size()) throw std::invalid_argument("a key has 16 bytes");
-  std::memcpy(key.data(), bytes.c_str(), key.size());
-  return key;
+Bytes span(const nb::bytes& bytes) {
+  return {static_cast<const Byte*>(bytes.data()), static_cast<int64_t>(bytes.size())};
 }
 
-// The addresses of libsodium's two functions, and the keys for sending and for receiving.
-using AegisArguments = std::tuple<uintptr_t, uintptr_t, nb::bytes, nb::bytes>;
+Aegis::Block block(const nb::bytes& bytes) {
+  Aegis::Block made;
+  if (bytes.size() != made.size()) throw std::invalid_argument("a key or a nonce has 16 bytes");
+  std::memcpy(made.data(), bytes.data(), made.size());
+  return made;
+}
 
-void construct_wire(Wire* self, nb::object stream, nb::bytes ahead, nb::object channel,
-                    const std::optional<AegisArguments>& aegis, int peer_pid) {
+nb::bytes aegis128l(nb::bytes key, nb::bytes nonce, nb::bytes header, nb::bytes body) {
+  std::vector<Byte> sealed(body.size() + Cipher::kTagSize);
+  Aegis::encrypt(block(key), block(nonce), span(header), span(body), sealed.data());
+  return nb::bytes(sealed.data(), sealed.size());
+}
+
+// `keys` are for sending and for receiving, and `sealed` frames have left under the first.
+void construct_wire(Wire* self, nb::object stream, nb::bytes ahead,
+                    const std::optional<std::tuple<nb::bytes, nb::bytes>>& keys, uint64_t sealed, int peer_pid) {
   std::unique_ptr<ByteStream> bytes;
-  std::unique_ptr<Cipher> own, bulk;
+  std::unique_ptr<Cipher> cipher;
   if (nb::isinstance<nb::int_>(stream)) {
     bytes = std::make_unique<Socket>(nb::cast<int>(stream));
   } else {
     bytes = std::make_unique<PythonStream>(stream);
   }
-  if (!channel.is_none()) own = std::make_unique<ChannelCipher>(channel);
-  if (aegis) {
-    const auto& [encrypt, decrypt, sending, receiving] = *aegis;
-    bulk = std::make_unique<Aegis>(reinterpret_cast<Aegis::Encrypt>(encrypt), reinterpret_cast<Aegis::Decrypt>(decrypt),
-                                   make_key(sending), make_key(receiving));
-  }
-  new (self) Wire(std::move(bytes), text(ahead), std::move(own), std::move(bulk), peer_pid);
+  if (keys) cipher = std::make_unique<Aegis>(block(std::get<0>(*keys)), block(std::get<1>(*keys)), sealed);
+  new (self) Wire(std::move(bytes), text(ahead), std::move(cipher), peer_pid);
 }
 
 // A flow, all the Python objects whose memory it uses, and its pump if it has one. One Python thread calls it.
@@ -163,17 +144,16 @@ class HeldFlow {
   }
 
   void stop() {
-    std::exception_ptr failure;  // it may hold Python objects, so it mustn't end on the pump's thread
     change([&] {
       flow_.stop();
-      if (pump_) pump_->stop(), failure = pump_->take_failure();
+      if (pump_) pump_->stop();
     });
     pump_.reset();
     wires_.clear();
   }
 
  private:
-  // The pump may need the GIL to finish its step, and shouldn't stand still while this thread gets the GIL back.
+  // Other threads run while this one waits for the pump, which doesn't stand still while this one gets the GIL back.
   template <class F>
   void change(F function) {
     if (!pump_) return function();
@@ -200,14 +180,16 @@ class HeldFlow {
 }  // namespace
 
 void bind_flow(nb::module_& m) {
+  if (aegis_init() != 0) throw std::runtime_error("libaegis could not start");
+  m.def("aegis128l", aegis128l, "key"_a, "nonce"_a, "header"_a, "body"_a);
+
   nb::enum_<Ending>(m, "Ending")
       .value("DONE", Ending::kDone)
       .value("LOST", Ending::kLost)
-      .value("VIOLATION", Ending::kViolation)
       .value("DAMAGE", Ending::kDamage);
 
   nb::class_<Wire>(m, "Wire")
-      .def("__init__", construct_wire, "stream"_a, "ahead"_a, "channel"_a.none(), "aegis"_a.none(), "peer_pid"_a)
+      .def("__init__", construct_wire, "stream"_a, "ahead"_a, "keys"_a.none(), "sealed"_a, "peer_pid"_a)
       .def("counts",
            [](const Wire& w) { return std::tuple(+w.written, +w.arrived, +w.data_sent, +w.data_received, +w.heard); })
       .def_prop_ro(

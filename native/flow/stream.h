@@ -1,4 +1,4 @@
-// What a flow needs of a lane: bytes that move without blocking, and a cipher. Python or the system provides them.
+// What a flow needs of a lane: bytes that move without blocking, and a cipher.
 #pragma once
 
 #include <sys/socket.h>
@@ -20,9 +20,8 @@ using Bytes = Span<const Byte>;
 enum class Ending {
   kNone,
   kDone,
-  kLost,       // the connection broke
-  kViolation,  // the other end broke the protocol
-  kDamage,     // the other end, or something on the way, spoiled a frame
+  kLost,    // the connection broke
+  kDamage,  // the other end, or something on the way, sent a frame that is spoiled or out of place
 };
 
 // Thrown to end one lane. The others go on.
@@ -81,48 +80,11 @@ class Socket final : public ByteStream {
 // Both directions of a lane. A sealed body is the ciphertext and then a tag, which also covers the frame's header.
 class Cipher {
  public:
-  virtual ~Cipher() = default;
-  virtual int64_t tag_size() const = 0;
-  virtual void seal(Bytes header, Bytes body, Byte* sealed) = 0;
-  virtual bool open(Bytes header, Bytes sealed, Byte* body) = 0;
-};
-
-// AEGIS-128L from libsodium. Each key serves one direction of one use of a lane, so a counter is a safe nonce.
-class Aegis final : public Cipher {
- public:
-  using Key = std::array<Byte, 16>;
-  using Size = unsigned long long;
-  // The signatures of crypto_aead_aegis128l_encrypt and crypto_aead_aegis128l_decrypt.
-  using Encrypt = int (*)(Byte*, Size*, const Byte*, Size, const Byte*, Size, const Byte*, const Byte*, const Byte*);
-  using Decrypt = int (*)(Byte*, Size*, Byte*, const Byte*, Size, const Byte*, Size, const Byte*, const Byte*);
   static constexpr int64_t kTagSize = 32;
 
-  Aegis(Encrypt encrypt, Decrypt decrypt, Key sending, Key receiving)
-      : encrypt_(encrypt), decrypt_(decrypt), sending_(sending), receiving_(receiving) {}
-
-  int64_t tag_size() const override { return kTagSize; }
-
-  void seal(Bytes header, Bytes body, Byte* sealed) override {
-    encrypt_(sealed, nullptr, body.data, body.size, header.data, header.size, nullptr, nonce(++sealed_).data(),
-             sending_.data());
-  }
-
-  bool open(Bytes header, Bytes sealed, Byte* body) override {
-    return decrypt_(body, nullptr, nullptr, sealed.data, sealed.size, header.data, header.size, nonce(++opened_).data(),
-                    receiving_.data()) == 0;
-  }
-
- private:
-  static std::array<Byte, 16> nonce(uint64_t count) {
-    std::array<Byte, 16> bytes = {};
-    for (int at = 15; count; count >>= 8) bytes[at--] = static_cast<Byte>(count);
-    return bytes;
-  }
-
-  Encrypt encrypt_;
-  Decrypt decrypt_;
-  Key sending_, receiving_;
-  uint64_t sealed_ = 0, opened_ = 0;
+  virtual ~Cipher() = default;
+  virtual void seal(Bytes header, Bytes body, Byte* sealed) = 0;
+  virtual bool open(Bytes header, Bytes sealed, Byte* body) = 0;
 };
 
 }  // namespace p2pavg

@@ -13,9 +13,8 @@
 namespace p2pavg {
 
 constexpr Byte kData = 1, kWait = 2, kLoan = 3;
-constexpr Byte kBulk = 0x80;  // in a kind: the body is sealed with the keys of this use, and not with the lane's own
 constexpr int64_t kHeaderSize = 5, kLoanSize = 24;
-constexpr int64_t kFrameOverhead = kHeaderSize + Aegis::kTagSize;
+constexpr int64_t kFrameOverhead = kHeaderSize + Cipher::kTagSize;
 
 // Room for sealed frames. The buffer that was used last is used next, since it is still in the processor's cache.
 class FrameBuffers {
@@ -47,14 +46,9 @@ class Wire {
 
   bool awaits_input = false, awaits_output = false;
 
-  // `ahead` was read from the stream already. Either cipher may be absent. `peer_pid` is 0 unless it is on this host.
-  Wire(std::unique_ptr<ByteStream> stream, std::string ahead, std::unique_ptr<Cipher> own, std::unique_ptr<Cipher> bulk,
-       int peer_pid)
-      : stream_(std::move(stream)),
-        ahead_(std::move(ahead)),
-        own_(std::move(own)),
-        bulk_(std::move(bulk)),
-        peer_pid_(peer_pid) {}
+  // `ahead` was read from the stream already. The cipher may be absent. `peer_pid` is 0 unless it is on this host.
+  Wire(std::unique_ptr<ByteStream> stream, std::string ahead, std::unique_ptr<Cipher> cipher, int peer_pid)
+      : stream_(std::move(stream)), ahead_(std::move(ahead)), cipher_(std::move(cipher)), peer_pid_(peer_pid) {}
 
   int descriptor() const { return stream_->descriptor(); }
 
@@ -112,12 +106,7 @@ class Wire {
       if (!fill({header_, kHeaderSize}, now)) return 0;
       has_header_ = true;
     }
-    // A lane's own cipher serves only for the waits that were sent before the other end's flow had the lane.
-    if (bulk_ && !(header_[0] & kBulk) && (header_[0] != kWait || has_seen_bulk_)) {
-      throw Break{Ending::kDamage, "a frame of kind " + std::to_string(header_[0]) + " came without the bulk keys"};
-    }
-    has_seen_bulk_ = header_[0] & kBulk;
-    const Byte kind = bulk_ ? header_[0] & ~kBulk : header_[0];
+    const Byte kind = header_[0];
     const uint64_t size = get(header_ + 1, 4), most = std::max(limit, kLoanSize);
     if (size > most) {
       throw Break{Ending::kDamage,
@@ -134,8 +123,8 @@ class Wire {
     }
     const uint64_t data = loan_ ? loan_->size : size;
     if ((kind != kData && !loan_) || data == 0 || data > static_cast<uint64_t>(limit)) {
-      throw Break{Ending::kViolation, "it sent a frame of kind " + std::to_string(loan_ ? kData : kind) + " and " +
-                                          std::to_string(data) + " bytes where data was due"};
+      throw Break{Ending::kDamage, "it sent a frame of kind " + std::to_string(loan_ ? kData : kind) + " and " +
+                                       std::to_string(data) + " bytes where data was due"};
     }
     return coming_ = static_cast<int64_t>(data);
   }
@@ -166,25 +155,23 @@ class Wire {
   }
 
   void offer(Byte kind, Bytes body) {
-    Cipher* cipher = bulk_ ? bulk_.get() : own_.get();
-    Byte* header = cipher ? outgoing_ = buffers_->take() : header_out_;
-    header[0] = bulk_ ? kind | kBulk : kind;
+    Byte* header = cipher_ ? outgoing_ = buffers_->take() : header_out_;
+    header[0] = kind;
     put(header + 1, body.size, 4);
-    if (cipher) {
-      cipher->seal({header, kHeaderSize}, body, header + kHeaderSize);
-      unsent_ = {{{header, kHeaderSize + body.size + cipher->tag_size()}, {nullptr, 0}}};
+    if (cipher_) {
+      cipher_->seal({header, kHeaderSize}, body, header + kHeaderSize);
+      unsent_ = {{{header, kHeaderSize + body.size + Cipher::kTagSize}, {nullptr, 0}}};
     } else {
       unsent_ = {{{header, kHeaderSize}, body}};
     }
   }
 
   bool read_body(Span<Byte> body, double now) {
-    Cipher* cipher = header_[0] & kBulk ? bulk_.get() : own_.get();
-    if (cipher) {
+    if (cipher_) {
       if (!incoming_) incoming_ = buffers_->take();
-      const int64_t size = body.size + cipher->tag_size();
+      const int64_t size = body.size + Cipher::kTagSize;
       if (!fill({incoming_, size}, now)) return false;
-      if (!cipher->open({header_, kHeaderSize}, {incoming_, size}, body.data)) {
+      if (!cipher_->open({header_, kHeaderSize}, {incoming_, size}, body.data)) {
         throw Break{Ending::kDamage, "a frame was damaged on its way"};
       }
       buffers_->give_back(incoming_);
@@ -217,7 +204,7 @@ class Wire {
 
   std::unique_ptr<ByteStream> stream_;
   std::string ahead_;
-  std::unique_ptr<Cipher> own_, bulk_;
+  std::unique_ptr<Cipher> cipher_;
   int peer_pid_;
   FrameBuffers* buffers_ = nullptr;
   const Loans* loans_ = nullptr;
@@ -229,7 +216,7 @@ class Wire {
 
   Byte header_[kHeaderSize], note_in_[kLoanSize];
   Byte* incoming_ = nullptr;
-  bool has_header_ = false, has_seen_bulk_ = false;
+  bool has_header_ = false;
   int64_t filled_ = 0, coming_ = 0;
   std::optional<Loan> loan_;
 };

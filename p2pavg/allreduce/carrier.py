@@ -12,9 +12,9 @@ import trio
 from p2pavg import _native
 from p2pavg.allreduce.meter import Meter
 from p2pavg.allreduce.pumps import Pump, TaskPump, ThreadPump
-from p2pavg.allreduce.sealing import make_wire
+from p2pavg.allreduce.sealing import Sealer
 from p2pavg.allreduce.transfer import Traffic
-from p2pavg.errors import ConnectionLostError, ProtocolError
+from p2pavg.errors import ConnectionLostError
 from p2pavg.matchmaking.messages import Round
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
@@ -81,12 +81,22 @@ class Carrier:
         finally:
             self._carried.pop(lane).link.hear(lane.heard)
 
-    async def carry(self, lane: Channel, strip: int, seat: int, position: int, frame_bytes: int, *, lend: bool) -> None:
+    async def carry(
+        self,
+        lane: Channel,
+        strip: int,
+        seat: int,
+        position: int,
+        frame_bytes: int,
+        sealer: Sealer | None = None,
+        *,
+        lend: bool,
+    ) -> None:
         """Returns when the lane has done all its work, even if this is cancelled by then. Raises NetworkError.
 
-        What the lane sends goes on from `position`.
+        What the lane sends goes on from `position`. `sealer` is given if this use of the lane has one already.
         """
-        self._carried[lane].wire = wire = make_wire(lane)
+        self._carried[lane].wire = wire = (sealer or Sealer(lane)).make_wire()
         self.flow.attach(wire, strip, seat, position, frame_bytes, lend, trio.current_time())
         lane.on_close = functools.partial(self._recall, wire)
         try:
@@ -102,8 +112,8 @@ class Carrier:
             self._count(lane)
         if wire.ending is _native.Ending.DAMAGE:
             raise lane.damage(wire.problem)
-        if wire.ending is not _native.Ending.DONE:
-            raise (ConnectionLostError if wire.ending is _native.Ending.LOST else ProtocolError)(wire.problem)
+        if wire.ending is _native.Ending.LOST:
+            raise ConnectionLostError(wire.problem)
 
     def heard(self, lane: Channel) -> float:
         self._count(lane)

@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from p2pavg.allreduce import planner, shares, staging
+from p2pavg.allreduce import butterfly, planner, transfer
 from p2pavg.allreduce.carrier import Carrier
 from p2pavg.net.transport.channel import HEADER
 from p2pavg.net.transport.frames import DATA
@@ -103,8 +103,7 @@ BAD_FRAMES = {
     "a loan from another host": lambda lane: lane.seal(struct.pack(">QQQ", 4096, 8, 4096), 3),
     "an empty one": lambda lane: lane.seal(b"", DATA),
     "one over the limit": lambda lane: HEADER.pack(DATA, 1 << 30),
-    "a forged one": lambda lane: HEADER.pack(DATA, 1000) + bytes(1016),
-    "a forged bulk one": lambda lane: HEADER.pack(0x80 | DATA, 1000) + bytes(1032),
+    "a forged one": lambda lane: HEADER.pack(DATA, 1000) + bytes(1032),
 }
 
 
@@ -138,7 +137,7 @@ async def test_a_member_that_keeps_sending_bad_frames_is_named_by_the_owner(worl
     monkeypatch.setattr(Carrier, "carry", spoil)
     controls = [trainer.step(allow_retries=False) for trainer in (a, b)]
     await finish(controls, within=3)
-    assert "closed 3 of its lanes in a row: a frame of kind 1 came without" in str(controls[0].exception())
+    assert "closed 3 of its lanes in a row: it sent a frame of kind 1 and 0 bytes" in str(controls[0].exception())
     assert "Closing a lane from b (" in caplog.text
     assert (a.value, b.value) == (1, 2)
 
@@ -146,8 +145,8 @@ async def test_a_member_that_keeps_sending_bad_frames_is_named_by_the_owner(worl
 @simulated
 async def test_a_round_allocates_no_more_than_its_budget(world, monkeypatch):
     budget = 1 << 20
-    monkeypatch.setattr(shares, "BUFFER_BYTES", budget)
-    monkeypatch.setattr(staging.Scratch, "buffers", lambda _, size: bytearray(size))  # anew in each round
+    monkeypatch.setattr(transfer, "BUFFER_BYTES", budget)
+    monkeypatch.setattr(butterfly.Scratch, "buffers", lambda _, size: bytearray(size))  # anew in each round
     monkeypatch.setattr(network, "WINDOW", 32 << 10)
     trainers = await start_trainers(world, 3, size=3_000_000 // 4)
     await run_round(trainers)

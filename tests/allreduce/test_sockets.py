@@ -77,11 +77,11 @@ def test_a_receiver_without_the_right_to_borrow_gets_ordinary_frames(answers, le
 def test_a_right_that_is_lost_mid_round_costs_a_reset_and_no_more(monkeypatch):
     pids = [-1]  # for the first lane, a process that can't be read
 
-    def make_wire(lane):
+    def make_sealer(lane):
         lane.stream.peer_pid = pids.pop() if pids else lane.stream.peer_pid
-        return sealing.make_wire(lane)
+        return sealing.Sealer(lane)
 
-    monkeypatch.setattr(carrier, "make_wire", make_wire)
+    monkeypatch.setattr(carrier, "Sealer", make_sealer)
     _, reports = run_round(NoCompression(), same_host_lanes=True)
     assert any(report.resets for report in reports)
 
@@ -129,17 +129,13 @@ def test_a_lane_that_is_closed_under_the_pump_is_taken_from_it_first(monkeypatch
 
 
 def test_an_error_on_the_pumps_thread_fails_the_step_and_leaves_the_tensors(monkeypatch):
-    class Broken(_native.Wire):
-        def __init__(self, stream, ahead, channel, aegis, pid):
-            super().__init__(stream, ahead, channel, None, pid)
-
-    monkeypatch.setattr(_native, "Wire", Broken)
-    monkeypatch.setattr(Channel, "seal_into", lambda *_: 1 / 0)
+    kernels = Payload.kernels
+    monkeypatch.setattr(Payload, "kernels", lambda payload, with_tensors: kernels(payload, with_tensors=False))
     with ExitStack() as stack:
         swarm, tensors = Swarm(stack), [torch.zeros(100_000), torch.ones(100_000)]
         averagers = [swarm.averager([each], swarm.dht(same_host_lanes=False), target_group_size=2) for each in tensors]
         controls = [averager.step(wait=False, allow_retries=False, timeout=30) for averager in averagers]
-        assert "ZeroDivisionError" in " ".join(str(control.exception(60)) for control in controls)
+        assert "tensors that aren't bound" in " ".join(str(control.exception(60)) for control in controls)
     assert [each.unique().tolist() for each in tensors] == [[0], [1]]
 
 

@@ -26,20 +26,17 @@ void require(bool holds, const char* what) {
 
 class Checksum final : public Cipher {
  public:
-  explicit Checksum(int64_t tag_size) : tag_size_(tag_size) {}
-  int64_t tag_size() const override { return tag_size_; }
-
   void seal(Bytes header, Bytes body, Byte* sealed) override {
     std::copy_n(body.data, body.size, sealed);
     tag(header, body, ++sealed_, sealed + body.size);
   }
 
   bool open(Bytes header, Bytes sealed, Byte* body) override {
-    const int64_t size = sealed.size - tag_size_;
-    Byte wanted[Aegis::kTagSize];
+    const int64_t size = sealed.size - kTagSize;
+    Byte wanted[kTagSize];
     tag(header, {sealed.data, size}, ++opened_, wanted);
     std::copy_n(sealed.data, size, body);  // a real cipher may also write before it checks
-    return std::equal(wanted, wanted + tag_size_, sealed.data + size);
+    return std::equal(wanted, wanted + kTagSize, sealed.data + size);
   }
 
  private:
@@ -47,19 +44,14 @@ class Checksum final : public Cipher {
     for (const Bytes& piece : {header, body}) {
       for (int64_t i = 0; i < piece.size; ++i) sum = sum * 1099511628211u + piece.data[i];
     }
-    for (int64_t i = 0; i < tag_size_; ++i) out[i] = static_cast<Byte>(sum >> i % 8 * 8);
+    for (int64_t i = 0; i < kTagSize; ++i) out[i] = static_cast<Byte>(sum >> i % 8 * 8);
   }
 
-  int64_t tag_size_;
   uint64_t sealed_ = 0, opened_ = 0;
 };
 
-enum Sealing { kPlain, kOwn, kBoth };
-
-std::unique_ptr<Wire> make_wire(std::unique_ptr<ByteStream> stream, int sealing, int pid) {
-  auto own = sealing >= kOwn ? std::make_unique<Checksum>(16) : nullptr;
-  auto bulk = sealing == kBoth ? std::make_unique<Checksum>(Aegis::kTagSize) : nullptr;
-  return std::make_unique<Wire>(std::move(stream), "", std::move(own), std::move(bulk), pid);
+std::unique_ptr<Wire> make_wire(std::unique_ptr<ByteStream> stream, bool is_sealed, int pid) {
+  return std::make_unique<Wire>(std::move(stream), "", is_sealed ? std::make_unique<Checksum>() : nullptr, pid);
 }
 
 struct Round {
@@ -147,13 +139,13 @@ struct Lane {
 
   // `with(seat, function)` calls it while that flow may be used, and `make()` returns two connected streams.
   template <class With, class Make>
-  void open(Members& members, int sealing, int pid, With with, Make make) {
+  void open(Members& members, bool is_sealed, int pid, With with, Make make) {
     Flow &contributor = *members[from].flow, &owner = *members[to].flow;
     if (ends[0]) with(from, [&] { contributor.detach(*ends[0]); }), with(to, [&] { owner.detach(*ends[1]); });
     if (contributor.staged(to) == members[from].round.end(to)) return;
     auto [ours, theirs] = make();
-    ends[0] = make_wire(std::move(ours), sealing, pid);
-    ends[1] = make_wire(std::move(theirs), sealing, pid);
+    ends[0] = make_wire(std::move(ours), is_sealed, pid);
+    ends[1] = make_wire(std::move(theirs), is_sealed, pid);
     const int64_t frame = between(8, members[0].round.given.frame_bytes), mean = contributor.staged(to);
     const int64_t part = owner.owner(to).guest(from).received();
     with(from, [&] { contributor.attach(*ends[0], to, to, part, frame, pid, 0); });
@@ -192,7 +184,7 @@ class Garbler final : public ByteStream {
 
  private:
   static void spoil(std::vector<Byte>& bytes) {
-    const Byte kinds[] = {0, kData, kWait, kLoan, kBulk | kData, kBulk | kWait, kBulk | kLoan, 0xff};
+    const Byte kinds[] = {0, kData, kWait, kLoan, 0xff};
     const int64_t at = between(0, between(0, 1) ? bytes.size() - 1 : std::min<int64_t>(bytes.size() - 1, kHeaderSize));
     const Byte sizes[] = {0, 1, kLoanSize, static_cast<Byte>(rng())};
     switch (between(0, 3)) {
@@ -203,10 +195,10 @@ class Garbler final : public ByteStream {
         bytes.resize(at);
         break;
       case 2:
-        bytes[0] = kinds[between(0, 7)];
+        bytes[0] = kinds[between(0, 4)];
         break;
       default:
-        bytes.insert(bytes.begin(), {kinds[between(0, 7)], 0, 0, 0, sizes[between(0, 3)]});
+        bytes.insert(bytes.begin(), {kinds[between(0, 4)], 0, 0, 0, sizes[between(0, 3)]});
     }
   }
 
@@ -216,8 +208,9 @@ class Garbler final : public ByteStream {
 
 // Whatever arrives, nothing is touched outside its buffer and the round ends. With a cipher, its mean is right.
 void fuzz() {
-  const int seats = between(2, 3), sealing = between(kPlain, kBoth);
-  const int pid = sealing == kPlain && between(0, 1) ? -1 : 0;  // loans are parsed, and no process can be read
+  const int seats = between(2, 3);
+  const bool is_sealed = between(0, 2);
+  const int pid = !is_sealed && between(0, 1) ? -1 : 0;  // loans are parsed, and no process can be read
   const Round round(seats, 200);
   Members members;
   for (int seat = 0; seat < seats; ++seat) members.emplace_back(round, seat, between(0, 1));
@@ -233,8 +226,8 @@ void fuzz() {
     for (Lane& lane : lanes) {
       // Bytes that were dropped leave both ends waiting, until one of them gives up on the lane.
       if (lane.needs_opening(members) || between(0, 200) == 0) {
-        if (sealing == kPlain && lane.is_out_of_step(members)) return;
-        lane.open(members, sealing, turn < 100 ? pid : 0, [](int, auto function) { function(); }, make);
+        if (!is_sealed && lane.is_out_of_step(members)) return;
+        lane.open(members, is_sealed, turn < 100 ? pid : 0, [](int, auto function) { function(); }, make);
       }
     }
     const int seat = between(0, seats - 1);
@@ -247,13 +240,14 @@ void fuzz() {
     if (between(0, 2)) continue;
     for (const Order& order : std::exchange(orders[seat], {})) flow.on_order_done(order, members[seat].run(order));
   }
-  if (sealing != kPlain) require_right_means(members);
+  if (is_sealed) require_right_means(members);
   for (Member& member : members) member.flow->stop();
 }
 
 // Each member has a pump, and this thread does what Python does: replaces lanes, and reads progress.
 void pumps() {
-  const int seats = 3, sealing = between(kPlain, kBoth);
+  const int seats = 3;
+  const bool is_sealed = between(0, 2);
   const Round round(seats, 20000);
   Members members;
   std::vector<std::shared_ptr<Pump>> pumps;
@@ -280,7 +274,7 @@ void pumps() {
     require(turn < 100000, "a round that never ends");
     for (Lane& lane : lanes) {
       if (lane.needs_opening(members) || (between(0, 9) == 0 && resets-- > 0))
-        lane.open(members, sealing, 0, with, make);
+        lane.open(members, is_sealed, 0, with, make);
       require(lane.ends[0]->data_received <= lane.ends[0]->arrived, "data that never arrived");
     }
     if (between(0, 9) == 0 && resets-- > 0) shutdown(sockets[between(0, sockets.size() - 1)], SHUT_RDWR);
