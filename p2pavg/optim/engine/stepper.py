@@ -337,8 +337,10 @@ class Stepper:
             )
         with self.replica.lock:
             self.replica.show(None)
-            seek(state.lineage)
             shared_state.load(self.replica, state)
+            if not self.replica.has_copies:
+                self._schedule.rewind()  # the donor's trainer may have stepped its scheduler, and so changed the rates
+            seek(state.lineage)
             for each in missed:
                 self.replica.replay(each)
                 seek(each.advance.child)
