@@ -48,9 +48,13 @@ async def test_a_dial_goes_through_the_proxy_with_its_password(bench):
         (b"HTTP/1.1 503 Connection refused\r\n\r\n", "answers 503"),
         (b"SSH-2.0\r\n", "doesn't answer as an HTTP proxy"),
         (b"HTTP/1.1 200 OK\r\n" + b"x" * 20_000, "doesn't answer as an HTTP proxy"),
+        (b"HTTP/1.1 100 Continue\r\n\r\n" * 1000, "doesn't answer as an HTTP proxy"),
+        (b"HTTP/1.1 101 Switching Protocols\r\n\r\n", "doesn't answer as an HTTP proxy"),
+        (b"HTTP/1.1 OK\r\n\r\n", "doesn't answer as an HTTP proxy"),
+        (b"HTTP/1.1 502 " + b"x" * 9000 + b"\r\n\r\n", "answers 502 x{100}$"),
         (b"HTTP/1.1 2", "hung up"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 @on("memory")
 async def test_a_proxys_refusal_is_passed_on_and_proves_nothing_of_the_peer(bench, answer, reason):
@@ -60,6 +64,22 @@ async def test_a_proxys_refusal_is_passed_on_and_proves_nothing_of_the_peer(benc
         await node.dial(Address.of("seed.example", 443))
     assert caught.value.failure is DialFailure.UNREACHABLE
     assert "secret" not in str(caught.value) + repr(node.config)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        b"HTTP/1.0 200 Connection established\n\n",
+        b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 204\r\nContent-Length: 3\r\n\r\n",
+    ],
+    ids=["plain", "after an interim answer"],
+)
+@on("memory")
+async def test_bytes_that_come_with_the_proxys_answer_are_the_peers(bench, answer):
+    address, _ = await open_proxy(bench, refusal=answer + b"the peer's")
+    node = await bench.node("inside")
+    channel = await Proxy(address).connect(Address.of("seed.example", 443), node.env, node.pulse)
+    assert await bench.closing(channel).read(10) == b"the peer's"
 
 
 @simulated

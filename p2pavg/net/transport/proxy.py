@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import base64
-import re
+import contextlib
 import urllib.parse
 from dataclasses import dataclass, field
+
+import h11
 
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure
 from p2pavg.net.address import Address
@@ -15,10 +17,10 @@ from p2pavg.net.transport.channel import Channel
 from p2pavg.net.wire import printable
 
 MAX_ANSWER = 16 << 10
-_STATUS = re.compile(rb"HTTP/1\.\d (\d{3})[^\r\n]{0,100}")
+MAX_REASON = 100
 _ADVICE = {
-    b"403": "; many proxies allow only port 443",
-    b"407": "; give the proxy as http://USER:PASSWORD@HOST:PORT",
+    403: "; many proxies allow only port 443",
+    407: "; give the proxy as http://USER:PASSWORD@HOST:PORT",
 }
 
 
@@ -48,8 +50,7 @@ class Proxy:
         except DialError as error:
             raise self._failure(f"can't be dialled: {error}") from None
         try:
-            await channel.write(self._request(target))
-            await self._read_answer(channel)
+            await self._open_tunnel(channel, _host_and_port(target))
         except BaseException as error:
             channel.close()
             if isinstance(error, ConnectionLostError):
@@ -58,27 +59,32 @@ class Proxy:
         channel.remote_ip, channel.proxied = target.host, True
         return channel
 
-    def _request(self, target: Address) -> bytes:
-        where = _host_and_port(target).encode()
-        lines = [b"CONNECT " + where + b" HTTP/1.1", b"Host: " + where]
+    async def _open_tunnel(self, channel: Channel, target: str) -> None:
+        http, headers = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_ANSWER), [("Host", target)]
         if self.credentials is not None:
-            lines.append(b"Proxy-Authorization: Basic " + base64.b64encode(self.credentials))
-        return b"\r\n".join([*lines, b"", b""])
-
-    async def _read_answer(self, channel: Channel) -> None:
-        """Byte by byte, since the peer's own first bytes may follow at once."""
-        answer = bytearray()
-        while not answer.endswith((b"\n\r\n", b"\n\n")):
-            if len(answer) >= MAX_ANSWER or not b"HTTP/".startswith(answer[:5]):
-                raise self._failure("doesn't answer as an HTTP proxy does")
-            answer += await channel.read(1)
-        if not (status := _STATUS.match(bytes(answer))):
+            headers.append(("Proxy-Authorization", f"Basic {base64.b64encode(self.credentials).decode()}"))
+        await channel.write(http.send(h11.Request(method="CONNECT", target=target, headers=headers)))
+        if (answer := await _read_answer(channel, http)) is None:
             raise self._failure("doesn't answer as an HTTP proxy does")
-        if not status[1].startswith(b"2"):
-            raise self._failure(f"answers {printable(status[0][9:].decode('latin-1'))}{_ADVICE.get(status[1], '')}")
+        if (status := answer.status_code) >= 300:
+            reason = printable(answer.reason[:MAX_REASON].decode("latin-1"))
+            raise self._failure(f"answers {status} {reason}{_ADVICE.get(status, '')}")
 
     def _failure(self, detail: str) -> DialError:
         return DialError(DialFailure.UNREACHABLE, f"the proxy {_host_and_port(self.address)} {detail}")
+
+
+async def _read_answer(channel: Channel, http: h11.Connection) -> h11.Response | None:
+    """Byte by byte, so that the peer's own first bytes, which may follow at once, stay in the channel."""
+    if (start := await channel.read(5)) != b"HTTP/":  # h11 would wait for the end of another protocol's greeting
+        return None
+    http.receive_data(start)
+    with contextlib.suppress(h11.RemoteProtocolError):
+        for _ in range(MAX_ANSWER):  # for all answers together, since any number of interim ones may come first
+            http.receive_data(await channel.read(1))
+            if isinstance(event := http.next_event(), h11.Response):
+                return event
+    return None
 
 
 def _host_and_port(address: Address) -> str:
