@@ -34,11 +34,11 @@ from p2pavg.dht.records import Held, winners
 from p2pavg.dht.routing import position
 from p2pavg.dht.upkeep import Upkeep
 from p2pavg.net.address import Address
-from p2pavg.net.dialback import DialBack, is_loopback_only
 from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node, NodeConfig, open_node
+from p2pavg.net.routes.dialback import DialBack, is_loopback_only
 from p2pavg.net.tasks import Signal, call_each, open_tasks
 from p2pavg.net.wire import Contact, printable
 from p2pavg.status.reporter import Reporter

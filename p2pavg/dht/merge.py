@@ -15,9 +15,9 @@ from typing import NamedTuple
 from p2pavg.dht.contacts import Contacts
 from p2pavg.dht.messages import MEET
 from p2pavg.dht.queries import look_up
-from p2pavg.net.dialback import is_loopback_only
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
+from p2pavg.net.routes.dialback import is_loopback_only
 from p2pavg.net.tasks import Signal
 from p2pavg.net.wire import Contact
 

@@ -19,10 +19,10 @@ from msgspec.structs import replace
 from p2pavg.errors import DialError, NetworkError, Reason, RemoteError
 from p2pavg.net import wire
 from p2pavg.net.address import Address
-from p2pavg.net.dialback import DialBack
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
+from p2pavg.net.routes.dialback import DialBack
 from p2pavg.net.transport.channel import Channel, Route
 from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import MAX_ADDRESSES, Contact, Method

@@ -7,7 +7,7 @@ import trio
 
 from p2pavg.dht.kademlia import open_kademlia
 from p2pavg.net.address import Address
-from p2pavg.net.dialback import CLIENT_RECHECK, DIALABLE_RECHECK, Distance
+from p2pavg.net.routes.dialback import CLIENT_RECHECK, DIALABLE_RECHECK, Distance
 from tests.dht.swarm import PORT, Peer, address_of, all_know_each_other, start, start_island
 from tests.sim.world import simulated, until
 

@@ -11,9 +11,9 @@ from p2pavg.errors import ConnectionLostError, DialError, DialFailure, NetworkEr
 from p2pavg.net import wire
 from p2pavg.net.address import Address
 from p2pavg.net.connection import Ping
-from p2pavg.net.dialback import DIAL_BACK
 from p2pavg.net.identity import Identity
 from p2pavg.net.lanes import send_request
+from p2pavg.net.routes.dialback import DIAL_BACK
 from p2pavg.net.routes.messages import INTRODUCE, INVITE, Introduction, Invitation
 from p2pavg.net.routes.relay import PIECE
 from p2pavg.net.transport.channel import Route
