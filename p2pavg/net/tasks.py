@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 import trio
 
 from p2pavg.errors import P2PAvgError, ProtocolError
 
+T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 MAX_NOTES = 8
@@ -51,6 +53,33 @@ def _leaves(error: BaseException) -> Iterator[BaseException]:
 
 def _mildness(error: BaseException) -> tuple[bool, bool, bool]:
     return isinstance(error, Exception), isinstance(error, P2PAvgError), not isinstance(error, ProtocolError)
+
+
+async def first_of(
+    attempts: Sequence[tuple[Callable[[], Awaitable[T | None]], float]], discard: Callable[[T], None] = lambda _: None
+) -> T | None:
+    """Each attempt has a head start on the next, in seconds, and returns None if it fails, which ends that start."""
+    if len(attempts) == 1:
+        return await attempts[0][0]()
+    winners: list[T] = []
+
+    async def run(attempt: Callable[[], Awaitable[T | None]], failed: trio.Event) -> None:
+        if (result := await attempt()) is None:
+            failed.set()
+        else:
+            winners.append(result)
+            nursery.cancel_scope.cancel()
+
+    try:
+        async with open_tasks(wait=True) as nursery:
+            for attempt, head_start in attempts:
+                nursery.start_soon(run, attempt, failed := trio.Event())
+                with trio.move_on_after(head_start):
+                    await failed.wait()
+        return winners.pop(0) if winners else None
+    finally:
+        for loser in winners:
+            discard(loser)
 
 
 def call_each(listeners: Collection[Callable[..., None]], *args: object) -> None:

@@ -13,10 +13,10 @@ from p2pavg.net.link import Link
 from p2pavg.net.routes import choice
 from p2pavg.net.routes.circuits import is_lively
 from p2pavg.net.routes.messages import INTRODUCE, INVITE, MAX_DELAY, MAX_PATIENCE, Introduction, Invitation, RouteAnswer
+from p2pavg.net.tasks import first_of
 from p2pavg.net.transport.channel import Channel, Route
 from p2pavg.net.transport.dialler import Dialled
 from p2pavg.net.transport.handshake import GARBLED, TICKET_SIZE, Purpose
-from p2pavg.net.transport.racing import first_of
 from p2pavg.net.wire import Contact, printable
 
 if TYPE_CHECKING:

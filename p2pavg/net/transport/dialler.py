@@ -14,10 +14,10 @@ from p2pavg.net.address import Address
 from p2pavg.net.host.environment import Environment, Port
 from p2pavg.net.identity import PeerID
 from p2pavg.net.pulse import Pulse
+from p2pavg.net.tasks import first_of
 from p2pavg.net.transport.channel import Channel
 from p2pavg.net.transport.handshake import Handshaker, Hello, Purpose
 from p2pavg.net.transport.proxy import Proxy
-from p2pavg.net.transport.racing import first_of
 
 STAGGER = 0.25  # an address's head start on the next
 PROVES_ABSENCE = (DialFailure.REFUSED, DialFailure.WRONG_PEER, DialFailure.NOT_P2PAVG, DialFailure.SELF)
