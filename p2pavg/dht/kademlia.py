@@ -39,6 +39,7 @@ from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node, NodeConfig, open_node
 from p2pavg.net.routes.dialback import DialBack, is_loopback_only
+from p2pavg.net.routes.routes import Routes
 from p2pavg.net.tasks import Signal, call_each, open_tasks
 from p2pavg.net.wire import Contact, printable
 from p2pavg.status.reporter import Reporter
@@ -224,7 +225,7 @@ class Kademlia:
         self._bootstrap.start(nursery, timeout)
         await self._bootstrap.wait(timeout, insist=insist)
         await self.dial_back.check()
-        self.node.routes.announce()
+        self.node.set_addresses(self.node.contact.addresses)  # now with the vias that start-up has found
         nursery.start_soon(self.dial_back.run)
 
 
@@ -248,7 +249,7 @@ async def open_kademlia(
 
     Raises ListenError and JoinError.
     """
-    async with open_node(config, env) as node, open_tasks() as nursery:
+    async with open_node(config, env, Routes) as node, open_tasks() as nursery:
         kademlia = Kademlia(node, nursery, initial_peers, bucket_size, num_replicas)
         await kademlia._start(nursery, startup_timeout, ensure_bootstrap_success)
         yield kademlia

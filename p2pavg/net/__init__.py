@@ -1,1 +1,15 @@
-"""The transport: identities, addresses, the handshake, frames, RPC, liveness and lanes."""
+"""Peers and the connections between them. A module imports only from the lines below its own:
+
+routes/                     who can be dialled, and ways to those who can't
+node                        this peer, and its links
+lanes, rpc                  bulk data; calls and mailboxes
+link                        one other peer, and whether it is alive
+connection                  a control connection
+transport/                  from a stream to a sealed channel
+host/, limits, pulse        sockets and threads; a node's bounds; its clock
+values                      users' values as bytes
+wire                        messages, and contacts
+address
+identity, swarm_key
+files, tasks
+"""

@@ -3,6 +3,7 @@
 - Each incarnation of a peer has one link, which outlasts its connections. Callers that need one share a dial.
 - A second incarnation of an identity is refused while the first shows life, and otherwise replaces it.
 - A connection is closed when it is idle and unwatched, or doubles another. At the limit, the idlest makes way.
+- How a stream to a peer comes about is up to the node's `Router`.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import trio
 from msgspec.structs import replace
@@ -28,7 +30,6 @@ from p2pavg.net.lanes import Lanes, same_host_name
 from p2pavg.net.limits import MAX_CONNECTIONS, Budgets, SocketLimits
 from p2pavg.net.link import Link
 from p2pavg.net.pulse import Pulse
-from p2pavg.net.routes.routes import Routes
 from p2pavg.net.rpc import Rpc
 from p2pavg.net.tasks import call_each, open_tasks
 from p2pavg.net.transport.channel import Channel
@@ -36,7 +37,7 @@ from p2pavg.net.transport.dialler import Dialled, Dialler
 from p2pavg.net.transport.handshake import Handshaker, Hello, Purpose, Refusal
 from p2pavg.net.transport.proxy import Proxy
 from p2pavg.net.transport.server import Server
-from p2pavg.net.wire import MAX_ADDRESSES, Contact, Method, Request, Response
+from p2pavg.net.wire import MAX_ADDRESSES, Contact, Method, Request, Response, Ways
 
 logger = logging.getLogger(__name__)
 
@@ -65,8 +66,35 @@ class NodeConfig:
     proxy: Proxy | None = None
 
 
+class Router(Protocol):
+    """Finds the way to other peers, and helps them find the way here."""
+
+    async def open(self, link: Link, purpose: Purpose) -> Dialled:
+        """A channel to the peer, in whichever incarnation is running. Raises DialError."""
+
+    def choose_ways(self, addresses: Sequence[Address]) -> Ways | None:
+        """What the node should announce beside these addresses."""
+
+    def observe(self, dialled: Dialled) -> bool:
+        """Learn from a connection that the node dialled. Return whether a NAT or a proxy lies on its way."""
+
+    def note(self, link: Link, channel: Channel, purpose: Purpose) -> None:
+        """Remember the route of a new channel, whichever end opened it."""
+
+    def expects(self, hello: Hello) -> bool:
+        """Whether this leg was asked for."""
+
+    async def serve_leg(self, leg: Channel, hello: Hello) -> bool:
+        """Return whether the leg has a new owner."""
+
+    def tick(self, now: float) -> None: ...
+
+
+MakeRouter = Callable[["Node", trio.Nursery], Router]
+
+
 class Node:
-    def __init__(self, config: NodeConfig, env: Environment, nursery: trio.Nursery) -> None:
+    def __init__(self, config: NodeConfig, env: Environment, nursery: trio.Nursery, make_router: MakeRouter) -> None:
         self.config, self.env, self.peer_timeout = config, env, config.peer_timeout
         self.peer_id = config.identity.peer_id
         self.contact = Contact(self.peer_id, env.rng.getrandbits(62), config.name, ())
@@ -83,10 +111,10 @@ class Node:
         self.limits, self.budgets = SocketLimits.within(env.max_descriptors), Budgets()
         handshaker = Handshaker(config.identity, config.psk, env)
         self.dialler = Dialler(env, self.pulse, handshaker, self._hello, 2 / 3 * config.peer_timeout, config.proxy)
-        self._server = Server(
+        self.server = Server(
             env, self.pulse, handshaker, config.peer_timeout, self.limits.handshakes, self._admit, self._serve
         )
-        self.routes = Routes(self, nursery, self._server.serve, self._adopt)
+        self.routes = make_router(self, nursery)
         self.lanes = Lanes(
             env,
             self.pulse,
@@ -123,7 +151,7 @@ class Node:
     def set_addresses(self, addresses: Sequence[Address]) -> None:
         """Tell the others where to dial this peer. With none it is reached by other routes."""
         addresses = tuple(each.with_peer(None) for each in addresses[:MAX_ADDRESSES])
-        contact = replace(self.contact, addresses=addresses, ways=self.routes.vias.choose(addresses))
+        contact = replace(self.contact, addresses=addresses, ways=self.routes.choose_ways(addresses))
         if contact != self.contact:
             self.contact = contact = replace(contact, revision=contact.revision + 1)
             self._readdressed = True
@@ -136,7 +164,7 @@ class Node:
         if address.peer_id and (link := self.connected(address.peer_id)):
             return link
         self._check_running()
-        return self._adopt(await self.dialler.dial(address, Purpose.CONTROL, timeout))
+        return self.adopt(await self.dialler.dial(address, Purpose.CONTROL, timeout))
 
     async def connect(self, contact: Contact) -> Link:
         """A connected link to the peer, in whichever incarnation is running. Raises DialError."""
@@ -177,7 +205,7 @@ class Node:
         self._dialling[link] = done = trio.Event()
         earlier = link.connection
         try:
-            found = self._adopt(await self.routes.open(link, Purpose.CONTROL))
+            found = self.adopt(await self.routes.open(link, Purpose.CONTROL))
         except DialError:
             if link.connection in (None, earlier):
                 raise
@@ -276,14 +304,15 @@ class Node:
             await self.serve_observer(channel)
         return False
 
-    def _adopt(self, dialled: Dialled) -> Link:
+    def adopt(self, dialled: Dialled) -> Link:
+        """Take over a control connection that this peer has opened. Raises DialError."""
         if self._leaving:
             dialled.channel.close()
         self._check_running()
         self._make_room()
         if dialled.address:
             link = self.link(dialled.hello.contact)
-            link.address, link.beyond_nat = dialled.address, self.routes.holes.observe(dialled)
+            link.address, link.beyond_nat = dialled.address, self.routes.observe(dialled)
         link, connection = self._attach(dialled.channel, dialled.hello)
         self._nursery.start_soon(self._run, link, connection)
         return link
@@ -361,11 +390,11 @@ class Node:
             listener = await self.env.listen(address)
             listeners.callback(listener.close)
             self.listening += (replace(address, port=listener.port, peer_id=None),)
-            accepting.start_soon(self._server.run, listener, self._nursery, False)
+            accepting.start_soon(self.server.run, listener, self._nursery, False)
         if self.listening and self.config.same_host_lanes:
             if local := self.env.listen_same_host(same_host_name(self.contact)):
                 listeners.callback(local.close)
-                accepting.start_soon(self._server.run, local, self._nursery, True)
+                accepting.start_soon(self.server.run, local, self._nursery, True)
         self.interfaces = tuple(self._interfaces())
         self.set_addresses((self.config.announce or self.interfaces) if self.listening else ())
         self.own_addresses, self._readdressed = self.contact.addresses, bool(self._connections)
@@ -393,10 +422,10 @@ class Node:
 
 
 @asynccontextmanager
-async def open_node(config: NodeConfig, env: Environment) -> AsyncIterator[Node]:
+async def open_node(config: NodeConfig, env: Environment, make_router: MakeRouter) -> AsyncIterator[Node]:
     """Raises ListenError. Leaving the block says goodbye to every connected peer, unless it was cancelled."""
     async with open_tasks() as nursery:
-        node = Node(config, env, nursery)
+        node = Node(config, env, nursery, make_router)
         nursery.start_soon(node.pulse.run)
         try:
             with ExitStack() as listeners:

@@ -14,6 +14,7 @@ from p2pavg.net.host.system import System
 from p2pavg.net.identity import Identity
 from p2pavg.net.node import NodeConfig, open_node
 from p2pavg.net.pulse import Pulse
+from p2pavg.net.routes.routes import Routes
 from p2pavg.net.tasks import open_tasks
 from p2pavg.net.transport.channel import Channel
 from p2pavg.net.transport.handshake import Purpose
@@ -83,7 +84,7 @@ class Bench:
         stop, stopped = trio.Event(), trio.Event()
 
         async def hold(task_status):
-            async with open_node(config, env) as node:
+            async with open_node(config, env, Routes) as node:
                 task_status.started(node)
                 await stop.wait()
             stopped.set()

@@ -5,6 +5,7 @@ import trio
 
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, Reason, RemoteError
 from p2pavg.net.node import IDLE_SECONDS, open_node
+from p2pavg.net.routes.routes import Routes
 from p2pavg.net.wire import Method
 from tests.sim.world import simulated, until
 
@@ -13,7 +14,7 @@ ECHO = Method("echo", bytes, bytes)
 
 async def start(world, name, host=None, **options):
     process = await world.spawn(host)
-    node = await process.enter(open_node(world.config(name, **options), process.host))
+    node = await process.enter(open_node(world.config(name, **options), process.host, Routes))
 
     async def echo(link, data):
         if data == b"refuse":

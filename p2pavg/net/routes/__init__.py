@@ -1,1 +1,1 @@
-"""Ways to a peer that can't simply be dialled: it dials back, both punch a hole, or a relay joins them."""
+"""Who can be dialled, and ways to a peer that can't: it dials us, both punch a hole, or a relay joins them."""

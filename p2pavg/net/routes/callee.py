@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import trio
 
 from p2pavg.errors import DialError, DialFailure
 from p2pavg.net.link import Link
+from p2pavg.net.node import Node
 from p2pavg.net.routes.circuits import Circuits
 from p2pavg.net.routes.holes import RETRY_SECONDS, Holes
 from p2pavg.net.routes.messages import INVITE, Invitation, RouteAnswer
 from p2pavg.net.transport.channel import Channel, Route
 from p2pavg.net.transport.handshake import Purpose
-
-if TYPE_CHECKING:
-    from p2pavg.net.node import Node
 
 logger = logging.getLogger(__name__)
 
@@ -35,15 +31,8 @@ class _Accepted:
 
 
 class Callee:
-    def __init__(
-        self,
-        node: Node,
-        nursery: trio.Nursery,
-        holes: Holes,
-        circuits: Circuits,
-        serve: Callable[[Channel], Awaitable[None]],
-    ) -> None:
-        self._node, self._nursery, self._holes, self._circuits, self._serve = node, nursery, holes, circuits, serve
+    def __init__(self, node: Node, nursery: trio.Nursery, holes: Holes, circuits: Circuits) -> None:
+        self._node, self._nursery, self._holes, self._circuits = node, nursery, holes, circuits
         self._accepted: dict[bytes, _Accepted] = {}  # by ticket, since one may come through several introducers
         node.rpc.serve(INVITE, self._on_invitation)
 
@@ -82,7 +71,7 @@ class Callee:
             accepted.answered.set()
             del self._accepted[invitation.ticket]
         if channel:
-            await self._serve(channel)
+            await self._node.server.serve(channel)
 
     async def _open(self, sender: Link, invitation: Invitation, accepted: _Accepted) -> Channel:
         if invitation.route is Route.PUNCHED:

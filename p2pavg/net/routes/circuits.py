@@ -11,16 +11,13 @@ import logging
 import math
 import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
+from p2pavg.net.node import Node
 from p2pavg.net.transport.channel import Channel, Route
 from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import Contact
-
-if TYPE_CHECKING:
-    from p2pavg.net.node import Node
 
 logger = logging.getLogger(__name__)
 

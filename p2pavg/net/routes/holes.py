@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import trio
 from msgspec.structs import replace
@@ -16,12 +16,10 @@ from msgspec.structs import replace
 from p2pavg.errors import DialError, DialFailure
 from p2pavg.net.address import Address
 from p2pavg.net.host.environment import Port
+from p2pavg.net.node import Node
 from p2pavg.net.transport.channel import Channel, Route
 from p2pavg.net.transport.dialler import Dialled
 from p2pavg.net.transport.handshake import Purpose
-
-if TYPE_CHECKING:
-    from p2pavg.net.node import Node
 
 PUNCH_SECONDS = 3.5  # a lost SYN is sent again after 1 s and after 3 s
 RETRY_SECONDS = 0.2
@@ -52,7 +50,7 @@ class Holes:
         self._local_ips = node.env.local_ips()
 
     def observe(self, dialled: Dialled) -> bool:
-        """Learn from a connection that we dialled. Return whether a NAT or a proxy lies on its way."""
+        """Return whether the neighbour saw an address that isn't ours."""
         seen, channel = dialled.hello.seen, dialled.channel
         if seen is None or not seen.is_unicast or dialled.address is None:
             return False

@@ -12,7 +12,6 @@ import contextlib
 import logging
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import trio
 from msgspec.structs import replace
@@ -20,13 +19,11 @@ from msgspec.structs import replace
 from p2pavg.errors import ConnectionLostError, DialFailure, NetworkError
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
+from p2pavg.net.node import Node
 from p2pavg.net.routes.messages import INTRODUCE, INVITE, MAX_DELAY, Introduction, RouteAnswer
 from p2pavg.net.tasks import Signal
 from p2pavg.net.transport.channel import Channel, Route
 from p2pavg.net.transport.handshake import Hello
-
-if TYPE_CHECKING:
-    from p2pavg.net.node import Node
 
 logger = logging.getLogger(__name__)
 

@@ -1,50 +1,33 @@
-"""A node's one way to open a channel to a peer. It remembers which route worked, and has relayed pairs try again."""
+"""A node's `Router`. It remembers which route to a peer has worked, and has relayed pairs try again."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import weakref
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import trio
 
 from p2pavg.errors import DialError, DialFailure
 from p2pavg.net import lanes
-from p2pavg.net.identity import PeerID
+from p2pavg.net.address import Address
 from p2pavg.net.link import Link
+from p2pavg.net.node import Node
 from p2pavg.net.routes import choice
 from p2pavg.net.routes.callee import Callee
 from p2pavg.net.routes.circuits import Circuits
 from p2pavg.net.routes.holes import Holes
 from p2pavg.net.routes.relay import Relay
-from p2pavg.net.routes.search import Search
+from p2pavg.net.routes.search import Caller, Search
 from p2pavg.net.routes.vias import Vias
 from p2pavg.net.transport.channel import Channel, Route
 from p2pavg.net.transport.dialler import Dialled
 from p2pavg.net.transport.handshake import Hello, Purpose
-
-if TYPE_CHECKING:
-    from p2pavg.net.node import Node
+from p2pavg.net.wire import Ways
 
 logger = logging.getLogger(__name__)
-
-
-class Arrival:
-    """A leg that a callee is to dial to us."""
-
-    def __init__(self, peer_id: PeerID) -> None:
-        self.peer_id = peer_id
-        self.leg: Channel | None = None
-        self.came = trio.Event()
-
-    async def take(self) -> Channel:
-        while (leg := self.leg) is None:
-            await self.came.wait()
-        self.leg = None
-        return leg
 
 
 @dataclass
@@ -54,25 +37,17 @@ class _Retry:
 
 
 class Routes:
-    def __init__(
-        self,
-        node: Node,
-        nursery: trio.Nursery,
-        serve: Callable[[Channel], Awaitable[None]],
-        adopt: Callable[[Dialled], object],
-    ) -> None:
-        """`serve` takes a stream as if it had been accepted, and `adopt` a control connection that we opened."""
+    def __init__(self, node: Node, nursery: trio.Nursery) -> None:
         self.holes, self.circuits, self.relay = Holes(node), Circuits(node), Relay(node)
         self.vias = Vias(node, self.holes)
-        Callee(node, nursery, self.holes, self.circuits, serve)  # the node's handlers keep it
-        self._node, self._nursery, self._adopt = node, nursery, adopt
-        self._arrivals: dict[bytes, Arrival] = {}
+        self._caller = Caller(node, self.holes, self.circuits, self.vias)
+        Callee(node, nursery, self.holes, self.circuits)  # the node's handlers keep it
+        self._node, self._nursery = node, nursery
         self._retries: weakref.WeakKeyDictionary[Link, _Retry] = weakref.WeakKeyDictionary()
         self._reported: weakref.WeakSet[Link] = weakref.WeakSet()
         self._told_of_relay = False
 
     async def open(self, link: Link, purpose: Purpose) -> Dialled:
-        """A channel to the peer, in whichever incarnation is running. Raises DialError."""
         if link.contact.dialable:
             # A peer behind NAT announces addresses until its first dial-back. Once it has withdrawn them, start again.
             with trio.CancelScope() as outdated:
@@ -89,7 +64,7 @@ class Routes:
         return await self._search(link, purpose)
 
     async def _search(self, link: Link, purpose: Purpose) -> Dialled:
-        search = Search(self._node, link, purpose, may_relay=True)
+        search = Search(self._caller, link, purpose, may_relay=True)
         try:
             dialled = await search.run()
         except DialError as error:
@@ -104,7 +79,6 @@ class Routes:
         return dialled
 
     def note(self, link: Link, channel: Channel, purpose: Purpose) -> None:
-        """Remember the route of a new channel, whichever end opened it."""
         if channel.route is not link.route:
             logger.debug("The route to %s is %s", link.contact, channel.route)
         link.route = channel.route
@@ -131,40 +105,26 @@ class Routes:
             f'each start, unless you pass host_maddrs="0.0.0.0:{node.listening[0].port}"'
         )
 
-    @contextlib.contextmanager
-    def awaiting_leg(self, ticket: bytes, peer_id: PeerID) -> Iterator[Arrival]:
-        self._arrivals[ticket] = arrival = Arrival(peer_id)
-        try:
-            yield arrival
-        finally:
-            del self._arrivals[ticket]
-            if arrival.leg:
-                arrival.leg.close()
+    def choose_ways(self, addresses: Sequence[Address]) -> Ways | None:
+        return self.vias.choose(addresses)
+
+    def observe(self, dialled: Dialled) -> bool:
+        return self.holes.observe(dialled)
 
     def expects(self, hello: Hello) -> bool:
-        """Whether this leg was asked for."""
-        return self._arrival_of(hello) is not None or self.relay.expects(hello)
-
-    def _arrival_of(self, hello: Hello) -> Arrival | None:
-        arrival = self._arrivals.get(hello.ticket)
-        return arrival if arrival and arrival.peer_id == hello.contact.peer_id and not arrival.came.is_set() else None
+        return self._caller.arrival_of(hello) is not None or self.relay.expects(hello)
 
     async def serve_leg(self, leg: Channel, hello: Hello) -> bool:
-        """Return whether the leg has a new owner."""
-        if arrival := self._arrival_of(hello):
+        if arrival := self._caller.arrival_of(hello):
             arrival.leg = leg
             arrival.came.set()
             return True
         await self.relay.serve(leg, hello)
         return False
 
-    def announce(self) -> None:
-        """Tell the others of any change in our vias."""
+    def tick(self, now: float) -> None:
         if self.vias.stale:
             self._node.set_addresses(self._node.contact.addresses)
-
-    def tick(self, now: float) -> None:
-        self.announce()
         self.circuits.tick(now)
         self.relay.tick(now)
         for link, retry in list(self._retries.items()):
@@ -179,6 +139,6 @@ class Routes:
 
     async def _do_better(self, link: Link) -> None:
         with contextlib.suppress(DialError):
-            dialled = await Search(self._node, link, Purpose.CONTROL, may_relay=False).run()
-            self._adopt(dialled)
+            dialled = await Search(self._caller, link, Purpose.CONTROL, may_relay=False).run()
+            self._node.adopt(dialled)
             logger.info("%s no longer needs a relay: the route to it is %s", link.contact, dialled.channel.route)

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+
+import trio
 
 from p2pavg.errors import DialError, DialFailure, NetworkError
 from p2pavg.net.address import Address
+from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
+from p2pavg.net.node import Node
 from p2pavg.net.routes import choice
-from p2pavg.net.routes.circuits import is_lively
+from p2pavg.net.routes.circuits import Circuits, is_lively
+from p2pavg.net.routes.holes import Holes
 from p2pavg.net.routes.messages import INTRODUCE, INVITE, MAX_DELAY, MAX_PATIENCE, Introduction, Invitation, RouteAnswer
+from p2pavg.net.routes.vias import Vias
 from p2pavg.net.tasks import first_of
 from p2pavg.net.transport.channel import Channel, Route
 from p2pavg.net.transport.dialler import Dialled
-from p2pavg.net.transport.handshake import GARBLED, TICKET_SIZE, Purpose
+from p2pavg.net.transport.handshake import GARBLED, TICKET_SIZE, Hello, Purpose
 from p2pavg.net.wire import Contact, printable
-
-if TYPE_CHECKING:
-    from p2pavg.net.node import Node
 
 MAX_INTRODUCERS = 5
 MAX_RELAYS = 3
@@ -29,10 +32,48 @@ NEARBY_SECONDS = 1.0  # for a host of our own network to accept; a longer wait w
 CALL_SHARE = 0.8  # of a dial's time, for an invitation and its answer
 
 
+class Arrival:
+    """A leg that a callee is to dial to us."""
+
+    def __init__(self, peer_id: PeerID) -> None:
+        self.peer_id = peer_id
+        self.leg: Channel | None = None
+        self.came = trio.Event()
+
+    async def take(self) -> Channel:
+        while (leg := self.leg) is None:
+            await self.came.wait()
+        self.leg = None
+        return leg
+
+
+class Caller:
+    """What a node's searches share."""
+
+    def __init__(self, node: Node, holes: Holes, circuits: Circuits, vias: Vias) -> None:
+        self.node, self.holes, self.circuits, self.vias = node, holes, circuits, vias
+        self._arrivals: dict[bytes, Arrival] = {}
+
+    @contextlib.contextmanager
+    def awaiting_leg(self, ticket: bytes, peer_id: PeerID) -> Iterator[Arrival]:
+        self._arrivals[ticket] = arrival = Arrival(peer_id)
+        try:
+            yield arrival
+        finally:
+            del self._arrivals[ticket]
+            if arrival.leg:
+                arrival.leg.close()
+
+    def arrival_of(self, hello: Hello) -> Arrival | None:
+        arrival = self._arrivals.get(hello.ticket)
+        return arrival if arrival and arrival.peer_id == hello.contact.peer_id and not arrival.came.is_set() else None
+
+
 class Search:
-    def __init__(self, node: Node, link: Link, purpose: Purpose, *, may_relay: bool) -> None:
+    def __init__(self, caller: Caller, link: Link, purpose: Purpose, *, may_relay: bool) -> None:
         self.alive = False  # whether the peer has answered an invitation
-        self._node, self._routes, self._link, self._purpose = node, node.routes, link, purpose
+        self._caller, self._link, self._purpose = caller, link, purpose
+        self._node = node = caller.node
         self._peer_id = link.contact.peer_id
         self._addresses = link.addresses
         ways = link.contact.ways
@@ -50,7 +91,7 @@ class Search:
         if link.relays and contact.dialable:
             return [], []
         vias = contact.ways.vias if contact.ways else ()
-        ours = [*self._routes.circuits.lively_relays(), *self._routes.vias.links]
+        ours = [*self._caller.circuits.lively_relays(), *self._caller.vias.links]
         if not contact.dialable:
             ours += [each for each in node.links.values() if each.watched]
         ours = [each for each in ours if each is not link and is_lively(each, node.peer_timeout)]
@@ -59,7 +100,7 @@ class Search:
         relays = [via.contact for via in vias if via.relays] + [each.contact for each in ours if each.relays]
         return (
             self._distinct([*itself, *theirs, *(each.contact for each in ours)])[:MAX_INTRODUCERS],
-            sorted(self._distinct(relays), key=lambda each: self._routes.circuits.doubt(each.peer_id))[:MAX_RELAYS],
+            sorted(self._distinct(relays), key=lambda each: self._caller.circuits.doubt(each.peer_id))[:MAX_RELAYS],
         )
 
     def _distinct(self, contacts: list[Contact]) -> list[Contact]:
@@ -67,7 +108,7 @@ class Search:
 
     async def run(self) -> Dialled:
         """Raises DialError."""
-        node, invitable, outside = self._node, bool(self._introducers), self._routes.holes.outside
+        node, invitable, outside = self._node, bool(self._introducers), self._caller.holes.outside
         options = choice.RouteOptions(
             announced=bool(self._addresses),
             nearby=bool(self._nearby),
@@ -122,15 +163,15 @@ class Search:
         return None
 
     async def _reverse(self, ticket: bytes) -> Channel:
-        with self._routes.awaiting_leg(ticket, self._peer_id) as arrival:
+        with self._caller.awaiting_leg(ticket, self._peer_id) as arrival:
             await self._invite(Route.REVERSE, ticket)
             return (await arrival.take()).stripped(Route.REVERSE)
 
     async def _punch(self, ticket: bytes) -> Channel:
         try:
-            async with self._routes.holes.open() as hole:
+            async with self._caller.holes.open() as hole:
                 answer = await self._invite(Route.PUNCHED, ticket, hole.outside)
-                return await self._routes.holes.punch(hole, answer.hole)
+                return await self._caller.holes.punch(hole, answer.hole)
         except DialError as error:
             if error in self._errors:
                 raise
@@ -140,7 +181,7 @@ class Search:
         await self._ask(contact, Route.RELAYED, ticket, None)
         relay = self._node.connected(contact.peer_id) or self._node.link(contact)
         try:
-            channel = await self._routes.circuits.dial_leg(relay, ticket, self._link.contact)
+            channel = await self._caller.circuits.dial_leg(relay, ticket, self._link.contact)
         except DialError as error:
             raise DialError(DialFailure.UNREACHABLE, f"the relay {contact} took no leg: {error}") from None
         return await self._greet(channel)
@@ -157,17 +198,14 @@ class Search:
             raise DialError(DialFailure.UNREACHABLE, f"the handshake failed {way}: {error}") from None
 
     async def _invite(self, route: Route, ticket: bytes, hole: Address | None = None) -> RouteAnswer:
-        def asking(introducer: Contact) -> Callable[[], Awaitable[RouteAnswer | None]]:
-            async def ask() -> RouteAnswer | None:
-                try:
-                    return await self._ask(introducer, route, ticket, hole)
-                except DialError as error:
-                    self._errors.append(error)
-                    return None
+        async def ask(introducer: Contact) -> RouteAnswer | None:
+            try:
+                return await self._ask(introducer, route, ticket, hole)
+            except DialError as error:
+                self._errors.append(error)
+                return None
 
-            return ask
-
-        if answer := await first_of([(asking(each), INTRODUCER_START) for each in self._introducers]):
+        if answer := await first_of([(functools.partial(ask, each), INTRODUCER_START) for each in self._introducers]):
             return answer
         raise self._errors[-1]
 

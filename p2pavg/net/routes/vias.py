@@ -8,16 +8,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from p2pavg.net.address import Address
 from p2pavg.net.link import Link
+from p2pavg.net.node import Node
 from p2pavg.net.routes.holes import Holes
 from p2pavg.net.transport.channel import Route
 from p2pavg.net.wire import MAX_NEARBY, MAX_VIAS, Via, Ways
-
-if TYPE_CHECKING:
-    from p2pavg.net.node import Node
 
 RELAYS_KEPT = 2
 
