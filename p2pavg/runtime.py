@@ -9,17 +9,21 @@ from __future__ import annotations
 import atexit
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import os
+import select
 import sys
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable, Generator
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import trio
 
 from p2pavg.errors import ShutdownError
-from p2pavg.locks import MonitorLock, SafeLock
+from p2pavg.internals import python
+from p2pavg.locks import SafeLock
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -27,14 +31,13 @@ logger = logging.getLogger(__name__)
 EXIT_TIMEOUT = 3.0  # how long the interpreter's exit waits for the thread, once the exit hooks have run
 
 
-class Future(concurrent.futures.Future[T]):
-    """A future that asyncio and trio can await, that Ctrl-C can't leave locked, and whose callbacks stay off the
-    network thread.
-    """
+class Future(python.SafeFuture[T]):
+    """A future that asyncio and trio can await, and whose callbacks stay off the network thread."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._condition = MonitorLock()  # type: ignore[assignment]  # the base class never gets to wait on it
+        self._callbacks: list[Callable[[Any], object]] = []
+        super().add_done_callback(Future._call_back)
 
     def result(self, timeout: float | None = None) -> T:
         if not wait_until_done(self, timeout):
@@ -46,32 +49,29 @@ class Future(concurrent.futures.Future[T]):
             raise TimeoutError
         return super().exception()
 
-    def _invoke_callbacks(self) -> None:
-        callbacks: list[Callable[[Future[T]], object]] = self._done_callbacks  # type: ignore[attr-defined]
-        if not callbacks or not Runtime.is_own_thread():
-            super()._invoke_callbacks()  # type: ignore[misc]
-            return
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        with self._lock:
+            if not self.done():
+                self._callbacks.append(fn)
+                return
+        super().add_done_callback(fn)
 
+    def _call_back(self: Any) -> None:
         def invoke() -> None:
-            for callback in callbacks:
+            for callback in self._callbacks:
                 _call_safely(callback, self)
 
-        try:
-            trio.lowlevel.start_thread_soon(invoke, lambda _: None, name="p2pavg callbacks")
-        except RuntimeError:  # an exiting interpreter starts no more threads
-            invoke()
-
-    def cancel(self) -> bool:
-        if not super().cancel():
-            return False
-        # `wait` and `as_completed` see a cancel only after this call, which is otherwise an executor's to make.
-        with self._condition:
-            if self._state == "CANCELLED":
-                super().set_running_or_notify_cancel()
-        return True
+        if not Runtime.is_own_thread():
+            for callback in self._callbacks:
+                self.add_done_callback(callback)  # which calls it now, and lets Ctrl-C through
+        elif self._callbacks:
+            try:
+                trio.lowlevel.start_thread_soon(invoke, lambda _: None, name="p2pavg callbacks")
+            except RuntimeError:  # an exiting interpreter starts no more threads
+                invoke()
 
     def set_running_or_notify_cancel(self) -> bool:
-        with self._condition:
+        with self._lock:
             return not self.cancelled() and super().set_running_or_notify_cancel()
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -82,19 +82,25 @@ class Future(concurrent.futures.Future[T]):
         return asyncio.wrap_future(self).__await__()
 
     async def _wait_in_trio(self) -> T:
-        done, token = trio.Event(), trio.lowlevel.current_trio_token()
-
-        def wake(_: object) -> None:
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(done.set)
-
-        self.add_done_callback(wake)
+        wake = waker(done := trio.Event())
+        self.add_done_callback(lambda _: wake())
         try:
             await done.wait()
         except trio.Cancelled:
             self.cancel()
             raise
         return self.result()
+
+
+def waker(event: trio.Event) -> Callable[[], None]:
+    """Call it in a trio task. Any thread may call what it returns, to set the event."""
+    call_soon = Runtime.get().call_soon if Runtime.is_own_thread() else trio.lowlevel.current_trio_token().run_sync_soon
+
+    def wake() -> None:
+        with contextlib.suppress(ShutdownError, trio.RunFinishedError):
+            call_soon(event.set)
+
+    return wake
 
 
 def _call_safely(function: Callable[..., object], *args: object) -> None:
@@ -107,7 +113,7 @@ def _call_safely(function: Callable[..., object], *args: object) -> None:
 
 def wait_until_done(future: Future[Any], timeout: float | None = None) -> bool:
     """Return whether it is. Use this and not `concurrent.futures.wait`, which Ctrl-C can leave holding its lock."""
-    return cast("MonitorLock", future._condition).wait_for(future.done, timeout)
+    return future._lock.wait_for(future.done, timeout)
 
 
 def resolve(future: Future[T], result: T) -> None:
@@ -153,12 +159,17 @@ class Runtime:
     _creating = SafeLock()  # a signal handler may run while it is held
 
     def __init__(self) -> None:
-        self._pid = os.getpid()
+        python.check()
+        self._pid, self._ended = os.getpid(), False
+        # Not trio's `run_sync_soon`: that takes a plain lock, which Ctrl-C can leave held on Python 3.14.
+        self._calls: deque[Callable[[], object]] = deque()
+        self._woken, self._wakeup = os.pipe()  # open for life, since any thread may write at any time
+        os.set_blocking(self._wakeup, False)
         self._exit_hooks: dict[Callable[[], object], None] = {}
-        self._started: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
+        self._started: Future[trio.Nursery] = Future()
         self._thread = threading.Thread(target=self._run_thread, name="p2pavg", daemon=True)
         self._thread.start()
-        self._token, self._nursery = self._started.result()  # a runtime that fails to start is not kept
+        self._nursery = self._started.result()  # a runtime that fails to start is not kept
 
     @classmethod
     def get(cls) -> Runtime:
@@ -183,10 +194,11 @@ class Runtime:
         """
         if self.inherited:
             raise ShutdownError("this object belongs to the parent process; make a new one after a fork")
-        try:
-            self._token.run_sync_soon(_call_safely, function, *args)
-        except trio.RunFinishedError:
-            raise ShutdownError("the interpreter is exiting") from None
+        self._calls.append(functools.partial(function, *args))
+        if self._ended:  # asked second, so that the thread's last look finds every call that doesn't raise
+            raise ShutdownError("the interpreter is exiting")
+        with contextlib.suppress(BlockingIOError):  # a full pipe wakes it too
+            os.write(self._wakeup, b".")
 
     def submit(self, function: Callable[..., Awaitable[T]], *args: object) -> Future[T]:
         """Start `function(*args)` on the network thread."""
@@ -230,14 +242,26 @@ class Runtime:
             self._started.set_exception(error)
 
     async def _serve(self) -> None:
-        token = trio.lowlevel.current_trio_token()
-        if sys.version_info >= (3, 14):  # where Ctrl-C can leave the plain lock of `run_sync_soon` held
-            await trio.lowlevel.checkpoint()  # trio looks at that lock's type in its first batch of tasks
-            with contextlib.suppress(AttributeError):  # it is private to trio
-                token._reentry_queue.lock = SafeLock()
-        async with trio.open_nursery() as nursery:
-            self._started.set_result((token, nursery))
-            await trio.sleep_forever()
+        try:
+            async with trio.open_nursery() as outer:
+                outer.start_soon(self._take_calls)  # it outlives the tasks, which may need calls to end
+                async with trio.open_nursery() as nursery:
+                    self._started.set_result(nursery)
+                    await trio.sleep_forever()
+                outer.cancel_scope.cancel()
+        finally:
+            self._ended = True
+            self._make_calls()
+
+    async def _take_calls(self) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(self._woken)
+            os.read(self._woken, select.PIPE_BUF)
+            self._make_calls()
+
+    def _make_calls(self) -> None:
+        for _ in range(len(self._calls)):
+            _call_safely(self._calls.popleft())
 
     def _exit(self) -> None:
         # A daemon thread that is killed inside native code can abort the process, so ours is ended first.

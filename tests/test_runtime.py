@@ -97,6 +97,29 @@ def test_work_that_is_cancelled_before_its_turn_never_starts():
     assert not blocked.began.is_set()
 
 
+def test_calls_keep_their_order_when_more_come_than_the_pipe_holds():
+    runtime, gate, seen = Runtime.get(), threading.Event(), []
+    runtime.call_soon(gate.wait, WAIT)
+    for number in range(70_000):
+        runtime.call_soon(seen.append, number)
+    gate.set()
+    runtime.run(double, 1)
+    assert seen == list(range(70_000))
+
+
+def test_a_callback_of_a_future_that_a_users_thread_ends_runs_there_once_and_can_be_interrupted():
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    future, seen = Future(), []
+    for callback in (lambda _: seen.append(threading.current_thread()), interrupt):
+        future.add_done_callback(callback)
+    with pytest.raises(KeyboardInterrupt):
+        future.set_result(1)
+    future.add_done_callback(seen.append)
+    assert seen == [threading.current_thread(), future]
+
+
 def test_a_callback_runs_off_the_network_thread_and_may_block_on_it():
     runtime, gate, seen = Runtime.get(), trio.Event(), queue.Queue()
     runtime.submit(gate.wait).add_done_callback(lambda _: seen.put((Runtime.is_own_thread(), runtime.run(double, 1))))
@@ -171,6 +194,30 @@ def test_exit_without_shutdown_says_goodbye_despite_a_blocked_call_and_a_failing
         b.submit(lambda node: trio.sleep_forever())
         Runtime.get().on_exit(lambda: 1 / 0)
     """) == ["left"]
+
+
+def test_a_task_still_gets_calls_while_it_ends_at_exit_and_a_later_call_is_refused():
+    assert run_program("""
+        runtime, began = Runtime.get(), threading.Event()
+
+        async def linger():
+            try:
+                began.set()
+                await trio.sleep_forever()
+            finally:
+                runtime.call_soon((called := trio.Event()).set)
+                with trio.CancelScope(shield=True):
+                    await called.wait()
+                print("ended")
+
+        runtime.submit(linger)
+        began.wait()
+        runtime._exit()
+        try:
+            runtime.call_soon(print, "called")
+        except ShutdownError as error:
+            print(error)
+    """) == ["ended", "the interpreter is exiting"]
 
 
 def test_a_forked_child_gives_up_the_sockets_and_starts_its_own_runtime():
