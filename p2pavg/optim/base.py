@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, SupportsFloat
@@ -11,6 +10,7 @@ from typing import Any, Self, SupportsFloat
 import torch
 
 from p2pavg.dht import DHT
+from p2pavg.internals import torch as internals
 from p2pavg.optim.arguments import check_run_id
 from p2pavg.optim.checkpoint.hooks import Checkpoints
 from p2pavg.optim.engine.bridge import Bridge
@@ -19,7 +19,6 @@ from p2pavg.optim.engine.stepper import Stepper
 from p2pavg.optim.engine.warnings import Remarks
 from p2pavg.optim.model import Model
 from p2pavg.optim.replica.replica import Replica
-from p2pavg.optim.scaling import scaler_in, unscale
 from p2pavg.optim.schedule import Schedule, SchedulerFactory
 from p2pavg.optim.site.site import Site, local_part
 from p2pavg.optim.torch_optimizers import parameters_of, set_mode
@@ -36,18 +35,18 @@ class StateAverager:
     inner_optimizer: torch.optim.Optimizer
 
 
-class SwarmOptimizer(torch.optim.Optimizer):
+class SwarmOptimizer(internals.ScaledOptimizer):
     """`param_groups`, `state` and `defaults` are those of the optimizer that holds the model's parameters."""
 
     def __init__(
         self, inner: torch.optim.Optimizer, model: torch.nn.Module | None, scheduler: SchedulerFactory | None
     ) -> None:
+        internals.check()
         self.inner_optimizer = inner
         self.__setstate__({})  # sets up torch's hooks, without the groups of its own that `__init__` would make
         self._model = Model(model, parameters_of(inner))
         self._schedule = Schedule(inner, scheduler)
         self.scheduler = self._schedule.scheduler
-        self._scaler: Any = None  # the one that last asked about this optimizer
         self._remarks: Remarks | None = None  # only on a site's first rank
 
     def _start(
@@ -80,17 +79,6 @@ class SwarmOptimizer(torch.optim.Optimizer):
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
         return self.inner_optimizer.defaults
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Yes to a GradScaler, which then calls `step` after an overflow too, so that it counts towards the epoch.
-
-        No to a framework, which would take it to mean that gradients can't be unscaled and clipped before `step`. This
-        is also the only way to learn which scaler it is, and so whether it has unscaled the inner optimizer already.
-        """
-        if (scaler := scaler_in(sys._getframe(1))) is not None:
-            self._scaler = scaler
-        return scaler is not None
 
     @property
     def local_epoch(self) -> int:
@@ -169,10 +157,9 @@ class SwarmOptimizer(torch.optim.Optimizer):
         if closure is None and self._is_probe():
             with self._stepper.replica.lock:
                 return self.inner_optimizer.step()
-        scaler = self._scaler if hasattr(self, "found_inf") else scaler
         before = self.global_step if self._stepper.begun else None
         outdated = self._stepper.prepare() and closure is None  # the gradients are of parameters that were replaced
-        counts = unscale(self, self.inner_optimizer, scaler) and not outdated
+        counts = internals.unscale(self, self.inner_optimizer, scaler) and not outdated
         if outdated and before not in (None, self.global_step):
             return None  # the end of a broken-off call has moved it on, and one more step could pass the run's last
         loss = self._use_gradients(closure, samples) if counts else None

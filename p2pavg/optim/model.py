@@ -9,13 +9,12 @@ import torch
 import xxhash
 from torch import nn
 
+from p2pavg.internals.torch import WRAPPED, saved_buffers
 from p2pavg.optim.tensors import is_plain
 from p2pavg.reminders import listed
 
 logger = logging.getLogger(__name__)
 
-# Under these attributes torch.compile, activation checkpointing and FSDP1 keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -25,8 +24,12 @@ def _walk(module: nn.Module, prefix: str, seen: set[nn.Module]) -> Iterator[tupl
     yield prefix, module
     for name, child in module.named_children():
         if child not in seen:
-            wrapped = name in _WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
+            wrapped = name in WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
             yield from _walk(child, prefix if wrapped else f"{prefix}{name}.", seen)
+
+
+def _buffers_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_buffers(recurse=False, remove_duplicate=False))
 
 
 def digest_names(optimizer: torch.optim.Optimizer) -> bytes:
@@ -37,7 +40,7 @@ def digest_names(optimizer: torch.optim.Optimizer) -> bytes:
         for pair in zip(each.get("param_names", ()), each["params"], strict=False)
     )
     names = [
-        [part for part in name.split(".") if part not in (*_WRAPPED, "module")]
+        [part for part in name.split(".") if part not in (*WRAPPED, "module")]
         for name, each in named
         if each.requires_grad
     ]
@@ -64,12 +67,7 @@ class Model:
         names = (named[id(each)][0] if id(each) in named else str(index) for index, each in enumerate(self.trainable))
         self.names = None if module is None else tuple(names)
         # A module may replace its buffers, so they are looked up at each use.
-        self._buffers = {
-            prefix + name: (owner, name)
-            for prefix, owner in modules
-            for name in owner._buffers
-            if name not in owner._non_persistent_buffers_set
-        }
+        self._saved = {prefix + name: (owner, name) for prefix, owner in modules for name in saved_buffers(owner)}
 
     @property
     def required_digest(self) -> bytes:
@@ -78,10 +76,10 @@ class Model:
 
     @property
     def has_buffers(self) -> bool:
-        return bool(self._buffers)
+        return bool(self._saved)
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        found = {name: owner._buffers.get(key) for name, (owner, key) in self._buffers.items()}
+        found = {name: _buffers_of(owner).get(key) for name, (owner, key) in self._saved.items()}
         return {name: each.detach() for name, each in found.items() if each is not None and is_plain(each)}
 
     def load_buffers(self, given: Mapping[str, torch.Tensor]) -> None:

@@ -29,7 +29,7 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is dense, and has its values in memory of its own."""
-    wraps = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or torch.nn.parameter.is_lazy(tensor)
     return tensor.layout == torch.strided and not wraps and not special
 
@@ -37,9 +37,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def contents(tensor: Any) -> Iterator[torch.Tensor]:
     """The plain tensors that hold its values. There are none if it hides them, or is on the meta device."""
     if is_plain(tensor):
-        with torch._C.DisableTorchFunctionSubclass():
-            plain = tensor.detach().as_subclass(torch.Tensor)
-        yield plain
+        yield torch.Tensor.as_subclass(tensor, torch.Tensor).detach()  # a subclass's overrides don't see this
     elif hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(part := getattr(tensor, name), torch.Tensor):

@@ -7,6 +7,7 @@ import math
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import schedulefree
@@ -14,6 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.optim import lr_scheduler
 
 from p2pavg import DiLoCoOptimizer, Optimizer
 from p2pavg.optim.site.site import device_for_orders
@@ -132,18 +134,38 @@ async def test_a_framework_may_clip_and_an_overflow_that_clipping_hides_still_co
     assert (learner.opt.global_step, learner.parameters.tolist()) == (1, before.tolist())
 
 
+def chain(optimizer):
+    return lr_scheduler.ChainedScheduler([lr_scheduler.LinearLR(optimizer), decay(optimizer)])
+
+
+def step_both(learner, count):
+    for _ in range(count):
+        learner.step()
+        learner.opt.scheduler.step()
+
+
+@pytest.mark.parametrize("factory", [decay, chain])
 @simulated
-async def test_a_trainer_that_steps_the_scheduler_too_changes_nothing(world, caplog):
-    plain, eager = [await add_learner(world, index=0, run_id=name) for name in "ab"]
-    await plain.do(take_steps, plain, 6)
-    await eager.do(lambda: [(eager.step(), eager.opt.scheduler.step()) for _ in range(6)])
+async def test_a_trainer_that_steps_the_scheduler_too_trains_as_without(world, caplog, factory):
+    plain, eager = [await add_learner(world, index=0, run_id=name, scheduler=factory) for name in "ab"]
+    await plain.do(take_steps, plain, 9)
+    scheduler, kind = eager.opt.scheduler, type(usual := factory(SGD([torch.zeros(1)])))
+    with mock.patch.object(kind, "step", autospec=True, side_effect=kind.step) as step:
+        await eager.do(lambda: (step_both(eager, 8), eager.step()))
     assert_identical([plain, eager])
+    assert step.call_count == 8 + 9 + 1  # it is replayed from the start only once
     assert caplog.text.count("scheduler.step() is ignored") == 1
-    scheduler = eager.opt.scheduler
-    assert scheduler.state_dict() == plain.opt.scheduler.state_dict()
-    assert scheduler.state_dict().keys() == decay(SGD([torch.zeros(1)])).state_dict().keys()
-    copied = pickle.loads(pickle.dumps(scheduler))
-    assert (type(copied), copied.last_epoch) == (torch.optim.lr_scheduler.ExponentialLR, 6)
+    assert (type(scheduler), scheduler.state_dict().keys()) == (kind, usual.state_dict().keys())
+    assert pickle.loads(pickle.dumps(scheduler)).state_dict() == plain.opt.scheduler.state_dict()
+
+
+@simulated
+async def test_a_chain_of_schedulers_that_was_loaded_says_where_the_run_stands(world):
+    saver, loader = [await add_learner(world, run_id=name, scheduler=chain) for name in "ab"]
+    await saver.do(take_steps, saver, 6)
+    loader.opt.scheduler.load_state_dict(saver.opt.scheduler.state_dict())
+    await loader.do(loader.opt.load_state_from_peers)
+    assert (loader.opt.global_step, loader.opt.param_groups[0]["lr"]) == (6, saver.opt.param_groups[0]["lr"])
 
 
 @pytest.mark.parametrize("kind", [DiLoCoOptimizer, Optimizer])
@@ -193,7 +215,7 @@ def twins(reverse=False):
         (lambda: twins(reverse=None), None),
         (lambda: twins(reverse=True), "other names or another order than those of t1"),
         (lambda: {"num_inner_steps": 5}, "num_inner_steps is 3 here but 5 on t1"),
-        (lambda: {"scheduler": lambda opt: torch.optim.lr_scheduler.StepLR(opt, 9)}, "learning rate at step 3 was"),
+        (lambda: {"scheduler": lambda opt: lr_scheduler.StepLR(opt, 9)}, "learning rate at step 3 was"),
         (lambda: {"batch_size": 8}, "not equally as in OpenDiLoCo: t1"),
     ],
 )

@@ -12,25 +12,22 @@ from typing import Any
 
 import torch
 
+from p2pavg.internals.torch import has_scheduler, note_step, step_between_hooks
+
 SLICE_VALUES = 1 << 19  # the scratch is at most three tensors of this size
 
 
 def step(optimizer: torch.optim.Optimizer) -> None:
     """Like `optimizer.step()`, which is what runs unless this is a plain SGD over fp32 or fp64 in host memory."""
-    if not _is_plain_sgd(optimizer):
+    if _is_plain_sgd(optimizer):
+        note_step(optimizer)
+        step_between_hooks(optimizer, _step)
+    else:
         optimizer.step()
-        return
-    if _has_scheduler(optimizer):
-        vars(optimizer)["_opt_called"] = True  # all that a scheduler's wrapper of `step` does
-    _step_between_hooks(optimizer)
-
-
-def _has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
-    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
 
 
 def _is_plain_sgd(optimizer: torch.optim.Optimizer) -> bool:
-    if type(optimizer) is not torch.optim.SGD or ("step" in vars(optimizer) and not _has_scheduler(optimizer)):
+    if type(optimizer) is not torch.optim.SGD or ("step" in vars(optimizer) and not has_scheduler(optimizer)):
         return False
     if any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf")):
         return False  # a GradScaler has left the unscaling to the fused kernel
@@ -52,9 +49,8 @@ def _is_plain(parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
     )
 
 
-@torch.optim.Optimizer.profile_hook_step
 @torch.no_grad()
-def _step_between_hooks(optimizer: torch.optim.Optimizer) -> None:
+def _step(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.grad is None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from p2pavg.internals.torch import note_step
 from p2pavg.optim.replica import exact_sgd
 from p2pavg.optim.replica.fragments import Fragment, Piece, lay_out
 from p2pavg.run import masks
@@ -97,7 +98,7 @@ class AheadStep(DirectStep):
         """At the launch, so that a scheduler's change has the same effect whenever the round ends."""
         copies = [dict(group) for group in self._optimizer.param_groups]
         self._settings = {id(parameter): group for group in copies for parameter in group["params"]}
-        vars(self._optimizer)["_opt_called"] = True  # or its scheduler warns that it never steps
+        note_step(self._optimizer)
 
     def prepare(self, fragment: int, mean: Sequence[torch.Tensor]) -> None:
         for piece, gradient, new in zip(self._fragments[fragment], mean, self._values[fragment], strict=True):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from p2pavg.internals.torch import is_fsdp1
 from p2pavg.optim import tensors
 from p2pavg.optim.site.site import is_sharded, local_part
 
@@ -54,7 +55,7 @@ def describe_rank(
     return Rank(
         shapes=[tuple(each.shape) for each in whole],
         values=tensors.fingerprint(whole),
-        is_flat=all(each.dim() == 1 and vars(each).keys() & {"_is_flat_param", "_fsdp_flattened"} for each in whole),
+        is_flat=all(each.dim() == 1 and is_fsdp1(each) for each in whole),
         shards=[_Shard(_shard_of(each), tuple(part.shape), tensors.fingerprint([part])) for each, part in parts],
         lacks_own_shards=bool(sharded) and lacks_own_model,
         inner_fault=_find_inner_fault(inner) if inner else None,

@@ -1,0 +1,131 @@
+"""How a GradScaler and a scheduler treat an optimizer, what a module saves, and who holds or has written a tensor."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from p2pavg.internals import check_parts
+
+RELEASES = ">=2.9.1,<2.15"
+# Under these attributes torch.compile, activation checkpointing and FSDP1 keep the module that they wrap.
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+class ScaledOptimizer(torch.optim.Optimizer):
+    """A wrapper that a GradScaler steps after an overflow too, so that the step counts towards the epoch."""
+
+    _scaler: Any = None  # the one that last asked about this optimizer
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Yes to a GradScaler, and no to Lightning, which would refuse to clip the gradients.
+
+        Only the caller's frame tells them apart, or says which scaler it is: torch warns of a `grad_scaler` parameter.
+        Without the scaler, gradients that were unscaled through the inner optimizer would be unscaled twice.
+        """
+        caller = sys._getframe(1).f_locals.get("self")
+        if is_scaler := hasattr(type(caller), "unscale_"):
+            self._scaler = caller
+        return is_scaler
+
+
+def unscale(wrapper: ScaledOptimizer, inner: torch.optim.Optimizer, scaler: Any) -> bool:
+    """Unscale the gradients unless the trainer has, through either optimizer. Return False if they overflowed."""
+    if hasattr(wrapper, "found_inf"):  # the call came from `scaler.step(wrapper)`
+        overflows = _overflows(wrapper._scaler, inner)
+        if (scale := vars(wrapper)["grad_scale"]) is not None and not overflows:
+            factor = 1 / float(scale)  # on the host, since not every device has float64
+            for group in inner.param_groups:
+                for gradient in (each.grad for each in group["params"] if each.grad is not None):
+                    gradient.mul_(factor)
+        return not (wrapper.found_inf or any(overflows))
+    if scaler is None or not scaler.is_enabled():
+        return True
+    if not (_overflows(scaler, wrapper) or _overflows(scaler, inner)):
+        scaler.unscale_(inner)
+    return not any(_overflows(scaler, wrapper) + _overflows(scaler, inner))
+
+
+def _overflows(scaler: Any, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """For each device, whether its gradients overflowed. It is empty until the scaler has looked at them."""
+    states = getattr(scaler, "_per_optimizer_states", {})
+    return list(states[id(optimizer)]["found_inf_per_device"].values()) if id(optimizer) in states else []
+
+
+def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether one has wrapped its `step`. All that the wrapper does is `note_step`."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Keeps its schedulers from warning that they are stepped before it is."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def step_between_hooks(optimizer: torch.optim.Optimizer, step: Callable[[torch.optim.Optimizer], None]) -> None:
+    torch.optim.Optimizer.profile_hook_step(step)(optimizer)
+
+
+def saved_buffers(module: torch.nn.Module) -> list[str]:
+    """Its own, even those that are None for now. `state_dict` would run hooks, which under FSDP are collectives."""
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def is_fsdp1(parameter: torch.Tensor) -> bool:
+    return bool(vars(parameter).keys() & {"_is_flat_param", "_fsdp_flattened"})
+
+
+def count_holders(tensor: torch.Tensor) -> int:
+    """Within torch: a parameter holds its gradient, and a view the memory."""
+    count: int = tensor._use_count() + torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)  # type: ignore[attr-defined]
+    return count if tensor._base is None else count + count_holders(tensor._base)
+
+
+def count_writes(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+class _Probe(ScaledOptimizer):
+    """It skips torch's constructor, so its steps don't reach the program's global hooks."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        self.param_groups, self.inner = groups, self
+
+    def step(self, closure: object = None) -> Any:
+        return unscale(self, self.inner, None)
+
+
+def _unscales_once() -> bool:
+    parameter, scaler = torch.ones((), dtype=torch.float32, device="cpu"), torch.amp.GradScaler("cpu", init_scale=4)
+    parameter.grad, probe = scaler.scale(parameter), _Probe([{"params": [parameter]}])
+    probe.inner = _Probe(probe.param_groups)
+    scaler.unscale_(probe.inner)
+    return bool(scaler.step(probe) and parameter.grad == 1)
+
+
+def _sees_steps() -> bool:
+    torch.optim.lr_scheduler.StepLR(probe := _Probe([{"params": [], "lr": 1.0}]), 1)
+    return has_scheduler(probe) and probe.step() and vars(probe)["_opt_called"] is True
+
+
+def _counts_uses() -> bool:
+    holders, view = count_holders(tensor := torch.zeros(1, device="cpu")), tensor.view(1).add_(1)
+    return count_holders(view) > count_holders(tensor) > holders and count_writes(tensor) == 1
+
+
+@functools.cache
+@torch.inference_mode(False)
+def check() -> None:
+    parts = {
+        "GradScaler._per_optimizer_states and _step_supports_amp_scaling": _unscales_once,
+        "LRScheduler's _wrapped_by_lr_sched and _opt_called": _sees_steps,
+        "Optimizer.profile_hook_step": lambda: torch.optim.Optimizer.profile_hook_step,
+        "Module._buffers": lambda: "running_mean" in saved_buffers(torch.nn.BatchNorm1d(1, device="cpu")),
+        "Tensor._use_count and _version": _counts_uses,
+    }
+    check_parts("torch", torch.__version__, RELEASES, parts)
