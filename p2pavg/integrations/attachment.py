@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import inspect
 import logging
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import msgspec
 import torch
 import torch.distributed as dist
 
 from p2pavg.arguments import check_count
 from p2pavg.dht import DHT
 from p2pavg.dht.hivemind_options import check_options
+from p2pavg.integrations import shuffling
 from p2pavg.optim import DiLoCoOptimizer
-from p2pavg.optim.checkpoint.saved_position import IMPORTED, KEY, SavedPosition
-from p2pavg.run.lineage import Lineage, Tally
-from p2pavg.run.position import Position
+from p2pavg.optim.schedule import Rates
 
 logger = logging.getLogger(__name__)
 
@@ -32,18 +29,25 @@ _FRAMEWORKS_OWN = ("inner_optimizer", "params", "model", "scheduler")
 _attached: weakref.WeakValueDictionary[tuple[object, str], Attachment] = weakref.WeakValueDictionary()
 
 
-def check_arguments(dht: Network, options: Mapping[str, Any]) -> None:
-    """What can be told before training begins."""
-    if not (dht is None or isinstance(dht, DHT) or callable(dht)):
-        raise TypeError(f"dht must be a p2pavg.DHT, or a function that makes one, not {type(dht).__name__}")
-    if given := [name for name in _FRAMEWORKS_OWN if name in options]:
-        raise TypeError(f"DiLoCoCallback takes no {given[0]}: it uses the trainer's")
-    check_count("num_inner_steps", options["num_inner_steps"])
-    known = inspect.signature(DiLoCoOptimizer).parameters
-    try:
-        check_options("Optimizer", {name: value for name, value in options.items() if name not in known})
-    except TypeError as error:
-        raise TypeError(str(error).replace("Optimizer()", "DiLoCoCallback()")) from None
+class CallbackBase:
+    """It checks what can be told before training begins."""
+
+    _attachment: Attachment
+    _rates: Rates
+
+    def __init__(self, *, dht: Network, run_id: str, num_inner_steps: int, **options: Any) -> None:
+        if not (dht is None or isinstance(dht, DHT) or callable(dht)):
+            raise TypeError(f"dht must be a p2pavg.DHT, or a function that makes one, not {type(dht).__name__}")
+        if given := [name for name in _FRAMEWORKS_OWN if name in options]:
+            raise TypeError(f"DiLoCoCallback takes no {given[0]}: it uses the trainer's")
+        check_count("num_inner_steps", num_inner_steps)
+        known = inspect.signature(DiLoCoOptimizer).parameters
+        try:
+            check_options("Optimizer", {name: value for name, value in options.items() if name not in known})
+        except TypeError as error:
+            raise TypeError(str(error).replace("Optimizer()", "DiLoCoCallback()")) from None
+        self._dht, self._options = dht, {"run_id": run_id, "num_inner_steps": num_inner_steps, **options}
+        self.optimizer: DiLoCoOptimizer | None = None  # once training has begun
 
 
 class _Counter(DiLoCoOptimizer):
@@ -60,12 +64,7 @@ class _Counter(DiLoCoOptimizer):
 
     def begin_at(self, step: int, batch: int) -> None:
         """The model is from a checkpoint that was saved without the callback. Its steps count as this peer's."""
-        cadence, outer = self._stepper.cadence, self.state_averager.optimizer
-        lineage = Lineage(IMPORTED, b"", work=Tally(step, step * batch), rest_step=step)
-        position = dataclasses.replace(Position.first(cadence.fragments), lineage=lineage)
-        saved = outer.state_dict()
-        saved["param_groups"][0][KEY] = msgspec.to_builtins(SavedPosition.of(position, cadence))
-        outer.load_state_dict(saved)
+        self._stepper.begin_at(step, batch)
 
 
 def _is_isolated(dht: DHT) -> bool:
@@ -86,14 +85,14 @@ class Attachment:
         ranks: int,
     ) -> None:
         options = {"batch_size": batch_size, "process_group": dist.group.WORLD if ranks > 1 else None, **options}
-        self.is_first_rank = options["process_group"] is None or dist.get_rank(options["process_group"]) == 0
+        self._is_first_rank = options["process_group"] is None or dist.get_rank(options["process_group"]) == 0
         self._batch_size: int = options["batch_size"]
         self._entry_step = 0
         self._stepped = self._finished = False
         if earlier := _attached.get(key := (dht, options["run_id"])):
             earlier.close()
         with contextlib.ExitStack() as stack:
-            own = None if not self.is_first_rank else stack.enter_context(dht()) if callable(dht) else dht
+            own = None if not self._is_first_rank else stack.enter_context(dht()) if callable(dht) else dht
             if own and callable(dht) and _is_isolated(own):
                 logger.warning(
                     "This trainer has no initial peers and listens only on loopback, so no other machine can train "
@@ -123,6 +122,28 @@ class Attachment:
     def salt(self) -> int:
         """For seeds; 0 for a run's first peer. One that takes over a dead peer's slot doesn't repeat its batches."""
         return self.optimizer.slot + (self._entry_step << 16)
+
+    def vary_data(self, loaders: Sequence[object], advice: str) -> None:
+        """`advice` says how to make the framework shuffle."""
+        if salt := self.salt:
+            shuffling.reseed_process(salt)
+            shuffled = [shuffling.reseed_loader(each, salt) for each in loaders]
+            if not all(shuffled) and self._is_first_rank:
+                logger.warning(
+                    "The training data comes in an order that p2pavg can't change, so peers with the same data take "
+                    "the same batches, and gain nothing from each other. Unless each has its own, %s, or choose a "
+                    "shard by the callback's optimizer.slot when iteration begins",
+                    advice,
+                )
+
+    def warn_of_own_pace(self, scheduler: object, why: str) -> None:
+        if self._is_first_rank:
+            logger.warning(
+                "%s %s, so it can't follow the run: each peer's learning rate goes its own way, and a joiner's starts "
+                "anew",
+                type(scheduler).__name__,
+                why,
+            )
 
     def after_step(self, loss: float | None, samples: int | None = None) -> int:
         """Call it also when a gradient scaler has skipped the step. Return the run's step."""

@@ -19,13 +19,14 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 
 from p2pavg.integrations import shuffling
-from p2pavg.integrations.attachment import Attachment, Network, check_arguments
-from p2pavg.integrations.rates import Rates, warn_of_own_pace
-from p2pavg.optim import DiLoCoOptimizer
+from p2pavg.integrations.attachment import Attachment, CallbackBase
+from p2pavg.internals import lightning as internals
+from p2pavg.optim.schedule import Rates
 
 __all__ = ["DiLoCoCallback"]
 
@@ -41,8 +42,8 @@ def _find_obstacle(trainer: Any, module: LightningModule) -> str | None:
     return None
 
 
-def _loaders(trainer: Any) -> list[Any]:
-    return list(trainer.fit_loop._combined_loader.flattened)
+def _loaders(trainer: Trainer) -> list[Any]:
+    return CombinedLoader(trainer.train_dataloader).flattened
 
 
 def _batch_size(loader: object) -> int | None:
@@ -74,25 +75,14 @@ class _Timetable:
                 self._module.lr_scheduler_step(config.scheduler, None)
 
 
-class DiLoCoCallback(Callback):
+class DiLoCoCallback(CallbackBase, Callback):
     """Makes this Trainer a peer of the run `run_id`. The other options are `DiLoCoOptimizer`'s.
 
     `dht` may be a function that makes one, which only the first rank calls.
     """
 
-    _attachment: Attachment
     _plan: _Timetable
-    _rates: Rates
-
-    def __init__(self, *, dht: Network, run_id: str, num_inner_steps: int, **options: Any) -> None:
-        self._dht, self._options = dht, {"run_id": run_id, "num_inner_steps": num_inner_steps, **options}
-        check_arguments(dht, self._options)
-        self.optimizer: DiLoCoOptimizer | None = None  # once training has begun
-        self._loaded: dict[str, Any] | None = None
-        self._shifted = self._counts_samples = False
-        self._step = self._samples = 0
-        self._losses: list[torch.Tensor] = []
-        self._reseeded: object = None  # the loaders
+    _loaded: dict[str, Any] | None = None  # from a checkpoint, until training begins
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -109,9 +99,12 @@ class DiLoCoCallback(Callback):
         self._loaded = state_dict
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        inner, size = trainer.optimizers[0], _batch_size(_loaders(trainer)[0])
+        internals.check(trainer)
+        self._loaders = _loaders(trainer)
+        inner, size = trainer.optimizers[0], _batch_size(self._loaders[0])
         self._counts_samples = size is None and "batch_size" not in self._options
-        self._step, self._samples, self._losses, self._shifted = trainer.global_step, 0, [], False
+        self._step, self._samples, self._shifted = trainer.global_step, 0, False
+        self._losses: list[torch.Tensor] = []
         saved, self._plan = self._loaded, _Timetable(trainer)
         schedulers = [each.scheduler for each in self._plan.configs]
         self._rates = Rates(inner, schedulers, self._plan.replay, self._step, saved and saved.get("rates"))
@@ -129,30 +122,22 @@ class DiLoCoCallback(Callback):
             self._shift(trainer)
         self._jump(trainer, step)
         for config in trainer.lr_scheduler_configs:
-            if (why := self._plan.why_not_replayed(config)) and attachment.is_first_rank:
-                warn_of_own_pace(config.scheduler, why)
-        self._vary_data(trainer)
+            if why := self._plan.why_not_replayed(config):
+                attachment.warn_of_own_pace(config.scheduler, why)
+        attachment.vary_data(self._loaders, "give the DataLoader shuffle=True")
+        if attachment.salt and self._has_stale_batches(trainer):
+            internals.restart_loaders(trainer)
 
-    def _vary_data(self, trainer: Any) -> None:
-        if not (salt := self._attachment.salt):
-            return
-        shuffling.reseed_process(salt)
-        if not self._reseed_loaders(trainer) and self._attachment.is_first_rank:
-            shuffling.warn_of_fixed_order("give the DataLoader shuffle=True")
-        loaders = _loaders(trainer)
-        # Workers have drawn their first batches already. A loader that was resumed keeps its place.
-        if any(getattr(each, "num_workers", 0) for each in loaders) or not self._plan.steps_per_pass:
-            if not (trainer.ckpt_path and any(hasattr(each, "load_state_dict") for each in loaders)):
-                iter(trainer.fit_loop._data_fetcher)
-
-    def _reseed_loaders(self, trainer: Any) -> bool:
-        self._reseeded = trainer.fit_loop._combined_loader
-        shuffled = [shuffling.reseed_loader(each, self._attachment.salt) for each in _loaders(trainer)]
-        return all(shuffled)
+    def _has_stale_batches(self, trainer: Trainer) -> bool:
+        """Workers have drawn their first ones with the old seeds. But a loader that was resumed keeps its place."""
+        drawn = any(getattr(each, "num_workers", 0) for each in self._loaders) or not self._plan.steps_per_pass
+        return drawn and not (trainer.ckpt_path and any(hasattr(each, "load_state_dict") for each in self._loaders))
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._attachment.salt and self._reseeded is not trainer.fit_loop._combined_loader:  # they were reloaded
-            self._reseed_loaders(trainer)
+        known, self._loaders = self._loaders, _loaders(trainer)
+        for each in self._loaders:
+            if self._attachment.salt and not any(each is other for other in known):  # it was reloaded
+                shuffling.reseed_loader(each, self._attachment.salt)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -173,31 +158,24 @@ class DiLoCoCallback(Callback):
             self._attachment.finish()
             trainer.should_stop |= self._shifted  # so that it validates, as after a last pass
 
-    def _jump(self, trainer: Any, step: int) -> None:
+    def _jump(self, trainer: Trainer, step: int) -> None:
         self._step = step
         if not (skipped := step - trainer.global_step):
             return
         self._shift(trainer)
         self._rates.move(trainer.global_step, step)
-        fit_loop = trainer.fit_loop
-        fit_loop.epoch_loop._batches_that_stepped += skipped  # the loggers' step
-        _add(fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total, skipped)
-        if per_pass := self._plan.steps_per_pass:  # rounded down, so that `max_epochs` isn't reached too soon
-            passes = max(skipped // per_pass, -trainer.current_epoch)
-            _add(fit_loop.epoch_progress.total, passes)
-            _add(fit_loop.epoch_progress.current, passes)
+        per_pass = self._plan.steps_per_pass  # passes are rounded down, so that `max_epochs` isn't reached too soon
+        internals.skip(trainer, skipped, max(skipped // per_pass, -trainer.current_epoch) if per_pass else 0)
 
     def _shift(self, trainer: Trainer) -> None:
         if not self._shifted:
             self._shifted = True
             for config in self._plan.configs:
-                self._override(config, "frequency", sys.maxsize)
+                self._attachment.on_close(functools.partial(setattr, config, "frequency", config.frequency))
+                config.frequency = sys.maxsize
             if self._plan.total < math.inf:
-                self._override(trainer.fit_loop.epoch_loop, "max_steps", self._plan.total)
-
-    def _override(self, owner: object, name: str, value: object) -> None:
-        self._attachment.on_close(functools.partial(setattr, owner, name, getattr(owner, name)))
-        setattr(owner, name, value)
+                self._attachment.on_close(functools.partial(internals.set_max_steps, trainer, trainer.max_steps))
+                internals.set_max_steps(trainer, self._plan.total)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._attachment.finish()
@@ -206,9 +184,3 @@ class DiLoCoCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self.optimizer is not None:
             self._attachment.close()
-
-
-def _add(tracker: object, amount: int) -> None:
-    """To each of the counts, such as `ready` and `completed`, that Lightning keeps of one thing."""
-    for name, count in vars(tracker).items():
-        setattr(tracker, name, count + amount)

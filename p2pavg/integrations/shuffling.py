@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -11,8 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
-
-logger = logging.getLogger(__name__)
 
 
 def _mix(seed: int, salt: int) -> int:
@@ -52,12 +49,3 @@ def reseed_loader(loader: object, salt: int) -> bool:
     for generator in generators.values():
         generator.manual_seed(_mix(generator.initial_seed(), salt))
     return shuffles
-
-
-def warn_of_fixed_order(advice: str) -> None:
-    logger.warning(
-        "The training data comes in an order that p2pavg can't change, so peers with the same data take the same "
-        "batches, and gain nothing from each other. Unless each has its own, %s, or choose a shard by the callback's "
-        "optimizer.slot when iteration begins",
-        advice,
-    )

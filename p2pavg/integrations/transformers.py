@@ -7,17 +7,15 @@ step and, at the end, the run's model.
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from p2pavg.integrations import shuffling
-from p2pavg.integrations.attachment import Attachment, Network, check_arguments
-from p2pavg.integrations.rates import Rates, warn_of_own_pace
-from p2pavg.optim import DiLoCoOptimizer
+from p2pavg.integrations.attachment import Attachment, CallbackBase
+from p2pavg.internals import transformers as internals
+from p2pavg.optim.schedule import Rates
 
 __all__ = ["DiLoCoCallback"]
 
@@ -25,15 +23,7 @@ __all__ = ["DiLoCoCallback"]
 _KEY = "p2pavg_callback"
 _SHARDING = {"is_deepspeed_enabled": "DeepSpeed", "is_fsdp_enabled": "FSDP", "is_fsdp_xla_enabled": "FSDP"}
 _BY_METRIC = ("ReduceLROnPlateau", "GreedyLR")
-
-
-def _calling_trainer() -> Any:
-    """No hook is given the Trainer, which alone has each step's loss and counts the steps that a logged one is of."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if isinstance(trainer := frame.f_locals.get("self"), Trainer):
-            return trainer
-    raise RuntimeError("DiLoCoCallback works only among the callbacks of a transformers.Trainer")
+_HOW_TO_SHUFFLE = "use a dataset with a length and train_sampling_strategy='random'"
 
 
 def _refuse_sharding(trainer: Any) -> None:
@@ -45,26 +35,19 @@ def _refuse_sharding(trainer: Any) -> None:
         )
 
 
-class DiLoCoCallback(TrainerCallback):
+class DiLoCoCallback(CallbackBase, TrainerCallback):
     """Makes this Trainer a peer of the run `run_id`. The other options are `DiLoCoOptimizer`'s.
 
     `dht` may be a function that makes one, which only the first rank calls.
     """
 
-    _attachment: Attachment
-    _rates: Rates
-
-    def __init__(self, *, dht: Network, run_id: str, num_inner_steps: int, **options: Any) -> None:
-        self._dht, self._options = dht, {"run_id": run_id, "num_inner_steps": num_inner_steps, **options}
-        check_arguments(dht, self._options)
-        self.optimizer: DiLoCoOptimizer | None = None  # once training has begun
-        self._trainer: Any = None
-        self._loss_before = torch.zeros(())
+    _trainer: Any = None  # while it trains
+    _loss_before: torch.Tensor
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        trainer, inner = _calling_trainer(), given["optimizer"]
+        trainer, inner = internals.calling_trainer(), given["optimizer"]
         _refuse_sharding(trainer)
         while isinstance(inner, AcceleratedOptimizer):
             inner = inner.optimizer
@@ -82,7 +65,7 @@ class DiLoCoCallback(TrainerCallback):
             step = attachment.join(saved, state.global_step)
             self._rates = self._find_rates(inner, given["lr_scheduler"], state.global_step, saved and saved["rates"])
             self._jump(state, step)
-            self._vary_data(given["train_dataloader"])
+            attachment.vary_data([given["train_dataloader"]], _HOW_TO_SHUFFLE)
         except BaseException:
             attachment.close()
             raise
@@ -91,15 +74,8 @@ class DiLoCoCallback(TrainerCallback):
     def _find_rates(self, inner: torch.optim.Optimizer, scheduler: Any, step: int, origin: Any) -> Rates:
         if not any(each.__name__ in _BY_METRIC for each in type(scheduler).__mro__):
             return Rates(inner, [scheduler], lambda _: scheduler.step(), step, origin)
-        if self._attachment.is_first_rank:
-            warn_of_own_pace(scheduler, "goes by a metric")
+        self._attachment.warn_of_own_pace(scheduler, "goes by a metric")
         return Rates(inner, [], lambda _: None, step, origin)
-
-    def _vary_data(self, loader: object) -> None:
-        if salt := self._attachment.salt:
-            shuffling.reseed_process(salt)
-            if not shuffling.reseed_loader(loader, salt) and self._attachment.is_first_rank:
-                shuffling.warn_of_fixed_order("use a dataset with a length and train_sampling_strategy='random'")
 
     def _on_save(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
         saved["param_groups"][0][_KEY] = {**self._attachment.save(), "rates": self._rates.origin}
@@ -107,14 +83,12 @@ class DiLoCoCallback(TrainerCallback):
     def _jump(self, state: TrainerState, step: int) -> None:
         if skipped := step - state.global_step:
             self._rates.move(state.global_step, step)
-            state.global_step = step
-            self._trainer._globalstep_last_logged += skipped  # or losses would be divided by steps that weren't taken
-            self._trainer._initial_global_step += skipped
+            internals.skip_steps(self._trainer, skipped)
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        self._loss_before = self._trainer._tr_loss.clone()
+        self._loss_before = internals.unlogged_loss(self._trainer)
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -122,7 +96,7 @@ class DiLoCoCallback(TrainerCallback):
         attachment, step = self._attachment, state.global_step
         try:
             if step < state.max_steps:  # the Trainer takes one step even in a run that is over, which `finish` undoes
-                step = attachment.after_step(float(self._trainer._tr_loss - self._loss_before))
+                step = attachment.after_step(float(internals.unlogged_loss(self._trainer) - self._loss_before))
             if step >= state.max_steps:
                 attachment.finish(again=True)
         except BaseException:

@@ -63,6 +63,14 @@ def check_transformers(dht, folder):
     with pytest.raises(ValueError, match="not with a sharded model"):
         sharded.train()
 
+    class Renamed(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            del changed._initial_global_step
+
+    (changed := make()).callback_handler.callbacks.insert(0, Renamed())
+    with pytest.raises(RuntimeError, match=r"Trainer\._initial_global_step, which transformers 5\.\S+ has changed"):
+        changed.train()
+
 
 def check_lightning(dht, folder):
     from lightning import pytorch as pl
@@ -103,6 +111,9 @@ def check_lightning(dht, folder):
     fit(Module(), loader=iter(batches)).save_checkpoint(folder / "after.ckpt")  # no length, and no batch size
     assert diloco.optimizer.last_round.global_batch == 4 * 3
     assert torch.load(folder / "after.ckpt", weights_only=True)["callbacks"]["DiLoCoCallback"]["outer"]["state"]
+
+    with mock.patch.object(pl.Trainer, "current_epoch", 0), pytest.raises(RuntimeError, match="counters, which lightn"):
+        fit(Module())
 
     with pytest.raises(ValueError, match="GradientAccumulationScheduler"):
         fit(Module(), pl.callbacks.GradientAccumulationScheduler({0: 2}))

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from p2pavg.integrations.rates import Rates
 from p2pavg.integrations.shuffling import reseed_loader
+from p2pavg.optim.schedule import Rates
 from tests.optim.torchrun import ROOT
 
 
