@@ -191,6 +191,7 @@ CASES = {
     "alone": (alone, {}),
     "corners": (lambda swarm: swarm.run_alone("tests.integrations.corners"), {}),
     "examples": (lambda swarm: swarm.run_alone("tests.examples.frameworks_program"), {}),
+    "stored": (lambda swarm: swarm.run_alone("tests.stored.frameworks"), {}),
     "late": (late, {}),
     "accumulation": (late, {"accumulation": 3}),
     "bf16": (late, {"bf16": True}),
