@@ -17,6 +17,7 @@ from p2pavg.allreduce.carrier import Carrier
 from p2pavg.allreduce.contributor import Contributor
 from p2pavg.allreduce.meter import Bandwidth, burst_bytes
 from p2pavg.allreduce.owner import Owner, Reception
+from p2pavg.allreduce.sealing import Sealer
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.allreduce.transfer import Opening, Seating, Strip, Timeouts, Traffic, choose_sizes, cut_strips
 from p2pavg.matchmaking.messages import Member, Round
@@ -91,9 +92,9 @@ class Exchange:
         contacts = [seat.member.contact for seat in seating.round.seats]
         seats = {(contact.peer_id, contact.incarnation): index for index, contact in enumerate(contacts)}
 
-        async def admit(link: Link, lane: Channel, opening: Opening) -> bool:
+        async def admit(link: Link, lane: Channel, opening: Opening, sealer: Sealer) -> bool:
             seat, owner = seats.get((link.contact.peer_id, link.contact.incarnation)), self._owners.get(opening.strip)
-            return seat is not None and owner is not None and await owner.serve(seat, lane, opening)
+            return seat is not None and owner is not None and await owner.serve(seat, lane, opening, sealer)
 
         async with carrier.running() as serving:
             try:

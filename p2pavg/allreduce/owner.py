@@ -13,6 +13,7 @@ import trio
 
 from p2pavg import _native
 from p2pavg.allreduce.carrier import Carrier
+from p2pavg.allreduce.sealing import Sealer
 from p2pavg.allreduce.transfer import Opening, Resume, Seating, Strip
 from p2pavg.errors import NetworkError, ProtocolError
 from p2pavg.net import wire
@@ -20,12 +21,12 @@ from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal
 from p2pavg.net.transport.channel import Channel
-from p2pavg.net.transport.frames import wait_aloud
+from p2pavg.net.transport.frames import WAIT
 
 logger = logging.getLogger(__name__)
 
 MAX_VIOLATIONS = 3  # by one member, with no whole frame between them. A path may garble a frame now and then
-Admit = Callable[[Link, Channel, Opening], Awaitable[bool]]  # returns whether the lane can be used again
+Admit = Callable[[Link, Channel, Opening, Sealer], Awaitable[bool]]  # returns whether the lane can be used again
 
 
 class _Guest:
@@ -91,7 +92,7 @@ class Owner:
             guest.received, guest.violations, guest.problem = received, 0, ""
         return guest
 
-    async def serve(self, seat: int, lane: Channel, opening: Opening) -> bool:
+    async def serve(self, seat: int, lane: Channel, opening: Opening, sealer: Sealer) -> bool:
         """Return whether the lane did all its work, and can be used again. A later attempt replaces an earlier one.
 
         Raises ExchangeError if the other end keeps breaking the protocol.
@@ -112,7 +113,7 @@ class Owner:
                 guest.lane = lane
                 try:
                     with self._carrier.using(lane, seat):
-                        await self._converse(seat, lane, opening)
+                        await self._converse(seat, lane, opening, sealer)
                     return True
                 except ProtocolError as error:
                     self._on_violation(seat, str(error))
@@ -130,13 +131,13 @@ class Owner:
             raise self._seating.blame(seat, f"closed {guest.violations} of its lanes in a row: {what}")
         logger.warning("Closing a lane from %s, which broke the protocol: %s", self._seating.member(seat), what)
 
-    async def _converse(self, seat: int, lane: Channel, opening: Opening) -> None:
+    async def _converse(self, seat: int, lane: Channel, opening: Opening, sealer: Sealer) -> None:
         number, pid = self._strip.number, lane.stream.peer_pid or 0
         if opening.wants_answer:
             resume = Resume(self._flow.received(number, seat), opening.borrows and _native.may_borrow(pid))
             await lane.send(wire.encode(resume))
         lend = opening.borrows and bool(pid)
-        await self._carrier.carry(lane, number, seat, opening.position, opening.frame_bytes, lend=lend)
+        await self._carrier.carry(lane, number, seat, opening.position, opening.frame_bytes, sealer, lend=lend)
 
 
 class _Open(NamedTuple):
@@ -165,14 +166,15 @@ class Reception:
 
     async def on_lane(self, link: Link, lane: Channel, request: msgspec.Raw) -> bool:
         opening = wire.decode(request, Opening)
-        if (round_ := await self._await_round(lane, opening.round_id)) is None:
+        sealer = Sealer(lane)
+        if (round_ := await self._await_round(lane, opening, sealer)) is None:
             return False
         reusable, done = False, trio.Event()
 
         async def serve() -> None:
             nonlocal reusable
             try:
-                reusable = await round_.admit(link, lane, opening)
+                reusable = await round_.admit(link, lane, opening, sealer)
             finally:
                 done.set()
 
@@ -180,10 +182,13 @@ class Reception:
         await done.wait()
         return reusable
 
-    async def _await_round(self, lane: Channel, round_id: bytes) -> _Open | None:
+    async def _await_round(self, lane: Channel, opening: Opening, sealer: Sealer) -> _Open | None:
         """A contributor may hear of a round before its owner does."""
         with self._node.pulse.patience(2 * self._node.peer_timeout):
-            while self._open is None or self._open.round_id != round_id:
-                await wait_aloud(lane, self._opened, self._keepalive)
+            while self._open is None or self._open.round_id != opening.round_id:
+                with trio.move_on_after(self._keepalive) as idle:
+                    await self._opened.wait()
+                if idle.cancelled_caught:  # unless the contributor awaits an answer, its flow reads the lane already
+                    await (lane.send(b"", WAIT) if opening.wants_answer else sealer.send_wait())
             return self._open
         return None
