@@ -7,7 +7,6 @@ Applying a round excludes downloads too. A round that is waiting goes before new
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ import trio
 
 from p2pavg.locks import RECHECK_SECONDS, MonitorLock
 from p2pavg.reminders import REMINDER_SECONDS
+from p2pavg.runtime import waker
 
 logger = logging.getLogger(__name__)
 
@@ -84,14 +84,13 @@ class TensorLock:
         await self._until(lambda: not self._readers)
 
     async def _until(self, is_free: Callable[[], bool]) -> None:
-        token = trio.lowlevel.current_trio_token()
         try:
             while True:
                 with self._state:
                     if is_free():
                         return
                     released = trio.Event()
-                    self._wake_round = functools.partial(token.run_sync_soon, released.set)
+                    self._wake_round = waker(released)
                 with trio.move_on_after(RECHECK_SECONDS):
                     await released.wait()
         finally:

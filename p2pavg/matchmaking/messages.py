@@ -84,7 +84,7 @@ class Plan(Message, frozen=True):
     parts: Few[Count]  # each seat's share, relative to their sum
     frame_bytes: Size
     lanes: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]  # from each contributor to each owner
-    near: bool = False  # whether all round trips are known to be short
+    near: bool  # whether all round trips are known to be short
 
 
 class Paths(Message, frozen=True):

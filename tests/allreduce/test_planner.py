@@ -124,7 +124,7 @@ def test_only_links_that_are_long_and_fast_get_several_lanes():
 def test_strips_cover_every_chunk_once_in_batches_that_fit_a_frame(parts, lanes, data):
     offsets = [0, *itertools.accumulate(data.draw(st.lists(st.integers(1, 500), max_size=60)))]
     frame = data.draw(st.integers(1, 2000))
-    strips = cut_strips(Plan(tuple(parts), frame, lanes), offsets, frame)
+    strips = cut_strips(Plan(tuple(parts), frame, lanes, False), offsets, frame)
     batches = [batch for strip in strips for batch in itertools.pairwise(strip.cuts)]
     assert [chunk for batch in batches for chunk in range(*batch)] == list(range(len(offsets) - 1))
     assert all(offsets[stop] - offsets[start] <= frame or stop == start + 1 for start, stop in batches)
