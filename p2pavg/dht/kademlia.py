@@ -29,7 +29,7 @@ from p2pavg.dht.messages import (
     StoreEntry,
     StoreOutcome,
 )
-from p2pavg.dht.queries import Findings, Poll, look_up
+from p2pavg.dht.queries import LookupResult, Poll, look_up
 from p2pavg.dht.records import Held, winners
 from p2pavg.dht.routing import position
 from p2pavg.dht.upkeep import Upkeep
@@ -152,7 +152,7 @@ class Kademlia:
         now = self.holder.now()
         return [held.at(now) for held in self.holder.stores[key.space].held(key, now)]
 
-    async def _look_up(self, key: Key, space: Space | None) -> Findings:
+    async def _look_up(self, key: Key, space: Space | None) -> LookupResult:
         known, holding = self.table.nearest(key.position, len(self.table)), self.holder.is_holder(key)
         start = [each for each in known if not self.contacts.is_doubtful(each)] or ([] if holding else known)
         width = self._num_replicas + SPARE_WIDTH

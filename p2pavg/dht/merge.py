@@ -91,14 +91,14 @@ class Merger:
             thorough = True
 
     async def _look_for_neighbours(self, contact: Contact, unasked: set[PeerID]) -> list[Contact]:
-        findings = await look_up(
+        result = await look_up(
             self._contacts,
             self._table.position,
             self._table.bucket_size,
             [contact],
             skip=lambda each: each.peer_id in unasked,
         )
-        return findings.answered
+        return result.answered
 
     def _is_adopted(self, contact: Contact) -> bool:
         return self._table.get(contact.peer_id) is not None and self._table.is_neighbour(contact.peer_id)

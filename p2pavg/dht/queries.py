@@ -71,7 +71,7 @@ class Poll(Generic[Request, Response]):
             self._changed.notify()
 
 
-class Findings(NamedTuple):
+class LookupResult(NamedTuple):
     answered: list[Contact]  # nearest first
     records: list[Record]  # every copy, on our clock
 
@@ -85,7 +85,7 @@ async def look_up(
     space: Space | None = None,
     answered: bool = False,
     skip: Callable[[Contact], bool] = lambda _: False,
-) -> Findings:
+) -> LookupResult:
     """Find the `width` peers nearest to `target`, and their records in `space`.
 
     `answered` says that this node's own answer counts as one. Contacts that `skip` picks count as found unasked.
@@ -111,4 +111,4 @@ async def look_up(
             lookup.offer(heard_of)
             skew = Skew.of_answer(found.wall_time - node.env.wall_time(), trio.current_time() - asked[contact])
             records += map(skew.localize, found.records)
-    return Findings(lookup.found, records)
+    return LookupResult(lookup.found, records)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import trio
 from msgspec.structs import replace
 
-from p2pavg.diagnose.observer import TICK, Observer, TimedAnswer, Whereabouts
+from p2pavg.diagnose.observer import TICK, Location, Observer, TimedAnswer
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, NetworkError, ProtocolError
 from p2pavg.net.address import Address
 from p2pavg.net.identity import PeerID
@@ -22,30 +22,30 @@ from p2pavg.status.messages import AskStatus, AskVia, PeerStatus, Seed
 
 CONCURRENCY = 96
 MAX_PEERS = 10_000
-MAX_RELAYS = 3
+MAX_VIAS = 3
 ATTEMPTS = 3  # for a peer that resets the connection
-HEAD_START = 0.25  # of the timeout: a dial's, over a relay
+HEAD_START = 0.25  # of the timeout: a dial's, over a via
 
 
 @dataclass
 class Visit:
     contact: Contact  # by hearsay, until it answers
     addresses: list[Address] = field(default_factory=list)
-    relays: list[Whereabouts] = field(default_factory=list)
+    vias: list[Location] = field(default_factory=list)
     status: PeerStatus | None = None
     reply: TimedAnswer | None = None
     error: NetworkError | None = None
     done: bool = False
     addresses_tried: int = 0
-    relays_tried: int = 0
+    vias_tried: int = 0
 
     @property
     def has_untried_route(self) -> bool:
-        return (self.addresses_tried, self.relays_tried) != (len(self.addresses), len(self.relays))
+        return (self.addresses_tried, self.vias_tried) != (len(self.addresses), len(self.vias))
 
     @property
     def via(self) -> PeerID | None:
-        answerer = self.reply.place.address.peer_id if self.reply else None
+        answerer = self.reply.location.address.peer_id if self.reply else None
         return None if answerer == self.contact.peer_id else answerer
 
 
@@ -60,7 +60,7 @@ class Crawl:
     def answerers(self) -> list[Contact]:
         """Those that were dialled, each with the address that worked."""
         dialled = [(each.contact, each.reply) for each in self.visits.values() if each.reply and not each.via]
-        return [replace(contact, addresses=(reply.place.address,)) for contact, reply in dialled]
+        return [replace(contact, addresses=(reply.location.address,)) for contact, reply in dialled]
 
 
 async def crawl(
@@ -131,7 +131,7 @@ class _Crawler:
         for _ in range(ATTEMPTS):
             try:
                 reply = await self._observer.ask(addresses, peer_id, AskStatus(), note)
-                return _checked(reply, reply.place.address.peer_id)
+                return _checked(reply, reply.location.address.peer_id)
             except NetworkError as error:
                 problem = error
             if not isinstance(problem, ConnectionLostError) and _failure(problem) is not DialFailure.CLOSED:
@@ -163,16 +163,16 @@ class _Crawler:
             race.start_soon(dial)
             with trio.move_on_after(HEAD_START * self._observer.timeout):
                 await dial_failed.wait()
-            if await self._ask_relays(visit):
+            if await self._ask_vias(visit):
                 race.cancel_scope.cancel()
 
-    async def _ask_relays(self, visit: Visit) -> bool:
+    async def _ask_vias(self, visit: Visit) -> bool:
         peer_id = visit.contact.peer_id
-        while visit.relays_tried < len(visit.relays):
-            relay = visit.relays[visit.relays_tried].address
-            visit.relays_tried += 1
+        while visit.vias_tried < len(visit.vias):
+            via = visit.vias[visit.vias_tried].address
+            visit.vias_tried += 1
             try:
-                reply = await self._observer.ask([relay], relay.peer_id, AskVia(peer_id, AskStatus()))
+                reply = await self._observer.ask([via], via.peer_id, AskVia(peer_id, AskStatus()))
                 self._take(visit, _checked(reply, peer_id))
             except NetworkError:
                 continue
@@ -185,22 +185,23 @@ class _Crawler:
             return
         visit.contact, visit.status, visit.reply, visit.error, visit.done = status.contact, status, reply, None, True
         # Another host's loopback addresses would be this one's own ports.
-        near = visit.via is None and (reply.place.ip in self._local_ips or Address.of(reply.place.ip, 0).is_loopback)
+        ip = reply.location.ip
+        near = visit.via is None and (ip in self._local_ips or Address.of(ip, 0).is_loopback)
         for neighbour in status.neighbours:
-            relay = reply.place if neighbour.connected and visit.via is None else None
+            via = reply.location if neighbour.connected and visit.via is None else None
             if not neighbour.left:
-                self._learn(neighbour.contact, relay, near=near)
+                self._learn(neighbour.contact, via, near=near)
 
-    def _learn(self, contact: Contact, relay: Whereabouts | None, *, near: bool) -> None:
+    def _learn(self, contact: Contact, via: Location | None, *, near: bool) -> None:
         visit = self._visits.get(contact.peer_id)
         if (visit and visit.status) or (visit is None and len(self._visits) >= MAX_PEERS):
             return
         is_new, visit = visit is None, visit or self._visits.setdefault(contact.peer_id, Visit(contact))
         usable = (each.with_peer(None) for each in contact.addresses if near or not each.is_loopback)
         visit.addresses = list(dict.fromkeys([*visit.addresses, *usable]))[:MAX_ADDRESSES]
-        if relay and len(visit.relays) < MAX_RELAYS:
-            visit.relays.append(relay)
-        # One that failed at once gets another try for a new address or relay. One that took its time doesn't.
+        if via and len(visit.vias) < MAX_VIAS:
+            visit.vias.append(via)
+        # One that failed at once gets another try for a new address or via. One that took its time doesn't.
         if is_new or (visit.done and _failure(visit.error) is not DialFailure.SILENT and visit.has_untried_route):
             visit.done = False
             self._tasks.start_soon(self._visit, visit)

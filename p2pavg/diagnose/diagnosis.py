@@ -63,7 +63,7 @@ class Survey:
 
 
 def analyse(result: Crawl, probes: Probes | None, earlier: Diagnosis | None = None) -> Diagnosis:
-    """An `earlier` diagnosis stands in for witnesses that have restarted since, or keep no record."""
+    """An `earlier` diagnosis stands in for witnesses that have restarted since."""
     statuses = {peer_id: visit.status for peer_id, visit in result.visits.items() if visit.status}
     missed = _missed(list(statuses.values()))
     visits = [each for peer_id, each in result.visits.items() if each.status or (each.done and peer_id in missed)]
@@ -146,7 +146,7 @@ def _explain(visit: Visit) -> str | None:
         return None
     if not visit.addresses:
         return "it can't be dialled from here, and " + (
-            "the peers that are connected to it got no answer" if visit.relays else "no peer is connected to it"
+            "the peers that are connected to it got no answer" if visit.vias else "no peer is connected to it"
         )
     return str(visit.error)
 
@@ -163,4 +163,4 @@ def _aged(averager: AveragerStatus, seconds: float) -> AveragerStatus:
 
 def _public_ip(status: PeerStatus, reply: TimedAnswer | None) -> str | None:
     hosts = [each.host for each in status.contact.addresses if each.kind.startswith("ip")]
-    return next((ip for ip in [*hosts, *([reply.place.ip] if reply else [])] if Address.of(ip, 0).is_global), None)
+    return next((ip for ip in [*hosts, *([reply.location.ip] if reply else [])] if Address.of(ip, 0).is_global), None)

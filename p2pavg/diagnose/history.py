@@ -106,7 +106,7 @@ class _Timeline:
         )
 
 
-class Chronicle:
+class History:
     def __init__(self) -> None:
         self._records: dict[str, _Timeline] = {}
         self._time: float | None = None
@@ -128,7 +128,7 @@ class Chronicle:
         for run_id, record in self._records.items():
             record.add(runs.get(run_id), time, reasons, silent - reasons.keys())
 
-    def history(self) -> tuple[RunHistory, ...]:
+    def runs(self) -> tuple[RunHistory, ...]:
         return tuple(record.history(run_id) for run_id, record in self._records.items())
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from p2pavg.diagnose.crawl import Crawl
 from p2pavg.diagnose.diagnosis import Survey, analyse
-from p2pavg.diagnose.history import Chronicle
+from p2pavg.diagnose.history import History
 from p2pavg.diagnose.model import Diagnosis
 from p2pavg.diagnose.probes import Probes
 
@@ -16,7 +16,7 @@ from p2pavg.diagnose.probes import Probes
 class Monitor:
     def __init__(self, survey: Survey) -> None:
         self.survey = survey  # for the next crawl
-        self._chronicle = Chronicle()
+        self._history = History()
         self._last: Diagnosis | None = None
 
     def absorb(self, crawl: Crawl, probes: Probes | None) -> Diagnosis:
@@ -24,5 +24,5 @@ class Monitor:
         diagnosis = analyse(crawl, probes, self._last)
         if answerers := crawl.answerers():
             self.survey, self._last = dataclasses.replace(self.survey, known=answerers), diagnosis
-        self._chronicle.add(diagnosis)
-        return replace(diagnosis, history=self._chronicle.history())
+        self._history.add(diagnosis)
+        return replace(diagnosis, history=self._history.runs())

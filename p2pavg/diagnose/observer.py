@@ -25,7 +25,7 @@ TICK = 0.1
 NOTABLE_STALL = 10.0
 
 
-class Whereabouts(NamedTuple):
+class Location(NamedTuple):
     """Where a peer answered."""
 
     address: Address  # with its id
@@ -34,7 +34,7 @@ class Whereabouts(NamedTuple):
 
 class TimedAnswer(NamedTuple):
     answer: StatusAnswer
-    place: Whereabouts
+    location: Location
     asked: float  # on trio's clock
     answered: float
 
@@ -74,7 +74,7 @@ class Observer:
             raise RemoteError(wire.printable(answer.refusal))
         return TimedAnswer(
             answer,
-            Whereabouts((address or addresses[0]).with_peer(hello.contact.peer_id), channel.remote_ip),
+            Location((address or addresses[0]).with_peer(hello.contact.peer_id), channel.remote_ip),
             asked,
             answered,
         )

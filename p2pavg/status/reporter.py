@@ -56,8 +56,8 @@ RESET_MEMORY = 3600.0  # an older reset no longer counts
 # Whenever the samples fill up, every other one goes and the pause doubles, so they span from minutes to a day.
 MAX_SAMPLES, FIRST_SAMPLE_PAUSE, LONGEST_SAMPLE_PAUSE = 48, 15.0, 1920.0
 
-Relayed = AskStatus | AskProbe
-RELAY = Method("diagnose.ask", cast("type[Relayed]", Relayed), StatusAnswer)
+PassedOn = AskStatus | AskProbe
+ASK = Method("diagnose.ask", cast("type[PassedOn]", PassedOn), StatusAnswer)
 
 
 class LostPeer(Protocol):
@@ -94,7 +94,7 @@ class Reporter:
         self._sample_pause = FIRST_SAMPLE_PAUSE
         self._sample_at = node.pulse.now() + FIRST_SAMPLE_PAUSE
         node.pulse.add(self._sample)
-        node.rpc.serve(RELAY, self._serve_relay)
+        node.rpc.serve(ASK, self._serve_call)
         node.serve_observer = self._serve
 
     @contextlib.contextmanager
@@ -124,24 +124,24 @@ class Reporter:
                 with self._flooding():
                     await link_probe.serve(channel, question)
                 return
-            answer = await (self._relay(question) if isinstance(question, AskVia) else self._answer(question))
+            answer = await (self._pass_on(question) if isinstance(question, AskVia) else self._answer(question))
         except NetworkError as error:
             answer = StatusAnswer(refusal=wire.printable(str(error)))
         await channel.send(wire.encode(answer))
 
-    async def _serve_relay(self, link: Link, question: Relayed) -> StatusAnswer:
+    async def _serve_call(self, link: Link, question: PassedOn) -> StatusAnswer:
         return await self._answer(question)
 
-    async def _answer(self, question: Relayed) -> StatusAnswer:
+    async def _answer(self, question: PassedOn) -> StatusAnswer:
         if isinstance(question, AskStatus):
             return StatusAnswer(status=self.status())
         return StatusAnswer(probed=await self._probe(question))
 
-    async def _relay(self, relay: AskVia) -> StatusAnswer:
+    async def _pass_on(self, ask: AskVia) -> StatusAnswer:
         """It dials nobody: a new connection would change what is being observed."""
-        if (link := self._node.connected(relay.to)) is None:
+        if (link := self._node.connected(ask.to)) is None:
             raise RemoteError("it has no connection to that peer")
-        return await self._node.rpc.call(link.connections[-1], RELAY, relay.question)
+        return await self._node.rpc.call(link.connections[-1], ASK, ask.question)
 
     async def _probe(self, request: AskProbe) -> Probed:
         """The question names a peer and never an address, so nobody can aim a probe at a stranger."""

@@ -127,3 +127,13 @@ async def test_samples_stay_few_while_they_span_ever_longer(world):
     usage = peer.dht.reporter.status().usage
     assert len(usage) <= reporter.MAX_SAMPLES + 1
     assert usage[0].ago > 1600
+
+
+@simulated
+async def test_a_peer_that_is_only_in_a_routing_table_is_reached(world):
+    one, other = [await swarm.start(world, name=name) for name in ("one", "other")]
+    one.dht.table.put(other.dht.node.contact)
+    assert [(peer.name, peer.reachable) for peer in (await diagnose(world, one)).peers] == [
+        ("one", True),
+        ("other", True),
+    ]

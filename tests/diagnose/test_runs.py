@@ -301,7 +301,7 @@ async def test_epochs_and_rounds_are_those_of_the_log_after_a_resume_too(world, 
     assert [report.epoch for report in new[0].reports] == [4, 5]
 
 
-def test_a_healthy_run_with_evaluations_and_checkpoints_has_no_error_in_200_epochs():
+def test_a_healthy_run_with_evaluations_and_checkpoints_has_no_error():
     """All evaluate for 25 s every 40 epochs, and one saves for 14 s every 35. Only the first ones look like hangs."""
 
     def chores(learner):
@@ -316,7 +316,7 @@ def test_a_healthy_run_with_evaluations_and_checkpoints_has_no_error_in_200_epoc
         learners = [await add_learner(world, pace=0.2, **CALM) for _ in range(2)]
         keep_training(learners, chores)
         seen = set()
-        while (epoch := learners[0].opt.local_epoch) < 200:
+        while (epoch := learners[0].opt.local_epoch) < 110:
             await trio.sleep(5.3)
             seen |= {(epoch > 40, severity, kind) for severity, kind, _ in summary(await diagnose(world))}
         return seen

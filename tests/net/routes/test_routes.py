@@ -10,6 +10,7 @@ from p2pavg.net.address import Address
 from p2pavg.net.routes import choice
 from p2pavg.net.transport.channel import Route
 from tests.dht.swarm import PORT, start, together
+from tests.net.harness import ECHO, on
 from tests.net.homes import at_home, bounce, call, link_of, node_of, open_lane, start_echoing, two_homes, watch
 from tests.sim.world import simulated, until
 
@@ -255,3 +256,14 @@ async def test_an_older_account_of_a_peer_doesnt_replace_a_newer_one(world):
     link = link_of(other, hidden)
     assert node_of(other).link(older) is link
     assert link.contact == node_of(hidden).contact != older
+
+
+@on("memory")
+async def test_a_via_that_announces_no_address_is_dialled_where_its_client_has_found_it(bench):
+    seed, caller = await bench.node("behind a tunnel", relay=True), await bench.node("caller")
+    hidden = await bench.node("hidden", client=True)
+    seed.set_addresses(())
+    await hidden.dial(seed.listening[0])
+    await until(lambda: hidden.contact.ways.vias, 5)
+    assert not caller.link(seed.contact).addresses
+    assert await caller.call(hidden.contact, ECHO, b"hi", 10) == b"hi"
