@@ -8,7 +8,6 @@ import math
 import struct
 from collections.abc import Callable
 from enum import StrEnum
-from typing import cast
 
 import trio
 from cryptography.exceptions import InvalidTag
@@ -101,10 +100,6 @@ class Channel:
             self.on_close()
         self.stream.close()
 
-    @property
-    def is_sealed(self) -> bool:
-        return self._sending is not None
-
     def next_bulk_keys(self) -> tuple[bytes, bytes] | None:
         """New keys for sending and for receiving, which the other end gets from its next call. None if unsealed."""
         if self._sending is None or self._receiving is None:
@@ -154,7 +149,8 @@ class Channel:
                 self._outgoing = memoryview(bytearray(size))
             frame = self._outgoing[:size]
             frame[: HEADER.size] = header
-            await self._env.compute(size, self.seal_into, header, body, frame[HEADER.size :])
+            aead, nonce = self._sending.next(len(body))
+            await self._env.compute(size, aead.encrypt_into, nonce, body, header, frame[HEADER.size :])
             await self.write(frame)
         await trio.lowlevel.checkpoint()
 
@@ -184,21 +180,11 @@ class Channel:
             self._incoming = memoryview(bytearray(size))
         sealed = self._incoming[:size]
         await self._read_into(sealed)
-        if not await self._env.compute(size, self.open_into, self._header, sealed, body):
-            raise self.damage("a frame was damaged on its way")
-
-    def seal_into(self, header: bytes | memoryview, body: memoryview, sealed: memoryview) -> None:
-        """Like `open_into`, it may run on another thread, while nothing else uses that direction."""
-        aead, nonce = cast("Cipher", self._sending).next(len(body))
-        aead.encrypt_into(nonce, body, header, sealed)
-
-    def open_into(self, header: bytes | memoryview, sealed: memoryview, body: memoryview) -> bool:
-        aead, nonce = cast("Cipher", self._receiving).next(len(body))
+        aead, nonce = self._receiving.next(len(body))
         try:
-            aead.decrypt_into(nonce, sealed, header, body)
+            await self._env.compute(size, aead.decrypt_into, nonce, sealed, self._header, body)
         except InvalidTag:
-            return False
-        return True
+            raise self.damage("a frame was damaged on its way") from None
 
     def damage(self, what: str) -> NetworkError:
         """On a relayed route it counts as a reset: the peer isn't at fault, and another relay may do."""
