@@ -262,6 +262,7 @@ async def test_an_older_account_of_a_peer_doesnt_replace_a_newer_one(world):
 async def test_a_via_that_announces_no_address_is_dialled_where_its_client_has_found_it(bench):
     seed, caller = await bench.node("behind a tunnel", relay=True), await bench.node("caller")
     hidden = await bench.node("hidden", client=True)
+    seed.interfaces = ()  # or it would name them as those of its own network
     seed.set_addresses(())
     await hidden.dial(seed.listening[0])
     await until(lambda: hidden.contact.ways.vias, 5)
