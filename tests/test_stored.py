@@ -1,7 +1,7 @@
 """What earlier releases stored opens whole, and goes on as it did with them. See tests/stored/.
 
-The fixtures of sites and of the callbacks are opened where their processes run anyway: in tests/optim/site_program.py
-and tests/integrations/matrix.py.
+The fixtures of sites and of the callbacks are opened where their processes run anyway:
+in tests/optim/site/gloo_program.py and tests/integrations/matrix.py.
 """
 
 import json
