@@ -1,6 +1,7 @@
 """The ranks of one peer. The first talks to the swarm, and the others do what it tells them until it is done.
 
-While the first rank waits it keeps telling them so, and no collective comes near the process group's timeout.
+While the first rank waits it keeps telling them so, and no collective comes near the process group's timeout. Every
+collective, wait and reading of the clock goes through `Group`, which the simulator replaces.
 """
 
 from __future__ import annotations
@@ -33,13 +34,6 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     value: Any = tensor.detach()
     local: torch.Tensor = value.to_local() if is_sharded(value) else value
     return local
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    """A collective, if it is sharded."""
-    value: Any = tensor.detach()
-    whole: torch.Tensor = value.full_tensor() if is_sharded(value) else value
-    return whole
 
 
 class Site:
@@ -113,6 +107,31 @@ def device_for_orders(backend: str, devices: Sequence[torch.device]) -> torch.de
     return torch.device("cpu")
 
 
+class Group:
+    """A process group, as one of its ranks uses it. A collective raises RuntimeError if a rank is dead or too late."""
+
+    now = staticmethod(time.monotonic)
+    wait = staticmethod(wait_until_done)
+
+    def __init__(self, group: dist.ProcessGroup, devices: Sequence[torch.device]) -> None:
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"process_group must be one that this rank is in, such as dist.group.WORLD, not {group!r}")
+        self._group, self.ranks, self.rank = group, dist.get_process_group_ranks(group), dist.get_rank()  # in the job
+        self.device = device_for_orders(dist.get_backend(group), devices)
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        dist.broadcast(tensor, self.ranks[0], self._group)
+
+    def share(self, value: object, source: int) -> Any:
+        """This pickles, but only between the ranks of one job, and never what a peer has sent unchecked."""
+        dist.broadcast_object_list(box := [value], source, self._group, self.device)
+        return box[0]
+
+    def unshard(self, tensor: Any) -> torch.Tensor:
+        whole: torch.Tensor = tensor.full_tensor()
+        return whole
+
+
 class _Order(IntEnum):
     WAIT = 0
     GATHER = 1
@@ -127,13 +146,11 @@ class _Order(IntEnum):
 class GroupSite(Site):
     """A peer of several ranks, whose parameters are replicated (DDP) or are DTensors (FSDP2)."""
 
-    def __init__(self, model: Model, group: dist.ProcessGroup) -> None:
+    def __init__(self, model: Model, group: Group) -> None:
         super().__init__(model)
-        self.is_first_rank = dist.get_rank(group) == 0
-        self._group, self._first_rank = group, dist.get_global_rank(group, 0)
-        self._device = device_for_orders(dist.get_backend(group), [each.device for each in self.parameters])
+        self._group, self._first_rank, self.is_first_rank = group, group.ranks[0], group.rank == group.ranks[0]
         self._sharded = any(map(is_sharded, self.parameters))
-        self._ordered = time.monotonic()
+        self._ordered = group.now()
 
     def run(self, action: Callable[[], T | None]) -> T | None:
         if not self.is_first_rank:
@@ -157,7 +174,7 @@ class GroupSite(Site):
                 for _ in self._parts(self._share(None)):
                     pass
             elif order is _Order.GATHER_FROZEN:
-                _whole(self.model.frozen[self._share(None)])
+                self._whole(self.model.frozen[self._share(None)])
             elif order is _Order.POLL:
                 self._answers()
             elif order is _Order.SCATTER:
@@ -171,7 +188,7 @@ class GroupSite(Site):
         return None
 
     def tick(self) -> None:
-        if time.monotonic() - self._ordered >= TICK_SECONDS:
+        if self._group.now() - self._ordered >= TICK_SECONDS:
             self._order(_Order.WAIT)
 
     def poll(self) -> list[Any]:
@@ -180,15 +197,12 @@ class GroupSite(Site):
 
     def _answers(self) -> list[Any]:
         """By broadcasts, since torch's gathering of objects uses the current device and takes no other."""
-        own, answers = self.answer(), []
-        for rank in dist.get_process_group_ranks(self._group):
-            dist.broadcast_object_list(box := [own], rank, self._group, self._device)
-            answers.append(box[0])
-        return answers
+        own = self.answer()
+        return [self._group.share(own, rank) for rank in self._group.ranks]
 
     def wait(self, future: Future[T]) -> T:
         try:
-            while not wait_until_done(future, TICK_SECONDS):
+            while not self._group.wait(future, TICK_SECONDS):
                 self.tick()
             return future.result()
         finally:
@@ -201,7 +215,10 @@ class GroupSite(Site):
         return self._parts(pieces)
 
     def _parts(self, pieces: Fragment) -> Iterator[torch.Tensor]:
-        return (piece.of(_whole(self.parameters[piece.parameter])) for piece in pieces)
+        return (piece.of(self._whole(self.parameters[piece.parameter])) for piece in pieces)
+
+    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._group.unshard(tensor.detach()) if is_sharded(tensor) else tensor.detach()
 
     def gather_frozen(self) -> Iterator[torch.Tensor]:
         for index, each in enumerate(self.model.frozen):
@@ -209,7 +226,7 @@ class GroupSite(Site):
             if is_sharded(each):
                 self._order(_Order.GATHER_FROZEN)
                 self._share(index)
-            yield _whole(each) if is_sharded(each) else each
+            yield self._whole(each) if is_sharded(each) else each
 
     def _scatter(self, pieces: Fragment, values: Sequence[torch.Tensor]) -> None:
         self._order(_Order.SCATTER)
@@ -220,12 +237,12 @@ class GroupSite(Site):
     @torch.no_grad()
     def _spread(self, piece: Piece, value: torch.Tensor | None) -> None:
         parameter: Any = self.parameters[piece.parameter]
-        device = self._device if parameter.device.type == "cpu" else parameter.device
+        device = self._group.device if parameter.device.type == "cpu" else parameter.device
         shape = parameter.shape if piece.is_whole else (piece.stop - piece.start,)
         sent = torch.empty(shape, dtype=parameter.dtype, device=device)
         if value is not None:
             sent.copy_(self.copier.bring(value, device))
-        dist.broadcast(sent, self._first_rank, self._group)
+        self._group.broadcast(sent)
         if not is_sharded(parameter):
             _put(piece, sent, parameter.detach())
             return
@@ -233,22 +250,18 @@ class GroupSite(Site):
 
         whole, mesh = sent, parameter.device_mesh
         if not piece.is_whole:
-            _put(piece, sent, whole := parameter.full_tensor())
+            _put(piece, sent, whole := self._whole(parameter))
         shard = DTensor.from_local(whole, mesh).redistribute(mesh, parameter.placements)  # only slices
         parameter.to_local().copy_(shard.to_local())
 
     def _order(self, order: _Order) -> _Order:
         """The first rank's order, on every rank."""
-        message = torch.tensor([int(order)], device=self._device)
-        dist.broadcast(message, self._first_rank, self._group)
-        self._ordered = time.monotonic()
+        self._group.broadcast(message := torch.tensor([int(order)], device=self._group.device))
+        self._ordered = self._group.now()
         return order if self.is_first_rank else _Order(int(message))
 
     def _share(self, value: object) -> Any:
-        """This pickles, but only between the ranks of one job, and never what a peer has sent unchecked."""
-        box = [value]
-        dist.broadcast_object_list(box, self._first_rank, self._group, self._device)
-        return box[0]
+        return self._group.share(value, self._first_rank)
 
 
 def make_site(model: Model, group: dist.ProcessGroup | None) -> Site:
@@ -256,6 +269,4 @@ def make_site(model: Model, group: dist.ProcessGroup | None) -> Site:
         if any(map(is_sharded, model.trainable)):
             raise ValueError("sharded parameters need DiLoCoOptimizer's process_group, with every rank calling step()")
         return Site(model)
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"process_group must be one that this rank is in, such as dist.group.WORLD, not {group!r}")
-    return GroupSite(model, group)
+    return GroupSite(model, Group(group, [each.device for each in model.trainable]))
