@@ -141,6 +141,7 @@ class _Order(IntEnum):
     FAILURE = 5
     GATHER_FROZEN = 6
     POLL = 7
+    INTERRUPT = 8
 
 
 class GroupSite(Site):
@@ -150,7 +151,7 @@ class GroupSite(Site):
         super().__init__(model)
         self._group, self._first_rank, self.is_first_rank = group, group.ranks[0], group.rank == group.ranks[0]
         self._sharded = any(map(is_sharded, self.parameters))
-        self._ordered = group.now()
+        self._ordered, self._idle = group.now(), False
 
     def run(self, action: Callable[[], T | None]) -> T | None:
         if not self.is_first_rank:
@@ -158,10 +159,14 @@ class GroupSite(Site):
             return followed
         try:
             result = action()
-        except Exception as error:
+        except BaseException as error:
+            idle, self._idle = self._idle, False
             with contextlib.suppress(RuntimeError):  # the process group may be what has failed
-                self._order(_Order.FAILURE)
-                self._share(f"{type(error).__name__}: {error}")
+                if idle:  # a signal's handler has raised, and the others' can't run until their broadcast ends
+                    self._order(_Order.INTERRUPT)
+                elif isinstance(error, Exception):
+                    self._order(_Order.FAILURE)
+                    self._share(f"{type(error).__name__}: {error}")
             raise
         self._order(_Order.NOTHING if result is None else _Order.RESULT)
         if result is not None:
@@ -185,6 +190,8 @@ class GroupSite(Site):
             elif order is _Order.FAILURE:
                 why = self._share(None)
                 raise AllreduceException(f"rank {self._first_rank}, which talks to the swarm, failed: {why}")
+            elif order is _Order.INTERRUPT:
+                raise KeyboardInterrupt(f"rank {self._first_rank}, which talks to the swarm, was interrupted")
         return None
 
     def tick(self) -> None:
@@ -202,9 +209,12 @@ class GroupSite(Site):
 
     def wait(self, future: Future[T]) -> T:
         try:
-            while not self._group.wait(future, TICK_SECONDS):
+            while True:
+                self._idle = True
+                done, self._idle = self._group.wait(future, TICK_SECONDS), False
+                if done:
+                    return future.result()
                 self.tick()
-            return future.result()
         finally:
             future.cancel()
 
