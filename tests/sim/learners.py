@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 import greenlet
+import outcome
 import torch
 import trio
 
@@ -13,6 +14,7 @@ from p2pavg import DiLoCoOptimizer, Optimizer
 from p2pavg.errors import ShutdownError
 from p2pavg.net.tasks import open_tasks
 from p2pavg.optim.engine.driver import open_driver
+from p2pavg.optim.site import site
 from tests.dht import swarm
 from tests.optim.trainers import BATCH, INNER, OUTER, STEPS, batch, decay, flat, loss_of, make_model
 
@@ -26,7 +28,8 @@ class CtrlC(BaseException):
 
 def block(function, *args):
     """In a trainer's greenlet: wait for an async function, as a thread would."""
-    return greenlet.getcurrent().parent.switch(functools.partial(function, *args))
+    with torch.enable_grad():  # a thread's mode would be its own
+        return greenlet.getcurrent().parent.switch(functools.partial(function, *args))
 
 
 async def as_thread(function, *args):
@@ -81,14 +84,14 @@ class Bridge:
                 self.is_asking = False
             raise CtrlC if self.is_alive() else ShutdownError("the optimizer was shut down")
 
-        return _Answer(ask)
+        return _Answer(self._peer.process, ask)
 
     def interrupt(self):
         """Ctrl-C, if the trainer is waiting for an answer."""
         self._asking.cancel()
 
     def take_slot(self):
-        return _Answer(self.driver.take_slot)
+        return _Answer(self._peer.process, self.driver.take_slot)
 
     def is_alive(self):
         return not self._stop.is_set()
@@ -103,11 +106,40 @@ class Bridge:
 
 
 class _Answer:
-    def __init__(self, ask):
-        self.result = functools.partial(block, ask)
+    """Stands in for a future. `result` asks in the trainer's own task, unless `wait` has begun to in another."""
+
+    def __init__(self, process, ask):
+        self._process, self._ask = process, ask
+        self._scope, self._done, self._outcome = trio.CancelScope(), None, None
+
+    def result(self):
+        return self._outcome.unwrap() if self._outcome else block(self._ask)
+
+    def wait(self, seconds):
+        """Return whether it is done. Ctrl-C raises here."""
+
+        async def ask():
+            with self._scope:
+                try:
+                    self._outcome = outcome.Value(await self._ask())
+                except (Exception, CtrlC) as error:
+                    self._outcome = outcome.Error(error)
+                self._done.set()
+
+        async def wait():
+            with trio.move_on_after(seconds):
+                await self._done.wait()
+
+        if self._done is None:
+            self._done = trio.Event()
+            self._process.start_soon(ask)
+        block(wait)
+        if isinstance(getattr(self._outcome, "error", None), CtrlC):
+            raise CtrlC
+        return self._done.is_set()
 
     def cancel(self):
-        """Whatever ends `result` early has cancelled the question too."""
+        self._scope.cancel()
 
 
 @dataclass(eq=False)
@@ -179,10 +211,13 @@ class Learner:
     def sleep(self, seconds):
         block(trio.sleep, seconds)
 
+    def backward(self):
+        loss_of(self.model, *batch(self.index, self.steps)).backward()
+
     def step(self, **options):
         self.sleep(self.pace)
         self.opt.zero_grad()
-        loss_of(self.model, *batch(self.index, self.steps)).backward()
+        self.backward()
         self.steps += 1
         self.opt.step(**options)
         if (report := self.opt.last_round) and not (self.reports and self.reports[-1] is report):
@@ -215,10 +250,12 @@ class Learner:
         self.process.start_soon(run)
 
 
-async def open_optimizer(kind, **options):
-    with mock.patch("p2pavg.optim.base.Bridge", Bridge):
-        optimizer = kind(**options)
-    await optimizer._stepper._bridge.open()
+async def open_optimizer(kind, *, dht, **options):
+    """A `process_group` is a stand-in, from ranks.py."""
+    with mock.patch("p2pavg.optim.base.Bridge", Bridge), mock.patch.object(site, "Group", lambda group, _: group):
+        optimizer = kind(dht=dht if dht.dht else None, **options)
+    if dht.dht:
+        await optimizer._stepper._bridge.open()
     return optimizer
 
 

@@ -10,8 +10,14 @@ import sys
 from tests.optim.torchrun import ROOT, rank_environment
 
 
-def test_ddp_and_fsdp2_sites_train_join_wait_and_fail_as_one(tmp_path):
-    command = [sys.executable, "-m", "tests.optim.site.gloo_program", (tmp_path / "rendezvous").as_uri(), tmp_path / "dcp"]
+def test_ddp_and_fsdp2_sites_join_stream_and_resume_and_the_backend_keeps_the_contract(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "tests.optim.site.gloo_program",
+        (tmp_path / "rendezvous").as_uri(),
+        tmp_path / "dcp",
+    ]
     with contextlib.ExitStack() as stack:
         log, ranks = stack.enter_context((tmp_path / "log").open("a")), []
         # In a session each, as under torchrun, so that Linux gives them their share of a busy machine.
