@@ -49,7 +49,7 @@ def listening(handler):
         logger.propagate = before[1]
 
 
-class Site:
+class Machine:
     """A host and an identity, which may run one trainer after another."""
 
     def __init__(self, name, host, identity, options, has_relay):
@@ -68,11 +68,16 @@ class Site:
         return self.trainer is not None and not self.down
 
 
+Site = Machine  # until chaos.py has the new name
+
+
 class Faults:
-    """A subclass sets `sites`, `ledger` and `timeout`, and has `_start(site)`.
+    """A subclass sets `machines`, `ledger` and `timeout`, and has `_start(machine)`.
 
     `aim`, a fault and a step of the protocol, makes every fault that one, at the coordinator.
     """
+
+    sites = property(lambda self: self.machines, lambda self, value: setattr(self, "machines", value))  # likewise
 
     def __init__(self, world, aim=None):
         self.world, self.rng, self.aim = world, world.rng, aim
@@ -106,33 +111,33 @@ class Faults:
         step, coordinators_only = rng.choice([*STEPS, "ready", "deciding", "deciding"]), rng.random() < 0.6
         if self.aim:
             (fault, step), coordinators_only = self.aim, True
-        at_step, skip, struck = STEPS[step], rng.randrange(len(self.sites)), trio.Event()
+        at_step, skip, struck = STEPS[step], rng.randrange(len(self.machines)), trio.Event()
 
         def on_send(stream, count):
             nonlocal skip
-            site = next((s for s in self.sites if s.up and s.trainer.process is current_process.get()), None)
-            if site and at_step(site.trainer.matchmaker):
-                coordinator = site.trainer.matchmaker.followed
-                if not coordinators_only or (coordinator and coordinator.member.contact.peer_id == site.trainer.id):
+            machine = next((s for s in self.machines if s.up and s.trainer.process is current_process.get()), None)
+            if machine and at_step(machine.trainer.matchmaker):
+                coordinator = machine.trainer.matchmaker.followed
+                if not coordinators_only or (coordinator and coordinator.member.contact.peer_id == machine.trainer.id):
                     skip -= 1
                     if skip < 0:
                         self.world.on_send = None
-                        self._inflict(fault, site)
+                        self._inflict(fault, machine)
                         struck.set()
 
         self.world.on_send = on_send
         with trio.move_on_after(1.5 * self.timeout):
             await struck.wait()
         self.world.on_send = None
-        if not struck.is_set() and (up := [site for site in self.sites if site.up]):
+        if not struck.is_set() and (up := [machine for machine in self.machines if machine.up]):
             self._inflict(fault, rng.choice(up))
 
-    def _inflict(self, fault, site):
-        self.note(f"FAULT {fault} at {site.name}")
+    def _inflict(self, fault, machine):
+        self.note(f"FAULT {fault} at {machine.name}")
         self.struck[fault] += 1
-        getattr(self, f"_{fault}")(site)
+        getattr(self, f"_{fault}")(machine)
         # With no dialable member left, the others have no way to each other.
-        self.ledger.network_cut |= not any(each.up and each.serves for each in self.sites)
+        self.ledger.network_cut |= not any(each.up and each.serves for each in self.machines)
 
     def _later(self, seconds, function, *args):
         """The task belongs to no process, though a fault may strike from inside one."""
@@ -143,19 +148,19 @@ class Faults:
 
         contextvars.Context().run(self.world.nursery.start_soon, run)
 
-    def _kill(self, site):
-        self.ledger.causes[site.trainer.id].reasons.add("disconnected")
-        site.down = True
-        site.trainer.process.kill()
+    def _kill(self, machine):
+        self.ledger.causes[machine.trainer.id].reasons.add("disconnected")
+        machine.down = True
+        machine.trainer.process.kill()
 
-    def _restart(self, site):
-        self._kill(site)
-        site.down = False
-        site.trainer = None
-        self._later(self.rng.choice([0, 0.1, self.timeout]), self._start, site)
+    def _restart(self, machine):
+        self._kill(machine)
+        machine.down = False
+        machine.trainer = None
+        self._later(self.rng.choice([0, 0.1, self.timeout]), self._start, machine)
 
-    def _exit(self, site):
-        trainer, site.trainer = site.trainer, None
+    def _exit(self, machine):
+        trainer, machine.trainer = machine.trainer, None
         self.ledger.causes[trainer.id].reasons.add("left")
         self.ledger.causes[trainer.id].exits[trainer.process] = trio.current_time()
         trainer.exited = True
@@ -164,7 +169,7 @@ class Faults:
             await self._leave(trainer)
             await trainer.process.exit()
             trainer.process.host.close_sockets()
-            site.down = True
+            machine.down = True
 
         self._later(0, leave)
 
@@ -175,30 +180,30 @@ class Faults:
         self.seed.process.kill()
         self.ledger.network_cut |= bool(self.at_home)  # it was their relay
 
-    def _reset(self, site):
+    def _reset(self, machine):
         async def again():
-            self.world.reset(site.host, other)
+            self.world.reset(machine.host, other)
 
-        other = self.rng.choice([None, self.rng.choice(self.sites).host])
-        self.world.reset(site.host, other)
+        other = self.rng.choice([None, self.rng.choice(self.machines).host])
+        self.world.reset(machine.host, other)
         for index in range(self.rng.choice([0, 4])):
             self._later(0.2 * (index + 1), again)
 
-    def _jump(self, site):
-        site.host.clock_skew += self.rng.uniform(-3600, 3600)
+    def _jump(self, machine):
+        machine.host.clock_skew += self.rng.uniform(-3600, 3600)
 
-    def _delay(self, site):
-        for other in self.sites:
-            self.world.delays[site.host.ip, other.host.ip] = self.rng.uniform(0, self.timeout / 20)
+    def _delay(self, machine):
+        for other in self.machines:
+            self.world.delays[machine.host.ip, other.host.ip] = self.rng.uniform(0, self.timeout / 20)
 
-    def _freeze(self, site):
-        process = site.trainer.process
+    def _freeze(self, machine):
+        process = machine.trainer.process
 
         async def thaw():
-            self.note(f"{site.name} thaws")
+            self.note(f"{machine.name} thaws")
             process.thaw()
 
-        self.ledger.causes[site.trainer.id].cut_off = True
+        self.ledger.causes[machine.trainer.id].cut_off = True
         process.freeze()
         self._later(self.rng.uniform(0, 3 * self.timeout), thaw)
 
@@ -210,23 +215,23 @@ class Faults:
                 for other in others:
                     self.world.reset(one, other)
 
-    def _partition(self, site, **options):
-        hosts = [self.seed.host, *(each.host for each in self.sites)]
-        side = [host for host in hosts if host is site.host or self.rng.random() < 0.3]
+    def _partition(self, machine, **options):
+        hosts = [self.seed.host, *(each.host for each in self.machines)]
+        side = [host for host in hosts if host is machine.host or self.rng.random() < 0.3]
         sides = [side, [host for host in hosts if host not in side]]
         self.rng.shuffle(sides)
         self._block(*sides, **options)
 
-    def _one_way(self, site):
-        self._partition(site, both_ways=False)
+    def _one_way(self, machine):
+        self._partition(machine, both_ways=False)
 
-    def _cut_link(self, site):
-        self._block([site.host], [self.rng.choice(self.sites).host], both_ways=self.rng.random() < 0.7)
+    def _cut_link(self, machine):
+        self._block([machine.host], [self.rng.choice(self.machines).host], both_ways=self.rng.random() < 0.7)
 
-    def _narrow(self, site):
+    def _narrow(self, machine):
         """Its path drops large packets, one way or both."""
         self.ledger.network_cut = True
-        ends = [[site.host], list(self.world.hosts.values())]
+        ends = [[machine.host], list(self.world.hosts.values())]
         self.rng.shuffle(ends)
         self.world.drop_large(*ends, both_ways=self.rng.random() < 0.5)
 
@@ -237,21 +242,23 @@ class Faults:
         for process in self.world.processes:
             process.thaw()
         # The seed stays dead unless somebody who is starting knows no other peer.
-        await self._await(lambda: all(site.down or site.trainer for site in self.sites), "start-up or exit hangs")
-        wanted = [site for site in self.sites if site.down and self.rng.random() < 0.3]
-        staying = [site for site in self.sites if site.up or site in wanted]
+        await self._await(
+            lambda: all(machine.down or machine.trainer for machine in self.machines), "start-up or exit hangs"
+        )
+        wanted = [machine for machine in self.machines if machine.down and self.rng.random() < 0.3]
+        staying = [machine for machine in self.machines if machine.up or machine in wanted]
         if not self._can_go_on(staying):
-            wanted = [site for site in self.sites if site.down]
+            wanted = [machine for machine in self.machines if machine.down]
         if self.seed.process.killed and (wanted or self.struck["restart"] or self.at_home or not self._has_hub()):
             await self._start_seed(self.seed.host)
         await swarm.together(*map(self._start, wanted))
 
-    def _can_go_on(self, sites):
-        return len(sites) > 1 and any(site.serves for site in sites)
+    def _can_go_on(self, machines):
+        return len(machines) > 1 and any(machine.serves for machine in machines)
 
     def _has_hub(self):
         """Whether all survivors have heard of one among them that can be dialled."""
-        up = [site.trainer for site in self.sites if site.up]
+        up = [machine.trainer for machine in self.machines if machine.up]
         return any(
             hub.node.contact.dialable and all(each is hub or hub.id in each.peer.known for each in up) for hub in up
         )
@@ -262,6 +269,6 @@ class Faults:
                 await trio.sleep(0.5)
             return
         waits = [
-            f"{s.name}: {s.trainer.rounds.steps[0].explain()}" for s in self.sites if s.up and s.trainer.rounds.steps
+            f"{s.name}: {s.trainer.rounds.steps[0].explain()}" for s in self.machines if s.up and s.trainer.rounds.steps
         ]
         require(False, promise, f"{failure}; {waits}")

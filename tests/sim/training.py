@@ -16,7 +16,7 @@ from p2pavg.matchmaking.patience import ANSWER_SECONDS
 from p2pavg.net.identity import Identity
 from tests.dht import swarm
 from tests.sim.chronicle import BITS, PACE, WORK, Chronicle
-from tests.sim.faults import FAULTS, Faults, Site, listening
+from tests.sim.faults import FAULTS, Faults, Machine, listening
 from tests.sim.learners import as_thread, open_optimizer
 from tests.sim.ledger import require
 from tests.sim.pupils import STRIDE_SECONDS, WILD, Pupil, make_model, pick_recipe
@@ -49,25 +49,27 @@ class Training(Faults):
         self.hung = []
         self._stood_aside = lambda: False  # the peer whose path is narrow for good
         self.disturbed = 0.0  # when a peer last came, or went on after a stall
-        self.sites = []
+        self.machines = []
         for _ in range(self.size):
-            self._add_site()
+            self._add_machine()
 
-    def _add_site(self):
+    def _add_machine(self):
         rng = self.rng
         roles = ["node"] * 12 + ["nat", "client", "client_mode"] + ["auxiliary"] * 3 * (self.kind is Optimizer)
-        role = rng.choice(roles) if self.sites else "node"
+        role = rng.choice(roles) if self.machines else "node"
         host = self._add_host(dialable=role != "nat")
         host.clock_skew = rng.choice([0, 0, rng.uniform(-600, 600)])
         if self.values > 1000 and rng.random() < 0.3:
             host.rate = rng.uniform(1e5, 3e5)
-        for other in self.sites:
+        for other in self.machines:
             for path in (host.ip, other.host.ip), (other.host.ip, host.ip):
                 self.world.delays[path] = rng.choice([0.001, 0.005, 0.02, 0.05])
         options = {role: True} if role not in ("node", "nat") else {}
-        site = Site(f"t{len(self.sites)}", host, Identity(rng.randbytes(32)), options, has_relay=bool(self.at_home))
-        self.sites.append(site)
-        return site
+        machine = Machine(
+            f"t{len(self.machines)}", host, Identity(rng.randbytes(32)), options, has_relay=bool(self.at_home)
+        )
+        self.machines.append(machine)
+        return machine
 
     @property
     def label(self):
@@ -78,16 +80,20 @@ class Training(Faults):
 
     @property
     def healthy(self):
-        up = [site.trainer for site in self.sites if site.up and not site.options.get("auxiliary")]
+        up = [machine.trainer for machine in self.machines if machine.up and not machine.options.get("auxiliary")]
         return [each for each in up if not each.broken]
 
     async def run(self):
         rng = self.rng
-        self.note(f"{self.label}, {self.faults}, {self.recipe}, {[(s.host.dialable, s.options) for s in self.sites]}")
+        self.note(
+            f"{self.label}, {self.faults}, {self.recipe}, {[(s.host.dialable, s.options) for s in self.machines]}"
+        )
         with listening(self.ledger):
             self.world.nursery.start_soon(self.ledger.watch_for_silence)
             await self._start_seed()
-            await swarm.together(*(self._start(site, rng.choice([0, rng.uniform(0, 2)])) for site in self.sites))
+            await swarm.together(
+                *(self._start(machine, rng.choice([0, rng.uniform(0, 2)])) for machine in self.machines)
+            )
             await trio.sleep(rng.choice([0, 1, 1, 2]) * rng.uniform(0.5, 1) * TIMEOUT)
             for fault in self.faults:
                 await self._strike(fault)
@@ -120,14 +126,14 @@ class Training(Faults):
         self.disturbed = trio.current_time()
         return pupil
 
-    async def _start(self, site, delay=0.0):
-        site.trainer, site.down = None, False
+    async def _start(self, machine, delay=0.0):
+        machine.trainer, machine.down = None, False
         await trio.sleep(delay)
-        site.trainer = pupil = await self._make_pupil(site.name, site.host, site.identity, site.options)
-        prepare, loads_first = self._resuming.pop(site, None), self.rng.random() < 0.3
+        machine.trainer = pupil = await self._make_pupil(machine.name, machine.host, machine.identity, machine.options)
+        prepare, loads_first = self._resuming.pop(machine, None), self.rng.random() < 0.3
 
         def program():
-            if site.options.get("auxiliary"):
+            if machine.options.get("auxiliary"):
                 pupil.serve()
             if prepare:
                 prepare(pupil)
@@ -143,15 +149,15 @@ class Training(Faults):
             except AllreduceException as error:
                 self.note(f"{pupil} raises {error}")
                 require(self._may_raise(pupil, str(error)), WORK, f"{pupil} is healthy, and raised: {error}")
-                if site.trainer is pupil:
-                    self._later(0, self._replace, site, pupil)
+                if machine.trainer is pupil:
+                    self._later(0, self._replace, machine, pupil)
 
         pupil.process.start_soon(run)
 
-    async def _replace(self, site, pupil):
+    async def _replace(self, machine, pupil):
         """As the message of a refusal advises."""
-        if site.up and site.trainer is pupil:
-            self._restart(site)
+        if machine.up and machine.trainer is pupil:
+            self._restart(machine)
 
     def _may_raise(self, pupil, message):
         own = pupil.position.lineage
@@ -168,65 +174,65 @@ class Training(Faults):
 
     # Mishaps of a trainer
 
-    def _others_remain(self, site):
-        return any(each is not site and each.serves and each.trainer in self.healthy for each in self.sites)
+    def _others_remain(self, machine):
+        return any(each is not machine and each.serves and each.trainer in self.healthy for each in self.machines)
 
-    def _hang(self, site):
-        if self._others_remain(site) and not site.options.get("auxiliary"):
-            site.trainer.broken = True
-            self.hung.append(site.trainer)
-            site.trainer.mishaps.append(lambda pupil=site.trainer: pupil.sleep(math.inf))
+    def _hang(self, machine):
+        if self._others_remain(machine) and not machine.options.get("auxiliary"):
+            machine.trainer.broken = True
+            self.hung.append(machine.trainer)
+            machine.trainer.mishaps.append(lambda pupil=machine.trainer: pupil.sleep(math.inf))
 
-    def _stall(self, site):
+    def _stall(self, machine):
         seconds = self.rng.uniform(1, 5 * TIMEOUT)
-        site.trainer.mishaps.append(lambda pupil=site.trainer: pupil.sleep(seconds))
+        machine.trainer.mishaps.append(lambda pupil=machine.trainer: pupil.sleep(seconds))
 
-    def _vanish(self, site):
-        site.host.vanish()
-        self._kill(site)
-        site.host = self.world.add_host(dialable=site.host.dialable)
+    def _vanish(self, machine):
+        machine.host.vanish()
+        self._kill(machine)
+        machine.host = self.world.add_host(dialable=machine.host.dialable)
 
-    def _nan(self, site):
-        site.trainer.poison(self.rng.choice([math.nan, math.inf]))
+    def _nan(self, machine):
+        machine.trainer.poison(self.rng.choice([math.nan, math.inf]))
 
-    def _wild(self, site):
-        site.trainer.poison(WILD)
+    def _wild(self, machine):
+        machine.trainer.poison(WILD)
 
-    def _absurd(self, site):
-        site.trainer.batch = 10**9
+    def _absurd(self, machine):
+        machine.trainer.batch = 10**9
 
-    def _ctrl_c(self, site):
+    def _ctrl_c(self, machine):
         async def press(bridge):
             with trio.move_on_after(2 * TIMEOUT):
                 while not bridge.is_asking:
                     await trio.sleep(0.05)
                 bridge.interrupt()
 
-        self._later(0, press, site.trainer.bridge)
+        self._later(0, press, machine.trainer.bridge)
 
-    def _resume(self, site, mistake=None, *, latest=True):
-        if saved := self.checkpoints[site.name]:
+    def _resume(self, machine, mistake=None, *, latest=True):
+        if saved := self.checkpoints[machine.name]:
             chosen = saved[-1] if latest else self.rng.choice(saved)
-            self._resuming[site] = lambda pupil: pupil.resume(chosen, mistake)
-        self._restart(site)
+            self._resuming[machine] = lambda pupil: pupil.resume(chosen, mistake)
+        self._restart(machine)
 
-    def _old(self, site):
-        self._resume(site, latest=False)
+    def _old(self, machine):
+        self._resume(machine, latest=False)
 
-    def _damaged(self, site):
-        self._resume(site, "damaged")
+    def _damaged(self, machine):
+        self._resume(machine, "damaged")
 
-    def _forgetful(self, site):
-        self._resume(site, "forgetful")
+    def _forgetful(self, machine):
+        self._resume(machine, "forgetful")
 
     def _full_stop(self, _):
-        for site in [site for site in self.sites if site.up]:
-            self._resume(site)
+        for machine in [machine for machine in self.machines if machine.up]:
+            self._resume(machine)
 
     # Newcomers
 
     def _joiner(self, _):
-        self._later(0, self._start, self._add_site())
+        self._later(0, self._start, self._add_machine())
 
     def _visit(self, role, program, values=None):
         async def visit():
@@ -272,20 +278,20 @@ class Training(Faults):
 
     # After the faults
 
-    def _can_go_on(self, sites):
-        trainers = [site for site in sites if not site.options.get("auxiliary")]
-        return any(site.serves and not (site.up and site.trainer.broken) for site in trainers)
+    def _can_go_on(self, machines):
+        trainers = [machine for machine in machines if not machine.options.get("auxiliary")]
+        return any(machine.serves and not (machine.up and machine.trainer.broken) for machine in trainers)
 
     def _narrow_for_good(self):
         """It takes two witnesses to tell whose path is broken."""
-        up = [site for site in self.sites if site.up]
-        site = self.rng.choice(up)
-        witnesses = sum(each.serves for each in up if each is not site) + (not self.seed.process.killed)
-        if witnesses >= 2 and self._others_remain(site) and not site.host.router:
-            self.note(f"FAULT narrow at {site.name}, for good")
-            site.trainer.broken = True
-            self._narrow(site)
-            warnings = self.ledger.warnings[site.trainer.process]
+        up = [machine for machine in self.machines if machine.up]
+        machine = self.rng.choice(up)
+        witnesses = sum(each.serves for each in up if each is not machine) + (not self.seed.process.killed)
+        if witnesses >= 2 and self._others_remain(machine) and not machine.host.router:
+            self.note(f"FAULT narrow at {machine.name}, for good")
+            machine.trainer.broken = True
+            self._narrow(machine)
+            warnings = self.ledger.warnings[machine.trainer.process]
             known = len(warnings)
             self._stood_aside = lambda: any("This peer is left out, since" in each for each in warnings[known:])
 
@@ -294,9 +300,9 @@ class Training(Faults):
 
         A fragment that was in flight when its trainer hung still arrives, so the others' one wait comes a round later.
         """
-        if not all(site.down or site.trainer for site in self.sites) or not (healthy := self.healthy):
+        if not all(machine.down or machine.trainer for machine in self.machines) or not (healthy := self.healthy):
             return []
-        times, hung = [], [site.trainer.id for site in self.sites if site.trainer in self.hung]
+        times, hung = [], [machine.trainer.id for machine in self.machines if machine.trainer in self.hung]
         for time, weighing in self.ledger.commits[healthy[0]]:
             whole = all(each.id in weighing.current and weighing.current[each.id].update for each in healthy)
             whole &= not any(each in weighing.counted for each in hung)
@@ -335,8 +341,8 @@ class Training(Faults):
         self.note(f"FINISH at {self.goal}")
         if len(self.healthy) > 2 and self.rng.random() < 0.3:
             await trio.sleep(self.rng.uniform(0, 2 * STRIDE_SECONDS))
-            if self._others_remain(site := self.rng.choice([site for site in self.sites if site.up])):
-                self._inflict(self.rng.choice(["kill", "reset", "ctrl_c"]), site)
+            if self._others_remain(machine := self.rng.choice([machine for machine in self.machines if machine.up])):
+                self._inflict(self.rng.choice(["kill", "reset", "ctrl_c"]), machine)
         await self._await(lambda: all(each.finished for each in self.healthy), "finish() hangs", within=10 * TIMEOUT)
         first, *others = self.healthy
         for each in others:
