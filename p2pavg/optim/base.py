@@ -9,6 +9,7 @@ from typing import Any, Self, SupportsFloat
 
 import torch
 
+from p2pavg.arguments import check_count
 from p2pavg.dht import DHT
 from p2pavg.internals import torch as internals
 from p2pavg.optim.arguments import check_run_id
@@ -37,6 +38,8 @@ class StateAverager:
 
 class SwarmOptimizer(internals.ScaledOptimizer):
     """`param_groups`, `state` and `defaults` are those of the optimizer that holds the model's parameters."""
+
+    batch_size_per_step: int | None
 
     def __init__(
         self, inner: torch.optim.Optimizer, model: torch.nn.Module | None, scheduler: SchedulerFactory | None
@@ -103,6 +106,11 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         """Publish numbers such as the loss. It never waits, and `last_round.metrics` has all peers' means."""
         self._stepper.log_metrics(metrics)
 
+    def step(self, closure: Callable[[], Any] | None = None, batch_size: int | None = None, scaler: Any = None) -> Any:
+        """Take a step, and whatever else is due. When it returns, the model's parameters may be others'."""
+        samples = self.batch_size_per_step if batch_size is None else check_count("batch_size", batch_size)
+        return self._step(closure, samples, scaler)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.inner_optimizer.zero_grad(set_to_none)
 
@@ -145,7 +153,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError(f"a {type(self).__name__} holds connections and can't be pickled; save its state_dict()")
 
-    def _step(self, closure: Callable[[], Any] | None, samples: int, scaler: Any) -> Any:
+    def _step(self, closure: Callable[[], Any] | None, samples: int | None, scaler: Any) -> Any:
         if closure is not None and not callable(closure):
             raise TypeError(
                 f"closure must be callable, not {type(closure).__name__}; pass batch_size and scaler by name"
@@ -157,6 +165,8 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         if closure is None and self._is_probe():
             with self._stepper.replica.lock:
                 return self.inner_optimizer.step()
+        if samples is None:
+            raise ValueError("pass batch_size to step(), or batch_size_per_step to the constructor")
         before = self.global_step if self._stepper.begun else None
         outdated = self._stepper.prepare() and closure is None  # the gradients are of parameters that were replaced
         counts = internals.unscale(self, self.inner_optimizer, scaler) and not outdated

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
@@ -130,11 +130,6 @@ class DiLoCoOptimizer(SwarmOptimizer):
         if given is not None:
             raise ValueError("timeout_waiting_for_peers is for WAIT_FOR_ALL; NO_WAIT waits for matchmaking_time")
         return matchmaking_time
-
-    def step(self, closure: Callable[[], Any] | None = None, batch_size: int | None = None, scaler: Any = None) -> Any:
-        """Take an inner step, and whatever else is due. When it returns, the model's parameters may be others'."""
-        samples = self.batch_size_per_step if batch_size is None else check_count("batch_size", batch_size)
-        return self._step(closure, samples, scaler)
 
     def state_dict(self) -> dict[str, Any]:
         """With the model's own, all that a resume needs, at any step. It is no collective."""

@@ -122,14 +122,12 @@ class Optimizer(SwarmOptimizer):
         scaler = aliases.pop("grad_scaler", scaler)  # as a named parameter, it would change what `GradScaler.step` does
         if aliases:
             raise TypeError(f"step() got an unexpected keyword argument {next(iter(aliases))!r}")
-        if self.auxiliary:
-            if closure or batch_size or scaler:
-                raise ValueError("an auxiliary peer doesn't train, so its step() takes no arguments")
-            self._stepper.ask(Intent.STEP)
-            return None
-        if (samples := self.batch_size_per_step if batch_size is None else batch_size) is None:
-            raise ValueError("pass batch_size to step(), or batch_size_per_step to the constructor")
-        return self._step(closure, check_count("batch_size", samples), scaler)
+        if not self.auxiliary:
+            return super().step(closure, batch_size, scaler)
+        if closure or batch_size or scaler:
+            raise ValueError("an auxiliary peer doesn't train, so its step() takes no arguments")
+        self._stepper.ask(Intent.STEP)
+        return None
 
     def load_state_from_peers(self) -> bool:
         return not self.auxiliary and super().load_state_from_peers()

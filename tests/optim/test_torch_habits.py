@@ -86,6 +86,24 @@ async def test_a_state_dict_that_is_given_to_dcp_as_it_is_keeps_the_outer_state(
 
 @alone
 @simulated
+async def test_torch_may_make_the_state_of_an_optimizer_that_has_no_usual_batch_size(world):
+    learner = await add_learner(world, kind=Optimizer, batch_size_per_step=None)
+    assert (await learner.do(dcp_state, learner))["optimizer"]["state"]
+    with pytest.raises(ValueError, match="pass batch_size"):
+        await learner.do(learner.step)
+
+
+@simulated
+async def test_a_hook_sees_each_step_once(world):
+    for kind in (DiLoCoOptimizer, Optimizer):
+        learner = await add_learner(world, kind=kind, run_id=kind.__name__)
+        learner.opt.register_step_post_hook(hook := mock.Mock())
+        await learner.do(take_steps, learner, 2)
+        assert hook.call_count == 2
+
+
+@alone
+@simulated
 async def test_what_torchs_get_state_dict_loses_is_named(world, tmp_path, caplog):
     saver, resumed = [await add_learner(world, run_id=name, kind=Optimizer) for name in "ab"]
     await saver.do(take_steps, saver, 8)
@@ -157,6 +175,16 @@ async def test_a_trainer_that_steps_the_scheduler_too_trains_as_without(world, c
     assert caplog.text.count("scheduler.step() is ignored") == 1
     assert (type(scheduler), scheduler.state_dict().keys()) == (kind, usual.state_dict().keys())
     assert pickle.loads(pickle.dumps(scheduler)).state_dict() == plain.opt.scheduler.state_dict()
+
+
+@simulated
+async def test_a_joiner_does_not_take_the_rate_that_its_donors_trainer_has_stepped_to(world):
+    donor = await add_learner(world, kind=Optimizer)
+    await donor.do(lambda: (donor.train(2), donor.opt.scheduler.step()))
+    joiner = await add_learner(world, kind=Optimizer)
+    await joiner.do(joiner.opt.load_state_from_peers)
+    await together([donor, joiner], Learner.train, 4)
+    assert_identical([donor, joiner])
 
 
 @simulated
