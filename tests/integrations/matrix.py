@@ -209,8 +209,7 @@ CASES = {
 
 def run(frameworks, cases):
     os.environ.update(rank_environment())
-    modules = [f"p2pavg.integrations.{each}" for each in frameworks]
-    multiprocessing.set_forkserver_preload(["tests.integrations.trainers", "torch._dynamo", *modules])
+    multiprocessing.set_forkserver_preload(["tests.integrations.preload"])
     for case, framework in itertools.product(cases, frameworks):
         scenario, settings = CASES[case]
         with contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
 """The outer step is torch's SGD, rounded in one way on every processor."""
 
 import os
+import pickle
 import subprocess
 import sys
 from functools import partial
@@ -60,22 +61,36 @@ def test_it_is_torchs_step_with_every_operation_rounded(settings, dtype):
     assert torch.equal(result[0], by_numpy(start, **settings))
 
 
-def test_torchs_other_kernels_give_the_same_bits():
-    program = f"""
+# It gets its optimizers ready-made, since torch's constructor takes seconds to import its compiler.
+OTHER_KERNELS = """
+import gc, pickle, sys
+gc.disable()
 import torch
-from {__name__} import SETTINGS, by_numpy, exact_sgd, noise, train
-for start in noise(0), noise(0, dtype="float64"):
-    for settings in SETTINGS:
-        assert torch.equal(train(exact_sgd.step, start, **settings)[0], by_numpy(start, **settings)), settings
+from p2pavg.optim.replica import exact_sgd
+for optimizer, gradients, expected in pickle.load(sys.stdin.buffer):
+    (parameter,) = optimizer.param_groups[0]["params"]
+    for parameter.grad in gradients:
+        exact_sgd.step(optimizer)
+    assert torch.equal(parameter, expected), optimizer
 print(torch.backends.cpu.get_cpu_capability())
 """
-    own = torch.backends.cpu.get_cpu_capability()
-    for capability in {"AVX512": ["AVX2", "DEFAULT"]}.get(own, ["DEFAULT"]):
-        environment = os.environ | {"ATEN_CPU_CAPABILITY": capability.lower(), "PYTHONPATH": os.pathsep.join(sys.path)}
-        run = subprocess.run(
-            [sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=120, check=False
+
+
+def test_torchs_other_kernels_give_the_same_bits():
+    cases = [
+        (
+            torch.optim.SGD([start.clone()], lr=0.7, **settings),
+            [noise(index + 1).to(start.dtype) for index in range(STEPS)],
+            by_numpy(start, **settings),
         )
-        assert run.stdout.strip() == capability, run.stderr
+        for start in (noise(0), noise(0, dtype="float64"))
+        for settings in SETTINGS
+    ]
+    for capability in {"AVX512": ["AVX2", "DEFAULT"]}.get(torch.backends.cpu.get_cpu_capability(), ["DEFAULT"]):
+        environment = os.environ | {"ATEN_CPU_CAPABILITY": capability.lower(), "PYTHONPATH": os.pathsep.join(sys.path)}
+        line = [sys.executable, "-c", OTHER_KERNELS]
+        run = subprocess.run(line, input=pickle.dumps(cases), env=environment, capture_output=True, check=False)
+        assert run.stdout.decode().strip() == capability, run.stderr
 
 
 @pytest.mark.parametrize(
