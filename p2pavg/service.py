@@ -57,6 +57,11 @@ class Service(Generic[T]):
         return self._life is not None
 
     @property
+    def value(self) -> T | None:
+        """None until it has started. It stays after a stop, and never waits."""
+        return getattr(self, "_value", None)
+
+    @property
     def alive(self) -> bool:
         return self._life is not None and not (
             self._life.done() or self._stopping or self._failure or self._runtime.inherited

@@ -142,12 +142,13 @@ from p2pavg.net.address import Address
 from p2pavg.net.identity import Identity
 from p2pavg.net.node import NodeConfig, open_node
 from p2pavg.net.host.system import System
+from p2pavg.net.routes.routes import Routes
 from p2pavg.runtime import Runtime
 from p2pavg.service import Service
 
 def start(name):
     config = NodeConfig(Identity(), name, listen=(Address.of("127.0.0.1", 0),))
-    service = Service("node", lambda: open_node(config, System()), stop_timeout=5)
+    service = Service("node", lambda: open_node(config, System(), Routes), stop_timeout=5)
     service.start()
     return service, service.wait()
 """
