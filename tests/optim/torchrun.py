@@ -7,9 +7,6 @@ import sys
 from pathlib import Path
 
 import psutil
-import torch
-
-from tests.devices import DEVICE
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,6 +18,10 @@ def rank_environment():
 
 def set_up_rank(rank):
     """Returns the backend. NCCL refuses two ranks on one GPU, unless they claim to be on different hosts."""
+    import torch  # only here, so that a launcher doesn't wait for it
+
+    from tests.devices import DEVICE
+
     if DEVICE.type == "cpu":
         return "gloo"
     torch.cuda.set_device(rank % torch.cuda.device_count())
