@@ -29,4 +29,5 @@ def run_training_seed(seed):
     except Exception as error:
         error.add_note(f"Replay it with: scripts/campaign simulate --training {seed} -v")
         raise
-    return run.struck + Counter({"rounds": len(run.ledger.advances), f"runs with {run.label}": 1})
+    sites = Counter("sharded sites" if sharded else "replicated sites" for _, sharded in run.layouts.values())
+    return run.struck + sites + Counter({"rounds": len(run.ledger.advances), f"runs with {run.label}": 1})

@@ -31,6 +31,7 @@ class Chronicle(logging.Handler):
         self._ruined = set()  # heads that took a wild update which had no sound one to be compared to
         self._bits, self._checked = {}, set()
         self._quiet_since = {}  # by the process of a trainer that is in a call
+        self._callers = {}  # those trainers, likewise
 
     def emit(self, record):
         if record.exc_info:
@@ -66,7 +67,7 @@ class Chronicle(logging.Handler):
         """Around each call of a trainer into its optimizer."""
         before, process = pupil.position, pupil.process
         adoptions, said = pupil.opt._stepper.adoptions, len(self.warnings[process])
-        self._quiet_since[process] = trio.current_time()
+        self._quiet_since[process], self._callers[process] = trio.current_time(), pupil
         try:
             yield
         finally:
@@ -111,7 +112,7 @@ class Chronicle(logging.Handler):
             await trio.sleep(1)
             now = trio.current_time()
             for process, since in self._quiet_since.items():
-                if process.stopped:
+                if self._callers[process].is_held_up:
                     self._quiet_since[process] = now
                 else:
                     require(now - since <= REMINDER + 1, "no silent wait", f"{process.host.ip} says nothing")

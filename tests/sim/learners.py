@@ -205,7 +205,7 @@ class Learner:
         """All that peers of one run must agree on when nothing is unsent."""
         outer = self.opt._stepper.replica.optimizer
         state = [each[key] for _, each in sorted(outer.state_dict()["state"].items()) for key in sorted(each)]
-        tensors = flat([*self.model.parameters(), *outer.param_groups[0]["params"], *state])
+        tensors = flat([self.parameters, *outer.param_groups[0]["params"], *state])
         return self.opt.local_epoch, self.opt.global_step, self.opt.param_groups[0]["lr"], tensors.tolist()
 
     def sleep(self, seconds):

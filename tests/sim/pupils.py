@@ -12,9 +12,13 @@ import torch
 import trio
 
 import p2pavg
+from p2pavg.optim import tensors
+from p2pavg.optim.site.site import is_sharded
+from tests.optim.trainers import flat
 from tests.sim.chronicle import HOME
 from tests.sim.learners import CtrlC, Learner
 from tests.sim.ledger import require
+from tests.sim.ranks import IN_STEP, Group, put_together, set_gradient
 
 BATCH = 4
 WILD = 1e7
@@ -67,6 +71,19 @@ class Pupil(Learner):
     batch: int = BATCH
     _bad: float | None = None
 
+    @property
+    def ranks(self):
+        return [self]
+
+    @property
+    def is_held_up(self):
+        """Whether its trainer can't say anything."""
+        return self.process.stopped
+
+    def agreed(self, choose):
+        """What all its ranks are to do."""
+        return choose()
+
     def attempt(self, call, **options):
         """One call into the optimizer. After Ctrl-C the trainer goes on, as one with a handler would."""
         try:
@@ -80,24 +97,30 @@ class Pupil(Learner):
 
     def step(self):
         self.sleep(self.pace * self.run.rng.uniform(0.9, 1))
+        self.backward()
+        self.attempt(self.opt.step, batch_size=self.batch)
+        self.run.note(f"{self} has stepped to {self.opt.global_step}, at {self.position.lineage}")
+        if self.agreed(self.run.rng.random) < 0.3:
+            self.save()
+
+    def backward(self):
+        self._suffer()
+        for each, gradient in zip(self.model.parameters(), self._gradients(self.model.parameters()), strict=True):
+            each.grad = gradient
+
+    def _suffer(self):
         while self.mishaps:
             self.mishaps[0]()
             self.mishaps.popleft()
             self.run.disturbed = trio.current_time()
-        for each in self.model.parameters():
-            values = each.detach().numpy()
-            gradient = values - 3 * self.run.numbers.random(len(values), np.float32)
-            if self._bad:
-                gradient[:] = self._bad
-            each.grad = torch.from_numpy(gradient)
-        self._bad = None
-        self.attempt(self.opt.step, batch_size=self.batch)
-        self.run.note(f"{self} has stepped to {self.opt.global_step}, at {self.position.lineage}")
-        if self.run.rng.random() < 0.3:
-            self.save()
+
+    def _gradients(self, parameters):
+        arrays, bad, self._bad = [each.detach().numpy() for each in parameters], self._bad, None
+        gradients = [torch.from_numpy(each - 3 * self.run.numbers.random(len(each), np.float32)) for each in arrays]
+        return [each.fill_(bad) for each in gradients] if bad else gradients
 
     def train_and_finish(self):
-        while self.opt.global_step < self.run.goal:
+        while self.agreed(lambda: self.opt.global_step < self.run.goal):
             self.step()
         while not self.attempt(self.opt.finish):
             pass
@@ -117,22 +140,94 @@ class Pupil(Learner):
     def save(self):
         if self.run.keeps_checkpoints:
             saved = {"model": self.model.state_dict(), "optimizer": self.opt.state_dict()}
-            self.run.checkpoints[self.name].append(copy.deepcopy(saved))
+            self._keep(copy.deepcopy(saved))
+
+    def _keep(self, saved):
+        self.run.checkpoints[self.name].append(saved)
 
     def resume(self, saved, mistake=None):
         saved = copy.deepcopy(saved)
-        if mistake == "damaged" and (tensor := _shared_tensor(saved["optimizer"], self.opt)) is not None:
-            tensor.view(-1)[0] = math.nan
-            try:
-                self.opt.load_state_dict(saved["optimizer"])
-            except ValueError:
-                return  # it starts afresh, as the message advises
-            require(False, HOME, f"{self} loaded a checkpoint with a NaN")
+        if mistake == "damaged" and self.agreed(lambda: self._refuses_damaged(saved["optimizer"])):
+            return  # it starts afresh, as the message advises
         self.opt.load_state_dict(saved["optimizer"])
         if mistake != "forgetful":
             self.model.load_state_dict(saved["model"])
         elif not self.opt._stepper.replica.has_copies:
             self.run.ledger.may_drift = True
+
+    def _refuses_damaged(self, saved):
+        """False if it has nothing to damage."""
+        if (tensor := _shared_tensor(saved, self.opt)) is None:
+            return False
+        tensor.view(-1)[0] = math.nan
+        try:
+            self.opt.load_state_dict(saved)
+        except ValueError:
+            return True
+        return require(False, HOME, f"{self} loaded a checkpoint with a NaN")
+
+
+@dataclass(eq=False, repr=False)
+class RankPupil(Pupil):
+    """One rank of a site. The first stands for the site in the run. All must agree after every call that returns."""
+
+    group: Group = None
+    site: list = None  # all its ranks
+
+    @property
+    def ranks(self):
+        return self.site
+
+    @property
+    def is_held_up(self):
+        return self.process.stopped or self.group.is_blocked
+
+    @property
+    def parameters(self):
+        return flat(put_together([each.model for each in self.site]))
+
+    @property
+    def _is_sharded(self):
+        return any(map(is_sharded, self.model.parameters()))
+
+    def agreed(self, choose):
+        return self.group.share(None if self.group.rank else choose(), 0)
+
+    def attempt(self, call, **options):
+        """Ctrl-C goes to the first rank alone, which has to pass it on."""
+        if returned := self._follow(call, **options) if self.group.rank else super().attempt(call, **options):
+            inner = self.opt.inner_optimizer
+            values = [*self.model.parameters(), *tensors.tensors_in(inner.state)]
+            bits = len(values) if self._is_sharded else tensors.fast_digest(values)
+            first, *later = self.group.gather("a check", (self.opt.global_step, self.opt.local_epoch, bits))
+            require(all(each == first for each in later), IN_STEP, f"{self.site[0]} has {first}, and not {later}")
+        return returned
+
+    def _follow(self, call, **options):
+        try:
+            call(**options)
+        except KeyboardInterrupt as error:
+            if not error.args:  # a person's
+                raise
+            self.save()
+            return False
+        return True
+
+    def backward(self):
+        """A mishap comes after the trainer's last collective, so the other ranks wait inside the optimizer."""
+        whole = [self.group.whole(each) for each in self.model.parameters()]
+        gradients, self.batch = self.agreed(lambda: (self._gradients(whole), self.batch))
+        for each, gradient in zip(self.model.parameters(), gradients, strict=True):
+            set_gradient(each, gradient)
+        self._suffer()
+
+    def _keep(self, saved):
+        files = self.group.gather("a distributed checkpoint", saved)
+        if not self.group.rank:
+            super()._keep(files)
+
+    def resume(self, saved, mistake=None):
+        super().resume(saved[self.group.rank if self._is_sharded else 0], mistake)
 
 
 def _shared_tensor(saved, optimizer):

@@ -1,10 +1,12 @@
 """One seeded training run under faults. `Chronicle` checks each call as it ends.
 
 After the faults the network is healed, but peers that are broken for good stay so. The others must come together, be
-back at their old pace, and finish with the same bits.
+back at their old pace, and finish with the same bits. In some DiLoCo runs, some peers are sites of several ranks.
 """
 
+import copy
 import math
+import random
 from collections import defaultdict
 
 import numpy as np
@@ -19,7 +21,8 @@ from tests.sim.chronicle import BITS, PACE, WORK, Chronicle
 from tests.sim.faults import FAULTS, Faults, Machine, listening
 from tests.sim.learners import as_thread, open_optimizer
 from tests.sim.ledger import require
-from tests.sim.pupils import STRIDE_SECONDS, WILD, Pupil, make_model, pick_recipe
+from tests.sim.pupils import STRIDE_SECONDS, WILD, Pupil, RankPupil, make_model, pick_recipe
+from tests.sim.ranks import IN_STEP, GroupError, Job, later_rank
 
 TIMEOUT = 4
 RESUMES = ("resume", "old", "damaged", "forgetful", "full_stop")
@@ -49,6 +52,10 @@ class Training(Faults):
         self.hung = []
         self._stood_aside = lambda: False  # the peer whose path is narrow for good
         self.disturbed = 0.0  # when a peer last came, or went on after a stall
+        # A generator of its own, so that a seed's other choices don't depend on whether it has sites.
+        self._site_rng = random.Random(f"sites {world.seed}")
+        self._has_sites = self.kind is not Optimizer and self._site_rng.random() < 0.35
+        self.layouts = {}  # for a machine that has several ranks, how many, and whether they are sharded
         self.machines = []
         for _ in range(self.size):
             self._add_machine()
@@ -65,10 +72,10 @@ class Training(Faults):
             for path in (host.ip, other.host.ip), (other.host.ip, host.ip):
                 self.world.delays[path] = rng.choice([0.001, 0.005, 0.02, 0.05])
         options = {role: True} if role not in ("node", "nat") else {}
-        machine = Machine(
-            f"t{len(self.machines)}", host, Identity(rng.randbytes(32)), options, has_relay=bool(self.at_home)
-        )
-        self.machines.append(machine)
+        name, identity = f"t{len(self.machines)}", Identity(rng.randbytes(32))
+        self.machines.append(machine := Machine(name, host, identity, options, has_relay=bool(self.at_home)))
+        if self._has_sites and self._site_rng.random() < 0.7:
+            self.layouts[name] = self._site_rng.choice([2, 2, 3]), self._site_rng.random() < 0.4
         return machine
 
     @property
@@ -85,15 +92,12 @@ class Training(Faults):
 
     async def run(self):
         rng = self.rng
-        self.note(
-            f"{self.label}, {self.faults}, {self.recipe}, {[(s.host.dialable, s.options) for s in self.machines]}"
-        )
+        roles = [(each.host.dialable, each.options) for each in self.machines]
+        self.note(f"{self.label}, {self.faults}, {self.recipe}, {roles}, sites: {self.layouts}")
         with listening(self.ledger):
             self.world.nursery.start_soon(self.ledger.watch_for_silence)
             await self._start_seed()
-            await swarm.together(
-                *(self._start(machine, rng.choice([0, rng.uniform(0, 2)])) for machine in self.machines)
-            )
+            await swarm.together(*(self._start(each, rng.choice([0, rng.uniform(0, 2)])) for each in self.machines))
             await trio.sleep(rng.choice([0, 1, 1, 2]) * rng.uniform(0.5, 1) * TIMEOUT)
             for fault in self.faults:
                 await self._strike(fault)
@@ -118,13 +122,30 @@ class Training(Faults):
         dht |= {"ensure_bootstrap_success": False, "startup_timeout": 10}
         peer = await swarm.start(self.world, self.seed, name=name, host=host, **dht)
         model = make_model(0 if self._same_start else rng.getrandbits(16), values or self.values)
-        optimizer = await open_optimizer(self.kind, dht=peer, params=model.parameters(), **self.recipe, **options)
+        if name in self.layouts:
+            pupil = await self._make_site(name, peer, model, options)
+        else:
+            optimizer = await open_optimizer(self.kind, dht=peer, params=model.parameters(), **self.recipe, **options)
+            pupil = Pupil(name, 0, peer, model, optimizer, run=self)
         pace = rng.choice([1, 1, rng.uniform(0.5, 1)]) * STRIDE_SECONDS / self.stride
-        pupil = Pupil(name, 0, peer, model, optimizer, pace, run=self)
+        for each in pupil.ranks:
+            each.pace = pace
         self.ledger.follow(pupil)
         self._pupils.append(pupil)
         self.disturbed = trio.current_time()
         return pupil
+
+    async def _make_site(self, name, first, whole, options):
+        """Its group's timeout outlasts the stalls that are planned, and not the waits that a run may have."""
+        (size, sharded), site = self.layouts[name], []
+        stalls = sum(map(self.faults.count, ("stall", "freeze")))
+        for group in Job(size, (1 + 5 * stalls) * TIMEOUT).groups:
+            peer, model = await later_rank(self.world) if group.rank else first, copy.deepcopy(whole)
+            own = {"params": (group.shard(model) if sharded else model).parameters(), "process_group": group}
+            optimizer = await open_optimizer(self.kind, dht=peer, **own, **self.recipe, **options)
+            group.process, label = peer.process, f"{name}'s rank {group.rank}" if group.rank else name
+            site.append(RankPupil(label, 0, peer, model, optimizer, run=self, group=group, site=site))
+        return site[0]
 
     async def _start(self, machine, delay=0.0):
         machine.trainer, machine.down = None, False
@@ -132,27 +153,39 @@ class Training(Faults):
         machine.trainer = pupil = await self._make_pupil(machine.name, machine.host, machine.identity, machine.options)
         prepare, loads_first = self._resuming.pop(machine, None), self.rng.random() < 0.3
 
-        def program():
+        def program(rank):
             if machine.options.get("auxiliary"):
-                pupil.serve()
+                rank.serve()
             if prepare:
-                prepare(pupil)
+                prepare(rank)
             if loads_first:
-                pupil.attempt(pupil.opt.load_state_from_peers)
-            pupil.train_and_finish()
+                rank.attempt(rank.opt.load_state_from_peers)
+            rank.train_and_finish()
 
-        async def run():
+        async def run(rank):
             try:
-                await as_thread(program)
+                await as_thread(program, rank)
             except ShutdownError:
                 require(pupil.exited, WORK, f"{pupil} was shut down")
             except AllreduceException as error:
-                self.note(f"{pupil} raises {error}")
-                require(self._may_raise(pupil, str(error)), WORK, f"{pupil} is healthy, and raised: {error}")
-                if machine.trainer is pupil:
-                    self._later(0, self._replace, machine, pupil)
+                self.note(f"{rank} raises {error}")
+                if rank is pupil:  # its other ranks only repeat it
+                    require(self._may_raise(pupil, str(error)), WORK, f"{pupil} is healthy, and raised: {error}")
+                    if machine.trainer is pupil:
+                        self._later(0, self._replace, machine, pupil)
+            except GroupError as error:
+                self.note(f"{rank} raises {error}")
+                require(pupil in self.hung or pupil.exited or pupil.process.killed, IN_STEP, f"{rank}: {error}")
+                self._later(0, self._end_job, machine, pupil)
 
-        pupil.process.start_soon(run)
+        for each in pupil.ranks:
+            each.process.start_soon(run, each)
+
+    async def _end_job(self, machine, pupil):
+        """As torchrun does when a rank has failed."""
+        if machine.up and machine.trainer is pupil:
+            self._kill(machine)
+            self.disturbed = trio.current_time()
 
     async def _replace(self, machine, pupil):
         """As the message of a refusal advises."""
@@ -181,11 +214,16 @@ class Training(Faults):
         if self._others_remain(machine) and not machine.options.get("auxiliary"):
             machine.trainer.broken = True
             self.hung.append(machine.trainer)
-            machine.trainer.mishaps.append(lambda pupil=machine.trainer: pupil.sleep(math.inf))
+            rank = self._site_rng.choice(machine.trainer.ranks)
+            if rank is not machine.trainer and self._site_rng.random() < 0.5:
+                self.struck["a later rank dies"] += 1
+                rank.process.kill()
+            else:
+                rank.mishaps.append(lambda: rank.sleep(math.inf))
 
     def _stall(self, machine):
-        seconds = self.rng.uniform(1, 5 * TIMEOUT)
-        machine.trainer.mishaps.append(lambda pupil=machine.trainer: pupil.sleep(seconds))
+        seconds, rank = self.rng.uniform(1, 5 * TIMEOUT), self._site_rng.choice(machine.trainer.ranks)
+        rank.mishaps.append(lambda: rank.sleep(seconds))
 
     def _vanish(self, machine):
         machine.host.vanish()
@@ -313,7 +351,7 @@ class Training(Faults):
         healed = trio.current_time()
 
         def together():
-            stalling = any(each.mishaps for each in self.healthy)
+            stalling = any(rank.mishaps for each in self.healthy for rank in each.ranks)
             return not stalling and len(self._rounds_together(healed)) >= rounds
 
         await self._await(together, "after healing, they don't all train together", PACE, within=15 * TIMEOUT)
