@@ -15,7 +15,6 @@ from p2pavg.cli import options
 from p2pavg.cli.options import STOP_SIGNALS
 from p2pavg.cli.usage import UsageError, usage_errors
 from p2pavg.errors import ShutdownError
-from p2pavg.net.host.platforms import require_posix
 
 if TYPE_CHECKING:
     from p2pavg.dht import DHT
@@ -112,7 +111,6 @@ def _with_relay(config: NodeConfig, arguments: argparse.Namespace) -> NodeConfig
 
 def _allow_more_sockets() -> None:
     """The usual soft limit of 1,024 would leave a relay 128 circuits, which eight trainers can fill."""
-    require_posix()
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

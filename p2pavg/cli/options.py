@@ -47,6 +47,13 @@ def seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected between 0.05 and 86400 seconds, not {text!r}")
 
 
+def count(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if int(text) > 0:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
+
+
 def add_http(parser: argparse._ActionsContainer) -> None:
     explanation = "serve a live diagnosis, /metrics and /healthz there (a bare port means loopback)"
     parser.add_argument("--http", type=_http_address, metavar="[HOST:]PORT", help=explanation)

@@ -36,17 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_swarm_options(parser)
     parser.add_argument("--run-id", required=True, metavar="RUN", help="the run_id that the trainers were given")
     parser.add_argument(
-        "--every", type=_epochs, metavar="EPOCHS", help="write it again after so many epochs, until interrupted"
+        "--every", type=options.count, metavar="EPOCHS", help="write it again after so many epochs, until interrupted"
     )
     explanation = f"how long to wait for a peer that serves the run (default: {TIMEOUT:g})"
     parser.add_argument("--timeout", type=options.seconds, default=TIMEOUT, metavar="SECONDS", help=explanation)
-
-
-def _epochs(text: str) -> int:
-    with contextlib.suppress(ValueError):
-        if int(text) > 0:
-            return int(text)
-    raise argparse.ArgumentTypeError(f"expected a whole number of epochs, 1 or more, not {text!r}")
 
 
 def run(arguments: argparse.Namespace) -> int:

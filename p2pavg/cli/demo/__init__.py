@@ -17,7 +17,7 @@ from p2pavg.cli.demo.messages import Job
 from p2pavg.cli.demo.processes import Trainers, start_trainers
 from p2pavg.cli.demo.standings import Standings
 from p2pavg.cli.files import check_writable, write_file
-from p2pavg.cli.options import STOP_SIGNALS
+from p2pavg.cli.options import STOP_SIGNALS, count
 from p2pavg.cli.usage import usage_errors
 from p2pavg.dht import DHT
 from p2pavg.dht.settings import read_psk
@@ -28,9 +28,9 @@ TRAINERS = 4
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="FILE", help="a text to train on (default: Python's own documentation)")
-    parser.add_argument("--rounds", type=_count, default=20, metavar="N", help="rounds of averaging (default: 20)")
+    parser.add_argument("--rounds", type=count, default=20, metavar="N", help="rounds of averaging (default: 20)")
     parser.add_argument(
-        "--inner-steps", type=_count, default=40, metavar="N", help="local steps in each round (default: 40)"
+        "--inner-steps", type=count, default=40, metavar="N", help="local steps in each round (default: 40)"
     )
     parser.add_argument("--html", metavar="FILE", help="save the page that `p2pavg diagnose` would make of this run")
 
@@ -93,9 +93,3 @@ def _diagnose(seed: DHT) -> str:
     from p2pavg.diagnose.views.page import to_html
 
     return to_html(Survey(seed.get_visible_maddrs(), read_psk()).diagnose())
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-    return int(text)

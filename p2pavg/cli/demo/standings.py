@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from p2pavg.cli.demo.messages import Averaged, CaughtUp, Event, Failed, Started, Stepped, trainer_name
+from p2pavg.cli.demo.messages import Averaged, CaughtUp, Event, Failed, Stepped, trainer_name
 
 
 @dataclass
 class TrainerRow:
     name: str
     pid: int
-    started: Started | None = None
     stepped: Stepped | None = None
     averaged: Averaged | CaughtUp | None = None
     failure: str | None = None
@@ -27,8 +26,6 @@ class Standings:
     def record(self, rank: int, event: Event) -> None:
         replica = self.replicas[rank]
         match event:
-            case Started():
-                replica.started = event
             case Stepped():
                 replica.stepped = event
             case Averaged() | CaughtUp():
