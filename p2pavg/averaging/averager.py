@@ -14,10 +14,10 @@ from p2pavg.arguments import check_number, to_float
 from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.engine import Engine, Sharing, open_engine
 from p2pavg.averaging.orphans import Orphans
-from p2pavg.averaging.request import RoundRequest
+from p2pavg.averaging.request import RoundRequest, Signals
 from p2pavg.averaging.rounds import describe
 from p2pavg.averaging.settings import Settings
-from p2pavg.averaging.signals import Signals
+from p2pavg.averaging.snapshots import copy_state
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.compression import CompressionBase, NoCompression
 from p2pavg.compression.codecs import check_compression
@@ -25,15 +25,14 @@ from p2pavg.dht import DHT, get_dht_time
 from p2pavg.dht.dht import check_dht
 from p2pavg.dht.hivemind_options import check_options
 from p2pavg.errors import ShutdownError
-from p2pavg.matchmaking.group_bits import check_bits
 from p2pavg.matchmaking.messages import MAX_GATHER
+from p2pavg.matchmaking.participant import check_bits
 from p2pavg.matchmaking.report import RoundReport
 from p2pavg.net import values
 from p2pavg.net.identity import PeerID
 from p2pavg.runtime import wait_until_done
 from p2pavg.service import Background, Service
-from p2pavg.state.download import StateRequest
-from p2pavg.state.snapshot import Snapshot, copy_state, seal
+from p2pavg.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
     import torch
@@ -188,7 +187,7 @@ class DecentralizedAverager(Background[Engine]):
     def _take_snapshot(self) -> Snapshot:
         with self._tensor_lock.reading():
             snapshot = copy_state(self.get_current_state(), self._state_compression)
-        return seal(snapshot)
+        return snapshot.seal()
 
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:
         """Return another peer's `(metadata, tensors)`, or None if nobody shares; with `wait=False`, a future of that.
@@ -197,7 +196,7 @@ class DecentralizedAverager(Background[Engine]):
         """
         limit = None if timeout is None or timeout == math.inf else check_number("timeout", timeout, zero=False)
         call = self._service.run if wait else self._service.submit
-        return call(lambda engine: engine.download_state(StateRequest(timeout=limit)))
+        return call(lambda engine: engine.download_state(limit))
 
     def get_group_bits(self) -> str:
         return self._service.wait().rounds.matchmaker.participant.bits

@@ -11,18 +11,20 @@ import trio
 
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.averaging.control import StepControl
-from p2pavg.averaging.request import RoundRequest
+from p2pavg.averaging.request import RoundRequest, Signals
 from p2pavg.averaging.rounds import Rounds, open_rounds
 from p2pavg.averaging.settings import Settings
-from p2pavg.averaging.signals import Signals
+from p2pavg.averaging.snapshots import State, allocate, restore
 from p2pavg.dht.kademlia import Kademlia
 from p2pavg.matchmaking.report import AllreduceException, MatchmakingException
 from p2pavg.matchmaking.schema import SchemaEntry
 from p2pavg.net.tasks import open_tasks
+from p2pavg.net.wire import Contact
 from p2pavg.runtime import reject, resolve
 from p2pavg.state.donor import Donor
-from p2pavg.state.download import NoStateError, StateRequest
-from p2pavg.state.snapshot import Snapshot, State
+from p2pavg.state.download import NoStateError, StateRequest, download
+from p2pavg.state.messages import Offer
+from p2pavg.state.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +40,8 @@ class Sharing:
     priority: float = 0.0
     writes: int = 0  # rises whenever the user may have changed the state
 
-    def offered_priority(self, *, by_default: bool) -> float | None:
-        return self.priority if (by_default if self.allowed is None else self.allowed) else None
+    def offer(self, *, by_default: bool) -> Offer:
+        return Offer(self.priority if (by_default if self.allowed is None else self.allowed) else None)
 
 
 class Engine:
@@ -75,10 +77,18 @@ class Engine:
             del self._pending[control]
             reject(control, MatchmakingException("the averager was shut down"))
 
-    async def download_state(self, request: StateRequest) -> State | None:
+    async def download_state(self, timeout: float | None) -> State | None:
         """It is no warning that nobody shares one."""
+        matchmaker, prefix = self.rounds.matchmaker, self.rounds.settings.prefix
+
+        async def others() -> list[Contact]:
+            return [each for each in await matchmaker.read_members() if each.peer_id != matchmaker.node.peer_id]
+
+        request = StateRequest(
+            prefix=prefix, holders=others, allocate=allocate, decode=restore, by_priority=True, timeout=timeout
+        )
         try:
-            return await self.rounds.downloader.download(request)
+            return await download(matchmaker.node, request)
         except NoStateError as error:
             if error.failed or error.unasked:
                 logger.warning("%s", error)
@@ -98,7 +108,7 @@ async def open_engine(
             dht.node,
             settings.prefix,
             take_snapshot=sharing.take_snapshot,
-            priority=lambda: sharing.offered_priority(by_default=matchmaker.member.serves and not settings.auxiliary),
+            offer=lambda: sharing.offer(by_default=matchmaker.member.serves and not settings.auxiliary),
             version=lambda: (sharing.priority, sharing.writes, rounds.last_round and rounds.last_round.round_id),
         )
         async with donor.serving():

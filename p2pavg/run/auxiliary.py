@@ -6,7 +6,6 @@ import dataclasses
 import math
 
 from p2pavg.matchmaking.messages import Awaited
-from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact
 from p2pavg.run import events as e
 from p2pavg.run.attendance import Attendance
@@ -45,7 +44,7 @@ class AuxiliaryRun:
     def outlook(self) -> Outlook:
         return Outlook(True, self._others)
 
-    def donors(self) -> list[PeerID]:
+    def holders(self) -> list[Contact]:
         return []
 
     def explain(self) -> str | None:

@@ -4,24 +4,24 @@
 2. When the state has come, it is the lineage's as of some round. Those of the means that follow it bring it up to date.
 3. If a round went by unattended, no snapshot from before it is of use, and the download starts again.
 4. Nothing is taken from another run, or waited for longer than `timeout` unless bytes arrive.
+
+This says which state is needed, and who holds it. `p2pavg.state.choice` says which of them donate.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from p2pavg.net.identity import PeerID
+from p2pavg.net.wire import Contact
 from p2pavg.reminders import listed
 from p2pavg.run.attendance import Attendance
-from p2pavg.run.events import Action, DownloadEnded, Say, StartDownload, StartRound, StopDownload, Unapplied
+from p2pavg.run.events import Action, Downloaded, DownloadEnded, Say, StartDownload, StartRound, StopDownload, Unapplied
 from p2pavg.run.lineage import Lineage, outranks
 from p2pavg.run.messages import Contribution
-from p2pavg.run.peers import Peer, Peers
-
-if TYPE_CHECKING:
-    from p2pavg.optim.replica.shared_state import SharedState
+from p2pavg.run.peers import Peers
 
 FIRST_PAUSE = 0.05
 MAX_PAUSE = 5.0
@@ -31,7 +31,7 @@ ANNOUNCE_SECONDS = 3.0  # for the members of a round that has just landed here t
 
 
 class Arrived(NamedTuple):
-    state: SharedState
+    state: Downloaded
     replay: list[Unapplied]
 
 
@@ -61,7 +61,7 @@ class CatchUp:
         self._target, self._heads = target, {target.head}
         self._missed: list[Unapplied] = []
         self._room = MAX_MEANS  # for so many of them
-        self._state: SharedState | None = None
+        self._state: Downloaded | None = None
         self._downloading = self._moved = False
         self._failing_since = self._next_try = now
         self._pause, self._fresh_starts = FIRST_PAUSE, 0
@@ -114,22 +114,23 @@ class CatchUp:
         return None
 
     def _download(self, others: Peers, ahead: Lineage | None, now: float) -> Pointless | Impossible | None:
-        if self.among and not (self._failure or ahead or self.holders(others)):
+        holders = self.holders(others)
+        if self.among and not (self._failure or ahead or holders):
             expected = any(each.contact.peer_id in self.among for each in others.peers)
             if expected and now < self._failing_since + ANNOUNCE_SECONDS:
                 self.deadline = self._failing_since + ANNOUNCE_SECONDS
                 return None
-        if (ahead is None and not self._missed) if self.among is None else (self._failure or not self.donors(others)):
+        if self.among is not None and (self._failure or not holders):  # a repair is tried once
             return Pointless()
-        if ahead is None and not self.holders(others):
+        if self.among is None and ahead is None and not (self._missed and holders):
             return Pointless()
-        if now >= self._failing_since + self._timeout and (self._failure or not self.donors(others)):
+        if self._failure and now >= self._failing_since + self._timeout:
             return Impossible(f"no state within {self._timeout:g} s: {self.explain(others)}")
-        if self.donors(others) and now >= self._next_try:
+        if now < self._next_try:
+            self.deadline = min(self._next_try, self._failing_since + self._timeout)
+        else:
             self._downloading, self._moved = True, False
             self._emit(StartDownload())
-        else:
-            self.deadline = self._next_try if self.donors(others) else self._failing_since + self._timeout
         return None
 
     def _aim_at(self, target: Lineage, now: float) -> None:
@@ -156,7 +157,7 @@ class CatchUp:
             self._failing_since, self._fresh_starts = now, self._fresh_starts + self._moved
         self._failure, self._next_try, self._pause = why, now + self._pause, min(2 * self._pause, MAX_PAUSE)
 
-    def _replay(self, state: SharedState, now: float) -> list[Unapplied] | None:
+    def _replay(self, state: Downloaded, now: float) -> list[Unapplied] | None:
         """The rounds that bring a state up to date. If none do, it is dropped."""
         lineage, chain = state.lineage, []
         for each in (*state.held, *self._missed):
@@ -169,19 +170,18 @@ class CatchUp:
         self._back_off(f"the state that came was of {lineage}", now)
         return None
 
-    def holders(self, others: Peers) -> list[Peer]:
-        return [each for each in others.on(self._heads) if self.among is None or each.contact.peer_id in self.among]
-
-    def donors(self, others: Peers) -> list[PeerID]:
-        return [each.contact.peer_id for each in self.holders(others) if each.lineage.has_donor]
+    def holders(self, others: Peers) -> list[Contact]:
+        """Those whose state the kept means would bring up to date."""
+        contacts = (each.contact for each in others.on(self._heads))
+        return [each for each in contacts if self.among is None or each.peer_id in self.among]
 
     def explain(self, others: Peers) -> str:
         if not (holders := self.holders(others)):
             return f"all who held {self._target} have gone"
-        held = f"{self._target} is held by {listed(each.contact for each in holders)}"
-        if not self.donors(others):
+        held = f"{self._target} is held by {listed(holders)}"
+        if not any(each.lineage.has_donor for each in others.on(self._heads)):
             return f"{held}, and none of them shares its state (allow_state_sharing)"
-        if self._failure and not any(each.contact.dialable for each in holders):
+        if self._failure and not any(each.dialable for each in holders):
             return (
                 f"{held}. {self._failure}. None of them can be dialled, and auxiliary peers hold no state. Run the "
                 "seed with --relay, open a port on one of them or on this peer, or resume it from their checkpoint"

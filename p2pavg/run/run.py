@@ -147,8 +147,8 @@ class Run:
         urgent = bool(trouble) or own is None or self._others.ahead_of(own) is not None or self._is_called()
         return Outlook(urgent or self._jump() is not None, self._others)
 
-    def donors(self) -> list[PeerID]:
-        return self.mode.donors(self._others) if isinstance(self.mode, CatchUp) else []
+    def holders(self) -> list[Contact]:
+        return self.mode.holders(self._others) if isinstance(self.mode, CatchUp) else []
 
     def explain(self) -> str | None:
         """Why the trainer waits, if it is catching up."""

@@ -18,7 +18,7 @@ from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.transport.channel import Channel
 from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, read_answer, wait_aloud
-from p2pavg.state.messages import Ask, Fetch, FetchAnswer, Offer, PieceRequest, offer_method
+from p2pavg.state.messages import Fetch, FetchAnswer, Offer, PieceRequest, mailbox, offer_method
 from p2pavg.state.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
@@ -42,8 +42,7 @@ class _KeptSnapshot:
 class Donor:
     """`take_snapshot` runs on a worker thread, and refuses by raising RemoteError with its reason.
 
-    The others run on the network thread. `priority` gives None while this peer shares nothing. Downloads share a
-    snapshot while `version` gives an equal value.
+    The others run on the network thread. Downloads share a snapshot while `version` gives an equal value.
     """
 
     _tasks: trio.Nursery
@@ -54,36 +53,40 @@ class Donor:
         prefix: str,
         *,
         take_snapshot: Callable[[], Snapshot],
-        priority: Callable[[], float | None],
+        offer: Callable[[], Offer],
         version: Callable[[], object],
     ) -> None:
         self._node, self._prefix = node, prefix
-        self._take_snapshot, self._priority, self._version = take_snapshot, priority, version
-        self._mailbox = node.env.rng.getrandbits(62)
+        self._take_snapshot, self._offer, self._version = take_snapshot, offer, version
         self._held: list[_KeptSnapshot] = []
         self._lanes = 0
         self._drawn_on: set[Channel] = set()  # all lanes but those of a helper that hasn't been asked for a piece
         self._changed = Signal()
 
+    @staticmethod
+    def on(node: Node, prefix: str) -> Donor | None:
+        """The node's own donor, for a reader that shares the node, which can't dial itself."""
+        handler = node.lanes.handlers.get(mailbox(prefix))
+        return handler if isinstance(handler, Donor) else None
+
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
-        node, offer = self._node, offer_method(self._prefix)
+        node, method = self._node, offer_method(self._prefix)
         async with open_tasks() as self._tasks:
-            node.rpc.serve(offer, self._on_ask)
-            node.lanes.handlers[self._mailbox] = self._on_lane
+            node.rpc.serve(method, self.answer)
+            node.lanes.handlers[mailbox(self._prefix)] = self
             node.pulse.add(self._forget)
             try:
                 yield
             finally:
-                node.rpc.withdraw(offer)
-                del node.lanes.handlers[self._mailbox]
+                node.rpc.withdraw(method)
+                node.lanes.handlers.pop(mailbox(self._prefix), None)
                 node.pulse.remove(self._forget)
 
-    async def _on_ask(self, link: Link, request: Ask) -> Offer:
-        priority = self._priority()
-        return Offer(None if priority is None else self._mailbox, priority or 0.0, len(self._drawn_on))
+    async def answer(self, *_: object) -> Offer:
+        return msgspec.structs.replace(self._offer(), load=len(self._drawn_on))
 
-    async def _on_lane(self, link: Link, lane: Channel, request: msgspec.Raw) -> bool:
+    async def __call__(self, link: Link, lane: Channel, request: msgspec.Raw) -> bool:
         done = trio.Event()  # it is served by a task of the averager, so that it ends with the averager
         self._tasks.start_soon(self._serve, link, lane, wire.decode(request, Fetch), done)
         await done.wait()
@@ -95,7 +98,7 @@ class Donor:
             self._drawn_on.add(lane)
         try:
             with closing(lane):
-                if self._priority() is None or others >= MAX_DOWNLOADS:
+                if self._offer().priority is None or others >= MAX_DOWNLOADS:
                     await lane.send(wire.encode(FetchAnswer(refusal="it shares no state now")))
                 elif fetch.max_load is not None and load > fetch.max_load:
                     await lane.send(wire.encode(FetchAnswer()))
@@ -161,11 +164,12 @@ class Donor:
 
     async def _take(self, held: _KeptSnapshot) -> None:
         held.downloads += 1
-        held.snapshot, held.failure = await self._node.env.compute(math.inf, self._try_snapshot)
+        held.snapshot, held.failure = await self._node.env.compute(math.inf, self.try_snapshot)
         held.downloads -= 1
         self._changed.notify()
 
-    def _try_snapshot(self) -> tuple[Snapshot | None, str | None]:
+    def try_snapshot(self) -> tuple[Snapshot | None, str | None]:
+        """A snapshot, or why there is none. For a worker thread."""
         try:
             return self._take_snapshot(), None
         except RemoteError as refusal:

@@ -1,60 +1,74 @@
 """Downloads another peer's state, from several donors at once.
 
-1. Of the donors with the highest priority, up to `MAX_DONORS` take a snapshot at the same moment. The least busy one's
-   is downloaded. The others help if theirs has the same checksum, and are dismissed if not.
+1. The donors that `choice` names take a snapshot at the same moment. The first one's is downloaded. The others help
+   if theirs has the same checksum, and are dismissed if not.
 2. Each is asked for the next missing piece, and keeps the snapshot until the end. So one that is lost costs only the
    frame that it was sending, however many rounds have passed.
 3. When no donor of the snapshot is left, all are asked anew. What has arrived is kept if the checksum is the same.
 4. A donor whose state is refused is named, and is not asked again. Where bytes from several don't match their checksum,
    they are tried one at a time to tell whose fault that is.
 
-Bytes go into buffers of the download's own, so nothing that is cut short can change the caller's state.
+Bytes go into new buffers, so nothing that is cut short can change the caller's state.
 """
 
 from __future__ import annotations
 
+import bisect
+import contextlib
+import functools
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, TypeVar
 
 import trio
 
-from p2pavg.errors import ConnectionLostError, NetworkError, P2PAvgError, ProtocolError
+from p2pavg.errors import ConnectionLostError, NetworkError, P2PAvgError, ProtocolError, RemoteError
+from p2pavg.net import wire
 from p2pavg.net.identity import PeerID
+from p2pavg.net.lanes import send_request
+from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
-from p2pavg.net.transport.channel import Route
-from p2pavg.net.transport.frames import MIN_FRAME_BYTES
+from p2pavg.net.transport.channel import MAX_FRAME, Channel, Route
+from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, read_answer, wait_aloud
 from p2pavg.net.wire import Contact
-from p2pavg.reminders import MAX_NAMED, REMINDER_SECONDS, listed, remind
-from p2pavg.state.lane import FRAME_BYTES, DonorLane, open_lane
-from p2pavg.state.messages import Ask, Fetch, Offer, offer_method
-from p2pavg.state.pieces import FIRST_PIECE, Missing, next_piece_bytes
-from p2pavg.state.snapshot import Manifest, State, allocate, restore
+from p2pavg.reminders import REMINDER_SECONDS, listed, remind
+from p2pavg.state import choice
+from p2pavg.state.choice import Candidate, Choice, Distance
+from p2pavg.state.donor import Donor
+from p2pavg.state.messages import Ask, Fetch, FetchAnswer, Offer, PieceRequest, mailbox, offer_method
+from p2pavg.state.snapshot import Manifest, Snapshot
 
+T = TypeVar("T")
+OnProgress = Callable[[int, int], None]  # the bytes that have arrived, and their total. Both may begin anew
 logger = logging.getLogger(__name__)
 
-MAX_DONORS = 3
+FRAME_BYTES = 1 << 20
+FIRST_PIECE = 128 << 10
+SMALLEST_PIECE = 16 << 10
+LARGEST_PIECE = 32 << 20
+PIECE_SECONDS = 2.0  # from asking for a piece to its last byte, which is how long a slow donor can delay the end
 PIECES_ASKED = 2  # of one donor at a time, so that its lane doesn't idle for a round trip between them
-MAX_FAILURES = 8  # of one donor, with no whole frame between them
 MAX_ATTEMPTS = 10_000
 SNAPSHOT_SECONDS = 600.0
 RETRY_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
-class StateRequest:
+class StateRequest(Generic[T]):
+    """`allocate` and `decode` refuse a state by raising ProtocolError. Only `decode` runs on a worker thread."""
+
+    prefix: str
+    holders: Callable[[], Awaitable[Iterable[Contact]]]  # who may have the state, asked anew for each try
+    allocate: Callable[[Manifest], Snapshot]  # the buffers for the bytes
+    decode: Callable[[Snapshot], T]  # the result, from bytes that match their checksum
+    by_priority: bool = False  # whether some holders may have a better state than others
     # Bounds a stall of one donor, and not the download: its wait for a snapshot, and its silence if under peer_timeout.
     timeout: float | None = None
-    # The donors that the caller knows to be equally good, at the time that it is called. By default, all.
-    among: Callable[[], Container[PeerID]] | None = None
-    # Why a state is of no use, or None if it is. It runs on a worker thread.
-    check: Callable[[State], str | None] = lambda state: None
-    # Called on the network thread with the bytes that have arrived, and their total. Both may begin anew.
-    on_progress: Callable[[int, int], None] = lambda arrived, total: None
+    on_progress: OnProgress | None = None
 
 
 class NoStateError(P2PAvgError):
@@ -65,7 +79,7 @@ class NoStateError(P2PAvgError):
         self.prefix, self.failed, self.unasked = prefix, failed, unasked
 
     def __str__(self) -> str:
-        causes = "; ".join(f"{donor}: {why}" for donor, why in list((self.failed or self.unasked).items())[:MAX_NAMED])
+        causes = listed((f"{donor}: {why}" for donor, why in (self.failed or self.unasked).items()), "; ")
         if self.failed:
             return f"The state of {self.prefix!r} was not downloaded: no donor is left. {causes}"
         return f"Nobody offers the state of {self.prefix!r}" + (causes and f"; these couldn't be asked: {causes}")
@@ -75,34 +89,149 @@ class NoStateError(P2PAvgError):
 class Downloader:
     node: Node
     prefix: str
-    members: Callable[[], Awaitable[Iterable[Contact]]]  # who may have a state, asked anew for each try
+    members: object
     request_timeout: float
 
-    async def download(self, request: StateRequest) -> State:
-        """Raises NoStateError, or what one of the request's callbacks raised."""
-        return await _Download(self, request).run()
+
+async def download(node: Node, request: StateRequest[T]) -> T:
+    """Raises NoStateError, or what one of the request's callbacks raised."""
+    return await _Download(node, request).run()
 
 
-class _Candidate(NamedTuple):
-    contact: Contact
-    offer: Offer
+async def gather_offers(
+    node: Node, prefix: str, contacts: Iterable[Contact], timeout: float, wait_after: Callable[[Offer], float]
+) -> tuple[dict[Contact, Offer], dict[Contact, str]]:
+    """The answers, and why others couldn't be asked. `wait_after` says how long the rest have, once one has come."""
+    offers: dict[Contact, Offer] = {}
+    errors: dict[Contact, str] = {}
+
+    async def ask(contact: Contact) -> None:
+        try:
+            if contact.peer_id != node.peer_id:
+                offers[contact] = await node.call(contact, offer_method(prefix), Ask(), timeout)
+            else:
+                offers[contact] = await own.answer() if (own := Donor.on(node, prefix)) else Offer()
+        except NetworkError as error:
+            errors[contact] = str(error)
+            return
+        scope = asking.cancel_scope
+        scope.deadline = min(scope.deadline, trio.current_time() + wait_after(offers[contact]))
+
+    async with open_tasks(wait=True) as asking:
+        for contact in contacts:
+            asking.start_soon(ask, contact)
+    return offers, errors
+
+
+class _Lane:
+    """The way to one donor. Its methods raise NetworkError."""
+
+    def __init__(self, node: Node, link: Link, lane: Channel, silence: float) -> None:
+        self._pulse, self._link, self._lane, self._silence = node.pulse, link, lane, silence
+
+    async def read_manifest(self, timeout: float) -> Manifest | None:
+        """None means that the donor is busier than an equal one."""
+        give_up = self._pulse.now() + timeout
+
+        def check_patience() -> None:
+            if self._pulse.now() > give_up:
+                raise NetworkError(f"it had no snapshot after {timeout:g} s")
+
+        with self._pulse.patience(self._silence, lambda: self._lane.heard):
+            answer = wire.decode(await read_answer(self._lane, MAX_FRAME, check_patience), FetchAnswer)
+            if answer.refusal is not None:
+                raise RemoteError(wire.printable(answer.refusal))
+            return answer.manifest
+        raise self._silent()
+
+    async def ask_for(self, piece: range) -> None:
+        with self._pulse.patience(self._silence):
+            return await self._lane.send(wire.encode(PieceRequest(piece.start, piece.stop)))
+        raise self._silent()
+
+    async def fill(self, buffers: Iterable[memoryview], on_frame: Callable[[int], None]) -> None:
+        lane = self._lane
+        with self._pulse.patience(self._silence, lambda: lane.heard):
+            for buffer in buffers:
+                rest = buffer
+                while rest:
+                    kind, size = await lane.next_frame(min(len(rest), FRAME_BYTES))
+                    if kind != DATA or not size:
+                        raise ProtocolError(f"it sent a frame of kind {kind} and {size} bytes where state was due")
+                    await lane.read_body_into(rest[:size])
+                    rest = rest[size:]
+                    on_frame(size)
+                    self._link.hear(lane.heard)  # on a slow link heartbeats queue behind these bytes
+                    await trio.lowlevel.checkpoint()
+            return
+        raise self._silent()
+
+    async def stand_by(self, signal: Signal) -> None:
+        """Wait for `signal` or for a moment, while the donor keeps its snapshot. Callers loop."""
+        with self._pulse.patience(self._silence + 2 * self._pulse.interval):
+            return await wait_aloud(self._lane, signal, self._pulse.interval)
+        raise self._silent()
+
+    async def dismiss(self) -> None:
+        """Tell the donor that it may drop its snapshot."""
+        with contextlib.suppress(ConnectionLostError), self._pulse.patience(self._silence):
+            await self._lane.send(b"")
+
+    def _silent(self) -> NetworkError:
+        return NetworkError(f"it was silent for {self._silence:g} s: it is frozen, or its network is cut")
+
+
+class _Missing:
+    """The bytes that haven't arrived. Each is asked of one donor at a time, and comes back if that fails."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.arrived = size, 0
+        self._unclaimed = [(0, size)] if size else []
+
+    @property
+    def complete(self) -> bool:
+        return self.arrived == self.size
+
+    def claim(self, limit: int) -> range | None:
+        """The first unclaimed bytes, up to `limit` of them. The caller must `receive` or `release` each."""
+        if not self._unclaimed:
+            return None
+        start, stop = self._unclaimed.pop(0)
+        if start + limit < stop:
+            self._unclaimed.insert(0, (start + limit, stop))
+        return range(start, min(start + limit, stop))
+
+    def receive(self, count: int) -> None:
+        self.arrived += count
+
+    def release(self, piece: range) -> None:
+        if piece:
+            bisect.insort(self._unclaimed, (piece.start, piece.stop))
+
+
+def _next_piece_bytes(piece_bytes: int, seconds: float) -> int:
+    """How much to ask of a donor whose last piece took `seconds`."""
+    if seconds < PIECE_SECONDS / 2:
+        return min(2 * piece_bytes, LARGEST_PIECE)
+    return max(piece_bytes // 2, SMALLEST_PIECE) if seconds > PIECE_SECONDS else piece_bytes
 
 
 class _Copy:
     """A snapshot as it arrives."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self.snapshot, self.missing = allocate(manifest), Missing(manifest.size)
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.missing = snapshot, _Missing(snapshot.manifest.size)
         self.holders: dict[Contact, None] = {}  # who said that they have it
         self.senders: Counter[Contact] = Counter()  # bytes, by whom they came from
 
 
-class _Download:
-    def __init__(self, source: Downloader, request: StateRequest) -> None:
-        self._node, self._prefix, self._members, self._request = source.node, source.prefix, source.members, request
+class _Download(Generic[T]):
+    def __init__(self, node: Node, request: StateRequest[T]) -> None:
+        self._node, self._prefix, self._request = node, request.prefix, request
         self._timeout = SNAPSHOT_SECONDS if request.timeout is None else request.timeout
-        self._silence = min(self._timeout, source.node.peer_timeout)
-        self._max_donors = MAX_DONORS
+        self._silence = min(self._timeout, node.peer_timeout)  # for which a donor may say nothing
+        self._on_progress: OnProgress = request.on_progress or (lambda arrived, total: None)
+        self._one_at_a_time = False
         self._copy: _Copy | None = None
         self._chosen = False  # whether this try's first donor has said which snapshot it is about
         self._drawing: dict[Contact, None] = {}
@@ -114,94 +243,94 @@ class _Download:
         self._doing = "looking for a donor"
         self._told = 0  # bytes that had arrived at the last reminder
 
-    async def run(self) -> State:
+    async def run(self) -> T:
         async with open_tasks() as tasks:
             tasks.start_soon(remind, self._tell_progress)
             for _ in range(MAX_ATTEMPTS):
-                if not (candidates := await self._find_donors()):
+                if not (donors := await self._find_donors()):
                     break
-                await self._draw_on(candidates)
-                if state := await self._restore():
-                    return state
+                own = donors.first.distance is Distance.OWN
+                if copy := await (self._copy_own(donors.first.contact) if own else self._draw_on(donors)):
+                    try:
+                        return await self._node.env.compute(math.inf, self._request.decode, copy.snapshot)
+                    except ProtocolError as error:
+                        self._refuse(copy, f"its state was refused: {error}")
+                    del copy  # so that its memory is free for the next
                 await trio.sleep(RETRY_SECONDS)
         raise NoStateError(self._prefix, self._failed, self._unasked)
 
-    async def _find_donors(self) -> list[_Candidate]:
-        """Those with the highest priority, the least busy first. They are asked now, since a record could be stale."""
-        self._doing, self._unasked = "asking the others what state they have", {}
-        contacts = list(await self._members())
-        wanted = self._request.among() if self._request.among else None
-        found: list[_Candidate] = []
-        async with open_tasks(wait=True) as asking:
-            for contact in contacts:
-                if contact.peer_id != self._node.peer_id and self._failures[contact.peer_id] < MAX_FAILURES:
-                    if wanted is None or contact.peer_id in wanted:
-                        asking.start_soon(self._ask, contact, found, asking.cancel_scope)
-        best = max((each.offer.priority for each in found), default=0)
-        equals = sorted((each for each in found if each.offer.priority == best), key=lambda each: each.contact.peer_id)
-        self._node.env.rng.shuffle(equals)
-        equals.sort(key=lambda each: (self._failures[each.contact.peer_id], self._is_relayed(each), each.offer.load))
-        return [each for each in equals if self._is_relayed(equals[0]) or not self._is_relayed(each)]
+    async def _find_donors(self) -> Choice | None:
+        node, request, self._doing = self._node, self._request, "asking the others what state they have"
+        holders = [each for each in await request.holders() if not choice.is_given_up(each, self._failures)]
+        wait_after = functools.partial(choice.wait_after, moment=node.pulse.interval, by_priority=request.by_priority)
+        offers, self._unasked = await gather_offers(node, self._prefix, holders, self._silence, wait_after)
+        candidates = [Candidate(contact, offer, self._distance(contact)) for contact, offer in offers.items()]
+        return choice.choose(candidates, self._failures, node.env.rng)
 
-    def _is_relayed(self, candidate: _Candidate) -> bool:
-        return self._node.link(candidate.contact).route is Route.RELAYED
+    def _distance(self, contact: Contact) -> Distance:
+        if contact.peer_id == self._node.peer_id:
+            return Distance.OWN
+        return Distance.RELAYED if self._node.link(contact).route is Route.RELAYED else Distance.DIRECT
 
-    async def _ask(self, contact: Contact, found: list[_Candidate], asking: trio.CancelScope) -> None:
-        try:
-            offer = await self._node.call(contact, offer_method(self._prefix), Ask(), self._silence)
-        except NetworkError as error:
-            logger.debug("%s offers no state: %s", contact, error)
-            self._unasked[contact] = str(error)
-            return
-        if offer.mailbox is not None:
-            found.append(_Candidate(contact, offer))
-            if self._request.among:  # a silent one has nothing better
-                asking.deadline = min(asking.deadline, trio.current_time() + self._node.pulse.interval)
+    async def _copy_own(self, contact: Contact) -> _Copy | None:
+        donor = Donor.on(self._node, self._prefix)
+        snapshot, why = await self._node.env.compute(math.inf, donor.try_snapshot) if donor else (None, None)
+        if snapshot is None:
+            self._blame(contact, why or "it has shut down")
+            return None
+        copy = _Copy(snapshot)
+        copy.holders[contact] = None
+        return copy
 
-    async def _draw_on(self, candidates: Sequence[_Candidate]) -> None:
-        """Returns when the copy is complete, or no donor of it is left."""
-        first, *others = candidates
-        max_load = others[0].offer.load if others and not self._failures else None
+    async def _draw_on(self, donors: Choice) -> _Copy | None:
+        """The copy, if it is whole and matches its checksum. One that is cut short is kept for the next try."""
+        first = donors.first
         self._doing, self._chosen = f"waiting for {first.contact} to take a snapshot", False
 
-        async def draw(donor: _Candidate) -> None:
-            await self._persist(donor, donor is first, max_load if donor is first else None)
+        async def draw(donor: Candidate) -> None:
+            await self._persist(donor.contact, donor is first, donors.max_load if donor is first else None)
             done = self._copy and self._copy.missing.complete and not self._drawing
             if done or (donor is first and not self._chosen):
                 tasks.cancel_scope.cancel()  # nobody waits for a helper that is still taking its snapshot
 
         async with open_tasks(wait=True) as tasks:
-            for donor in (first, *others[: self._max_donors - 1]):
+            for donor in [first] if self._one_at_a_time else [first, *donors.helpers]:
                 tasks.start_soon(draw, donor)
+        if not (copy := self._copy) or not copy.missing.complete:
+            return None
+        self._doing, self._copy = "checking it", None
+        return copy if await self._is_intact(copy) else None
 
-    async def _persist(self, donor: _Candidate, is_first: bool, max_load: int | None) -> None:
+    async def _persist(self, contact: Contact, is_first: bool, max_load: int | None) -> None:
         """After a reset it turns to the same donor again, as the others may not have that snapshot."""
-        contact = donor.contact
         while True:
             before = self._sent_by(contact)
             try:
-                return await self._use(donor, is_first and not self._chosen, None if self._chosen else max_load)
+                return await self._use(contact, is_first and not self._chosen, None if self._chosen else max_load)
             except ConnectionLostError as error:
                 self._blame(contact, str(error), int(self._sent_by(contact) == before))
             except NetworkError as error:
                 return self._blame(contact, str(error))
             done = self._copy and self._copy.missing.complete
-            if done or not self._chosen or self._failures[contact.peer_id] >= MAX_FAILURES:
+            if done or not self._chosen or choice.is_given_up(contact, self._failures):
                 return None
             await trio.sleep(RETRY_SECONDS)
 
     def _sent_by(self, contact: Contact) -> int:
         return self._copy.senders[contact] if self._copy else 0
 
-    def _blame(self, contact: Contact, why: str, failures: int = MAX_FAILURES) -> None:
+    def _blame(self, contact: Contact, why: str, failures: int = choice.MAX_FAILURES) -> None:
         logger.warning("Downloading the state of %r from %s failed: %s", self._prefix, contact, why)
         self._failures[contact.peer_id] += failures
         self._failed[contact] = why
 
-    async def _use(self, donor: _Candidate, chooses: bool, max_load: int | None) -> None:
-        contact, offer = donor
-        fetch = self._fetch(donor, chooses, max_load)
-        async with open_lane(self._node, contact, offer.mailbox or 0, fetch, self._silence) as lane:
+    async def _use(self, contact: Contact, chooses: bool, max_load: int | None) -> None:
+        checksum = self._copy.snapshot.manifest.checksum if self._copy else b""
+        # A frame counts only when whole, so it must fit between two resets.
+        frame_bytes = max(FRAME_BYTES >> 2 * self._failures[contact.peer_id], MIN_FRAME_BYTES)
+        with contextlib.closing(await self._node.lanes.dial(link := self._node.link(contact))) as channel:
+            await send_request(channel, mailbox(self._prefix), Fetch(checksum, frame_bytes, max_load, not chooses))
+            lane = _Lane(self._node, link, channel, self._silence)
             if (manifest := await lane.read_manifest(self._timeout)) is None:
                 return None
             if why := self._refused.get(manifest.checksum):
@@ -220,21 +349,15 @@ class _Download:
             finally:
                 del self._drawing[contact]
 
-    def _fetch(self, donor: _Candidate, chooses: bool, max_load: int | None) -> Fetch:
-        checksum = self._copy.snapshot.manifest.checksum if self._copy else b""
-        # A frame counts only when whole, so it must fit between two resets.
-        frame_bytes = max(FRAME_BYTES >> 2 * self._failures[donor.contact.peer_id], MIN_FRAME_BYTES)
-        return Fetch(checksum, frame_bytes, max_load, helper=not chooses)
-
     def _choose(self, manifest: Manifest) -> None:
         if self._copy is None or self._copy.snapshot.manifest != manifest:
             self._copy = None  # so that its memory is free for the next
-            self._copy = _Copy(manifest)
+            self._copy = _Copy(self._request.allocate(manifest))
         self._chosen = True
         self._changed.notify()
-        self._request.on_progress(self._copy.missing.arrived, manifest.size)
+        self._on_progress(self._copy.missing.arrived, manifest.size)
 
-    async def _read(self, contact: Contact, lane: DonorLane, copy: _Copy) -> None:
+    async def _read(self, contact: Contact, lane: _Lane, copy: _Copy) -> None:
         missing, now, piece_bytes = copy.missing, self._node.pulse.now, FIRST_PIECE
         asked: deque[tuple[range, float]] = deque()
 
@@ -242,7 +365,7 @@ class _Download:
             asked[0] = asked[0][0][size:], asked[0][1]
             missing.receive(size)
             copy.senders[contact] += size
-            self._request.on_progress(missing.arrived, missing.size)
+            self._on_progress(missing.arrived, missing.size)
 
         try:
             while not missing.complete:
@@ -251,7 +374,7 @@ class _Download:
                     await lane.ask_for(piece)
                 elif asked:
                     await lane.fill(copy.snapshot.between(asked[0][0].start, asked[0][0].stop), on_frame)
-                    piece_bytes = next_piece_bytes(piece_bytes, now() - asked.popleft()[1])
+                    piece_bytes = _next_piece_bytes(piece_bytes, now() - asked.popleft()[1])
                 else:
                     await lane.stand_by(self._changed)
         finally:
@@ -259,28 +382,24 @@ class _Download:
                 missing.release(piece)
             self._changed.notify()
 
-    async def _restore(self) -> State | None:
-        if not (copy := self._copy) or not copy.missing.complete:
-            return None
-        self._doing, self._copy, senders = "checking it", None, list(copy.senders or copy.holders)
-        try:
-            state = await self._node.env.compute(math.inf, restore, copy.snapshot)
-        except ProtocolError as error:
-            if len(senders) == 1:
-                self._blame(senders[0], str(error))
-            else:
-                self._max_donors = 1
-                logger.warning("Trying %s one at a time for %r: %s", listed(senders), self._prefix, error)
-            return None
-        if (why := await self._node.env.compute(math.inf, self._request.check, state)) is not None:
-            self._refused[copy.snapshot.manifest.checksum] = why = f"its state was refused: {why}"
-            for holder in copy.holders:
-                self._blame(holder, why)
-            return None
-        logger.info(
-            "Downloaded the state of %r from %s: %.1f MB", self._prefix, listed(senders), copy.missing.size / 1e6
-        )
-        return state
+    async def _is_intact(self, copy: _Copy) -> bool:
+        manifest, senders = copy.snapshot.manifest, list(copy.senders or copy.holders)
+        if await self._node.env.compute(math.inf, copy.snapshot.compute_checksum) == manifest.checksum:
+            logger.info(
+                "Downloaded the state of %r from %s: %.1f MB", self._prefix, listed(senders), manifest.size / 1e6
+            )
+            return True
+        if len(senders) == 1:
+            self._blame(senders[0], "its state doesn't match its checksum")
+        else:
+            self._one_at_a_time = True
+            logger.warning("Trying %s one at a time: %r doesn't match its checksum", listed(senders), self._prefix)
+        return False
+
+    def _refuse(self, copy: _Copy, why: str) -> None:
+        self._refused[copy.snapshot.manifest.checksum] = why
+        for holder in copy.holders:
+            self._blame(holder, why)
 
     def _tell_progress(self) -> None:
         level = logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING  # the caller is blocked

@@ -1,6 +1,6 @@
 """What a joiner and a donor tell each other.
 
-The joiner asks each member for an `Offer`, opens a lane to the best ones and sends `Fetch`. A donor answers with WAIT
+The joiner asks each holder for an `Offer`, opens a lane to the best ones and sends `Fetch`. A donor answers with WAIT
 frames until it has a snapshot, then with one `FetchAnswer`, and then with the DATA frames that each `PieceRequest` asks
 for. A joiner with nothing to ask for sends WAIT frames, and an empty message once the snapshot may be dropped.
 """
@@ -8,11 +8,15 @@ for. A joiner with nothing to ask for sends WAIT frames, and an empty message on
 from __future__ import annotations
 
 import hashlib
+from typing import Annotated
 
-from p2pavg.matchmaking.messages import Digest
+import msgspec
+
 from p2pavg.net.transport.frames import FrameBytes
-from p2pavg.net.wire import MAX_NAME, Count, Finite, Message, Method, Text
-from p2pavg.state.snapshot import Manifest
+from p2pavg.net.wire import Count, Finite, Message, Method, Text
+from p2pavg.state.snapshot import Checksum, Manifest
+
+MAX_NOTE = 1024
 
 
 class Ask(Message, frozen=True):
@@ -20,13 +24,13 @@ class Ask(Message, frozen=True):
 
 
 class Offer(Message, frozen=True):
-    mailbox: Count | None  # for lanes; None if it shares nothing
-    priority: Finite
-    load: Count  # the downloads that it is serving
+    priority: Finite | None = None  # None if it shares nothing
+    note: Annotated[bytes, msgspec.Meta(max_length=MAX_NOTE)] = b""  # which state it is, in the words of its owner
+    load: Count = 0  # the downloads that it is serving
 
 
 class Fetch(Message, frozen=True):
-    checksum: Digest  # of a snapshot that has partly arrived, from this donor or another
+    checksum: Checksum  # of a snapshot that has partly arrived, from this donor or another
     frame_bytes: FrameBytes
     max_load: Count | None  # above it, an equal donor is less busy
     helper: bool  # it will be asked for pieces only if its snapshot is the same as another donor's
@@ -42,11 +46,10 @@ class FetchAnswer(Message, frozen=True):
     refusal: Text | None = None  # with neither, it is over `max_load`
 
 
+def mailbox(prefix: str) -> int:
+    """Where a node's donor for this prefix takes lanes."""
+    return int.from_bytes(hashlib.sha256(prefix.encode()).digest()[:8]) >> 2
+
+
 def offer_method(prefix: str) -> Method[Ask, Offer]:
-    return Method(method_name("state.offer", prefix), Ask, Offer)
-
-
-def method_name(method: str, prefix: str) -> str:
-    """A prefix may be longer than a method's name. Then its hash stands in, behind a sign that no other name has."""
-    name = f"{method}/{prefix}"
-    return name if len(name) <= MAX_NAME else f"{method}#{hashlib.sha256(prefix.encode()).hexdigest()}"
+    return Method(f"state.offer/{mailbox(prefix)}", Ask, Offer)  # a prefix may be longer than a method's name

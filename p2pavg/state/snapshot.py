@@ -1,36 +1,19 @@
-"""A peer's state as bytes: a manifest, and one buffer for each tensor. None of this runs on the network thread."""
+"""A state as a manifest and bytes. What the bytes mean is for those who serve and download them to know."""
 
 from __future__ import annotations
 
 import hashlib
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
-import numpy as np
-import torch
 
-from p2pavg.allreduce.tensors.payload import make_payload
-from p2pavg.allreduce.tensors.tensor_list import dtype_name, name_in
-from p2pavg.allreduce.tensors.torch_bridge import DTYPE_FORMATS, wait_for_device
-from p2pavg.compression.codecs import Codec, CompressionBase, NoCompression
-from p2pavg.errors import ProtocolError
-from p2pavg.matchmaking.messages import Digest
-from p2pavg.net import values, wire
-from p2pavg.net.host.machine import total_memory
+from p2pavg.net import wire
 from p2pavg.net.wire import Count, Message, Name
 
 MAX_METADATA = 16 << 20
-State = tuple[Any, list[torch.Tensor]]
-
-_CODECS = {codec.wire_name: codec for codec in Codec.__subclasses__()}
-_DTYPES = {
-    dtype_name(dtype): dtype
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype) and not dtype_name(dtype).startswith(("qint", "quint"))
-}
+Checksum = Annotated[bytes, msgspec.Meta(max_length=32)]
 
 
 class Layout(Message, frozen=True):
@@ -41,7 +24,7 @@ class Layout(Message, frozen=True):
 
 
 class Manifest(Message, frozen=True):
-    checksum: Digest  # of all the rest, and of the buffers
+    checksum: Checksum  # of all the rest, and of the buffers
     metadata: Annotated[bytes, msgspec.Meta(max_length=MAX_METADATA)]
     layouts: tuple[Layout, ...]
 
@@ -53,10 +36,10 @@ class Manifest(Message, frozen=True):
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     manifest: Manifest
-    buffers: Sequence[memoryview]
+    buffers: Sequence[memoryview]  # one for each layout, on both ends, since a frame has to fit in one
 
     def between(self, start: int, stop: int) -> Iterator[memoryview]:
-        """The bytes `start:stop` of all the buffers in a row."""
+        """The bytes `start:stop` of all the buffers in a row. Donors and downloads reach them in no other way."""
         for buffer in self.buffers:
             if stop <= 0:
                 return
@@ -64,81 +47,12 @@ class Snapshot:
                 yield part
             start, stop = start - len(buffer), stop - len(buffer)
 
+    def compute_checksum(self) -> bytes:
+        """It reads every byte, so it is for a worker thread."""
+        digest = hashlib.sha256(wire.encode((self.manifest.metadata, self.manifest.layouts)))
+        for buffer in self.between(0, self.manifest.size):
+            digest.update(buffer)
+        return digest.digest()
 
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous tensor on the CPU."""
-    return tensor.detach().reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())
-
-
-def copy_state(state: object, compression: CompressionBase) -> Snapshot:
-    """Copy what `get_current_state` returned. `seal` adds the checksum, which needs no lock."""
-    if not isinstance(state, tuple | list) or len(state) not in (2, 3):
-        raise TypeError("get_current_state must return (metadata, tensors) or (metadata, tensors, tensor_infos)")
-    metadata, tensors = values.pack(state[0]), list(state[1])
-    if len(metadata) > MAX_METADATA:
-        raise ValueError(f"the state's metadata takes {len(metadata)} bytes, over the limit of {MAX_METADATA}")
-    infos = state[2] if len(state) == 3 and state[2] is not None else [None] * len(tensors)
-    layouts, buffers = [], []
-    for index, (tensor, info) in enumerate(zip(tensors, infos, strict=True)):
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
-            raise TypeError(f"item {index} of the state's tensors is not a dense torch.Tensor")
-        codec, buffer = _encode(tensor, compression.choose(index, name_in(info), tensor.numel()))
-        layouts.append(Layout(dtype_name(tensor.dtype), tuple(tensor.shape), codec.wire_name, len(buffer)))
-        buffers.append(buffer)
-    return Snapshot(Manifest(b"", metadata, tuple(layouts)), buffers)
-
-
-def _encode(tensor: torch.Tensor, codec: Codec) -> tuple[Codec, memoryview]:
-    """What no codec can carry, such as integers and infinities, goes as it is."""
-    wait_for_device(tensor.device)  # the user's streams may still be writing to it
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    if codec.wire_format is not None and copy.dtype in DTYPE_FORMATS and copy.numel():
-        payload = make_payload([copy], codec, reduce_device="cpu")
-        if payload.find_non_finite() is None:
-            buffer = np.empty(payload.offsets[-1], np.uint8).data
-            payload.encode(0, len(payload.offsets) - 1, buffer)
-            return codec, buffer
-    return NoCompression(), bytes_of(copy)
-
-
-def seal(snapshot: Snapshot) -> Snapshot:
-    return Snapshot(msgspec.structs.replace(snapshot.manifest, checksum=_checksum(snapshot)), snapshot.buffers)
-
-
-def _checksum(snapshot: Snapshot) -> bytes:
-    digest = hashlib.sha256(wire.encode((snapshot.manifest.metadata, snapshot.manifest.layouts)))
-    for buffer in snapshot.buffers:
-        digest.update(buffer)
-    return digest.digest()
-
-
-def allocate(manifest: Manifest) -> Snapshot:
-    """Empty buffers for a download. Raises ProtocolError."""
-    for layout in manifest.layouts:
-        if layout.dtype not in _DTYPES or layout.codec not in _CODECS:
-            raise ProtocolError(wire.printable(f"its state has {layout.dtype} under {layout.codec}, unknown here"))
-    decoded = sum(math.prod(each.shape) * _DTYPES[each.dtype].itemsize for each in manifest.layouts)
-    if (size := max(decoded, manifest.size)) > total_memory():
-        raise ProtocolError(f"its state takes {size} bytes, which is more than the memory that this process may use")
-    return Snapshot(manifest, [np.empty(each.size, np.uint8).data for each in manifest.layouts])
-
-
-def restore(snapshot: Snapshot) -> State:
-    """Raises ProtocolError unless the bytes are those that the donor sealed."""
-    if _checksum(snapshot) != snapshot.manifest.checksum:
-        raise ProtocolError("its state doesn't match its checksum")
-    try:
-        tensors = [_decode(*pair) for pair in zip(snapshot.manifest.layouts, snapshot.buffers, strict=True)]
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise ProtocolError(f"its state doesn't match its manifest: {error}") from None
-    return values.unpack(snapshot.manifest.metadata), tensors
-
-
-def _decode(layout: Layout, buffer: memoryview) -> torch.Tensor:
-    dtype, codec = _DTYPES[layout.dtype], _CODECS[layout.codec]()
-    if codec.wire_format is None:
-        flat = torch.from_numpy(np.asarray(buffer)).view(dtype) if buffer else torch.empty(0, dtype=dtype)
-        return flat.reshape(layout.shape)
-    tensor = torch.empty(layout.shape, dtype=dtype, device="cpu")
-    make_payload([tensor], codec, reduce_device="cpu").apply(buffer, 1.0)
-    return tensor
+    def seal(self) -> Snapshot:
+        return Snapshot(msgspec.structs.replace(self.manifest, checksum=self.compute_checksum()), self.buffers)

@@ -84,10 +84,10 @@ async def test_a_download_that_breaks_off_after_the_timeout_is_tried_again_a_few
     await train([first := await add_learner(world)], 1)
     joiner, tries = await add_learner(world, seed=9, load_state_timeout=3), itertools.count()
 
-    async def download(downloader, request, **options):
+    async def download(*arguments):
         if next(tries) >= breaks:
-            return await download_state(downloader, request, **options)
-        request.on_progress(1, 2)
+            return await download_state(*arguments)
+        arguments[-1](1, 2)  # on_progress
         await trio.sleep(5)
         raise NoStateError("run", {first.node.contact: "it was reset"}, {})
 

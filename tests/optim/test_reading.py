@@ -7,7 +7,8 @@ import torch
 import trio
 
 import p2pavg
-from p2pavg.optim.reading import NotServedError, Reader
+from p2pavg.optim.reading import Reader
+from p2pavg.run.reader import NotServedError
 from tests.dht import swarm
 from tests.optim.trainers import BATCH, INNER, STEPS, flat
 from tests.sim.learners import Learner, add_learner, start_learners, together
@@ -37,6 +38,21 @@ async def test_a_reader_gets_the_shared_weights_and_not_a_peers_own_steps(world)
     assert list(snapshot.tensors) == ["0", "1", "2", "3"]
     assert torch.equal(flat(snapshot.tensors.values()), shared)
     assert not has(snapshot, a)
+
+
+@pytest.mark.parametrize("named", [True, False])
+@simulated
+async def test_a_reader_needs_no_model_and_gets_the_same_on_a_trainers_own_node(world, named):
+    def make():
+        return torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
+
+    (trainer,) = await start_learners(world, 1, make, named=named)
+    await trainer.do(trainer.train, 2)
+    expected = trainer.model if named else torch.nn.ParameterList(trainer.model.parameters())
+    for peer in (await add_reader(world), trainer.peer):
+        got = await fetch(peer)
+        torch.testing.assert_close(got.tensors, dict(expected.state_dict()), rtol=0, atol=0)
+        assert (got.epoch, got.samples) == (2, 24)
 
 
 @simulated

@@ -23,8 +23,6 @@ from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.optim.engine.membership import Membership
 from p2pavg.optim.engine.round import RoundRunner
 from p2pavg.optim.engine.sharing import download_state, serve_state
-from p2pavg.optim.engine.shelf import Shelf, Stock, answering_readers
-from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.reminders import Silence, remind
 from p2pavg.run import events as e
@@ -32,9 +30,11 @@ from p2pavg.run.auxiliary import AuxiliaryRun
 from p2pavg.run.messages import Activity
 from p2pavg.run.metrics import MetricLog
 from p2pavg.run.peers import Peers
+from p2pavg.run.reader import make_offer
 from p2pavg.run.run import Outlook, Run
 from p2pavg.run.status import Progress
-from p2pavg.state.download import NoStateError, StateRequest
+from p2pavg.state.download import NoStateError
+from p2pavg.state.messages import Offer
 from p2pavg.status import messages as status
 
 logger = logging.getLogger(__name__)
@@ -113,11 +113,9 @@ class Driver:
             raise MatchmakingException(f"no slot in {run_id!r} within {seconds:g} s: {matchmaker.explain()}")
         return self._slot
 
-    def shelf(self) -> Shelf:
-        position, own, others = self._replica.position, self._run.note.lineage, self.outlook.others
-        if not (position and own and own.has_donor):
-            return Shelf(None, is_behind=False)
-        return Shelf(position.lineage, is_behind=not others.complete or others.ahead_of(own) is not None)
+    def offer(self) -> Offer:
+        position = self._replica.position
+        return make_offer(position.lineage if position else None, self._run.note.lineage, self.outlook.others)
 
     async def drive(self) -> None:
         run = self._run
@@ -213,7 +211,7 @@ class Driver:
         return self._progress.card(self._run.position)
 
     async def _fetch(self, scope: trio.CancelScope) -> None:
-        replica, run, moved = self._replica, self._run, False
+        replica, rules, holders, moved = self._replica, self._membership.rules, self._run.holders, False
 
         def on_progress(arrived: int, total: int) -> None:
             nonlocal moved
@@ -223,17 +221,13 @@ class Driver:
 
         size = max(sum(buffer.nbytes for buffer in buffers) for buffers in replica.buffers)
         self.send(e.DownloadBegan(room=available_memory() // (MEMORY_MARGIN * max(size, 1))))
-        request = StateRequest(
-            timeout=self._membership.rules.load_timeout,
-            among=run.donors,
-            check=lambda state: shared_state.find_fault(replica, state),
-            on_progress=on_progress,
-        )
         with scope:
             try:
-                state, buffers = await download_state(self._rounds.downloader, request, needs_buffers=False)
-                shared = shared_state.read(replica, state)._replace(buffers=buffers)
-                ended = e.DownloadEnded(e.Downloaded(shared.lineage, shared.norms, shared.trail, shared.held, shared))
+                state = await download_state(
+                    self._node, rules.run_id, holders, replica, rules.load_timeout, on_progress
+                )
+                header = state.header
+                ended = e.DownloadEnded(e.Downloaded(header.lineage, header.norms, header.trail, state.held, state))
             except NoStateError as error:
                 ended = e.DownloadEnded(None, str(error))
             if not scope.cancel_called:
@@ -245,13 +239,9 @@ async def open_driver(dht: Kademlia, membership: Membership, replica: Replica) -
     opening = open_rounds(dht, membership.settings, membership.schema, membership.payloads)
     async with opening as rounds, open_tasks() as tasks:
         driver = Driver(rounds, membership, replica, tasks)
-        rules, members = membership.rules, rounds.matchmaker.members
-        async with serve_state(dht.node, rules.run_id, members, replica, membership.model, shares=rules.shares_state):
+        async with serve_state(dht.node, membership.rules.run_id, replica, membership.model, driver.offer):
             async with open_tasks() as driving:
                 driving.start_soon(driver.drive)
-                with (
-                    dht.reporter.departures.training(driver.card),
-                    answering_readers(dht.node, rules.run_id, Stock(driver.shelf, replica, membership.model)),
-                ):
+                with dht.reporter.departures.training(driver.card):
                     yield driver
             await rounds.close()

@@ -328,7 +328,7 @@ class Stepper:
             if not self.replica.has_copies:  # the scheduler is then that of the optimizer which the mean steps
                 self._schedule.seek(lineage.epoch)
 
-        if state.frozen_digest not in (b"", self.site.model.required_digest):
+        if state.header.frozen_digest not in (b"", self.site.model.required_digest):
             holders = listed(each.contact for each in self.others.on([position.current.head])) or "the others"
             self.shutdown()
             raise MatchmakingException(
@@ -340,7 +340,7 @@ class Stepper:
             shared_state.load(self.replica, state)
             if not self.replica.has_copies:
                 self._schedule.rewind()  # the donor's trainer may have stepped its scheduler, and so changed the rates
-            seek(state.lineage)
+            seek(state.header.lineage)
             for each in missed:
                 self.replica.replay(each)
                 seek(each.advance.child)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from p2pavg.averaging.snapshots import State, copy_state, restore
 from p2pavg.compression import NoCompression
 from p2pavg.errors import ProtocolError, RemoteError
 from p2pavg.net import wire
@@ -20,43 +21,27 @@ from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.tensors import are_finite
 from p2pavg.optim.torch_optimizers import set_mode
 from p2pavg.run.events import Unapplied
-from p2pavg.run.lineage import Hash, Lineage
-from p2pavg.run.messages import Advance, Norms, Trail
-from p2pavg.state.snapshot import Snapshot, State, copy_state, seal
+from p2pavg.run.header import Header, read_header
+from p2pavg.state.snapshot import Snapshot
 
 _NOT_FINITE = "its parameters or its optimizer's state have a NaN or an infinity"
 
 
-class Header(wire.Message, frozen=True):
-    lineage: Lineage
-    norms: Norms
-    held: Advance | None
-    trail: Trail
-    count: wire.Count  # of the parameters, which are the first tensors
-    names: tuple[str, ...] | None
-    frozen_digest: Hash
-    has_buffers: bool
-
-
 class SharedState(NamedTuple):
-    lineage: Lineage
-    norms: Norms
-    trail: Trail
+    header: Header
     parameters: list[torch.Tensor]
     optimizer: optimizer_state.Packed
     held: Sequence[Unapplied]  # at most one
-    frozen_digest: bytes  # which a joiner's must equal, if there is one
     buffers: dict[str, torch.Tensor] | None = None
 
 
 def take_snapshot(replica: Replica, model: Model) -> Snapshot:
     with replica.transit():
-        replica.settle()
         state = _export(replica, model)
         if not are_finite(state[1]):
             raise RemoteError(_NOT_FINITE)
         snapshot = copy_state(state, NoCompression())
-    return seal(snapshot)
+    return snapshot.seal()
 
 
 def _pack_optimizer(replica: Replica, tensors: list[torch.Tensor]) -> Any:
@@ -87,48 +72,31 @@ def _export(replica: Replica, model: Model) -> State:
     return (header, optimizer, len(tensors)), [*tensors, *mean]
 
 
-def read_header(download: State) -> Header:
-    """Raises ProtocolError."""
-    metadata, tensors = download
-    if not (isinstance(metadata, tuple) and metadata and isinstance(metadata[0], bytes)):
-        raise ProtocolError("the state is not an optimizer's")
+def read(replica: Replica | None, snapshot: Snapshot) -> SharedState:
+    """Raises ProtocolError if it is of no use to that replica, or with None to a reader."""
+    header, (metadata, tensors) = read_header(snapshot.manifest), restore(snapshot)
     try:
-        header = wire.decode(metadata[0], Header)
-    except ProtocolError:
-        raise ProtocolError("the state is not that of an optimizer of this release of p2pavg") from None
-    if header.count > len(tensors) or (header.names is not None and len(set(header.names)) != header.count):
-        raise ProtocolError("the state lacks some of its parameters")
-    return header
-
-
-def find_fault(replica: Replica | None, download: State) -> str | None:
-    """Why it is of no use to that replica, or with None to a reader."""
-    try:
-        _ = read(replica, download) if replica else read_header(download)
-    except ProtocolError as error:
-        return str(error)
-    return None if are_finite(download[1]) else _NOT_FINITE
-
-
-def read(replica: Replica, download: State) -> SharedState:
-    """Raises ProtocolError."""
-    metadata, tensors = download
-    try:
-        header, (_, plain, mean_starts) = read_header(download), metadata
-        check_shapes("the donor's state", parameters := tensors[: header.count], replica.shared)
-        optimizer_state.check(replica.optimizer, optimizer := optimizer_state.Packed(plain, tensors))
-        mean = tensors[mean_starts:]
-        lineages = [header.lineage, *([header.held.child] if header.held else [])]
-        if not max(each.fragment for each in lineages) < len(header.norms) == len(replica.fragments):
-            raise ValueError("it has other fragments")
-        if header.held and header.held.norm is not None:
-            check_shapes("the donor's last mean", mean, replica.buffers[header.held.fragment])
-        held = [Unapplied(header.held, mean)] if header.held else []
-        return SharedState(
-            header.lineage, header.norms, header.trail, parameters, optimizer, held, header.frozen_digest
-        )
+        _, plain, mean_starts = metadata
+        held = [Unapplied(header.held, tensors[mean_starts:])] if header.held else []
+        state = SharedState(header, tensors[: header.count], optimizer_state.Packed(plain, tensors), held)
+        if replica:
+            _check_fit(replica, state)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ProtocolError(f"the state is not this run's: {wire.printable(str(error))}") from None
+    if not are_finite(tensors):
+        raise ProtocolError(_NOT_FINITE)
+    return state
+
+
+def _check_fit(replica: Replica, state: SharedState) -> None:
+    check_shapes("the donor's state", state.parameters, replica.shared)
+    optimizer_state.check(replica.optimizer, state.optimizer)
+    lineages = [state.header.lineage, *(each.advance.child for each in state.held)]
+    if not max(each.fragment for each in lineages) < len(state.header.norms) == len(replica.fragments):
+        raise ValueError("it has other fragments")
+    for advance, mean in state.held:
+        if advance.norm is not None:
+            check_shapes("the donor's last mean", mean, replica.buffers[advance.fragment])
 
 
 def load(replica: Replica, shared: SharedState) -> None:
