@@ -11,7 +11,7 @@ import trio
 from p2pavg import _native
 from p2pavg.errors import ConnectionLostError
 from p2pavg.net.host.environment import Stream
-from p2pavg.net.tasks import Signal, open_tasks
+from p2pavg.net.tasks import open_tasks
 
 
 class ThreadPump:
@@ -44,13 +44,15 @@ class TaskPump:
     def __init__(self, flow: _native.Flow) -> None:
         self._flow = flow
         self._sleep = trio.CancelScope()
-        self._advanced = Signal()
+        self._idle: dict[tuple[_native.Wire, str], trio.Event] = {}  # watchers, until the flow sets their flag
 
     async def run(self, on_news: Callable[[], None]) -> None:
         while True:
             with trio.CancelScope() as self._sleep:
                 self._sleep.deadline = self._flow.advance(trio.current_time())
-                self._advanced.notify()
+                for (wire, flag), wanted in self._idle.items():
+                    if getattr(wire, flag):
+                        wanted.set()
                 on_news()
                 await trio.sleep_forever()
 
@@ -64,12 +66,19 @@ class TaskPump:
 
     async def _watch(self, wire: _native.Wire, flag: str, wait: Callable[[], Awaitable[None]]) -> None:
         while True:
-            while not getattr(wire, flag):
-                await self._advanced.wait()
+            await self._until_set(wire, flag)
             with contextlib.suppress(ConnectionLostError):  # the flow's next call gets the same error
                 await wait()
             setattr(wire, flag, False)
             self._sleep.cancel()
+
+    async def _until_set(self, wire: _native.Wire, flag: str) -> None:
+        if not getattr(wire, flag):
+            self._idle[wire, flag] = wanted = trio.Event()
+            try:
+                await wanted.wait()
+            finally:
+                del self._idle[wire, flag]
 
 
 Pump: TypeAlias = ThreadPump | TaskPump
