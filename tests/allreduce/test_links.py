@@ -31,7 +31,7 @@ async def run_round(trainers):
         trainer.fill(value)
     seconds = await finish([trainer.step() for trainer in trainers], within=60)
     mean = (len(trainers) - 1) / 2
-    assert all(bool((trainer.tensors[0] == mean).all()) for trainer in trainers)
+    assert all((trainer.tensors[0].numpy() == mean).all() for trainer in trainers)
     size = trainers[0].tensors[0].nbytes
     return seconds, [round(sum(trainer.report.bytes_sent.values()) / size, 1) for trainer in trainers]
 
@@ -41,6 +41,13 @@ def coarse_segments(monkeypatch):
     monkeypatch.setattr(network, "SEGMENT", 64 << 10)  # fewer events, so a quicker test
 
 
+@pytest.fixture
+def coarse_frames(monkeypatch):
+    """Fewer events again, where the shares matter more than the last percent of a link."""
+    monkeypatch.setattr(planner, "SMALLEST_FRAME", 64 << 10)
+
+
+@pytest.mark.usefixtures("coarse_frames")
 @pytest.mark.parametrize("fast", [FAST, 1e9])
 @simulated
 async def test_a_slow_member_loses_its_share_after_one_round_and_for_good(world, fast):
@@ -52,6 +59,7 @@ async def test_a_slow_member_loses_its_share_after_one_round_and_for_good(world,
         assert SIZE / SLOW / seconds > 0.92
 
 
+@pytest.mark.usefixtures("coarse_frames")
 @simulated
 async def test_a_declared_rate_counts_from_the_first_round(world):
     rates = [FAST, FAST, FAST, SLOW]
@@ -68,6 +76,7 @@ async def test_equal_links_keep_equal_shares_and_stay_full(world):
     assert 1.5 * SIZE / SLOW / seconds > 0.95
 
 
+@pytest.mark.usefixtures("coarse_frames")
 @simulated
 async def test_shares_follow_a_link_that_recovers_and_then_slows(world):
     trainers = await start(world, [FAST, FAST, FAST, SLOW])

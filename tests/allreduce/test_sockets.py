@@ -14,6 +14,7 @@ from p2pavg import BlockwiseQuantization, NoCompression, _native
 from p2pavg.allreduce import carrier, pumps, sealing
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.net.host.sockets import SocketStream
+from p2pavg.net.transport.channel import Channel
 from tests.averaging.loopback import Swarm, average
 from tests.native.support import host_pipeline
 
@@ -87,7 +88,7 @@ def test_a_right_that_is_lost_mid_round_costs_a_reset_and_no_more(monkeypatch):
 
 def test_python_touches_no_frame(monkeypatch):
     calls = set()
-    for owner, name in ((Payload, "encode"), (Payload, "reduce")):
+    for owner, name in ((Payload, "encode"), (Payload, "reduce"), (Channel, "send_bulk"), (Channel, "read_body_into")):
         spied = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, name=name, spied=spied: calls.add(name) or spied(*args))
     monkeypatch.setattr(sys, "setswitchinterval", calls.add)
