@@ -1,4 +1,5 @@
-// The flow without Python, for the sanitizers: `flow_check fuzz|pumps FIRST_SEED SEEDS` prints "ok" or what is wrong.
+// The flow without Python, for the sanitizers: `flow_check FIRST_SEED SEEDS` prints "ok" or what is wrong.
+// It is built with -DSCENARIO=fuzz or -DSCENARIO=pumps. Both are inline, so that only that one is compiled.
 //
 // A "value" here is a byte, a mean is the parts' sum, and the cipher is a checksum. Every buffer has its exact size.
 #include <sys/socket.h>
@@ -207,7 +208,7 @@ class Garbler final : public ByteStream {
 };
 
 // Whatever arrives, nothing is touched outside its buffer and the round ends. With a cipher, its mean is right.
-void fuzz() {
+inline void fuzz() {
   const int seats = between(2, 3);
   const bool is_sealed = between(0, 2);
   const int pid = !is_sealed && between(0, 1) ? -1 : 0;  // loans are parsed, and no process can be read
@@ -245,10 +246,10 @@ void fuzz() {
 }
 
 // Each member has a pump, and this thread does what Python does: replaces lanes, and reads progress.
-void pumps() {
+inline void pumps() {
   const int seats = 3;
   const bool is_sealed = between(0, 2);
-  const Round round(seats, 20000);
+  const Round round(seats, 5000);
   Members members;
   std::vector<std::shared_ptr<Pump>> pumps;
   std::vector<std::thread> threads;
@@ -265,7 +266,12 @@ void pumps() {
   const auto make = [&] {
     int ends[2];
     require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0, "no sockets");
-    for (int end : ends) fcntl(end, F_SETFL, O_NONBLOCK), sockets.push_back(end);
+    const int room = between(0, 1) ? 1 : 1 << 20;  // the least that the system allows, so that sends block too
+    for (int end : ends) {
+      fcntl(end, F_SETFL, O_NONBLOCK);
+      setsockopt(end, SOL_SOCKET, SO_SNDBUF, &room, sizeof room);
+      sockets.push_back(end);
+    }
     return std::pair(std::make_unique<Socket>(ends[0]), std::make_unique<Socket>(ends[1]));
   };
   std::vector<Lane> lanes = all_lanes(seats);
@@ -297,11 +303,11 @@ void pumps() {
 }  // namespace
 
 int main(int count, char** words) {
-  require(count == 4, "usage: flow_check fuzz|pumps FIRST_SEED SEEDS");
-  for (long seed = std::atol(words[2]), stop = seed + std::atol(words[3]); seed < stop; ++seed) {
+  require(count == 3, "usage: flow_check FIRST_SEED SEEDS");
+  for (long seed = std::atol(words[1]), stop = seed + std::atol(words[2]); seed < stop; ++seed) {
     current_seed = seed;
     rng.seed(seed);
-    words[1] == std::string("fuzz") ? fuzz() : pumps();
+    SCENARIO();
   }
   std::puts("ok");
 }

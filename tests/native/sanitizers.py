@@ -30,6 +30,8 @@ def run(program, *arguments, timeout=300):
 def check_flow(folder, scenario, first_seed, seeds, *options):
     """`fuzz` feeds the flow spoiled frames, and `pumps` runs it on threads through resets."""
     sanitize = {"fuzz": "address,undefined", "pumps": "thread"}[scenario]
-    compile_("-g1", *options, HERE / "flow_check.cpp", "-o", folder / scenario, sanitize=sanitize)
-    result = run(folder / scenario, scenario, str(first_seed), str(seeds), timeout=max(300, seeds / 10))
+    compile_(
+        "-g1", f"-DSCENARIO={scenario}", *options, HERE / "flow_check.cpp", "-o", folder / scenario, sanitize=sanitize
+    )
+    result = run(folder / scenario, str(first_seed), str(seeds), timeout=max(300, seeds / 10))
     assert (result.returncode, result.stdout) == (0, "ok\n"), result.stdout + result.stderr[-4000:]

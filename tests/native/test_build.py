@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,8 @@ from p2pavg import _native
 from p2pavg.allreduce.tensors.backends import CUDA_LIBRARY
 
 NATIVE = Path(__file__).parents[2] / "native"
-CMAKE = shutil.which("cmake", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+TOOLS = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+CMAKE = shutil.which("cmake", path=TOOLS)
 
 
 @pytest.mark.parametrize("nvcc", ["false", "/no/such/nvcc"])
@@ -25,6 +27,24 @@ def test_a_failing_nvcc_fails_only_a_build_that_requires_it(tmp_path, nvcc, requ
     result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
     assert (result.returncode != 0, output.exists()) == (required, False)
     assert "nvcc failed" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [(None, "set P2PAVG_DOWNLOADS to a copy of that folder"), (b"something else", "does not match expected")],
+    ids=["missing", "replaced"],
+)
+def test_a_build_stops_without_the_pinned_source_of_libaegis(tmp_path, content, problem):
+    [version] = re.findall(r"pyaegis==(\S+)", (NATIVE / "requirements.txt").read_text())
+    if content:
+        (tmp_path / f"pyaegis-{version}.tar.gz").write_bytes(content)
+    lines = ["cmake_minimum_required(VERSION 3.24)", "project(check NONE)", f'include("{NATIVE}/libaegis.cmake")']
+    (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
+    command = [CMAKE, "-S", tmp_path, "-B", tmp_path / "build", "-G", "Ninja", "-DPython_EXECUTABLE=false"]
+    variables = os.environ | {"P2PAVG_DOWNLOADS": str(tmp_path), "PATH": TOOLS}
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60, check=False)
+    assert result.returncode != 0
+    assert problem in " ".join((result.stdout + result.stderr).split())
 
 
 def test_the_cuda_library_loads_and_reports_a_missing_device():

@@ -11,30 +11,6 @@ OTHER_SOURCES = [
     *(NATIVE / f"{name}.cpp" for name in ("binding", "engine", "layout", "device/host_device", "kernels/portable")),
 ]
 
-pytestmark = pytest.mark.timeout(600)
-
-
-@pytest.fixture(scope="module")
-def build(tmp_path_factory, worker_id):
-    """Compiled once, however many workers there are."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base if worker_id == "master" else base.parent) / "pipeline"
-    folder.mkdir(exist_ok=True)
-    with FileLock(folder / "lock"):
-        if not (folder / "check").exists():
-            unity = folder / "others.cpp"
-            unity.write_text("".join(f'#include "{source}"\n' for source in OTHER_SOURCES))
-            compile_("-g1", "-c", unity, "-o", folder / "others.o")
-            compile_("-g1", PIPELINE, folder / "others.o", "-o", folder / "check")
-    return folder
-
-
-@pytest.mark.parametrize("scenario", ["order", "overlap", "callers", "failure", "team"])
-def test_the_pipeline_is_right_and_free_of_races(build, scenario):
-    result = run(build / "check", scenario)
-    assert (result.returncode, result.stdout) == (0, "ok\n"), result.stderr
-
-
 # The code to break, what it becomes if its name is in the environment, and the scenario that must notice.
 FAULTS = {
     "KERNEL_IGNORES_UPLOAD": ("p_.compute_->wait(*slot.uploaded);", ";", "order"),
@@ -49,25 +25,38 @@ FAULTS = {
     "UPLOAD_SHARES_A_STREAM": ("p_.upload_->upload(device,", "p_.compute_->upload(device,", "overlap"),
 }
 
+pytestmark = pytest.mark.timeout(600)
 
-@pytest.fixture(scope="module")
-def faulty(build):
+
+def pipeline_with_faults():
     source = PIPELINE.read_text()
     for name, (right, wrong, _) in FAULTS.items():
         [line] = [line for line in source.splitlines() if right in line]
         source = source.replace(line, f'if (getenv("{name}")) {{ {line.replace(right, wrong)} }} else {{ {line} }}')
-    with FileLock(build / "lock"):
-        if not (build / "faulty").exists():
-            (build / "faulty.cpp").write_text(source)
-            compile_(build / "faulty.cpp", build / "others.o", "-o", build / "faulty")
-    return build / "faulty"
+    return f'#line 1 "{PIPELINE}"\n{source}'
 
 
-def test_the_faulty_build_passes_while_no_fault_is_on(faulty):
-    assert [run(faulty, scenario).stdout for scenario in ("order", "overlap")] == ["ok\n"] * 2
+@pytest.fixture(scope="module")
+def check(tmp_path_factory, worker_id):
+    """Compiled once, however many workers there are. With no fault on, it runs the pipeline's own lines."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "pipeline"
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / "check").exists():
+            unity = folder / "check.cpp"
+            unity.write_text("".join(f'#include "{source}"\n' for source in OTHER_SOURCES) + pipeline_with_faults())
+            compile_("-g1", unity, "-o", folder / "check")
+    return folder / "check"
+
+
+@pytest.mark.parametrize("scenario", ["order", "overlap", "callers", "failure", "team"])
+def test_the_pipeline_is_right_and_free_of_races(check, scenario):
+    result = run(check, scenario)
+    assert (result.returncode, result.stdout) == (0, "ok\n"), result.stderr
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_missing_wait_or_a_lost_overlap_is_noticed(faulty, fault, monkeypatch):
+def test_a_missing_wait_or_a_lost_overlap_is_noticed(check, fault, monkeypatch):
     monkeypatch.setenv(fault, "1")
-    assert run(faulty, FAULTS[fault][2], "100").stdout == "wrong\n"
+    assert run(check, FAULTS[fault][2], "100").stdout == "wrong\n"
