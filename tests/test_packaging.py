@@ -1,4 +1,4 @@
-"""The sdist and the wheel are complete, and each works outside the checkout."""
+"""The sdist is complete, and the wheel that is built from it works outside the checkout. So does the seed's."""
 
 import os
 import shutil
@@ -19,11 +19,14 @@ import p2pavg
 ROOT = Path(__file__).parents[1]
 NATIVE_MODULE = "_native" + EXTENSION_SUFFIXES[0]
 JUNK = {"swarm.key", "p2pavg/stale.so", "p2pavg/__pycache__/stale.pyc"}
-# The cheapest build that still compiles and links every C++ source.
+# The cheapest build that still compiles and links every source.
 CHEAP_BUILD = {
     "P2PAVG_CUDA": "OFF",
-    "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0",
+    "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_C_FLAGS_RELEASE=-O0 "
+    "-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0",
     "CMAKE_BUILD_PARALLEL_LEVEL": "1",
+    "P2PAVG_DOWNLOADS": os.environ.get("P2PAVG_DOWNLOADS", str(Path(sys.prefix) / "downloads")),  # from scripts/setup
+    "PIP_NO_INDEX": "1",
     "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
 }
 
@@ -57,9 +60,12 @@ def build_sdist(folder):
     return sdist
 
 
-def install(package, target, cache):
-    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile", "--cache-dir", cache]
-    python("-m", "pip", "--isolated", "install", *offline, "--target", target, package, cwd=cache.parent, **CHEAP_BUILD)
+def install(package, target):
+    """pip builds a wheel, and installs that."""
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile", "--no-cache-dir"]
+    python(
+        "-m", "pip", "--isolated", "install", *offline, "--target", target, package, cwd=target.parent, **CHEAP_BUILD
+    )
 
 
 def check_installation(target):
@@ -68,6 +74,7 @@ def check_installation(target):
     [distribution] = Distribution.discover(path=[str(target)])
     assert distribution.version == p2pavg.__version__
     assert distribution.metadata["Description"].startswith("# p2pavg")
+    assert "Frank Denis" in distribution.read_text("licenses/libaegis/LICENSE")
 
     # -S keeps the editable installation's import hook out, and PYTHONPATH brings the dependencies back.
     path = os.pathsep.join([str(target), *site.getsitepackages()])
@@ -80,15 +87,9 @@ def check_installation(target):
 
 
 @pytest.mark.timeout(900)
-def test_the_sdist_and_the_wheel_install_and_average(tmp_path):
-    """One test, so that one worker compiles once: the wheel is the one that pip made from the sdist."""
-    cache = tmp_path / "cache"
-    install(build_sdist(tmp_path), tmp_path / "from-sdist", cache)
-    check_installation(tmp_path / "from-sdist")
-
-    [wheel] = cache.rglob("*.whl")
-    install(wheel, tmp_path / "from-wheel", cache)
-    check_installation(tmp_path / "from-wheel")
+def test_the_sdist_makes_a_wheel_that_installs_and_averages(tmp_path):
+    install(build_sdist(tmp_path), tmp_path / "installed")
+    check_installation(tmp_path / "installed")
 
 
 def test_the_seeds_package_is_the_whole_one_less_torch_and_needs_no_compiler(tmp_path):
@@ -99,7 +100,7 @@ def test_the_seeds_package_is_the_whole_one_less_torch_and_needs_no_compiler(tmp
         each for each in whole["dependencies"] if not each.startswith(("numpy", "safetensors", "torch"))
     ]
     assert [seed[key] == whole[key] for key in ("name", "requires-python", "scripts")] == [True] * 3
-    install(ROOT / "scripts/seed", tmp_path / "seed", tmp_path / "cache")
+    install(ROOT / "scripts/seed", tmp_path / "seed")
     assert files(tmp_path / "seed/p2pavg") == {name for name in files(ROOT / "p2pavg") if not name.endswith(".so")}
 
 
