@@ -8,7 +8,7 @@ cd "$(dirname "$0")/../.."
 venv=$(mktemp -d)
 trap 'rm -rf "$venv"' EXIT
 "${PYTHON:-python3}" -m venv --system-site-packages "$venv"
-export PATH="$venv/bin:$PATH"
+export PATH="$venv/bin:$PATH" P2PAVG_DOWNLOADS=$venv/downloads
 
 python - >"$venv/floors.txt" <<'END'
 import tomllib
@@ -19,13 +19,13 @@ print("cmake" + settings["tool"]["scikit-build"]["cmake"]["version"].replace(">=
 for requirement in settings["build-system"]["requires"] + settings["project"]["dependencies"]:
     print(requirement.replace(">=", "=="))
 END
-grep -E '^(filelock|hypothesis|ninja|noiseprotocol|playwright|pytest.*|pytorch_optimizer|schedulefree)==' requirements-dev.txt >>"$venv/floors.txt"
+grep -E '^(filelock|hypothesis|ninja|noiseprotocol|playwright|PyNaCl|pytest.*|pytorch_optimizer|schedulefree)==' requirements-dev.txt >>"$venv/floors.txt"
 
 pip install --quiet --requirement "$venv/floors.txt"
 pip install --quiet --no-build-isolation --no-deps .
 
 # Away from the sources, so that the tests import what was just built.
 mkdir "$venv/work"
-cp -r docs native scripts tests pyproject.toml README.md "$venv/work"
+cp -r docs native scripts tests pyproject.toml README.md CHANGELOG.md "$venv/work"
 cd "$venv/work"
 pytest "$@"
