@@ -151,8 +151,8 @@ class DecentralizedAverager(Background[Engine]):
     @property
     def last_round(self) -> RoundReport | None:
         """The report of the last round that was applied here."""
-        ready = self._service.ready
-        return ready.result().rounds.last_round if ready.done() and not ready.exception() else None
+        engine = self._service.value
+        return engine.rounds.last_round if engine else None
 
     @property
     def allow_state_sharing(self) -> bool:
