@@ -133,6 +133,15 @@ async def test_a_client_shares_only_when_told_to(world, caplog):
 
 
 @simulated
+async def test_a_client_still_donates_when_the_seed_has_gone(world):
+    await start(world, "coordinator", shares=False)
+    await start(world, "client", 4, client=True, shares=True)
+    joiner = await start(world, "joiner")
+    world.seed_peer.process.kill()
+    assert summary(await joiner.download()) == ("client", [4.0], SIZE)
+
+
+@simulated
 async def test_a_client_is_told_why_it_gets_no_state_from_another(world, caplog):
     await start(world, "coordinator", shares=False)
     await start(world, "donor", 4, client=True, shares=True)
