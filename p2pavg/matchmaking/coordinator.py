@@ -12,9 +12,9 @@ import trio
 from msgspec.structs import replace
 
 from p2pavg.errors import Reason
-from p2pavg.matchmaking import closing, commit, screening
+from p2pavg.matchmaking import awaiting, blame, commit
+from p2pavg.matchmaking.awaiting import Close, Wait
 from p2pavg.matchmaking.candidates import merge_terms
-from p2pavg.matchmaking.closing import Close, Wait
 from p2pavg.matchmaking.commit import Witness
 from p2pavg.matchmaking.messages import (
     MAX_EXCLUSIONS,
@@ -156,18 +156,18 @@ class Coordinator:
             now = trio.current_time()
             everyone = [entry for entry in self._roster.entries.values() if entry.peer and not entry.peer.fault]
             live = [each for entry in everyone if (each := self._standing(entry, bits, now))]
-            live = [screening.without_old_blame(each, live) for each in live]
-            odd, unfit = screening.mismatches(live), screening.unfit(live)
+            live = [blame.without_old_blame(each, live) for each in live]
+            odd, unfit = blame.mismatches(live), blame.unfit(live)
             fit = [each for each in live if each.member.mailbox not in odd and each.member.mailbox not in unfit]
             self._refuse(live, unfit)
             decision: Close | Wait = Wait("the others' tensors differ")
             if any(each.join for each in fit):
-                decision = closing.decide(fit, now, has_bits=bool(bits), registered=len(everyone))
+                decision = awaiting.decide(fit, now, has_bits=bool(bits), registered=len(everyone))
             if isinstance(decision, Wait):
                 self._explain(fit, decision, [*odd.values(), *self._losses(fit, None)], now)
                 return min(decision.until, self._refuse_mismatches(live, odd, now))
             self._refuse(live, odd)
-            if heavy := screening.overweight(decision.members):
+            if heavy := blame.overweight(decision.members):
                 self._refuse(live, heavy)
             else:
                 told = {each.member.mailbox for each in live if each.refused and each.presence}

@@ -7,7 +7,7 @@ import struct
 from msgspec.structs import replace
 
 from p2pavg.dht.merge import Merger
-from p2pavg.matchmaking import closing, commit, patience, screening
+from p2pavg.matchmaking import awaiting, blame, commit, patience
 from p2pavg.matchmaking.messages import Awaited
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.path_check import PathCheck
@@ -24,7 +24,7 @@ from p2pavg.run.warnings import Warnings
 from p2pavg.run.weighing import Weighing
 
 _judge, _status, _on_change = commit.judge, Participant.status, Participant.on_coordinator_change
-_rank, _strength, _find_fault = Lineage.rank.fget, screening._strength, Weighing._find_fault
+_rank, _strength, _find_fault = Lineage.rank.fget, blame._strength, Weighing._find_fault
 _following = Position.following
 
 
@@ -73,7 +73,7 @@ MUTATIONS = {
     "hold": (Participant, "on_coordinator_change", drop_the_staged_result),
     "tell": (Participant, "status", keep_quiet_about_applied_rounds),
     "await": (commit, "undecided", lambda *_: []),
-    "one-sequence": (closing, "keep_one_sequence", let_latecomers_form_a_group),
+    "one-sequence": (awaiting, "keep_one_sequence", let_latecomers_form_a_group),
     # No work is lost silently.
     "samples-first": (Lineage, "rank", property(lambda self: struct.pack(">Q", self.epoch) + _rank(self))),
     "stepped-first": (Lineage, "rank", property(lambda self: _rank(replace(self, stepped=True)))),
@@ -81,7 +81,7 @@ MUTATIONS = {
     "absurd-batch": (Lineage, "is_absurd_beside", nothing),
     "say-what-is-dropped": (Warnings, "on_adoption", nothing),
     "nearly-all-the-weight": (weighing, "NEARLY_ALL", math.inf),
-    "stake": (screening, "_strength", lambda camp: _strength(camp)[1:]),
+    "stake": (blame, "_strength", lambda camp: _strength(camp)[1:]),
     "model-digest": (Checkpoints, "_is_model_loaded", nothing),
     # A broken peer costs one timeout, once.
     "idle-once": (Bench, "on_round_elsewhere", nothing),

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from p2pavg.matchmaking.blame import without_old_blame
 from p2pavg.matchmaking.candidates import repeat_offenders
 from p2pavg.matchmaking.messages import Join, RoundMark, Terms
-from p2pavg.matchmaking.screening import without_old_blame
 from p2pavg.matchmaking.standing import Standing
 
 

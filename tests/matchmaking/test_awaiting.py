@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from p2pavg.matchmaking.closing import Close, decide
+from p2pavg.matchmaking.awaiting import Close, decide
 from p2pavg.matchmaking.messages import Join, Member, RoundMark, Terms
 from p2pavg.matchmaking.participant import check_bits, next_bits
 from p2pavg.matchmaking.schema import Schema, SchemaEntry
