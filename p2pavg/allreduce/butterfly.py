@@ -19,7 +19,8 @@ from p2pavg.allreduce.meter import Bandwidth, burst_bytes
 from p2pavg.allreduce.owner import Owner, Reception
 from p2pavg.allreduce.sealing import Sealer
 from p2pavg.allreduce.tensors.payload import Payload
-from p2pavg.allreduce.transfer import Opening, Seating, Strip, Timeouts, Traffic, choose_sizes, cut_strips
+from p2pavg.allreduce.transfer import Opening, Seating, Strip, Traffic, choose_sizes, cut_strips
+from p2pavg.matchmaking.blame import Timeouts
 from p2pavg.matchmaking.messages import Member, Round
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
@@ -84,7 +85,7 @@ class Exchange:
         self.mean = scratch.lay_out(payload)
         self._owners: dict[int, Owner] = {}  # by strip, while it runs
         self._contributors: list[Contributor] = []
-        self._silences: dict[int, float] = {}  # of the owners, by mailbox, when it ended
+        self.silences: dict[int, float] = {}  # of the owners, by mailbox, when it ended
 
     async def run(self, on_staged: Callable[[], None]) -> None:
         """Stage the mean, call `on_staged`, and serve the others until cancelled. Raises ExchangeError."""
@@ -110,7 +111,7 @@ class Exchange:
                     await trio.sleep_forever()
             finally:
                 by_silence = sorted(self._contributors, key=lambda each: each.silence)
-                self._silences = {seating.member(each.owner).mailbox: each.silence for each in by_silence}
+                self.silences = {seating.member(each.owner).mailbox: each.silence for each in by_silence}
                 self._owners, self._contributors = {}, []
 
     def progress(self) -> tuple[int, list[Member]]:
@@ -120,15 +121,6 @@ class Exchange:
         awaited = awaited or [each.owner for each in self._contributors if each.remaining]
         missing = sum(owner.remaining for owner in owners) + sum(each.remaining for each in self._contributors)
         return missing, [self._seating.member(seat) for seat in dict.fromkeys(awaited)]
-
-    def out_of_reach(self, accused: int | None) -> list[int]:
-        """The mailboxes that should own no share after a lane failed. One that this member accused may be fine."""
-        timeouts = self._seating.timeouts
-        silent = [mailbox for mailbox, seconds in self._silences.items() if seconds > timeouts.reducer / 2]
-        lively = min(3 * timeouts.keepalive, timeouts.sender / 2)
-        if accused is None or self._silences.get(accused, lively) < lively:
-            return silent
-        return [*silent, accused]
 
     def _assign_strips(self) -> Carrier:
         node, seating = self._node, self._seating
@@ -179,7 +171,7 @@ class Butterfly:
 
     def __init__(self, node: Node, timeouts: Timeouts, *, auxiliary: bool) -> None:
         self.bandwidth = Bandwidth()
-        self._node, self._timeouts, self._auxiliary = node, timeouts, auxiliary
+        self._node, self.timeouts, self._auxiliary = node, timeouts, auxiliary
         self._scratch, self._reception = Scratch(), Reception(node, timeouts.keepalive)
 
     @contextmanager
@@ -192,5 +184,5 @@ class Butterfly:
 
     def exchange(self, round_: Round, seat: int, payload: Payload, traffic: Traffic) -> Exchange:
         """Each round may have another payload. They share one staging buffer, so the last round's mean is void."""
-        seating = Seating(round_, seat, self._auxiliary, self._timeouts, choose_sizes(round_.plan))
+        seating = Seating(round_, seat, self._auxiliary, self.timeouts, choose_sizes(round_.plan))
         return Exchange(self._node, seating, payload, traffic, self._scratch, self._reception, self.bandwidth)

@@ -10,6 +10,7 @@ from p2pavg import _native
 from p2pavg.allreduce.carrier import Carrier
 from p2pavg.allreduce.transfer import Opening, Resume, Seating, Strip
 from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError
+from p2pavg.matchmaking.blame import MAX_FRUITLESS_RESETS
 from p2pavg.net import wire
 from p2pavg.net.lanes import send_request
 from p2pavg.net.node import Node
@@ -18,7 +19,6 @@ from p2pavg.net.transport.frames import MIN_FRAME_BYTES, read_answer
 
 FIRST_PAUSE = 0.01
 MAX_PAUSE = 1.0
-MAX_FRUITLESS_RESETS = 32  # in a row, with no whole frame between them
 SMALLEST_LOAN = 1 << 20  # for a shorter strip, agreeing on loans costs more than they save
 
 
@@ -46,7 +46,7 @@ class Contributor:
         with self._node.pulse.patience(timeout, self._last_heard):
             await self._persist()
             return
-        raise self._seating.blame(self.owner, f"got nothing from it for {timeout:g} s: {self._problem}")
+        raise self._seating.accuse(self.owner, f"got nothing from it for {timeout:g} s: {self._problem}")
 
     @property
     def _staged(self) -> int:
@@ -82,7 +82,7 @@ class Contributor:
                     self._frame_bytes = max(self._frame_bytes // 4, MIN_FRAME_BYTES)
             pause = FIRST_PAUSE if progressed else min(2 * pause, MAX_PAUSE)
             await trio.sleep(pause)
-        raise self._seating.blame(self.owner, f"lost {fruitless} lanes to it in a row: {self._problem}")
+        raise self._seating.accuse(self.owner, f"lost {fruitless} lanes to it in a row: {self._problem}")
 
     async def _use(self, lane: Channel, attempt: int, *, doubtful: bool) -> None:
         self._lane, self._opened = lane, lane.heard

@@ -16,6 +16,7 @@ from p2pavg.allreduce.carrier import Carrier
 from p2pavg.allreduce.sealing import Sealer
 from p2pavg.allreduce.transfer import Opening, Resume, Seating, Strip
 from p2pavg.errors import NetworkError, ProtocolError
+from p2pavg.matchmaking.blame import MAX_VIOLATIONS
 from p2pavg.net import wire
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
@@ -25,7 +26,6 @@ from p2pavg.net.transport.frames import WAIT
 
 logger = logging.getLogger(__name__)
 
-MAX_VIOLATIONS = 3  # by one member, with no whole frame between them. A path may garble a frame now and then
 Admit = Callable[[Link, Channel, Opening, Sealer], Awaitable[bool]]  # returns whether the lane can be used again
 
 
@@ -66,7 +66,7 @@ class Owner:
             return
         _, seat = self._holdup or (0, self._seating.seat)
         problem = self._updated(seat).problem if self._holdup else ""
-        raise self._seating.blame(seat, f"got none of the data that it owes for {self._timeout(seat):g} s{problem}")
+        raise self._seating.accuse(seat, f"got none of the data that it owes for {self._timeout(seat):g} s{problem}")
 
     def _deadline(self) -> float:
         """Is asked at each tick. A member's silence counts only while its part is the first that is missing."""
@@ -128,7 +128,7 @@ class Owner:
         guest = self._updated(seat)
         guest.violations, guest.problem = guest.violations + 1, f": {what}"
         if guest.violations >= MAX_VIOLATIONS:
-            raise self._seating.blame(seat, f"closed {guest.violations} of its lanes in a row: {what}")
+            raise self._seating.accuse(seat, f"closed {guest.violations} of its lanes in a row: {what}")
         logger.warning("Closing a lane from %s, which broke the protocol: %s", self._seating.member(seat), what)
 
     async def _converse(self, seat: int, lane: Channel, opening: Opening, sealer: Sealer) -> None:

@@ -9,6 +9,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from p2pavg.matchmaking.blame import least_troubled
 from p2pavg.matchmaking.messages import Capacity, Join, Member, Plan
 from p2pavg.matchmaking.paths import cheapest
 
@@ -16,7 +17,6 @@ PARTS = 1 << 20
 SLACK = 1.1  # measured rates that differ by less count as equal
 WORTHWHILE_SECONDS = 0.05  # measured rates make shares uneven only to save more than this
 CAPS_TRIED = 8
-NEVER = -1  # as the number of a round
 SLOWEST, FASTEST = 1.0, 1e12  # bytes a second; a claim beyond them counts as the bound
 
 SMALLEST_FRAME, LARGEST_FRAME = 16 << 10, 256 << 10  # larger ones are no faster, and take more memory
@@ -50,25 +50,9 @@ def plan_round(joins: Sequence[tuple[Member, Join]]) -> Plan:
 
 
 def _owners(joins: Sequence[tuple[Member, Join]]) -> list[int]:
-    """Every member must reach every owner, so both ends of a failed lane go without a share, while others remain.
-
-    Once a lane has failed to each, those whose trouble is the oldest own the shares, since it may have mended.
-    """
-    mailboxes = [member.mailbox for member, _ in joins]
-    # The last round in which a lane failed to each member, and from it.
-    inward, outward = dict.fromkeys(mailboxes, NEVER), dict.fromkeys(mailboxes, NEVER)
-    for member, join in joins:
-        for target, number in join.unreachable:
-            if target in inward:
-                inward[target] = max(inward[target], number)
-                outward[member.mailbox] = max(outward[member.mailbox], number)
     serving = [index for index, (member, _) in enumerate(joins) if member.serves]
     willing = [index for index in serving if joins[index][1].capacity.bandwidth != 0]
-    reached = [index for index in willing if inward[mailboxes[index]] == NEVER]
-    sound = [index for index in reached if outward[mailboxes[index]] == NEVER]
-    trouble = [(max(inward[mailbox], outward[mailbox]), inward[mailbox]) for mailbox in mailboxes]
-    oldest = min((trouble[index] for index in willing), default=None)
-    return cheapest(joins, sound or reached or [at for at in willing if trouble[at] == oldest] or serving or [0])
+    return cheapest(joins, least_troubled(joins, willing) or serving or [0])
 
 
 def _evenest_shares(

@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from p2pavg.errors import Reason
+from p2pavg.matchmaking import blame
+from p2pavg.matchmaking.blame import Timeouts
 from p2pavg.matchmaking.messages import Digest, Member, Plan, Round
-from p2pavg.matchmaking.report import ExchangeError, Phase, exclude
+from p2pavg.matchmaking.report import ExchangeError
 from p2pavg.net.identity import PeerID
 from p2pavg.net.transport.frames import FrameBytes
 from p2pavg.net.wire import Count, Message
@@ -100,18 +101,6 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class Timeouts:
-    """How long a lane may carry nothing."""
-
-    sender: float
-    reducer: float
-
-    @property
-    def keepalive(self) -> float:
-        return self.reducer / 10
-
-
-@dataclass(frozen=True)
 class Seating:
     """A round as one member takes part in it. All of this is settled before the first byte moves."""
 
@@ -128,7 +117,5 @@ class Seating:
     def member(self, seat: int) -> Member:
         return self.round.seats[seat].member
 
-    def blame(self, seat: int, detail: str) -> ExchangeError:
-        """From here a dead peer and a dead link look alike. The coordinator tells them apart."""
-        detail = f"{self.member(self.seat)} {detail}"
-        return ExchangeError(exclude(self.member(seat).contact, Phase.ALLREDUCE, Reason.UNREACHABLE, detail))
+    def accuse(self, seat: int, detail: str) -> ExchangeError:
+        return blame.accuse(self.member(self.seat), self.member(seat), detail)

@@ -13,6 +13,7 @@ from p2pavg.allreduce.transfer import Traffic
 from p2pavg.averaging.request import RoundRequest, Signals
 from p2pavg.averaging.settings import Settings
 from p2pavg.errors import Reason
+from p2pavg.matchmaking.blame import LOCK_PATIENCE
 from p2pavg.matchmaking.commit import Outcome
 from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import Member, Round
@@ -21,8 +22,6 @@ from p2pavg.matchmaking.report import ExchangeError, Phase, exclude
 from p2pavg.net.tasks import open_tasks
 
 T = TypeVar("T")
-
-LOCK_PATIENCE = 0.9  # of the others' patience, so that this peer names the true cause before they guess at one
 
 
 class Attempt:
@@ -42,10 +41,9 @@ class Attempt:
     def progress(self) -> tuple[int, list[Member]]:
         return self._exchange.progress() if self._exchange else (0, [])
 
-    def out_of_reach(self, accused: int | None) -> list[int]:
-        if self._exchange:
-            return self._exchange.out_of_reach(accused)
-        return [] if accused is None else [accused]
+    @property
+    def silences(self) -> dict[int, float]:
+        return self._exchange.silences if self._exchange else {}
 
     def explain(self) -> str:
         missing, awaited = self.progress()

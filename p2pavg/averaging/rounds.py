@@ -12,13 +12,12 @@ import trio
 from p2pavg.allreduce.butterfly import Butterfly
 from p2pavg.allreduce.planner import plan_round
 from p2pavg.allreduce.tensors.payload import Payload
-from p2pavg.allreduce.transfer import Timeouts
-from p2pavg.averaging.blame import LaneBlame
 from p2pavg.averaging.request import Agenda, RoundRequest, RoundResult, Signals
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.status import StepHistory
 from p2pavg.averaging.step import Step
 from p2pavg.dht.kademlia import Kademlia
+from p2pavg.matchmaking.blame import FailedLanes, Timeouts
 from p2pavg.matchmaking.matchmaker import MatchConfig, Matchmaker
 from p2pavg.matchmaking.report import RoundReport
 from p2pavg.matchmaking.schema import Schema, SchemaEntry
@@ -35,13 +34,13 @@ class Rounds:
         self.downloader = Downloader(
             matchmaker.node, settings.prefix, matchmaker.read_members, settings.request_timeout
         )
-        self._butterfly, self._blame = butterfly, LaneBlame(matchmaker.node.pulse)
-        self.history = StepHistory(settings, matchmaker, self._blame, self.steps)
+        self._butterfly, self._failed_lanes = butterfly, FailedLanes(matchmaker.node.peer_id, butterfly.timeouts)
+        self.history = StepHistory(settings, matchmaker, self._failed_lanes, self.steps)
 
     @asynccontextmanager
     async def step(self, request: RoundRequest, signals: Signals) -> AsyncIterator[Step]:
         """The block begins after any earlier request's. It raises AllreduceException, with the tensors untouched."""
-        step = Step(self.settings, self.matchmaker, self._butterfly, self._blame, request, signals)
+        step = Step(self.settings, self.matchmaker, self._butterfly, self._failed_lanes, request, signals)
         self.steps.append(step)
         try:
             async with step.running(lambda: self.steps[0] is step):

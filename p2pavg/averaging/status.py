@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 import trio
 
 from p2pavg.allreduce.tensors.payload import Payload
-from p2pavg.averaging.blame import LaneBlame
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.step import Step, Trace
 from p2pavg.errors import Reason
+from p2pavg.matchmaking.blame import FailedLanes
 from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import Member
 from p2pavg.matchmaking.report import Exclusion, Phase, RoundReport, exclude
@@ -24,8 +24,8 @@ MAX_DIFFERENCES = 4
 
 
 class StepHistory:
-    def __init__(self, settings: Settings, matchmaker: Matchmaker, blame: LaneBlame, steps: Sequence[Step]) -> None:
-        self._settings, self._matchmaker, self._blame, self._steps = settings, matchmaker, blame, steps
+    def __init__(self, settings: Settings, matchmaker: Matchmaker, lanes: FailedLanes, steps: Sequence[Step]) -> None:
+        self._settings, self._matchmaker, self._lanes, self._steps = settings, matchmaker, lanes, steps
         self._traces: deque[Trace] = deque(maxlen=STEPS_KEPT)
         self._last_applied: Trace | None = None
         self.complete: Callable[[AveragerStatus], AveragerStatus] = lambda status: status  # an optimizer adds its part
@@ -38,7 +38,7 @@ class StepHistory:
     def status(self, payloads: Sequence[Payload]) -> AveragerStatus:
         settings, matchmaker, step = self._settings, self._matchmaker, self._steps[0] if self._steps else None
         members = {mailbox: entry.member for mailbox, entry in matchmaker.roster.entries.items()}
-        avoided = [members[mailbox] for mailbox in self._blame.avoided() if mailbox in members]
+        avoided = [members[each] for each in self._lanes.avoided(matchmaker.node.pulse.now()) if each in members]
         last = self._last_applied
         report = (last.report if last else None) or RoundReport()
         status = AveragerStatus(

@@ -27,11 +27,10 @@ from p2pavg.allreduce.butterfly import Butterfly
 from p2pavg.allreduce.planner import LONG_RTT
 from p2pavg.allreduce.transfer import Traffic
 from p2pavg.averaging.attempt import Attempt
-from p2pavg.averaging.blame import LaneBlame
 from p2pavg.averaging.request import Agenda, AveragingStage, RoundRequest, Signals
 from p2pavg.averaging.settings import Settings
 from p2pavg.errors import ProtocolError, Reason
-from p2pavg.matchmaking import paths
+from p2pavg.matchmaking import blame, paths
 from p2pavg.matchmaking.commit import Outcome
 from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import MAX_EXCLUSIONS, Capacity, Join, Member, Round, RoundMark, Terms
@@ -83,15 +82,15 @@ class Step:
         settings: Settings,
         matchmaker: Matchmaker,
         butterfly: Butterfly,
-        blame: LaneBlame,
+        failed_lanes: blame.FailedLanes,
         request: RoundRequest,
         signals: Signals,
     ) -> None:
         self.phase = Phase.MATCHMAKING
         self.applied: RoundReport | None = None
         self.started = self._phase_started = trio.current_time()
-        self._settings, self._matchmaker, self._butterfly, self._blame = settings, matchmaker, butterfly, blame
-        self._request, self._signals = request, signals
+        self._settings, self._matchmaker, self._butterfly = settings, matchmaker, butterfly
+        self._failed_lanes, self._request, self._signals = failed_lanes, request, signals
         self._participant, self._node, self._prefix = matchmaker.participant, matchmaker.node, settings.prefix
         self._stopping = self._joined = False
         self._moved = 0  # bytes, as of the last reminder
@@ -240,7 +239,7 @@ class Step:
             deadline=None if give_up == math.inf else give_up - min(1.0, (give_up - now) / 4),
             capacity=self._capacity(),
             seat_key=self._request.seat_key,
-            unreachable=tuple(self._blame.avoided().items()),
+            unreachable=tuple(self._failed_lanes.avoided(self._node.pulse.now()).items()),
             comeback=tuple(self._round.mark.nonces) if self._round else (),
             aborted=self._round.number if self._round else 0,
             paths=paths.describe(self._matchmaker.node, self._matchmaker.roster),
@@ -278,21 +277,13 @@ class Step:
             signals.advance(AveragingStage.RUNNING_ALLREDUCE if signals.triggered else AveragingStage.AWAITING_TRIGGER)
 
     def _after_abort(self, round_: Round, outcome: Outcome) -> None:
-        attempt, named = self._attempt, (*self._participant.lost, *outcome.excluded)
+        participant, silences = self._participant, self._attempt.silences if self._attempt else {}
+        named = (*participant.lost, *outcome.excluded)
         self._excluded += named
         self._log(named, f"round {round_.number} was aborted because of")
-        if attempt and (
-            unreachable := {each.peer_id for each in outcome.excluded if each.reason is Reason.UNREACHABLE}
-        ):
-            mailboxes = {seat.member.contact.peer_id: seat.member.mailbox for seat in round_.seats}
-            accused = mailboxes[self._participant.accused] if self._participant.accused in unreachable else None
-            avoided, first = attempt.out_of_reach(accused), outcome.excluded[0]
-            if not avoided and first.peer_id == self._node.peer_id:  # its data doesn't reach an accuser that it hears
-                avoided = [mailboxes[each] for each in sorted(unreachable - {first.peer_id}) if each in mailboxes]
-            for mailbox in avoided:
-                self._blame.avoid(mailbox, round_.number)
-            if self._node.peer_id in unreachable:
-                self._matchmaker.path.suspect()
+        self._failed_lanes.on_abort(round_, outcome.excluded, participant.accused, silences, self._node.pulse.now())
+        if self._node.peer_id in blame.cut_ends(outcome.excluded):
+            self._matchmaker.path.suspect()
         self._signals.release()
         if not self._request.allow_retries or self._attempts == MAX_ATTEMPTS:
             causes = "; ".join(map(str, named)) or "the coordinator changed"
@@ -341,17 +332,9 @@ class Step:
         if missed and previous and not own:
             own = [self._own(Reason.STALE, f"it was cut off, and missed {missed} of the others' rounds")]
             logger.warning("Averaging %r: this peer is %s", self._prefix, own[0])
-        self.applied = self._report([*self._unexplained(round_, previous), *round_.excluded, *own], missed)
+        gone = blame.unexplained(round_, previous, self._matchmaker.roster.account_for)
+        self.applied = self._report([*gone, *round_.excluded, *own], missed)
         return self.applied
-
-    def _unexplained(self, round_: Round, previous: RoundMark | None) -> list[Exclusion]:
-        """Members of this peer's last round that are gone, and that a new coordinator never knew."""
-        if previous is None or previous.id != round_.parent:
-            return []
-        known = {*(seat.member.contact.peer_id for seat in round_.seats), *(each.peer_id for each in round_.excluded)}
-        gone = previous.nonces.keys() - round_.mark.nonces.keys()
-        losses = map(self._matchmaker.roster.account_for, sorted(gone))
-        return [each for each in losses if each and each.peer_id not in known]
 
     def _report(self, named: list[Exclusion], missed: int) -> RoundReport:
         self._enter(self.phase)

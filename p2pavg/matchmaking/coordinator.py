@@ -1,4 +1,4 @@
-"""The coordinator's part: it carries the decisions of `closing`, `screening` and `commit` to the members."""
+"""The coordinator's part: it carries the decisions of `awaiting`, `blame` and `commit` to the members."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ from msgspec.structs import replace
 from p2pavg.errors import Reason
 from p2pavg.matchmaking import awaiting, blame, commit
 from p2pavg.matchmaking.awaiting import Close, Wait
-from p2pavg.matchmaking.candidates import merge_terms
-from p2pavg.matchmaking.commit import Witness
 from p2pavg.matchmaking.messages import (
     MAX_EXCLUSIONS,
     MAX_MEMBERS,
@@ -33,16 +31,15 @@ from p2pavg.matchmaking.messages import (
     Waiting,
 )
 from p2pavg.matchmaking.peer import Peer
-from p2pavg.matchmaking.report import Exclusion, Phase, exclude
+from p2pavg.matchmaking.report import Exclusion
 from p2pavg.matchmaking.roster import Roster, RosterEntry
-from p2pavg.matchmaking.standing import Standing
+from p2pavg.matchmaking.standing import Standing, Witness
 from p2pavg.net import wire
 from p2pavg.net.link import Fault
 from p2pavg.net.pulse import Pulse
 from p2pavg.reminders import MAX_NAMED
 
 Planner = Callable[[Sequence[tuple[Member, Join]]], Plan]
-FADING = 0.6  # of `peer_timeout`: longer than any gap between heartbeats
 UPDATE_SECONDS = 0.25  # between two accounts of one wait, so that n arrivals don't cost n * n messages
 _STRANGER = Fault(Reason.UNREACHABLE, "the coordinator doesn't know it")
 
@@ -104,8 +101,8 @@ class Coordinator:
         for peer, status in followers:
             if status.held:
                 self._recover(peer, status, status.held, leading)
-            elif status.join and not leading:
-                self._redirect(peer, status, followed)
+            elif status.join and followed and not leading:
+                self._redirect(peer, status, followed.member)
         keys = dict.fromkeys(status.bits for _, status in followers if status.join and leading)
         return min((self._match(bits) for bits in keys), default=math.inf)
 
@@ -114,7 +111,7 @@ class Coordinator:
 
     def _witness(self, mailbox: int) -> Witness:
         if peer := self._roster.peer(mailbox):
-            fading = peer.loss(FADING * self._peer_timeout)
+            fading = peer.loss(blame.FADING * self._peer_timeout)
             return Witness(self.status_of(peer), fading and peer.loss(self._peer_timeout), fading)
         if mailbox in self._roster.entries:
             return Witness(None, None)
@@ -122,8 +119,8 @@ class Coordinator:
 
     def _judge(self, running: _Running) -> None:
         round_, mark = running.round, running.round.mark
-        overdue = self._pulse.now() - running.started > 2 * self._peer_timeout + round_.delivery_time
-        if outcome := commit.judge(round_, self._witnesses(mark.nonces), entry_overdue=overdue):
+        age = self._pulse.now() - running.started
+        if outcome := commit.judge(round_, self._witnesses(mark.nonces), age, self._peer_timeout):
             del self._running[round_.id]
             self._decided.append(mark)
             for mailbox, nonce in mark.nonces.items():
@@ -142,20 +139,20 @@ class Coordinator:
             reason = f"the coordinator was lost, and {awaited or 'others'} may have heard its verdict"
             peer.post(Waiting(status.nonce, wire.printable(reason)))
 
-    def _redirect(self, peer: Peer, status: Status, followed: Peer | None) -> None:
-        if followed and trio.current_time() - max(self._led, peer.status_since) < FADING * self._peer_timeout:
-            peer.post(Waiting(status.nonce, f"it is turning to a new coordinator, {followed.member}"))
-        elif followed:
-            detail = f"it has no connection to the coordinator, {followed.member}"
-            missing = exclude(peer.member.contact, Phase.MATCHMAKING, Reason.UNREACHABLE, detail)
+    def _redirect(self, peer: Peer, status: Status, coordinator: Member) -> None:
+        seconds = trio.current_time() - max(self._led, peer.status_since)
+        if missing := blame.stranded(peer.member, coordinator, seconds, self._peer_timeout):
             peer.post(Waiting(status.nonce, missing.detail, missing=(missing,)))
+        else:
+            peer.post(Waiting(status.nonce, f"it is turning to a new coordinator, {coordinator}"))
 
     def _match(self, bits: str) -> float:
         """Close every group that one key can, and tell those who remain why they wait."""
         while True:
             now = trio.current_time()
             everyone = [entry for entry in self._roster.entries.values() if entry.peer and not entry.peer.fault]
-            live = [each for entry in everyone if (each := self._standing(entry, bits, now))]
+            live = [each for entry in everyone if (each := self._standing(entry, bits))]
+            live = [awaiting.review(each, now, self._roster.lease) for each in live]
             live = [blame.without_old_blame(each, live) for each in live]
             odd, unfit = blame.mismatches(live), blame.unfit(live)
             fit = [each for each in live if each.member.mailbox not in odd and each.member.mailbox not in unfit]
@@ -165,44 +162,35 @@ class Coordinator:
                 decision = awaiting.decide(fit, now, has_bits=bool(bits), registered=len(everyone))
             if isinstance(decision, Wait):
                 self._explain(fit, decision, [*odd.values(), *self._losses(fit, None)], now)
-                return min(decision.until, self._refuse_mismatches(live, odd, now))
+                if (final := blame.mismatches_stand_at(live, odd)) > now:
+                    return min(decision.until, final)
+                self._refuse(live, odd)
+                return decision.until
             self._refuse(live, odd)
             if heavy := blame.overweight(decision.members):
                 self._refuse(live, heavy)
             else:
-                told = {each.member.mailbox for each in live if each.refused and each.presence}
-                self._start(decision, [*unfit.values(), *(why for mailbox, why in odd.items() if mailbox not in told)])
+                self._start(decision, [*unfit.values(), *blame.new_mismatches(live, odd)])
 
-    def _standing(self, entry: RosterEntry, bits: str, now: float) -> Standing | None:
-        peer, status = entry.peer, self.status_of(entry.peer)
+    def _standing(self, entry: RosterEntry, bits: str) -> Standing | None:
+        peer, status, mailbox = entry.peer, self.status_of(entry.peer), entry.member.mailbox
         if peer is None or (status and status.bits != bits):
             return None
-        silence = peer.silence
-        standing = Standing(entry.member, entry.added + self._pulse.lost, peer.schema)
-        standing.silent = silence >= self._peer_timeout
-        standing.presence = peer.presence
+        standing = Standing(entry.member, entry.added + self._pulse.lost, peer.schema, peer.presence)
         standing.applied = peer.status.applied if peer.status else None
+        standing.fading = bool(peer.loss(blame.FADING * self._peer_timeout))
+        standing.silent = standing.fading and bool(peer.loss(self._peer_timeout))
         if status:
-            notes = self._notes_on(entry.member.mailbox)
+            notes = self._notes_on(mailbox)
             standing.arrived, standing.passed_over = peer.status_since, status.nonce == notes.named
-            seated = any(
-                entry.member.mailbox == s.member.mailbox for r in self._running.values() for s in r.round.seats
-            )
             standing.elsewhere = wire.printable(status.elsewhere)
             standing.blocked, standing.yields_to = status.blocked, status.yields_to
+            seated = any(seat.member.mailbox == mailbox for each in self._running.values() for seat in each.round.seats)
             standing.busy = seated or status.round_id is not None or status.held is not None
-            last_nonce = status.applied.nonces.get(entry.member.mailbox, 0) if status.applied else 0
-            standing.gave_up = status.declined is not None and status.declined_at > last_nonce
-            if status.declined and standing.gave_up and status.join is None:
-                standing.refused = status.declined.reason is Reason.SCHEMA_MISMATCH
-            if status.nonce > notes.spent and not seated:
-                # A cancel excuses a member from the round that was forming then, not from one long after.
-                latest = status.nonce == status.declined_at + 1 and status.nonce > notes.named
-                if latest and now - standing.arrived < self._roster.lease:
-                    standing.declined = status.declined
-                standing.faded = status.join is not None and silence >= FADING * self._peer_timeout
-                if status.join and status.following and not standing.faded:
-                    standing.join = _on_our_clock(status.join, peer.to_our_clock)
+            if status.declined_at > (status.applied.nonces.get(mailbox, 0) if status.applied else 0):
+                standing.gave_up, standing.resting = status.declined, status.nonce == status.declined_at + 1
+            if status.join and status.following and status.nonce > notes.spent and not seated:
+                standing.join = _on_our_clock(status.join, peer.to_our_clock)
         return standing
 
     def _notes_on(self, mailbox: int) -> _Notes:
@@ -224,18 +212,6 @@ class Coordinator:
                 peer, nonce = self._spend(each)
                 peer.post(JoinRefusal(nonce, refusals[each.member.mailbox]))
                 each.join = None
-
-    def _refuse_mismatches(self, live: Sequence[Standing], odd: dict[int, Exclusion], now: float) -> float:
-        """While members are still arriving, today's minority may become the majority."""
-        joins = [each.join for each in live if each.join and each.member.mailbox in odd]
-        if not joins:
-            return math.inf
-        settled = max(each.added for each in live) + merge_terms(joins).min_time
-        settled = min([settled, *(join.deadline for join in joins if join.deadline is not None)])
-        if settled > now:
-            return settled
-        self._refuse(live, odd)
-        return math.inf
 
     def _explain(self, live: Sequence[Standing], wait: Wait, others: Sequence[Exclusion], now: float) -> None:
         reason = wire.printable("; ".join([wait.reason, *map(str, others[:MAX_NAMED])]))
@@ -264,11 +240,9 @@ class Coordinator:
 
     def _start(self, group: Close, refused: Sequence[Exclusion]) -> None:
         joins = [(each.member, each.join) for each in group.members if each.join]
-        carried = [exclusion for _, join in joins for exclusion in join.excluded]
-        # The later a cause stands in this list, the closer it is to the event.
-        causes = [*group.absent, *self._losses(group.members, group.previous), *refused, *carried]
-        seated = {member.contact.peer_id for member, _ in joins}
-        excluded = {each.peer_id: each for each in causes if each.peer_id not in seated}
+        excluded = blame.left_out(
+            group.members, [*group.absent, *self._losses(group.members, group.previous), *refused]
+        )
         spent = [self._spend(each) for each in group.members]
         seats = tuple(
             Seat(member, nonce, join.weight, join.gather)
@@ -280,12 +254,13 @@ class Coordinator:
         identity = [(s.member.contact.peer_id, s.member.contact.incarnation, s.member.mailbox, s.nonce) for s in seats]
         round_id = hashlib.sha256(wire.encode((identity, plan))).digest()[:16]
         parent = group.previous.id if group.previous else None
-        round_ = Round(round_id, number, parent, seats, plan, tuple(excluded.values())[:MAX_EXCLUSIONS])
+        round_ = Round(round_id, number, parent, seats, plan, excluded)
         self._running[round_id] = _Running(round_, self._pulse.now())
         for peer, _ in spent:
             peer.post(round_)
+        by_peer = {each.peer_id: each for each in excluded}
         for peer in self._roster.peers:
-            if exclusion := excluded.get(peer.member.contact.peer_id):
+            if exclusion := by_peer.get(peer.member.contact.peer_id):
                 peer.post(LeftOut(number, exclusion))
                 if peer.status:
                     self._notes_on(peer.member.mailbox).named = peer.status.nonce

@@ -17,7 +17,7 @@ import trio
 from msgspec.structs import replace
 
 from p2pavg.dht.kademlia import Kademlia
-from p2pavg.matchmaking import paths
+from p2pavg.matchmaking import awaiting, blame, paths
 from p2pavg.matchmaking.bulletin import Bulletin
 from p2pavg.matchmaking.coordinator import Coordinator, Planner
 from p2pavg.matchmaking.inbox import Inbox
@@ -36,7 +36,6 @@ from p2pavg.net.wire import Contact
 HOLD_TIMEOUTS = 4  # how many `peer_timeout`s a staged result is held for
 LONG_STALL = 0.7  # of `peer_timeout`; with the gap between heartbeats, the members may have given up by then
 FIRST_REREAD = 1.0  # seconds into a wait
-STUCK_SECONDS = 2.0  # of a wait, after which the peer's other prefixes hear of it
 
 
 @dataclass(frozen=True)
@@ -112,23 +111,18 @@ class Matchmaker:
         await self._registration.read()
         return self.members()
 
-    @property
-    def is_stuck(self) -> bool:
-        """Whether its step has been waiting a while for another member's."""
-        join, waiting = self.participant.join, self.participant.waiting
-        since = math.inf if join is None or join.triggered is None else join.triggered
-        return bool(waiting and waiting.missing) and trio.current_time() - since >= STUCK_SECONDS
-
     def note_caller(self, caller: Caller) -> None:
         self._caller = caller
 
-    def _yields_to(self) -> tuple[PeerID, ...]:
-        """Whom its caller awaits under a later prefix. So in a circle of waits some, and never all, give way."""
-        for prefix, each in self._siblings.items():
-            if self._caller and each._caller == Caller(self._caller.thread, True) and prefix > self.config.prefix:
-                if each.is_stuck and (waiting := each.participant.waiting):
-                    return tuple(missing.peer_id for missing in waiting.missing)
-        return ()
+    def _other_waits(self) -> tuple[str, tuple[PeerID, ...]]:
+        """A prefix under which this peer is stuck while it has no step here, and those to whom its caller yields."""
+        now, stuck, blocking = trio.current_time(), [], {}
+        for prefix, each in () if self.participant.is_active else self._siblings.items():
+            if peers := awaiting.stuck_on(each.participant.join, each.participant.waiting, now):
+                stuck.append(prefix)
+                if self._caller and each._caller == Caller(self._caller.thread, True):
+                    blocking[prefix] = peers
+        return wire.printable(stuck[0]) if stuck else "", awaiting.yields_to(self.config.prefix, blocking)
 
     def explain(self) -> str:
         """Why this member has no group, or no verdict, yet."""
@@ -198,11 +192,12 @@ class Matchmaker:
     def _doubt_the_path(self) -> None:
         """A large message that stalls a connection leaves a join unanswered, or has that connection replaced."""
         join = self.participant.join
-        if join and not self.participant.waiting and trio.current_time() - join.since > self.node.peer_timeout:
+        unanswered = trio.current_time() - join.since if join and not self.participant.waiting else 0.0
+        if blame.path_stalls_join(unanswered, self.node.peer_timeout):
             self.path.suspect()
 
     def _on_reconnect(self, seconds: float) -> None:
-        if seconds > self.node.peer_timeout / 2:  # any sooner, and it wasn't for silence
+        if blame.path_stalls_connection(seconds, self.node.peer_timeout):
             self.path.suspect()
 
     def _stand_aside(self, why: str) -> None:
@@ -213,10 +208,9 @@ class Matchmaker:
 
     def _report(self) -> None:
         """Our status goes to our coordinator, and to any other member that takes itself for one."""
-        stuck = (prefix for prefix, each in self._siblings.items() if each.is_stuck)
-        elsewhere = "" if self.participant.is_active else wire.printable(next(stuck, ""))
+        elsewhere, yields_to = self._other_waits()
         blocked = bool(self._caller and self._caller.blocked and len(self._siblings) > 1)
-        waits = elsewhere, blocked, self._yields_to() if elsewhere else ()
+        waits = elsewhere, blocked, yields_to
         for peer in self.roster.peers:
             following, last = peer is self.followed, peer.posted(Status)
             if peer is self._own:

@@ -1,11 +1,7 @@
-"""Whether this member's own path drops large packets, as one with a wrong MTU does.
+"""Tries whether this member's own path drops large packets, as one with a wrong MTU does (`blame`, rule 4).
 
-Such a member passes every handshake and heartbeat, and stalls every round that it is in or coordinates. The others
-can't agree on whose fault that is, since their messages to it stall too. So it finds out for itself.
-
-1. After trouble it sends a few kilobytes each way to other peers, one after another, until that works with one.
-2. If it fails with several that do answer, the member *stands aside*: the others treat it as lost, and it waits.
-3. It keeps trying, and is back as soon as its path has mended.
+Such a member passes every handshake and heartbeat, and stalls every round that it is in or coordinates. It sends a few
+kilobytes each way to other peers, one after another. While it stands aside it keeps trying.
 """
 
 from __future__ import annotations
@@ -15,6 +11,7 @@ from collections.abc import Callable, Iterable
 
 import trio
 
+from p2pavg.matchmaking import blame
 from p2pavg.net import wire
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal
@@ -24,7 +21,6 @@ from p2pavg.status.link_probe import passes_large_packets
 
 logger = logging.getLogger(__name__)
 
-ENOUGH, MOST = 2, 3  # witnesses that answer
 MOST_ASKED = 8
 
 
@@ -45,7 +41,7 @@ class PathCheck:
                 await self._wake.wait()
             self._suspected = False
             passed, failed = await self._try_witnesses()
-            broken = len(failed) > passed if self._broken else len(failed) >= ENOUGH and not passed
+            broken = blame.stands_aside(passed, len(failed), aside=self._broken)
             if broken != self._broken:
                 self._broken = broken
                 self._announce(failed)
@@ -59,7 +55,7 @@ class PathCheck:
             if (passes := await passes_large_packets(node, contact)) is False:
                 failed.append(contact)
             passed += bool(passes)
-            if passed >= (ENOUGH if self._broken else 1) or len(failed) >= (ENOUGH if self._broken else MOST):
+            if blame.has_tried_enough(passed, len(failed), aside=self._broken):
                 break
         return passed, failed
 

@@ -9,6 +9,7 @@ import msgspec
 import trio
 
 from p2pavg.errors import Reason
+from p2pavg.matchmaking import blame
 from p2pavg.matchmaking.messages import Board, Body, Intro, Known, Lead, Member, Post, Presence, Status
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.net import wire
@@ -113,11 +114,7 @@ class RemotePeer(Peer):
         return self.link.silence
 
     def loss(self, patience: float) -> Fault | None:
-        if self.fault or (silence := self.silence) < patience:
-            return self.fault
-        if self.link.connections:
-            return Fault(Reason.UNRESPONSIVE, f"silent for {silence:.0f} s: it is frozen, or its network is cut")
-        return Fault(Reason.DISCONNECTED, f"its connection closed, and nothing has come for {silence:.0f} s")
+        return self.fault or blame.for_silence(self.silence, patience, connected=bool(self.link.connections))
 
     def is_news(self, post: Post) -> bool:
         kind = type(post.body)

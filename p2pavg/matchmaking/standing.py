@@ -1,40 +1,45 @@
-"""What a coordinator knows of one member, and the words for its absence."""
+"""What a coordinator knows of one member: the evidence on which `awaiting`, `blame` and `commit` decide."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from p2pavg.errors import Reason
-from p2pavg.matchmaking.messages import Join, Member, Presence, RoundMark
-from p2pavg.matchmaking.report import Exclusion, Phase, exclude
+from p2pavg.matchmaking.messages import Join, Member, Presence, RoundMark, Status
+from p2pavg.matchmaking.report import Exclusion
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.net.identity import PeerID
-from p2pavg.reminders import listed
+from p2pavg.net.link import Fault
 
 
 @dataclass(eq=False)
 class Standing:
-    """All times are on the coordinator's clock."""
+    """While a group forms. All times are on the coordinator's clock."""
 
     member: Member
     added: float
-    schema: Schema | None = None
-    join: Join | None = None
-    arrived: float = 0.0  # when that join, or its trigger, came here
-    applied: RoundMark | None = None
-    busy: bool = False  # in a round, or holding one
-    silent: bool = False  # for `peer_timeout`
-    declined: Exclusion | None = None  # why it gave up the step that was meant for this round
-    faded: bool = False  # it has joined, but has been too quiet since for that to count
-    gave_up: bool = False  # on any step since its last round
-    refused: bool = False  # its last step was, for its schema, and it hasn't tried again
-    passed_over: bool = False  # a round has already gone without this very join
+    schema: Schema | None = None  # known once it has answered
     presence: Presence | None = None
+    applied: RoundMark | None = None
+    silent: bool = False  # for `peer_timeout`
+    fading: bool = False  # for most of that
+    join: Join | None = None  # that is still open
+    arrived: float = 0.0  # when it last began or ended a join
+    passed_over: bool = False  # a round has gone without it since then
+    busy: bool = False  # in a round, or holding one
+    gave_up: Exclusion | None = None  # why, if it has given up a step since its last round
+    resting: bool = False  # and hasn't begun another
     elsewhere: str = ""  # another prefix, under which it waits for somebody
     blocked: bool = False
     yields_to: tuple[PeerID, ...] = ()
+    # What `awaiting.review` makes of the above
+    faded: bool = False  # its join doesn't count
+    excuse: Exclusion | None = None  # why it won't come to this round
+
+    @property
+    def peer_id(self) -> PeerID:
+        return self.member.contact.peer_id
 
     @property
     def triggered_at(self) -> float:
@@ -44,38 +49,10 @@ class Standing:
     def triggered(self) -> bool:
         return self.triggered_at < math.inf
 
-    @property
-    def absence(self) -> Exclusion:
-        contact = self.member.contact
-        if self.declined:
-            return self.declined
-        if self.schema is None:
-            reason = Reason.UNREACHABLE if self.silent else Reason.STRAGGLER  # or it is only just starting
-            return exclude(contact, Phase.MATCHMAKING, reason, "it hasn't answered the coordinator yet")
-        detail = "it didn't trigger its step in time" if self.join else "it didn't call step in time"
-        if self.faded:
-            detail = "it called step, but then fell silent"
-        elif self.silent:
-            detail += "; it is silent, so it may be frozen"
-        elif self.elsewhere:
-            detail += f"; it was waiting under {self.elsewhere!r}"
-        return exclude(contact, Phase.MATCHMAKING, Reason.STRAGGLER, detail)
 
+class Witness(NamedTuple):
+    """While its round runs."""
 
-def names(members: Iterable[Standing]) -> str:
-    return listed(each.member for each in members)
-
-
-def excuses(missing: Iterable[Standing]) -> str:
-    """What is known of why they haven't come, to follow a sentence that names them."""
-    members, text = list(missing), ""
-    if silent := [each for each in members if each.silent]:
-        text += f"; {names(silent)} may be frozen"
-    if paused := [each for each in members if each.presence and each.presence.paused]:
-        text += f"; {names(paused)} announced a pause, as for a checkpoint"
-    if stuck := [each for each in members if each.elsewhere and not each.silent]:
-        text += (
-            f"; {listed(f'{each.member} is itself waiting under {each.elsewhere!r}' for each in stuck)}. If one loop "
-            "makes both calls, peers have reached them in different orders, and wait for each other until a timeout"
-        )
-    return text
+    status: Status | None
+    loss: Fault | None  # it is gone, or has been silent for `peer_timeout`
+    fading: Fault | None = None  # the same, for most of that time

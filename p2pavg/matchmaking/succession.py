@@ -16,19 +16,18 @@ import logging
 import math
 
 from p2pavg.errors import Reason
+from p2pavg.matchmaking import blame
 from p2pavg.matchmaking.coordinator import Coordinator
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.paths import remoteness
 from p2pavg.matchmaking.peer import Peer
-from p2pavg.matchmaking.report import Phase, exclude
+from p2pavg.matchmaking.report import Phase
 from p2pavg.matchmaking.roster import SHUT_DOWN, Roster
-from p2pavg.net.link import Fault
 from p2pavg.net.node import Node
 
 logger = logging.getLogger(__name__)
 
 REST_SECONDS = 2.0
-_STALLED = Fault(Reason.UNRESPONSIVE, "it stalled while it coordinated the round")
 
 
 class Succession:
@@ -68,15 +67,12 @@ class Succession:
         new = None if self.is_resting or roster.own.fault else self._most_senior(now, None if loss else old)
         if new is old and (old is None or self.follows(old)):
             return
-        if old and not loss and participant.is_bound and not roster.own.fault:
-            loss = _STALLED
         self.followed, self._term = new, self.term_of(new) if new else 0
         logger.debug("%s now follows %s", roster.own.member, new and new.member)
         lost = None
-        if old and loss and (participant.round or loss.reason is not Reason.UNRESPONSIVE):
-            # Between rounds a silent coordinator is only passed over. The next one awaits it like any straggler.
+        if old and (loss or (participant.is_bound and not roster.own.fault)):
             phase = Phase.ALLREDUCE if participant.round else Phase.MATCHMAKING
-            lost = exclude(old.member.contact, Phase.COMMIT if participant.ready else phase, *loss)
+            lost = blame.lost_coordinator(old.member, loss, Phase.COMMIT if participant.ready else phase)
         participant.on_coordinator_change(lost)
 
     def _is_needed(self) -> bool:

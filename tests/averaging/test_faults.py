@@ -3,8 +3,15 @@
 import pytest
 import torch
 import trio
+from msgspec.structs import replace
 
-from p2pavg import AllreduceException, Float16Compression, MatchmakingException
+from p2pavg import AllreduceException, Exclusion, Float16Compression, MatchmakingException, Reason
+from p2pavg.allreduce.carrier import Carrier
+from p2pavg.averaging.request import Agenda, RoundRequest, Signals
+from p2pavg.errors import ConnectionLostError
+from p2pavg.matchmaking.report import Phase
+from p2pavg.net.values import pack
+from tests.dht import swarm
 from tests.sim.trainers import average, finish, named, start_trainer, start_trainers, when
 from tests.sim.world import simulated, until
 
@@ -329,3 +336,56 @@ async def test_clocks_may_be_apart_and_jump(world):
         await finish([*controls, trainers[2].step()], within=2)
         check_survivors(trainers, 2, {})
         await trio.sleep(100)
+
+
+@simulated
+async def test_a_peer_that_joins_and_dies_before_its_first_round_is_named(world):
+    a, b, c = await start_trainers(world, 3)
+    c.step()
+    await trio.sleep(0.1)
+    c.process.kill()
+    await average([a, b])
+    check_survivors([a, b], 1.5, {"c": "disconnected"})
+
+
+@simulated
+async def test_lanes_that_are_answered_and_then_always_break_end_the_round(world, monkeypatch):
+    async def reset(*_, **__):
+        raise ConnectionLostError("reset")
+
+    trainers = await start_trainers(world, 2, size=50_000)
+    monkeypatch.setattr(Carrier, "carry", reset)
+    controls = [trainer.step(allow_retries=False) for trainer in trainers]
+    await finish(controls, within=40)
+    assert "lost 32 lanes to it in a row" in str(controls[0].exception())
+
+
+@simulated
+async def test_a_member_whose_gather_data_is_unreadable_is_named_and_the_others_go_on(world):
+    a, b, c = await start_trainers(world, 3)
+    amend = c.participant.amend
+    c.participant.amend = lambda join: amend(replace(join, gather=b"\xc1"))
+    await finish([a.step(), b.step(), control := c.step()])
+    assert "its gather data is unreadable" in str(control.exception())
+    check_survivors([a, b], 1.5, {"c": "schema_mismatch"})
+
+
+@simulated
+async def test_a_caller_may_reject_a_member_and_choose_each_attempts_weights(world):
+    async def drive(trainer):
+        request, groups = RoundRequest(payload=trainer.payload, lock=trainer.lock, gather=pack(None)), []
+        async with trainer.rounds.step(request, Signals(weight=1, triggered=True)) as step:
+            while not step.applied:
+                groups.append(len(gathered := await step.find_group()))
+                if c.id in gathered:
+                    await step.reject(Exclusion(c.id, "c", Phase.ALLREDUCE, Reason.SCHEMA_MISMATCH, "odd"))
+                else:
+                    stale = Exclusion(b.id, "b", Phase.MATCHMAKING, Reason.STALE, "behind")
+                    await step.attempt(Agenda(trainer.payload, [stale]))
+        return groups
+
+    a, b, c = await start_trainers(world, 3)
+    control = c.step()
+    assert await swarm.together(a.process.run(drive, a), b.process.run(drive, b)) == [[3, 3, 2]] * 2
+    check_survivors([a, b], 1, {"b": "stale", "c": "schema_mismatch"})
+    assert (c.value, named(control.exception().report)["c"]) == (3, "schema_mismatch")

@@ -11,15 +11,20 @@ from tests.sim.world import simulated, until
 TIMEOUT = 5
 
 
+async def start_narrow(world, index, way, each=None):
+    trainers = await start_trainers(world, 3, each, size=3000, peer_timeout=TIMEOUT)
+    await average(trainers)
+    victim = trainers.pop(index)
+    ends = [[victim.host], list(world.hosts.values())]
+    world.drop_large(*ends[:: -1 if way == "in" else 1], both_ways=way == "both")
+    return victim, trainers
+
+
 @pytest.mark.parametrize("way", ["in", "out", "both"])
 @pytest.mark.parametrize("index", [0, 2], ids=["the coordinator", "a member"])
 @simulated
 async def test_the_peer_with_the_path_stands_aside_until_it_mends(world, index, way):
-    trainers = await start_trainers(world, 3, size=3000, peer_timeout=TIMEOUT)
-    await average(trainers)
-    victim, others = trainers[index], [each for each in trainers if each is not trainers[index]]
-    ends = [[victim.host], list(world.hosts.values())]
-    world.drop_large(*ends[:: -1 if way == "in" else 1], both_ways=way == "both")
+    victim, others = await start_narrow(world, index, way)
     refused = victim.step(timeout=3 * TIMEOUT)
     await average(others, within=2 * TIMEOUT)
     assert named(others[0].report) == {victim.name: "unreachable"}
@@ -30,7 +35,7 @@ async def test_the_peer_with_the_path_stands_aside_until_it_mends(world, index, 
     world.heal()
     await until(lambda: not victim.matchmaker.member.aside, 2 * TIMEOUT)
     await trio.sleep(1)
-    assert [len(each) for each in await average(trainers)] == [3] * 3
+    assert [len(each) for each in await average([victim, *others])] == [3] * 3
 
 
 @simulated
@@ -50,3 +55,24 @@ async def test_checking_a_path_costs_the_witness_only_a_few_kilobytes(world):
     assert await doubter.process.run(passes_large_packets, doubter.node, witness.node.contact)
     await trio.sleep(1)
     assert witness.host.bytes_sent - before < 20_000
+
+
+@simulated
+async def test_a_coordinator_that_never_steps_finds_out_from_its_connections(world):
+    victim, others = await start_narrow(world, 0, "in")
+    await finish([each.step(bytes(5000)) for each in others], within=4 * TIMEOUT)
+    assert named(others[0].report) == {victim.name: "unreachable"}
+
+
+@simulated
+async def test_a_client_finds_out_from_a_join_that_is_never_answered(world):
+    victim, _ = await start_narrow(world, 2, "out", {2: {"client": True}})
+    victim.step(bytes(5000))
+    await until(lambda: victim.matchmaker.member.aside, 3 * TIMEOUT)
+
+
+@simulated
+async def test_a_peer_that_never_retries_finds_out_from_the_abort(world):
+    victim, others = await start_narrow(world, 2, "both")
+    await finish([each.step(allow_retries=False) for each in (victim, *others)], within=2 * TIMEOUT)
+    await until(lambda: victim.matchmaker.member.aside, 2 * TIMEOUT)

@@ -7,7 +7,7 @@ import struct
 from msgspec.structs import replace
 
 from p2pavg.dht.merge import Merger
-from p2pavg.matchmaking import awaiting, blame, commit, patience
+from p2pavg.matchmaking import awaiting, blame, commit
 from p2pavg.matchmaking.messages import Awaited
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.path_check import PathCheck
@@ -28,10 +28,10 @@ _rank, _strength, _find_fault = Lineage.rank.fget, blame._strength, Weighing._fi
 _following = Position.following
 
 
-def commit_on_the_first_ready(round_, witnesses, **options):
+def commit_on_the_first_ready(round_, witnesses, *times):
     if any(each.status and each.status.round_id == round_.id and each.status.ready for each in witnesses.values()):
         return commit.Outcome(commit=True)
-    return _judge(round_, witnesses, **options)
+    return _judge(round_, witnesses, *times)
 
 
 def drop_the_staged_result(self, lost):
@@ -85,14 +85,14 @@ MUTATIONS = {
     "model-digest": (Checkpoints, "_is_model_loaded", nothing),
     # A broken peer costs one timeout, once.
     "idle-once": (Bench, "on_round_elsewhere", nothing),
-    "no-extension": (patience, "stable_at", let_arrivals_extend_a_wait),
+    "no-extension": (awaiting, "stable_at", let_arrivals_extend_a_wait),
     "bench": (Bench, "awaited", Awaited.ALWAYS),
     "two-strikes": (bench, "STRIKES", math.inf),
     "slow-come-when-called": (Bench, "would_be_late", nothing),
     "vanished": (Link, "_seems_vanished", nothing),
     "path-check": (PathCheck, "suspect", nothing),
     "keep-the-means": (CatchUp, "on_round", nothing),
-    "give-way": (patience, "is_deadlocked", nothing),
+    "give-way": (awaiting, "is_deadlocked", nothing),
     # A bad number stays at home.
     "nan": (Weighing, "_find_fault", overlook(nans=True)),
     "wild": (Weighing, "_find_fault", overlook(nans=False)),
