@@ -11,7 +11,7 @@ import trio
 
 from p2pavg.net.identity import Identity
 from tests.dht import swarm
-from tests.sim.faults import FAULTS, Faults, Site, listening
+from tests.sim.faults import FAULTS, Faults, Machine, listening
 from tests.sim.ledger import Ledger
 from tests.sim.trainers import start_trainer
 
@@ -37,7 +37,7 @@ class Chaos(Faults):
         if grouped:
             self.options |= {"target_group_size": rng.randint(2, self.size - 1)}
         self.ledger = Ledger(one_sequence=not grouped)
-        self.sites = [self._make_site(index) for index in range(self.size)]
+        self.machines = [self._make_machine(index) for index in range(self.size)]
         self._numbers = np.random.default_rng(rng.getrandbits(32))
 
     def _pick_size(self):
@@ -46,7 +46,7 @@ class Chaos(Faults):
             return self.rng.choice([16, 24, 32])
         return self.rng.randint(7, 12) if draw < 0.015 else self.rng.choice([2, 2, 3, 3, 3, 3, 3, 4, 4, 4, 5, 6])
 
-    def _make_site(self, index):
+    def _make_machine(self, index):
         rng = self.rng
         role = rng.choice(["node"] * 10 + ["nat", "client", "client_mode", "auxiliary"]) if index else "node"
         host = self._add_host(dialable=role != "nat")
@@ -54,18 +54,20 @@ class Chaos(Faults):
         if self.values > 1000 and rng.random() < 0.3:
             host.rate = rng.uniform(3e4, 3e5)
         options = {role: True} if role not in ("node", "nat") else {}
-        return Site(f"t{index}", host, Identity(rng.randbytes(32)), options, has_relay=bool(self.at_home))
+        return Machine(f"t{index}", host, Identity(rng.randbytes(32)), options, has_relay=bool(self.at_home))
 
     async def run(self):
         rng, world = self.rng, self.world
-        sites = [(s.name, s.options, s.host.dialable, s.host.router and s.host.router.ports) for s in self.sites]
-        self.note(f"{self.kind}, {self.options}, {sites}")
-        for one in self.sites:
-            for other in self.sites:
+        machines = [(s.name, s.options, s.host.dialable, s.host.router and s.host.router.ports) for s in self.machines]
+        self.note(f"{self.kind}, {self.options}, {machines}")
+        for one in self.machines:
+            for other in self.machines:
                 world.delays[one.host.ip, other.host.ip] = rng.choice([0.001, 0.005, 0.02, 0.08])
         with listening(self.ledger):
             await self._start_seed()
-            await swarm.together(*(self._start(site, rng.choice([0, rng.uniform(0, 2)])) for site in self.sites))
+            await swarm.together(
+                *(self._start(machine, rng.choice([0, rng.uniform(0, 2)])) for machine in self.machines)
+            )
             for _ in range(rng.randint(1, 4)):
                 await self._strike(rng.choice(FAULTS[self.kind]))
                 await trio.sleep(rng.choice([0, 0, 0.3, 1.5]) * rng.uniform(0, self.timeout))
@@ -75,14 +77,20 @@ class Chaos(Faults):
             self.ledger.check_agreement()
         return self
 
-    async def _start(self, site, delay=0.0):
-        site.trainer, site.down = None, False
+    async def _start(self, machine, delay=0.0):
+        machine.trainer, machine.down = None, False
         await trio.sleep(delay)
         tensors = [torch.zeros(self.values)]
-        options = {**self.options, **site.options, "host": site.host, "identity": site.identity, "chunk_bytes": 256}
-        site.trainer = trainer = await start_trainer(self.world, site.name, self.seed, tensors=tensors, **options)
+        options = {
+            **self.options,
+            **machine.options,
+            "host": machine.host,
+            "identity": machine.identity,
+            "chunk_bytes": 256,
+        }
+        machine.trainer = trainer = await start_trainer(self.world, machine.name, self.seed, tensors=tensors, **options)
         # A group may consist of those who can't be dialled, and with no relay they truly can't reach each other.
-        if not site.serves and sum(not each.serves for each in self.sites) > 1:
+        if not machine.serves and sum(not each.serves for each in self.machines) > 1:
             self.ledger.causes[trainer.id].reasons.add("unreachable")
         trainer.process.start_soon(self._train, trainer)
 
@@ -129,7 +137,7 @@ class Chaos(Faults):
             ledger.check_untouched(call)
 
     async def _converge(self):
-        up, healed = [site.trainer for site in self.sites if site.up], len(self.ledger.calls)
+        up, healed = [machine.trainer for machine in self.machines if machine.up], len(self.ledger.calls)
 
         def converged():
             fresh = [call for call in self.ledger.calls[healed:] if call.report]

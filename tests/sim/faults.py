@@ -68,16 +68,11 @@ class Machine:
         return self.trainer is not None and not self.down
 
 
-Site = Machine  # until chaos.py has the new name
-
-
 class Faults:
     """A subclass sets `machines`, `ledger` and `timeout`, and has `_start(machine)`.
 
     `aim`, a fault and a step of the protocol, makes every fault that one, at the coordinator.
     """
-
-    sites = property(lambda self: self.machines, lambda self, value: setattr(self, "machines", value))  # likewise
 
     def __init__(self, world, aim=None):
         self.world, self.rng, self.aim = world, world.rng, aim
