@@ -21,7 +21,6 @@ from p2pavg.matchmaking.blame import FailedLanes, Timeouts
 from p2pavg.matchmaking.matchmaker import MatchConfig, Matchmaker
 from p2pavg.matchmaking.report import RoundReport
 from p2pavg.matchmaking.schema import Schema, SchemaEntry
-from p2pavg.state.download import Downloader
 
 _matchmakers: weakref.WeakKeyDictionary[Kademlia, dict[str, Matchmaker]] = weakref.WeakKeyDictionary()
 
@@ -31,9 +30,6 @@ class Rounds:
         self.settings, self.matchmaker = settings, matchmaker
         self.last_round: RoundReport | None = None  # that was applied
         self.steps: deque[Step] = deque()  # the first is running
-        self.downloader = Downloader(
-            matchmaker.node, settings.prefix, matchmaker.read_members, settings.request_timeout
-        )
         self._butterfly, self._failed_lanes = butterfly, FailedLanes(matchmaker.node.peer_id, butterfly.timeouts)
         self.history = StepHistory(settings, matchmaker, self._failed_lanes, self.steps)
 

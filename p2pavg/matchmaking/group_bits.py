@@ -1,5 +1,0 @@
-"""Goes once its importers name `p2pavg.matchmaking.participant`."""
-
-from p2pavg.matchmaking.participant import check_bits
-
-__all__ = ["check_bits"]
