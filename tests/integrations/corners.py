@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import p2pavg
+from p2pavg.integrations.attachment import Attachment
 from tests.integrations.trainers import BATCH, Net, digest, make_data
 
 DATA = make_data(SimpleNamespace(accumulation=1, ranks=1))
@@ -96,10 +97,13 @@ def check_lightning(dht, folder):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.01)
 
-    def fit(module, *others, loader=None):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(DATA, BATCH, shuffle=True, generator=torch.Generator().manual_seed(0))
+
+    def fit(module, *others, loader=None, **settings):
         quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
-        trainer = pl.Trainer(accelerator="cpu", max_steps=8, callbacks=[diloco, *others], **quiet)
-        trainer.fit(module, loader or torch.utils.data.DataLoader(DATA, BATCH))
+        trainer = pl.Trainer(accelerator="cpu", max_steps=8, callbacks=[diloco, *others], **quiet, **settings)
+        trainer.fit(module, loader)
         return trainer
 
     diloco = DiLoCoCallback(dht=dht, **OPTIONS)
@@ -111,6 +115,11 @@ def check_lightning(dht, folder):
     fit(Module(), loader=iter(batches)).save_checkpoint(folder / "after.ckpt")  # no length, and no batch size
     assert diloco.optimizer.last_round.global_batch == 4 * 3
     assert torch.load(folder / "after.ckpt", weights_only=True)["callbacks"]["DiLoCoCallback"]["outer"]["state"]
+
+    fit(first := Module(), reload_dataloaders_every_n_epochs=1)
+    with mock.patch.object(Attachment, "salt", 1):
+        fit(later := Module(), reload_dataloaders_every_n_epochs=1)
+    assert later.net.seen[-BATCH:] != first.net.seen[-BATCH:]  # from the second pass, and so from a new loader
 
     with mock.patch.object(pl.Trainer, "current_epoch", 0), pytest.raises(RuntimeError, match="counters, which lightn"):
         fit(Module())
