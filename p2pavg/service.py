@@ -12,7 +12,7 @@ import trio
 
 from p2pavg.errors import ShutdownError
 from p2pavg.locks import SafeLock
-from p2pavg.runtime import Future, Runtime, reject, resolve, wait_until_done
+from p2pavg.runtime import Future, Runtime, resolve, wait_until_done
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,7 +28,7 @@ class Service(Generic[T]):
     ShutdownError with that cause.
     """
 
-    _value: T  # not read from `ready`, which a waiter may cancel
+    _value: T  # once it has started
 
     def __init__(
         self,
@@ -38,7 +38,6 @@ class Service(Generic[T]):
         stop_timeout: float,
         parent: Service[Any] | None = None,
     ) -> None:
-        self.ready: Future[T] = Future()
         self._what, self._opener, self._stop_timeout, self._parent = what, opener, stop_timeout, parent
         self._runtime = Runtime.get()
         self._lock = SafeLock()  # a signal handler may call `stop` while it is held
@@ -85,8 +84,8 @@ class Service(Generic[T]):
         self._check()
         if not wait_until_done(self._started, timeout):
             raise TimeoutError(f"the {self._what} is still starting after {timeout:g} s")
-        if not hasattr(self, "_value"):
-            raise self._startup_error()
+        if not hasattr(self, "_value"):  # a SystemExit isn't passed on, since it would end the caller without a word
+            raise self._failure if isinstance(self._failure, Exception) else self._ended()
         if self._failure:
             raise self._ended()
         return self._value
@@ -122,9 +121,7 @@ class Service(Generic[T]):
             self._stopping = True
         with contextlib.suppress(ShutdownError):  # also with no `_life`: Ctrl-C may have cut `start` short
             self._runtime.call_soon(self._begin_stop)
-        if self._life is None:
-            reject(self.ready, self._ended())
-        elif not self._life.done():
+        if self._life is not None and not self._life.done():
             if Runtime.is_own_thread():  # a finalizer may run there
                 return
             if not wait_until_done(self._life, self._stop_timeout + CANCEL_SECONDS):
@@ -147,10 +144,6 @@ class Service(Generic[T]):
         error = ShutdownError(f"the {self._what} failed: {str(failure) or repr(failure)}")
         error.__cause__ = failure
         return error
-
-    def _startup_error(self) -> Exception:
-        """A SystemExit is not passed on as it is: it would end the caller's thread without a word."""
-        return self._failure if isinstance(self._failure, Exception) else self._ended()
 
     def _fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
@@ -188,12 +181,10 @@ class Service(Generic[T]):
         finally:
             self._stop.set()
             self._settle()
-            reject(self.ready, self._startup_error())
 
     async def _hold(self) -> None:
         async with self._opener() as self._value:
             self._settle()
-            resolve(self.ready, self._value)
             try:
                 await self._stop.wait()
             finally:

@@ -66,7 +66,7 @@ def test_starting_and_stopping_are_harmless_twice_and_use_outside_them_is_refuse
     with pytest.raises(ShutdownError, match="isn't started"):
         service.run(value)
     started(started(service))
-    assert (service.run(value), service.wait(), service.ready.result(), service.alive) == ("DHT", "DHT", "DHT", True)
+    assert (service.run(value), service.wait(), service.value, service.alive) == ("DHT", "DHT", "DHT", True)
     service.stop()
     service.stop()
     assert (log, service.alive) == (["+DHT", "-DHT"], False)
@@ -92,7 +92,10 @@ def test_stopping_cancels_a_start_up_and_a_slow_exit(make, log):
     for service in (starting, unstarted, slow):
         service.stop()
     assert log == ["+c", "-c"]
-    assert [type(each.ready.exception(0)) for each in (starting, unstarted)] == [ShutdownError] * 2
+    assert [each.value for each in (starting, unstarted, slow)] == [None, None, "c"]
+    for service in (starting, unstarted):
+        with pytest.raises(ShutdownError):
+            service.wait(0)
 
 
 def test_a_failed_start_is_raised_to_the_waiter_and_named_to_callers_and_children(make):
@@ -100,8 +103,10 @@ def test_a_failed_start_is_raised_to_the_waiter_and_named_to_callers_and_childre
     child = started(make("averager", parent=parent))
     with pytest.raises(OSError, match="no port"):
         parent.wait()
-    for error in (parent.submit(value), child.submit(value), child.ready):
+    for error in (parent.submit(value), child.submit(value)):
         assert "the DHT failed: no port" in str(error.exception(WAIT))
+    with pytest.raises(ShutdownError, match="the DHT failed: no port"):
+        child.wait()
 
 
 def test_a_child_starts_after_its_parent_and_stops_before_it(make, log):
@@ -116,8 +121,9 @@ def test_a_child_starts_after_its_parent_and_stops_before_it(make, log):
 
 def test_a_child_stops_at_once_while_its_parent_is_still_starting(make, caplog):
     child = started(make("averager", parent=started(make("DHT", enter=trio.sleep_forever)), stop_timeout=0))
+    call = child.submit(value)
     child.stop()
-    assert isinstance(child.ready.exception(0), ShutdownError)
+    assert isinstance(call.exception(WAIT), ShutdownError)
     assert not caplog.messages
 
 
@@ -142,12 +148,6 @@ def test_a_later_failure_is_logged_once_and_ends_calls_and_children(make, caplog
     assert [type(call.exception(WAIT)) for call in calls] == [ShutdownError] * 2
     parent.stop()
     assert caplog.messages == ["The DHT failed"]
-
-
-def test_a_waiter_that_cancels_ready_spoils_nothing(make):
-    service = make("DHT")
-    service.ready.cancel()
-    assert started(service).wait() == service.run(value) == "DHT"
 
 
 def test_a_stop_on_the_network_thread_does_not_wait_for_itself(make, caplog):
