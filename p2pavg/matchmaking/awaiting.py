@@ -52,6 +52,7 @@ from p2pavg.reminders import listed
 
 ANSWER_SECONDS = 3.0  # for a member to find its coordinator
 STUCK_SECONDS = 2.0  # of a wait, after which the peer's other prefixes hear of it
+STRIKES = 2
 NOT_AT_ALL = -math.inf
 
 
@@ -356,3 +357,55 @@ def yields_to(prefix: str, blocking: Mapping[str, tuple[PeerID, ...]]) -> tuple[
 
 def is_deadlocked(group: Candidates, absent: Standing) -> bool:
     return any(each.blocked and each.peer_id in absent.yields_to for each in group.ready)
+
+
+# What a trainer declares: rules 11 to 15
+
+
+class Bench:
+    def __init__(self, patience: float) -> None:
+        self.has_stepped = False
+        self.lagging = False  # it has missed a round, and hasn't reached a launch by its own count since
+        self._patience = patience
+        self._passed_by = False
+        self._misses = 0
+        self._in_step = False  # it has been up to date since it last fell behind
+        self._resumed = -math.inf  # when the trainer last went back to computing
+        self._longest_gap = 0.0
+        self._step_seconds = 0.0
+
+    def declare(self, *, catching_up: bool, failed: bool, idle: bool) -> Awaited:
+        if catching_up:
+            return Awaited.ALWAYS
+        if failed or (idle and self.has_stepped):
+            return Awaited.NEVER
+        if not self.has_stepped:
+            return Awaited.NEVER if self._passed_by else Awaited.BRIEFLY
+        return Awaited.NEVER if self._misses >= STRIKES else Awaited.AT_KEY
+
+    def on_round_elsewhere(self) -> None:
+        self._passed_by = True
+
+    def on_steps(self, count: int, now: float) -> None:
+        if self.has_stepped and count > 0:
+            self._step_seconds = (now - self._resumed) / count
+            self._longest_gap = max(self._longest_gap, self._step_seconds)
+        self.has_stepped, self._resumed = True, now
+
+    def on_proceed(self, now: float) -> None:
+        self._in_step, self._resumed = self.has_stepped, now
+
+    def on_fell_behind(self) -> None:
+        if self._in_step:
+            steady = self._misses >= STRIKES and self._longest_gap < self._patience
+            self._misses, self.lagging = STRIKES - 1 if steady else self._misses + 1, True
+        self._in_step, self._longest_gap = False, 0.0
+
+    def on_launch(self, *, called: bool) -> None:
+        self.lagging &= called
+
+    def on_own_round(self) -> None:
+        self._misses, self._longest_gap = 0, 0.0
+
+    def would_be_late(self, steps_left: float) -> bool:
+        return self.lagging and steps_left * self._step_seconds > self._patience / 2

@@ -35,13 +35,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from p2pavg.matchmaking.awaiting import Bench
 from p2pavg.matchmaking.messages import Awaited
 from p2pavg.matchmaking.report import AllreduceException, MatchmakingException
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact
 from p2pavg.run import events as e
 from p2pavg.run.attendance import Attendance
-from p2pavg.run.bench import Bench
 from p2pavg.run.catch_up import Arrived, CatchUp, Impossible, Pointless
 from p2pavg.run.events import Intent
 from p2pavg.run.lineage import Lineage
@@ -133,12 +133,13 @@ class Run:
 
     @property
     def awaited(self) -> Awaited:
-        mode = self.mode
-        if isinstance(mode, CatchUp) or (isinstance(mode, Adopting) and not self._others.ahead_of(mode.lineage)):
-            return Awaited.ALWAYS  # it attends by itself at once, or has yet to miss a round while it loads
-        if self._failure or self._disowned or (self._bench.has_stepped and self._activity is Activity.IDLE):
-            return Awaited.NEVER
-        return self._bench.awaited
+        """One that is catching up attends by itself at once, or has yet to miss a round while it loads."""
+        loading = isinstance(self.mode, Adopting) and not self._others.ahead_of(self.mode.lineage)
+        return self._bench.declare(
+            catching_up=isinstance(self.mode, CatchUp) or loading,
+            failed=bool(self._failure or self._disowned),
+            idle=self._activity is Activity.IDLE,
+        )
 
     @property
     def outlook(self) -> Outlook:

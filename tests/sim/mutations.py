@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from p2pavg.dht.merge import Merger
 from p2pavg.matchmaking import awaiting, blame, commit
+from p2pavg.matchmaking.awaiting import Bench
 from p2pavg.matchmaking.messages import Awaited
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.path_check import PathCheck
@@ -15,8 +16,7 @@ from p2pavg.net.link import Link
 from p2pavg.optim import tensors
 from p2pavg.optim.checkpoint.hooks import Checkpoints
 from p2pavg.optim.replica import shared_state
-from p2pavg.run import bench, warnings, weighing
-from p2pavg.run.bench import Bench
+from p2pavg.run import warnings, weighing
 from p2pavg.run.catch_up import CatchUp
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.position import Position
@@ -86,8 +86,8 @@ MUTATIONS = {
     # A broken peer costs one timeout, once.
     "idle-once": (Bench, "on_round_elsewhere", nothing),
     "no-extension": (awaiting, "stable_at", let_arrivals_extend_a_wait),
-    "bench": (Bench, "awaited", Awaited.ALWAYS),
-    "two-strikes": (bench, "STRIKES", math.inf),
+    "bench": (Bench, "declare", lambda *_, **__: Awaited.ALWAYS),
+    "two-strikes": (awaiting, "STRIKES", math.inf),
     "slow-come-when-called": (Bench, "would_be_late", nothing),
     "vanished": (Link, "_seems_vanished", nothing),
     "path-check": (PathCheck, "suspect", nothing),
