@@ -14,7 +14,7 @@ import trio
 
 from p2pavg import AllreduceException, Optimizer
 from p2pavg.errors import ShutdownError
-from p2pavg.matchmaking.patience import ANSWER_SECONDS
+from p2pavg.matchmaking.awaiting import ANSWER_SECONDS
 from p2pavg.net.identity import Identity
 from tests.dht import swarm
 from tests.sim.chronicle import BITS, PACE, WORK, Chronicle
