@@ -303,3 +303,24 @@ async def test_ctrl_c_in_a_wait_reaches_every_rank_and_the_site_can_go_on(world,
     assert [each.error for each in site] == [None] * 3
     await together([*site, partner], Learner.train_to, 2 * STEPS)
     assert_alike(site, partner)
+
+
+@pytest.mark.xfail(reason="the first rank doesn't pass on what landed before the interruption")
+@simulated
+async def test_the_later_ranks_learn_of_an_epoch_that_ended_inside_an_interrupted_call(world):
+    site, partner = await start_pair(world, **STREAMING)
+    await together([*site, partner], functools.partial(Learner.train_to, finish=False), 15)
+    partner.begin(partner.step)  # so that the epoch's last fragment lands, and no further one
+
+    def finish_until_interrupted(rank):
+        with pytest.raises((CtrlC, KeyboardInterrupt)):
+            rank.opt.finish()
+
+    for each in site:
+        each.begin(finish_until_interrupted, each)
+    await until(lambda: site[0].opt.local_epoch == 2, 10)
+    await trio.sleep(1)
+    site[0].bridge.interrupt()
+    await until(lambda: not any(each.busy for each in site), 1)
+    await together(site, Learner.step)
+    assert site.progress[:2] == (2, 16)
