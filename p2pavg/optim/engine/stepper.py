@@ -251,7 +251,9 @@ class Stepper:
 
     def _see_through(self) -> _News | None:
         """Without overlap the round reads the very buffers that the next step would write."""
-        return self._converse(Intent.STEP) if self.position.launched and not self.cadence.overlap else None
+        if self.position.launched and not self.cadence.overlap:
+            return self._converse(Intent.STEP)
+        return _News(self.position, self.report)  # the later ranks have missed whatever the broken-off call did
 
     def _on_step(self) -> _News | None:
         bridge, position = self._connected(), self.position

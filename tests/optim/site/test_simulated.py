@@ -305,7 +305,6 @@ async def test_ctrl_c_in_a_wait_reaches_every_rank_and_the_site_can_go_on(world,
     assert_alike(site, partner)
 
 
-@pytest.mark.xfail(reason="the first rank doesn't pass on what landed before the interruption")
 @simulated
 async def test_the_later_ranks_learn_of_an_epoch_that_ended_inside_an_interrupted_call(world):
     site, partner = await start_pair(world, **STREAMING)
