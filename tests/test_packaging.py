@@ -18,6 +18,7 @@ import p2pavg
 
 ROOT = Path(__file__).parents[1]
 NATIVE_MODULE = "_native" + EXTENSION_SUFFIXES[0]
+SEED_PACKAGES = ["net", "status", "dht", "matchmaking", "state", "run", "diagnose"]
 JUNK = {"swarm.key", "p2pavg/stale.so", "p2pavg/__pycache__/stale.pyc"}
 # The cheapest build that still compiles and links every source.
 CHEAP_BUILD = {
@@ -68,6 +69,11 @@ def install(package, target):
     )
 
 
+def search_path(target):
+    """-S keeps the editable installation's import hook out, and this PYTHONPATH brings the dependencies back."""
+    return os.pathsep.join([str(target), *site.getsitepackages()])
+
+
 def check_installation(target):
     sources = {name for name in files(ROOT / "p2pavg") if not name.endswith(".so")}
     assert files(target / "p2pavg") == sources | {NATIVE_MODULE}
@@ -76,8 +82,7 @@ def check_installation(target):
     assert distribution.metadata["Description"].startswith("# p2pavg")
     assert "Frank Denis" in distribution.read_text("licenses/libaegis/LICENSE")
 
-    # -S keeps the editable installation's import hook out, and PYTHONPATH brings the dependencies back.
-    path = os.pathsep.join([str(target), *site.getsitepackages()])
+    path = search_path(target)
     version = python("-S", "bin/p2pavg", "--version", cwd=target, PYTHONPATH=path)
     assert version == f"p2pavg {p2pavg.__version__}\n"
     program = shutil.copy(ROOT / "tests/installed_program.py", target.parent)
@@ -100,11 +105,13 @@ def test_the_seeds_package_is_the_whole_one_less_torch_and_needs_no_compiler(tmp
         each for each in whole["dependencies"] if not each.startswith(("numpy", "safetensors", "torch"))
     ]
     assert [seed[key] == whole[key] for key in ("name", "requires-python", "scripts")] == [True] * 3
-    install(ROOT / "scripts/seed", tmp_path / "seed")
-    assert files(tmp_path / "seed/p2pavg") == {name for name in files(ROOT / "p2pavg") if not name.endswith(".so")}
+    install(ROOT / "scripts/seed", target := tmp_path / "seed")
+    assert files(target / "p2pavg") == {name for name in files(ROOT / "p2pavg") if not name.endswith(".so")}
 
-
-def test_a_seed_imports_nothing_that_its_image_leaves_out():
-    program = "import sys, p2pavg.cli.dht, p2pavg.cli.diagnose, p2pavg.dht, p2pavg.diagnose.server; print(*sys.modules)"
-    modules = set(python("-c", program, cwd=ROOT).split())
-    assert modules & {"p2pavg.dht", "p2pavg._native", "numpy", "torch"} == {"p2pavg.dht"}
+    # Where torch and NumPy are installed, importing one would succeed. So this looks at what was imported.
+    found = [path.relative_to(target) for name in SEED_PACKAGES for path in (target / "p2pavg" / name).rglob("*.py")]
+    names = [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in found]
+    assert {f"p2pavg.{name}" for name in SEED_PACKAGES} <= set(names)
+    program = f"import sys, p2pavg.cli.dht, p2pavg.cli.diagnose, {', '.join(names)}; print(*sys.modules)"
+    modules = python("-S", "-c", program, cwd=tmp_path, PYTHONPATH=search_path(target)).split()
+    assert not {"p2pavg._native", "numpy", "safetensors", "torch"} & set(modules)
