@@ -85,14 +85,6 @@ class NoStateError(P2PAvgError):
         return f"Nobody offers the state of {self.prefix!r}" + (causes and f"; these couldn't be asked: {causes}")
 
 
-@dataclass(frozen=True)
-class Downloader:
-    node: Node
-    prefix: str
-    members: object
-    request_timeout: float
-
-
 async def download(node: Node, request: StateRequest[T]) -> T:
     """Raises NoStateError, or what one of the request's callbacks raised."""
     return await _Download(node, request).run()
@@ -181,12 +173,14 @@ class _Lane:
         return NetworkError(f"it was silent for {self._silence:g} s: it is frozen, or its network is cut")
 
 
-class _Missing:
-    """The bytes that haven't arrived. Each is asked of one donor at a time, and comes back if that fails."""
+class _Copy:
+    """A snapshot as it arrives. Each missing byte is asked of one donor at a time, and comes back if that fails."""
 
-    def __init__(self, size: int) -> None:
-        self.size, self.arrived = size, 0
-        self._unclaimed = [(0, size)] if size else []
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.size, self.arrived = snapshot, snapshot.manifest.size, 0
+        self.holders: dict[Contact, None] = {}  # who said that they have it
+        self.senders: Counter[Contact] = Counter()  # bytes, by whom they came from
+        self._unclaimed = [(0, self.size)] if self.size else []
 
     @property
     def complete(self) -> bool:
@@ -201,8 +195,9 @@ class _Missing:
             self._unclaimed.insert(0, (start + limit, stop))
         return range(start, min(start + limit, stop))
 
-    def receive(self, count: int) -> None:
+    def receive(self, sender: Contact, count: int) -> None:
         self.arrived += count
+        self.senders[sender] += count
 
     def release(self, piece: range) -> None:
         if piece:
@@ -214,15 +209,6 @@ def _next_piece_bytes(piece_bytes: int, seconds: float) -> int:
     if seconds < PIECE_SECONDS / 2:
         return min(2 * piece_bytes, LARGEST_PIECE)
     return max(piece_bytes // 2, SMALLEST_PIECE) if seconds > PIECE_SECONDS else piece_bytes
-
-
-class _Copy:
-    """A snapshot as it arrives."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot, self.missing = snapshot, _Missing(snapshot.manifest.size)
-        self.holders: dict[Contact, None] = {}  # who said that they have it
-        self.senders: Counter[Contact] = Counter()  # bytes, by whom they came from
 
 
 class _Download(Generic[T]):
@@ -289,14 +275,14 @@ class _Download(Generic[T]):
 
         async def draw(donor: Candidate) -> None:
             await self._persist(donor.contact, donor is first, donors.max_load if donor is first else None)
-            done = self._copy and self._copy.missing.complete and not self._drawing
+            done = self._copy and self._copy.complete and not self._drawing
             if done or (donor is first and not self._chosen):
                 tasks.cancel_scope.cancel()  # nobody waits for a helper that is still taking its snapshot
 
         async with open_tasks(wait=True) as tasks:
             for donor in [first] if self._one_at_a_time else [first, *donors.helpers]:
                 tasks.start_soon(draw, donor)
-        if not (copy := self._copy) or not copy.missing.complete:
+        if not (copy := self._copy) or not copy.complete:
             return None
         self._doing, self._copy = "checking it", None
         return copy if await self._is_intact(copy) else None
@@ -311,7 +297,7 @@ class _Download(Generic[T]):
                 self._blame(contact, str(error), int(self._sent_by(contact) == before))
             except NetworkError as error:
                 return self._blame(contact, str(error))
-            done = self._copy and self._copy.missing.complete
+            done = self._copy and self._copy.complete
             if done or not self._chosen or choice.is_given_up(contact, self._failures):
                 return None
             await trio.sleep(RETRY_SECONDS)
@@ -355,21 +341,20 @@ class _Download(Generic[T]):
             self._copy = _Copy(self._request.allocate(manifest))
         self._chosen = True
         self._changed.notify()
-        self._on_progress(self._copy.missing.arrived, manifest.size)
+        self._on_progress(self._copy.arrived, manifest.size)
 
     async def _read(self, contact: Contact, lane: _Lane, copy: _Copy) -> None:
-        missing, now, piece_bytes = copy.missing, self._node.pulse.now, FIRST_PIECE
+        now, piece_bytes = self._node.pulse.now, FIRST_PIECE
         asked: deque[tuple[range, float]] = deque()
 
         def on_frame(size: int) -> None:
             asked[0] = asked[0][0][size:], asked[0][1]
-            missing.receive(size)
-            copy.senders[contact] += size
-            self._on_progress(missing.arrived, missing.size)
+            copy.receive(contact, size)
+            self._on_progress(copy.arrived, copy.size)
 
         try:
-            while not missing.complete:
-                if len(asked) < PIECES_ASKED and (piece := missing.claim(piece_bytes)):
+            while not copy.complete:
+                if len(asked) < PIECES_ASKED and (piece := copy.claim(piece_bytes)):
                     asked.append((piece, now()))
                     await lane.ask_for(piece)
                 elif asked:
@@ -379,15 +364,13 @@ class _Download(Generic[T]):
                     await lane.stand_by(self._changed)
         finally:
             for piece, _ in asked:
-                missing.release(piece)
+                copy.release(piece)
             self._changed.notify()
 
     async def _is_intact(self, copy: _Copy) -> bool:
-        manifest, senders = copy.snapshot.manifest, list(copy.senders or copy.holders)
-        if await self._node.env.compute(math.inf, copy.snapshot.compute_checksum) == manifest.checksum:
-            logger.info(
-                "Downloaded the state of %r from %s: %.1f MB", self._prefix, listed(senders), manifest.size / 1e6
-            )
+        senders = list(copy.senders or copy.holders)
+        if await self._node.env.compute(math.inf, copy.snapshot.compute_checksum) == copy.snapshot.manifest.checksum:
+            logger.info("Downloaded the state of %r from %s: %.1f MB", self._prefix, listed(senders), copy.size / 1e6)
             return True
         if len(senders) == 1:
             self._blame(senders[0], "its state doesn't match its checksum")
@@ -404,7 +387,7 @@ class _Download(Generic[T]):
     def _tell_progress(self) -> None:
         level = logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING  # the caller is blocked
         doing = f"reading from {listed(self._drawing)}" if self._drawing else self._doing
-        if missing := self._copy and self._copy.missing:
-            rate, self._told = max(missing.arrived - self._told, 0) / REMINDER_SECONDS / 1e6, missing.arrived
-            doing += f"; {missing.arrived / 1e6:.1f} of {missing.size / 1e6:.1f} MB at {rate:.2f} MB/s"
+        if copy := self._copy:
+            rate, self._told = max(copy.arrived - self._told, 0) / REMINDER_SECONDS / 1e6, copy.arrived
+            doing += f"; {copy.arrived / 1e6:.1f} of {copy.size / 1e6:.1f} MB at {rate:.2f} MB/s"
         logger.log(level, "Downloading the state of %r: %s", self._prefix, doing)
