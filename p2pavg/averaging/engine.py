@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -48,7 +49,8 @@ class Engine:
     def __init__(self, rounds: Rounds, tasks: trio.Nursery) -> None:
         self.rounds = rounds
         self._tasks = tasks
-        self._pending: dict[StepControl, trio.Event] = {}  # each is set once its step has its place in the queue
+        self._pending: set[StepControl] = set()
+        self._unstarted: deque[tuple[RoundRequest, Signals, StepControl]] = deque()
         self._closing = False
 
     def submit(self, request: RoundRequest, signals: Signals, control: StepControl) -> None:
@@ -57,24 +59,21 @@ class Engine:
         elif sum(not each.done() for each in self._pending) >= MAX_PENDING_STEPS:
             reject(control, MatchmakingException(f"{MAX_PENDING_STEPS} earlier steps are still pending"))
         else:
-            before = next(reversed(self._pending.values()), None)
-            self._pending[control] = trio.Event()
-            self._tasks.start_soon(self._run, request, signals, control, before)
+            self._pending.add(control)
+            self._unstarted.append((request, signals, control))
+            self._tasks.start_soon(self._run_oldest)
 
-    async def _run(
-        self, request: RoundRequest, signals: Signals, control: StepControl, before: trio.Event | None
-    ) -> None:
+    async def _run_oldest(self) -> None:
+        """Tasks start in any order, and steps have to keep theirs."""
+        request, signals, control = self._unstarted.popleft()
         try:
-            if before is not None and not before.is_set():  # tasks start in any order
-                await before.wait()
-            self._pending[control].set()
             if not self._closing:
                 resolve(control, (await self.rounds.run_round(request, signals)).gathered)
         except AllreduceException as error:
             if not (signals.withdrawn and control.cancel()):  # a cancel that came too late for a round holds now
                 reject(control, error)
         finally:
-            del self._pending[control]
+            self._pending.remove(control)
             reject(control, MatchmakingException("the averager was shut down"))
 
     async def download_state(self, timeout: float | None) -> State | None:
