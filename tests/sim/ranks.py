@@ -12,6 +12,7 @@ import pickle
 import signal
 from collections import defaultdict
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 import trio
@@ -114,7 +115,8 @@ class Group:
 
     def shard(self, model):
         """As `fully_shard` leaves it. torch caches by mesh, so each rank's has a name of its own."""
-        mesh = DeviceMesh("cpu", self.ranks, mesh_dim_names=(f"of {self.rank}",), _init_backend=False, _rank=self.rank)
+        with mock.patch("torch.distributed.device_mesh.get_rank", return_value=self.rank):
+            mesh = DeviceMesh("cpu", self.ranks, mesh_dim_names=(f"of {self.rank}",), _init_backend=False)
         for module in model.modules():
             for name, each in list(module.named_parameters(recurse=False)):
                 module.register_parameter(name, torch.nn.Parameter(_shard(each.detach(), mesh), each.requires_grad))

@@ -139,6 +139,13 @@ def check_streaming(dht, name, wrap):
     site.opt.shutdown()
 
 
+def check_stored():
+    """A rank's own file has a pickled DeviceMesh, which a torch from before the one that wrote it can't read."""
+    for name in SITES if torch.__version__ >= (2, 13) else ["fsdp2-dcp"]:
+        for stored, expected in fixtures(name):
+            assert SITES[name].resume(stored) == expected, stored
+
+
 def check_checkpoints(dht, folder, warnings):
     """Under FSDP2, with a fragment in flight."""
     site = Site(dht, shard, "saved", **STREAMING)
@@ -156,9 +163,7 @@ def check_checkpoints(dht, folder, warnings):
     resumed.load(files[dist.get_rank()])
     assert torch.equal(resumed.finish_at(15), unbroken)
     if DEVICE.type == "cpu":
-        for name, program in SITES.items():
-            for stored, expected in fixtures(name):
-                assert program.resume(stored) == expected, stored
+        check_stored()
     assert "checkpoint" not in warnings.getvalue()
 
     mistaken = Site(dht, shard, "from the first rank's file", seed=9, **STREAMING)
