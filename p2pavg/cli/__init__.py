@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from p2pavg import __version__
-from p2pavg.cli.usage import UsageError
+from p2pavg.cli.options import UsageError
 from p2pavg.errors import P2PAvgError
 from p2pavg.net.host.platforms import require_posix
 

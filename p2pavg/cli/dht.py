@@ -12,8 +12,7 @@ import time
 from typing import TYPE_CHECKING
 
 from p2pavg.cli import options
-from p2pavg.cli.options import STOP_SIGNALS
-from p2pavg.cli.usage import UsageError, usage_errors
+from p2pavg.cli.options import STOP_SIGNALS, UsageError, usage_errors
 from p2pavg.errors import ShutdownError
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="carry the traffic of peers that can't reach each other (default: with a swarm key, or on loopback alone)",
     )
     parser.add_argument("--relay-rate", type=_rate, metavar="MBIT", help="relay at most this many Mbit/s in all")
-    options.add_http(parser)
+    options.add_http(parser.add_argument)
     # Launch scripts for Hivemind's seed pass these.
     for flag in ("--use-ipfs", "--use-auto-relay"):
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)

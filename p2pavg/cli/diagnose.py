@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from p2pavg.cli import options
-from p2pavg.cli.files import check_writable, read_file, write_file
-from p2pavg.cli.usage import UsageError, usage_errors
+from p2pavg.cli.options import UsageError, check_writable, read_file, usage_errors, write_file
 from p2pavg.dht.settings import read_initial_peers, read_proxy, read_psk
 from p2pavg.diagnose.diagnosis import TIME_LIMIT, TIMEOUT, Survey
 from p2pavg.diagnose.model import Diagnosis, Severity, from_json, to_json
@@ -37,14 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="also save a page that needs no network")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--watch", action="store_true", help="repeat until interrupted")
-    options.add_http(mode)
-    for flag, default, meaning in (
-        ("--interval", options.CRAWL_INTERVAL, "between crawls, with --watch or --http"),
-        ("--timeout", TIMEOUT, "for one peer to answer"),
-        ("--time-limit", TIME_LIMIT, "for the whole crawl, and again for the probes"),
-    ):
-        explanation = f"{meaning} (default: {default:g})"
-        parser.add_argument(flag, type=options.seconds, default=default, metavar="SECONDS", help=explanation)
+    options.add_http(mode.add_argument)
+    options.add_seconds(parser, "--interval", options.CRAWL_INTERVAL, "between crawls, with --watch or --http")
+    options.add_seconds(parser, "--timeout", TIMEOUT, "for one peer to answer")
+    options.add_seconds(parser, "--time-limit", TIME_LIMIT, "for the whole crawl, and again for the probes")
 
 
 def run(arguments: argparse.Namespace) -> int:

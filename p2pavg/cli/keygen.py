@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from p2pavg.cli.usage import UsageError
+from p2pavg.cli.options import UsageError, file_errors
 from p2pavg.net.files import create_secret_file, expand
 from p2pavg.net.swarm_key import generate_swarm_key
 
@@ -18,10 +18,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.file is None:
         print(key)
         return 0
-    try:
+    with file_errors(f"write {arguments.file}"):
         created = create_secret_file(expand(arguments.file), f"{key}\n".encode())
-    except OSError as error:
-        raise UsageError(f"can't write {arguments.file}: {error.strerror}") from None
     if not created:
         raise UsageError(f"{expand(arguments.file)} exists, and was left as it is")
     return 0

@@ -1,14 +1,16 @@
-"""Options that the commands share."""
+"""What the commands share: options, the files that they name, and the error for a bad one of either."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from p2pavg.cli.files import read_file
-from p2pavg.cli.usage import UsageError
+from p2pavg.net.files import expand
 
 if TYPE_CHECKING:
     from p2pavg.net.address import Address
@@ -16,6 +18,19 @@ if TYPE_CHECKING:
 MAX_KEY_FILE = 64 << 10
 CRAWL_INTERVAL = 5.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class UsageError(Exception):
+    """A bad option or file. The command prints it on one line and exits with 2."""
+
+
+@contextlib.contextmanager
+def usage_errors() -> Iterator[None]:
+    """Report the ValueError of a bad argument as bad usage."""
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def add_addresses(parser: argparse.ArgumentParser, flag: str, explanation: str) -> None:
@@ -40,7 +55,13 @@ def swarm_key(arguments: argparse.Namespace) -> bytes | None:
     return key
 
 
-def seconds(text: str) -> float:
+def add_seconds(parser: argparse.ArgumentParser, flag: str, default: float, meaning: str) -> None:
+    parser.add_argument(
+        flag, type=_seconds, default=default, metavar="SECONDS", help=f"{meaning} (default: {default:g})"
+    )
+
+
+def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0.05 <= float(text) <= 86400:
             return float(text)
@@ -54,9 +75,9 @@ def count(text: str) -> int:
     raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
 
 
-def add_http(parser: argparse._ActionsContainer) -> None:
+def add_http(add_argument: Callable[..., object]) -> None:
     explanation = "serve a live diagnosis, /metrics and /healthz there (a bare port means loopback)"
-    parser.add_argument("--http", type=_http_address, metavar="[HOST:]PORT", help=explanation)
+    add_argument("--http", type=_http_address, metavar="[HOST:]PORT", help=explanation)
 
 
 def _http_address(text: str) -> Address:
@@ -66,3 +87,52 @@ def _http_address(text: str) -> Address:
         return Address.parse(f"127.0.0.1:{text}" if text.isdigit() else text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected PORT or HOST:PORT, not {text!r}") from None
+
+
+@contextlib.contextmanager
+def file_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"can't {doing}: {error.strerror}") from None
+
+
+def read_file(name: str, most: int, what: str = "") -> bytes:
+    """The first `most` bytes. `what` goes before the name in a message."""
+    with file_errors(f"read {f'{what} {name}'.lstrip()}"), expand(name).open("rb") as file:
+        return file.read(most)
+
+
+def check_writable(name: str, *, as_draft: bool = False) -> None:
+    """So that a mistyped path is reported before the work, and not after it."""
+    path = expand(name)
+    if path.is_dir() or not path.parent.is_dir():
+        raise UsageError(f"can't write {name}: {'it is a directory' if path.is_dir() else 'no such directory'}")
+    if as_draft and path.exists() and not path.is_file():
+        raise UsageError(f"can't write {name}: it is not a regular file")
+    if as_draft and not os.access(path.resolve().parent, os.W_OK):
+        raise UsageError(f"can't write {name}: its directory isn't writable")
+
+
+@contextlib.contextmanager
+def replacing(name: str) -> Iterator[Path]:
+    """Yields a draft to write, which then takes the file's place. A reader sees the old file or the new one."""
+    path = expand(name).resolve()  # a link stays one
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with file_errors(f"write {name}"):
+            yield draft
+            draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def write_file(name: str, text: str) -> None:
+    path = expand(name)
+    if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout, which must stay
+        with file_errors(f"write {name}"):
+            path.write_text(text, encoding="utf-8")
+    else:
+        with replacing(name) as draft:
+            draft.write_text(text, encoding="utf-8")

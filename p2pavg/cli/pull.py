@@ -15,8 +15,7 @@ from rich import progress
 from rich.console import Console
 
 from p2pavg.cli import options
-from p2pavg.cli.files import check_writable, replacing
-from p2pavg.cli.usage import UsageError, usage_errors
+from p2pavg.cli.options import UsageError, check_writable, replacing, usage_errors
 from p2pavg.dht import DHT
 from p2pavg.dht.settings import read_initial_peers
 from p2pavg.errors import P2PAvgError, ShutdownError
@@ -38,8 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--every", type=options.count, metavar="EPOCHS", help="write it again after so many epochs, until interrupted"
     )
-    explanation = f"how long to wait for a peer that serves the run (default: {TIMEOUT:g})"
-    parser.add_argument("--timeout", type=options.seconds, default=TIMEOUT, metavar="SECONDS", help=explanation)
+    options.add_seconds(parser, "--timeout", TIMEOUT, "how long to wait for a peer that serves the run")
 
 
 def run(arguments: argparse.Namespace) -> int:

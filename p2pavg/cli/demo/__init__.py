@@ -16,9 +16,7 @@ from p2pavg.cli.demo.display import Display
 from p2pavg.cli.demo.messages import Job
 from p2pavg.cli.demo.processes import Trainers, start_trainers
 from p2pavg.cli.demo.standings import Standings
-from p2pavg.cli.files import check_writable, write_file
-from p2pavg.cli.options import STOP_SIGNALS, count
-from p2pavg.cli.usage import usage_errors
+from p2pavg.cli.options import STOP_SIGNALS, check_writable, count, usage_errors, write_file
 from p2pavg.dht import DHT
 from p2pavg.dht.settings import read_psk
 from p2pavg.errors import P2PAvgError

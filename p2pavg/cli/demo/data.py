@@ -5,8 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 
-from p2pavg.cli.files import read_file
-from p2pavg.cli.usage import UsageError
+from p2pavg.cli.options import UsageError, read_file
 from p2pavg.net.files import plain_text
 
 logger = logging.getLogger(__name__)
