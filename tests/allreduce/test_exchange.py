@@ -12,7 +12,8 @@ from p2pavg.allreduce.butterfly import Butterfly, Scratch
 from p2pavg.allreduce.carrier import Carrier
 from p2pavg.allreduce.tensors.payload import Payload, make_payload
 from p2pavg.allreduce.tensors.tensor_list import TensorList
-from p2pavg.allreduce.transfer import Timeouts, Traffic
+from p2pavg.allreduce.transfer import Traffic
+from p2pavg.matchmaking.blame import Timeouts
 from p2pavg.matchmaking.messages import Member, Plan, Round, Seat
 from p2pavg.net.tasks import open_tasks
 from tests.dht import swarm

@@ -49,7 +49,7 @@ def test_another_gpu_leaves_device_zero_alone():
     program = """
 import concurrent.futures, torch, p2pavg
 from p2pavg.allreduce.tensors.payload import make_payload
-from p2pavg.state.snapshot import copy_state
+from p2pavg.averaging.snapshots import copy_state
 torch.cuda.set_device(1)
 payload = make_payload([torch.zeros(9, device="cuda:1")], p2pavg.NoCompression())
 concurrent.futures.ThreadPoolExecutor().submit(payload.find_non_finite).result()
