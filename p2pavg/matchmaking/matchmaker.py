@@ -13,23 +13,39 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
 import trio
 from msgspec.structs import replace
 
 from p2pavg.dht.kademlia import Kademlia
+from p2pavg.errors import ProtocolError
 from p2pavg.matchmaking import awaiting, blame, paths
 from p2pavg.matchmaking.bulletin import Bulletin
 from p2pavg.matchmaking.coordinator import Coordinator, Planner
-from p2pavg.matchmaking.inbox import Inbox
-from p2pavg.matchmaking.messages import Body, Intro, Known, Lead, Left, Member, Status
+from p2pavg.matchmaking.messages import (
+    Board,
+    Body,
+    Farewell,
+    Intro,
+    Known,
+    Lead,
+    Left,
+    LeftOut,
+    Member,
+    Post,
+    Presence,
+    Status,
+    Unknown,
+)
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.path_check import PathCheck
-from p2pavg.matchmaking.peer import OwnPeer, Peer, RemotePeer
-from p2pavg.matchmaking.roster import RENEWAL, Registration, Roster
+from p2pavg.matchmaking.peer import OwnPeer, Peer, RemotePeer, send_once
+from p2pavg.matchmaking.roster import RENEWAL, SHUT_DOWN, Registration, Roster
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.matchmaking.succession import Succession
 from p2pavg.net import wire
 from p2pavg.net.identity import PeerID
+from p2pavg.net.link import Link
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.wire import Contact
 
@@ -77,9 +93,9 @@ class Matchmaker:
         self.bulletin = Bulletin(self.roster, node.peer_timeout, self._poke)
         self._coordinator = Coordinator(self.roster, node.pulse, node.peer_timeout, config.planner)
         self._succession = Succession(node, self.roster, self.participant, self._coordinator, config.request_timeout)
-        self._inbox = Inbox(node.pulse, self.roster, self.participant, self._coordinator, self._succession, self._poke)
         self._registration = Registration(dht, config.prefix, self.roster, self._poke)
         self.path = PathCheck(node, lambda: [*self.members(), *dht.table.contacts], self._stand_aside)
+        self._settled: bytes | None = None  # a round whose verdict is known to be safe without us
         self._known: tuple[object, Known] | None = None
         self._lost_time = node.pulse.lost
         self._advanced = self._ready_at = -math.inf
@@ -141,6 +157,67 @@ class Matchmaker:
             f"(the other averagers: {others or 'none'})"
         )
 
+    def _on_notice(self, link: Link, sender: int, raw: msgspec.Raw | None) -> None:
+        """Check what another member wrote to this one's mailbox. `raw` is None if the sender's own is closed."""
+        peer = self.roster.peer(sender)
+        if peer and not (isinstance(peer, RemotePeer) and peer.link.contact.peer_id == link.contact.peer_id):
+            raise ProtocolError("it wrote from another member's mailbox")
+        self._poke()
+        if raw is None:
+            if peer:
+                self.roster.remove(sender, SHUT_DOWN)
+            return
+        post = wire.decode(raw, Post)
+        if isinstance(post.body, Intro):
+            peer = self._on_intro(link, sender, post.body.member)
+        if isinstance(post.body, Left):
+            self._on_left(link, sender, post.body)
+        elif isinstance(post.body, Farewell):
+            self._settled = self.participant.recent[-1] if self.participant.recent else None
+        elif not isinstance(peer, RemotePeer) or (peer.schema is None and not isinstance(post.body, Intro | Unknown)):
+            if not isinstance(post.body, Intro | Unknown) and (peer or self.roster.has_room_for(sender)):
+                send_once(link, sender, self.mailbox, Unknown())
+        elif isinstance(post.body, Unknown):
+            peer.resend()
+        elif peer.is_news(post):
+            self._record(peer, post.body, trio.current_time() - post.sent)
+
+    def _on_intro(self, link: Link, sender: int, member: Member) -> Peer | None:
+        ours, theirs = link.contact, member.contact
+        if (member.mailbox, theirs.peer_id, theirs.incarnation) != (sender, ours.peer_id, ours.incarnation):
+            raise ProtocolError("it introduced itself as another member")
+        entry = self.roster.learn(member, self.node.pulse.now(), self.roster.lease)
+        return self.roster.contact(entry) if entry else None
+
+    def _on_left(self, link: Link, sender: int, left: Left) -> None:
+        self._coordinator.applied_by_leavers.extend(left.recent)
+        if left.settled and left.recent and left.recent[-1] in self.participant.recent:
+            self._settled = left.recent[-1]
+        if self.roster.peer(sender):
+            self.roster.remove(sender, SHUT_DOWN)
+        send_once(link, sender, self.mailbox, Farewell())
+
+    def _record(self, peer: Peer, body: Body, to_our_clock: float) -> None:
+        match body:
+            case Intro():
+                peer.schema = body.schema
+            case Known() | Lead():
+                peer.lead = body if isinstance(body, Lead) else peer.lead
+                for member in body.members:
+                    self.roster.learn(member, self.node.pulse.now())
+            case Presence():
+                peer.presence = body
+            case Board():
+                peer.board = body
+            case Status():
+                peer.on_status(body, to_our_clock)
+            case LeftOut() if body.exclusion.peer_id == self.node.peer_id:
+                self.participant.on_left_out(body)
+            case Left() | Farewell() | Unknown() | LeftOut():
+                pass
+            case _ if self._succession.follows(peer):
+                self.participant.on_message(body)
+
     async def _run(self) -> None:
         while True:
             self._poked = False
@@ -164,7 +241,7 @@ class Matchmaker:
             self._coordinator.new_term()
             self._to_self.clear()
         while self._to_self:
-            self._inbox.record(self._own, self._to_self.popleft(), 0.0)
+            self._record(self._own, self._to_self.popleft(), 0.0)
         for seat in self.participant.round.seats if self.participant.round else ():
             self.roster.learn(seat.member, now, self.roster.lease)  # a holder would take a forgotten one for dead
         self.roster.expire(now)
@@ -276,7 +353,7 @@ class Matchmaker:
         self._poke()
         while True:
             await self._progress.wait()
-            wanted = applied if applied and applied.id != self._inbox.settled else None
+            wanted = applied if applied and applied.id != self._settled else None
             if self.followed is self._own:
                 if self._coordinator.is_settled(wanted):
                     return True
@@ -290,7 +367,7 @@ class Matchmaker:
     async def running(self) -> AsyncIterator[None]:
         """Registering goes on in the background if it takes longer than `request_timeout`."""
         node, dht, config = self.node, self._dht, self.config
-        node.rpc.mailboxes[self.mailbox] = self._inbox.on_notice
+        node.rpc.mailboxes[self.mailbox] = self._on_notice
         node.contact_listeners.append(self._on_contact_change)
         dht.merge_listeners.append(self._registration.reread)
         node.pulse.add(self._tick)
