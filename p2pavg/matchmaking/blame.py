@@ -6,8 +6,8 @@ Any time:
    for `peer_timeout`. After most of that time it is *fading*.
 2. A member that knows of its own fault says so, and is believed: a cancel, a timeout, a NaN, or locked tensors.
 3. A member that loses its coordinator names it, and one that can't reach the coordinator is named itself.
-4. Nobody else can tell whose path drops large packets, since the messages about it stall too. So after a sign of
-   trouble a member tries its own with a few peers. If it fails with all of them, it *stands aside* until it mends.
+4. Nobody else can tell whose path drops large packets, since the messages about it stall too. So a member whose lane or
+   connection has stalled tries its path with a few peers. If all of them fail, it *stands aside* until the path mends.
 
 Before a round:
 
@@ -97,12 +97,8 @@ def stranded(member: Member, coordinator: Member, seconds: float, peer_timeout: 
     return exclude(member.contact, Phase.MATCHMAKING, Reason.UNREACHABLE, detail)
 
 
-def path_stalls_join(unanswered: float, peer_timeout: float) -> bool:
-    return unanswered > peer_timeout
-
-
 def path_stalls_connection(lifetime: float, peer_timeout: float) -> bool:
-    """A connection has been replaced. Any sooner, and it wasn't for silence."""
+    """A connection that a large message has stalled is replaced. Any sooner, and that wasn't for silence."""
     return lifetime > peer_timeout / 2
 
 

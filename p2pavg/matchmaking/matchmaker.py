@@ -256,7 +256,6 @@ class Matchmaker:
         self._report()
         until = min(until, self._coordinator.advance(self.followed))
         self._look_for_others()
-        self._doubt_the_path()
         self._poked |= bool(self._to_self)
         return until
 
@@ -265,13 +264,6 @@ class Matchmaker:
             self._ready_at = now
         elif self.participant.holding and now - self._ready_at > HOLD_TIMEOUTS * self.node.peer_timeout:
             self.participant.give_up_holding()
-
-    def _doubt_the_path(self) -> None:
-        """A large message that stalls a connection leaves a join unanswered, or has that connection replaced."""
-        join = self.participant.join
-        unanswered = trio.current_time() - join.since if join and not self.participant.waiting else 0.0
-        if blame.path_stalls_join(unanswered, self.node.peer_timeout):
-            self.path.suspect()
 
     def _on_reconnect(self, seconds: float) -> None:
         if blame.path_stalls_connection(seconds, self.node.peer_timeout):

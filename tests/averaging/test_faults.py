@@ -344,6 +344,7 @@ async def test_a_peer_that_joins_and_dies_before_its_first_round_is_named(world)
     c.step()
     await trio.sleep(0.1)
     c.process.kill()
+    await trio.sleep(1)
     await average([a, b])
     check_survivors([a, b], 1.5, {"c": "disconnected"})
 

@@ -65,7 +65,7 @@ async def test_a_coordinator_that_never_steps_finds_out_from_its_connections(wor
 
 
 @simulated
-async def test_a_client_finds_out_from_a_join_that_is_never_answered(world):
+async def test_a_client_whose_join_never_arrives_finds_out_too(world):
     victim, _ = await start_narrow(world, 2, "out", {2: {"client": True}})
     victim.step(bytes(5000))
     await until(lambda: victim.matchmaker.member.aside, 3 * TIMEOUT)
