@@ -15,15 +15,14 @@ from tests.dht import swarm
 from tests.sim.trainers import average, finish, named, start_trainer, start_trainers, when
 from tests.sim.world import simulated, until
 
-BIG = 500_000  # values; at RATE a round of four takes about two seconds
-RATE = 1_500_000
+SECONDS = 4 / 3  # for a slow link to carry the payload once, so that a round of four takes about two
 PEER_TIMEOUT = 15
 
 
-async def start_slow(world, count=4, each=None, **options):
-    trainers = await start_trainers(world, count, each, size=BIG, **options)
+async def start_slow(world, count=4, each=None, size=500_000, **options):
+    trainers = await start_trainers(world, count, each, size=size, **options)
     for trainer in trainers:
-        trainer.host.rate = RATE
+        trainer.host.rate = 4 * size / SECONDS
     return trainers
 
 
@@ -216,9 +215,9 @@ async def test_a_peer_that_stalls_between_rounds_is_awaited_and_reports_it(world
 
 @simulated
 async def test_a_very_slow_link_that_keeps_moving_is_never_dropped(world):
-    trainers = await start_slow(world, 3)
+    trainers = await start_slow(world, 3, size=100_000, peer_timeout=4)
     trainers[1].host.rate = 10_000
-    assert await finish([trainer.step(timeout=5) for trainer in trainers], within=600) > 10 * PEER_TIMEOUT
+    assert await finish([trainer.step(timeout=5) for trainer in trainers], within=200) > 10 * 4
     check_survivors(trainers, 2, {})
 
 

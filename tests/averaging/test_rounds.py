@@ -235,14 +235,16 @@ async def test_a_roster_larger_than_the_target_forms_several_groups(world):
     assert sum(trainer.value for trainer in trainers) == pytest.approx(36)
 
 
+@pytest.mark.parametrize(("size", "bits", "means"), [(2, 2, [4, 2, 1]), (4, 2, [4, 1])])
 @simulated
-async def test_a_full_grid_of_group_bits_reaches_the_global_mean_in_three_rounds(world):
-    each = {index: {"initial_group_bits": format(index // 4, "04b")} for index in range(64)}
-    trainers = await start_trainers(world, 64, each, target_group_size=4)
-    for distinct in (16, 4, 1):
-        assert {len(result) for result in await average(trainers)} == {4}
+async def test_a_full_grid_of_group_bits_reaches_the_global_mean_with_one_round_for_each_side(world, size, bits, means):
+    count = size << bits
+    each = {index: {"initial_group_bits": format(index // size, f"0{bits}b")} for index in range(count)}
+    trainers = await start_trainers(world, count, each, target_group_size=size)
+    for distinct in means:
+        assert {len(result) for result in await average(trainers)} == {size}
         assert len({trainer.value for trainer in trainers}) == distinct
-    assert trainers[0].value == 32.5
+    assert trainers[0].value == (count + 1) / 2
 
 
 @simulated

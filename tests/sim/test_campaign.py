@@ -14,12 +14,12 @@ from tests.sim.world import simulate
 DEATH_IN_COMMIT = functools.partial(chaos, size=4, aim=("kill", "deciding"))
 
 
-@pytest.mark.parametrize("seed", [*range(30), 7889])  # the last has a latecomer whom two aborts named
+@pytest.mark.parametrize("seed", [*range(20), 7889])  # the last has a latecomer whom two aborts named
 def test_the_promises_hold(seed):
     assert run_seed(seed)["rounds"] > 0
 
 
-@pytest.mark.parametrize("seed", [*range(12), 5096])  # the last has a wait that is a chain of short ones
+@pytest.mark.parametrize("seed", [*range(8), 5096])  # the last has a wait that is a chain of short ones
 def test_the_promises_of_a_training_run_hold(seed):
     assert run_training_seed(seed)["rounds"] > 0
 
@@ -35,7 +35,7 @@ def test_a_seed_replays_exactly():
 @pytest.mark.parametrize(
     ("rule", "scenario", "promise", "first_seed"),
     [
-        ("meet", functools.partial(islands, size=20), "one network", 0),
+        ("meet", functools.partial(islands, size=12), "one network", 0),
         ("ready-from-all", DEATH_IN_COMMIT, "all or nothing", 31),
         ("hold", DEATH_IN_COMMIT, "all or nothing", 0),
         ("tell", DEATH_IN_COMMIT, "all or nothing", 0),

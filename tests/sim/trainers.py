@@ -77,7 +77,7 @@ class Trainer:
     @property
     def value(self):
         """The one value that all its elements have."""
-        (value,) = torch.cat([tensor.flatten().double() for tensor in self.tensors]).unique().tolist()
+        (value,) = {bound.item() for tensor in self.tensors if tensor.numel() for bound in tensor.aminmax()}
         return value
 
     def fill(self, value):
