@@ -9,8 +9,9 @@ import torch
 import trio
 
 import p2pavg
+from p2pavg.dht import DHT
 from p2pavg.dht.kademlia import open_kademlia
-from p2pavg.dht.settings import build_config, read_initial_peers
+from p2pavg.dht.settings import read_initial_peers
 from p2pavg.errors import NetworkError
 from p2pavg.net.connection import Ping
 from p2pavg.net.host.system import System
@@ -47,7 +48,8 @@ def peer(pipe, dht_options: dict, work) -> None:
 
     async def main() -> None:
         initial_peers = read_initial_peers(dht_options.pop("initial_peers"))
-        async with open_kademlia(build_config(initial_peers, **dht_options), System(), initial_peers) as dht:
+        config = DHT(initial_peers, start=False, **dht_options)._config
+        async with open_kademlia(config, System(), initial_peers) as dht:
             dht.node.lanes.handlers |= {SINK: read, DEAF: ignore}
             pipe.send(dht.node.contact)
             pipe.send(await work(dht.node, dht.node.link(await trio.to_thread.run_sync(pipe.recv))))
