@@ -15,7 +15,7 @@ from p2pavg.internals import torch as internals
 from p2pavg.optim.arguments import check_run_id
 from p2pavg.optim.checkpoint.hooks import Checkpoints
 from p2pavg.optim.engine.bridge import Bridge
-from p2pavg.optim.engine.membership import RunOptions, make_membership
+from p2pavg.optim.engine.config import RunOptions, make_membership
 from p2pavg.optim.engine.stepper import Stepper
 from p2pavg.optim.engine.warnings import Remarks
 from p2pavg.optim.model import Model

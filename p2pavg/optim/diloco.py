@@ -17,7 +17,7 @@ from p2pavg.optim.arguments import check_averager_opts, check_cadence, check_rat
 from p2pavg.optim.base import SwarmOptimizer
 from p2pavg.optim.checkpoint import packing
 from p2pavg.optim.checkpoint.hooks import group_sizes
-from p2pavg.optim.engine.membership import RunOptions
+from p2pavg.optim.engine.config import RunOptions
 from p2pavg.optim.replica.replica import OuterReplica
 from p2pavg.optim.schedule import SchedulerFactory
 from p2pavg.optim.site.site import make_site

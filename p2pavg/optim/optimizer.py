@@ -16,7 +16,7 @@ from p2pavg.dht.hivemind_options import check_options
 from p2pavg.matchmaking.schema import SchemaEntry
 from p2pavg.optim.arguments import check_averager_opts, check_ratio
 from p2pavg.optim.base import SwarmOptimizer
-from p2pavg.optim.engine.membership import RunOptions
+from p2pavg.optim.engine.config import RunOptions
 from p2pavg.optim.replica.replica import GradientReplica, OuterReplica, Replica
 from p2pavg.optim.schedule import SchedulerFactory
 from p2pavg.optim.site.site import make_site

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from p2pavg.dht import DHT
 from p2pavg.dht.dht import check_dht
 from p2pavg.errors import ShutdownError
+from p2pavg.optim.engine.config import Membership
 from p2pavg.optim.engine.driver import Driver, open_driver
-from p2pavg.optim.engine.membership import Membership
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.run.events import Asked, Order
 from p2pavg.run.run import Outlook

@@ -20,7 +20,7 @@ from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.net import wire
 from p2pavg.net.host.machine import available_memory
 from p2pavg.net.tasks import Signal, open_tasks
-from p2pavg.optim.engine.membership import Membership
+from p2pavg.optim.engine.config import Membership
 from p2pavg.optim.engine.round import RoundRunner
 from p2pavg.optim.engine.sharing import download_state, serve_state
 from p2pavg.optim.replica.replica import Replica

@@ -16,7 +16,7 @@ from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.errors import Reason
 from p2pavg.matchmaking.report import AllreduceException, ExchangeError, RoundReport
 from p2pavg.net import values, wire
-from p2pavg.optim.engine.membership import Membership
+from p2pavg.optim.engine.config import Membership
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.run import masks
 from p2pavg.run.events import Committed, RoundFailed, StartRound

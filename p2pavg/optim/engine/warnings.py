@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from p2pavg.allreduce.tensors.payload import Payload
-from p2pavg.optim.engine.membership import RunOptions
+from p2pavg.optim.engine.config import RunOptions
 from p2pavg.optim.engine.stepper import Stepper
 from p2pavg.optim.replica.shared_state import find_obstacle
 from p2pavg.run.position import Cadence
