@@ -1,4 +1,4 @@
-"""Locks that Ctrl-C can't leave held, for whatever a user's thread takes.
+"""Locks that Ctrl-C can't leave held, for whatever a user's thread takes, and a block that no signal can break off.
 
 KeyboardInterrupt can be raised at the start of any Python function, and behind any call. `threading.Condition` takes
 and frees its lock in such functions, so now and then it stays taken, and the next thread that needs it hangs. The same
@@ -8,12 +8,16 @@ goes for `threading.Event` and `concurrent.futures.Future`, which are built on i
 from __future__ import annotations
 
 import _thread
+import contextlib
 import math
+import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 
 RECHECK_SECONDS = 0.5  # Ctrl-C may fall between a change and its notice, so no waiter relies on the notice alone
+_DEFERRED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 class SafeLock(_thread.RLock):  # type: ignore[misc]  # typeshed calls it final, but it is a base type
@@ -60,3 +64,31 @@ class MonitorLock(SafeLock):  # type: ignore[misc]
             finally:
                 with self:
                     self._sleepers.discard(sleeper)
+
+
+@contextlib.contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Keeps Python's signal handlers out of a change. They run when the block ends, so it must not wait for a peer.
+
+    A handler runs between any two bytecodes. One that raises, as Ctrl-C's does, would leave half an outer step, and one
+    that saves a checkpoint, as on a job's pre-emption, would store it.
+    """
+    numbers = [getattr(signal, name) for name in _DEFERRED if threading.current_thread() is threading.main_thread()]
+    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+    with contextlib.ExitStack() as afterwards:
+        deferring = True
+
+        def defer(number: int, frame: FrameType | None) -> None:
+            if deferring:
+                afterwards.callback(handlers[number], number, frame)
+            else:  # another handler has raised before this one was put back
+                handlers[number](number, frame)
+
+        try:
+            for number in handlers:
+                signal.signal(number, defer)
+            yield
+        finally:
+            deferring = False
+            for number, handler in handlers.items():
+                signal.signal(number, handler)

@@ -15,9 +15,9 @@ from p2pavg.internals import torch as internals
 from p2pavg.optim.arguments import check_run_id
 from p2pavg.optim.checkpoint.hooks import Checkpoints
 from p2pavg.optim.engine.bridge import Bridge
-from p2pavg.optim.engine.config import RunOptions, make_membership
+from p2pavg.optim.engine.config import RunOptions, make_config
 from p2pavg.optim.engine.stepper import Stepper
-from p2pavg.optim.engine.warnings import Remarks
+from p2pavg.optim.engine.warnings import SettingsWarnings
 from p2pavg.optim.model import Model
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.schedule import Schedule, SchedulerFactory
@@ -50,7 +50,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self._model = Model(model, parameters_of(inner))
         self._schedule = Schedule(inner, scheduler)
         self.scheduler = self._schedule.scheduler
-        self._remarks: Remarks | None = None  # only on a site's first rank
+        self._warnings: SettingsWarnings | None = None  # only on a site's first rank
 
     def _start(
         self, dht: DHT | None, site: Site, replica: Replica, saved: torch.optim.Optimizer, options: RunOptions
@@ -67,9 +67,9 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         if site.is_first_rank:
             if dht is None:
                 raise TypeError("dht must be a p2pavg.DHT; only the later ranks of a process_group may pass None")
-            membership = make_membership(options, replica, self._model, stepper.habits)
-            self._remarks = Remarks(stepper, options, membership.payloads, self._has_stray_scheduler)
-            stepper.connect(Bridge(dht, membership, replica), membership.payloads)
+            config = make_config(options, replica, self._model)
+            self._warnings = SettingsWarnings(stepper, options, config.payloads, self._has_stray_scheduler)
+            stepper.connect(Bridge(dht, config, replica), config.payloads)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -129,7 +129,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     def load_state_from_peers(self) -> bool:
         """Take the run's state now if others are ahead, and return whether they were. `step` does the same."""
         self._stepper.prepare()
-        with self._remarking():
+        with self._warning_of_settings():
             return self._stepper.ask(Intent.LOAD)
 
     def finish(self) -> None:
@@ -173,7 +173,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         if outdated and before not in (None, self.global_step):
             return None  # the end of a broken-off call has moved it on, and one more step could pass the run's last
         loss = self._use_gradients(closure, samples) if counts else None
-        with self._remarking():
+        with self._warning_of_settings():
             self._stepper.step(samples if counts else 0)
         return loss
 
@@ -190,5 +190,5 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         """Whether a scheduler was made outside this optimizer, and so doesn't follow the run."""
         return self.scheduler is None and "initial_lr" in self.param_groups[0]
 
-    def _remarking(self) -> contextlib.AbstractContextManager[None]:
-        return self._remarks.around_call() if self._remarks else contextlib.nullcontext()
+    def _warning_of_settings(self) -> contextlib.AbstractContextManager[None]:
+        return self._warnings.around_call() if self._warnings else contextlib.nullcontext()

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from p2pavg.net import values
-from p2pavg.optim.checkpoint.saved_position import KEY
 from p2pavg.optim.tensors import is_plain
 
+KEY = "p2pavg"  # in the first group, under which a checkpoint has the peer's position
 # What only says how this machine computes.
 _LOCAL = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", KEY)
 # A dict with one of these keys stands for something that has no plain form.

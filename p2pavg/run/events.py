@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from p2pavg.matchmaking.report import RoundReport
 from p2pavg.run.lineage import Lineage
-from p2pavg.run.messages import Advance, Contribution, Norms, Trail
+from p2pavg.run.messages import Advance, Contribution, Norms, Setup, Trail
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Position
 from p2pavg.run.report import EpochReport
@@ -45,7 +45,7 @@ class Downloaded(NamedTuple):
     payload: Any  # all the rest, which only the trainer reads
 
 
-# Orders. The trainer carries one out, takes its place, and asks again, until it is told to proceed or to fail.
+# Orders. The trainer carries one out, takes its position, and asks again, until it is told to proceed or to fail.
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,7 @@ Order = Proceed | Launch | Land | Adopt | Retreat | Fail
 class Asked:
     position: Position
     intent: Intent
+    setup: Setup = field(default_factory=Setup)
     thread: int = field(default_factory=threading.get_ident)  # that waits for the answer
 
 

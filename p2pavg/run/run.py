@@ -45,7 +45,7 @@ from p2pavg.run.attendance import Attendance
 from p2pavg.run.catch_up import Arrived, CatchUp, Impossible, Pointless
 from p2pavg.run.events import Intent
 from p2pavg.run.lineage import Lineage
-from p2pavg.run.messages import Activity, Contribution, Gauge, Note
+from p2pavg.run.messages import Activity, Contribution, Gauge, Note, Setup
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Cadence, Position
 from p2pavg.run.report import Doing, Stopwatch
@@ -103,7 +103,7 @@ class Run:
         self.position = Position.first(rules.cadence.fragments)  # the trainer's, when it last told or was told
         self._rules, self._cadence, self._own = rules, rules.cadence, own
         self._actions: list[e.Action] = []
-        self._others = Peers()
+        self._setup, self._others = Setup(), Peers()
         self._asking: Intent | None = None
         self._activity = Activity.IDLE
         self._last_step: int | None = None  # the global step at which `finish` was called
@@ -159,7 +159,8 @@ class Run:
 
     def handle(self, event: e.Event, now: float) -> None:
         match event:
-            case e.Asked(position, intent):
+            case e.Asked(position, intent, setup):
+                self._setup = setup
                 self._on_question(position, intent, now)
             case e.Moved(position):
                 self._on_position(position, now)
@@ -405,6 +406,7 @@ class Run:
             rest_step=self._cadence.rest_step(position),
             joining=position.joining,
             doubtful=position.doubtful,
+            setup=self._setup,
         )
 
     # Catching up

@@ -1,4 +1,4 @@
-"""Puts a peer's place into an optimizer's own `state_dict`, since trainers save that optimizer directly.
+"""Puts a peer's position into an optimizer's own `state_dict`, since trainers save that optimizer directly.
 
 `param_groups[0]["p2pavg"]` is a record of plain values. The key `"p2pavg_tensors"` has what the model's own checkpoint
 lacks: the shared parameters where they are copies, or else the gradients accumulated so far. `"p2pavg_launched"` has
@@ -18,8 +18,9 @@ import xxhash
 
 from p2pavg.optim import optimizer_state, tensors
 from p2pavg.optim.checkpoint.packing import OUTER
-from p2pavg.optim.checkpoint.saved_position import KEY, SavedPosition
+from p2pavg.optim.checkpoint.saved_position import SavedPosition
 from p2pavg.optim.engine.stepper import Resumed, Stepper
+from p2pavg.optim.optimizer_state import KEY
 from p2pavg.optim.replica.replica import OuterReplica
 from p2pavg.optim.replica.shared_state import check_shapes
 from p2pavg.optim.site.site import local_part

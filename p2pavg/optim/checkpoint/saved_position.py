@@ -1,4 +1,4 @@
-"""A peer's place in its run, as the plain values that a checkpoint holds. It reads formats 1 and 2, and writes 2."""
+"""A peer's position in its run, as a checkpoint's plain values. It reads formats 1 and 2, and writes 2."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import msgspec
 
 from p2pavg.net.wire import Count
+from p2pavg.optim.optimizer_state import KEY
 from p2pavg.run.lineage import IMPORTED, Lineage, Tally
 from p2pavg.run.messages import Norms, Step
 from p2pavg.run.position import Cadence, Position
 
-KEY = "p2pavg"
 VERSION = 2
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from p2pavg.dht import DHT
 from p2pavg.dht.dht import check_dht
 from p2pavg.errors import ShutdownError
-from p2pavg.optim.engine.config import Membership
+from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.engine.driver import Driver, open_driver
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.run.events import Asked, Order
@@ -18,12 +18,12 @@ from p2pavg.service import Background, Service
 
 
 class Bridge(Background[Driver]):
-    def __init__(self, dht: DHT, membership: Membership, replica: Replica) -> None:
+    def __init__(self, dht: DHT, config: RunConfig, replica: Replica) -> None:
         check_dht(dht)
         self._service = Service(
             "optimizer",
-            lambda: open_driver(dht._service.wait(), membership, replica),
-            stop_timeout=membership.settings.shutdown_timeout,
+            lambda: open_driver(dht._service.wait(), config, replica),
+            stop_timeout=config.settings.shutdown_timeout,
             parent=dht._service,
         )
         self.run_in_background()

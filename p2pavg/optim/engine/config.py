@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,6 @@ from p2pavg.matchmaking.schema import SchemaEntry
 from p2pavg.optim.model import Model
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.tensors import as_real
-from p2pavg.run.messages import Setup
 from p2pavg.run.position import Cadence
 from p2pavg.run.run import Rules
 
@@ -43,7 +42,7 @@ class RunOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Membership:
+class RunConfig:
     """What the driver needs of the options. Only a site's first rank has one."""
 
     settings: Settings
@@ -53,10 +52,9 @@ class Membership:
     round_timeout: float  # for finding a group, after which the peer warns and asks again
     verbose: bool
     model: Model
-    setup: Callable[[], Setup]
 
 
-def make_membership(options: RunOptions, replica: Replica, model: Model, setup: Callable[[], Setup]) -> Membership:
+def make_config(options: RunOptions, replica: Replica, model: Model) -> RunConfig:
     given = dict(options.averager_options)
     shares_state = bool(given.pop("allow_state_sharing"))
     infos, chunk_bytes, device = (
@@ -91,7 +89,7 @@ def make_membership(options: RunOptions, replica: Replica, model: Model, setup: 
         max_update_ratio=options.max_update_ratio,
         shares_state=shares_state,
     )
-    return Membership(
+    return RunConfig(
         settings=settings,
         schema=[*schema, *options.schema, SchemaEntry("part_size_bytes", str(payloads[0].chunk_bytes))],
         rules=rules,
@@ -99,7 +97,6 @@ def make_membership(options: RunOptions, replica: Replica, model: Model, setup: 
         round_timeout=options.round_timeout,
         verbose=options.verbose,
         model=model,
-        setup=setup,
     )
 
 

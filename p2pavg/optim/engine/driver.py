@@ -20,7 +20,7 @@ from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.net import wire
 from p2pavg.net.host.machine import available_memory
 from p2pavg.net.tasks import Signal, open_tasks
-from p2pavg.optim.engine.config import Membership
+from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.engine.round import RoundRunner
 from p2pavg.optim.engine.sharing import download_state, serve_state
 from p2pavg.optim.replica.replica import Replica
@@ -46,12 +46,12 @@ MEMORY_MARGIN = 4  # a mean is kept only while so many would fit
 class Driver:
     """The trainer's thread may read `outlook`. All else belongs to the network thread."""
 
-    def __init__(self, rounds: Rounds, membership: Membership, replica: Replica, tasks: trio.Nursery) -> None:
+    def __init__(self, rounds: Rounds, config: RunConfig, replica: Replica, tasks: trio.Nursery) -> None:
         self.outlook = Outlook()
-        self._rounds, self._membership, self._replica, self._tasks = rounds, membership, replica, tasks
-        self._node, self._fragments = rounds.matchmaker.node, membership.rules.cadence.fragments
-        kind = AuxiliaryRun if membership.settings.auxiliary else Run
-        self._run = kind(membership.rules, self._node.contact, trio.current_time())
+        self._rounds, self._config, self._replica, self._tasks = rounds, config, replica, tasks
+        self._node, self._fragments = rounds.matchmaker.node, config.rules.cadence.fragments
+        kind = AuxiliaryRun if config.settings.auxiliary else Run
+        self._run = kind(config.rules, self._node.contact, trio.current_time())
         self._heard = Peers()
         self._events: deque[e.Event] = deque()
         self._wake, self._answered = Signal(), Signal()
@@ -62,8 +62,8 @@ class Driver:
         self._paused = self._wants_slot = False
         self._slot: int | None = None
         self._metric_log = MetricLog()
-        self._runner = RoundRunner(rounds, membership, replica, self._metric_log)
-        self._progress = Progress(membership.rules, self._node.peer_id, trio.current_time())
+        self._runner = RoundRunner(rounds, config, replica, self._metric_log)
+        self._progress = Progress(config.rules, self._node.peer_id, trio.current_time())
         rounds.matchmaker.bulletin.listener, rounds.history.complete = self._on_view, self._describe
 
     def send(self, event: e.Event) -> None:
@@ -109,7 +109,7 @@ class Driver:
                 while self._slot is None:
                     await self._answered.wait()
         if self._slot is None:
-            run_id = self._membership.rules.run_id
+            run_id = self._config.rules.run_id
             raise MatchmakingException(f"no slot in {run_id!r} within {seconds:g} s: {matchmaker.explain()}")
         return self._slot
 
@@ -173,9 +173,9 @@ class Driver:
             case e.StopDownload():
                 self._download.cancel()
             case e.Say(text, warning):
-                unseen = self._membership.verbose and not logger.isEnabledFor(logging.INFO)
+                unseen = self._config.verbose and not logger.isEnabledFor(logging.INFO)
                 level = logging.WARNING if warning or unseen else logging.INFO
-                logger.log(level, "Run %r, %s", self._membership.rules.run_id, text)
+                logger.log(level, "Run %r, %s", self._config.rules.run_id, text)
             case _ if self._question is not None:
                 if isinstance(action, e.Adopt):
                     self._runner.on_adoption()
@@ -186,7 +186,7 @@ class Driver:
 
     def _remind(self) -> None:
         if why := self._run.explain():
-            logger.warning("Waiting for the state of %r: %s", self._membership.rules.run_id, why)
+            logger.warning("Waiting for the state of %r: %s", self._config.rules.run_id, why)
         elif self._signals and self._signals.remind:
             self._signals.remind()
 
@@ -204,14 +204,14 @@ class Driver:
             averager,
             replica=self._runner.brought,
             steps=self._progress.renumber(averager.steps),
-            trainer=None if self._membership.settings.auxiliary else trainer,
+            trainer=None if self._config.settings.auxiliary else trainer,
         )
 
     def card(self) -> status.Card:
         return self._progress.card(self._run.position)
 
     async def _fetch(self, scope: trio.CancelScope) -> None:
-        replica, rules, holders, moved = self._replica, self._membership.rules, self._run.holders, False
+        replica, rules, holders, moved = self._replica, self._config.rules, self._run.holders, False
 
         def on_progress(arrived: int, total: int) -> None:
             nonlocal moved
@@ -235,11 +235,11 @@ class Driver:
 
 
 @asynccontextmanager
-async def open_driver(dht: Kademlia, membership: Membership, replica: Replica) -> AsyncIterator[Driver]:
-    opening = open_rounds(dht, membership.settings, membership.schema, membership.payloads)
+async def open_driver(dht: Kademlia, config: RunConfig, replica: Replica) -> AsyncIterator[Driver]:
+    opening = open_rounds(dht, config.settings, config.schema, config.payloads)
     async with opening as rounds, open_tasks() as tasks:
-        driver = Driver(rounds, membership, replica, tasks)
-        async with serve_state(dht.node, membership.rules.run_id, replica, membership.model, driver.offer):
+        driver = Driver(rounds, config, replica, tasks)
+        async with serve_state(dht.node, config.rules.run_id, replica, config.model, driver.offer):
             async with open_tasks() as driving:
                 driving.start_soon(driver.drive)
                 with dht.reporter.departures.training(driver.card):

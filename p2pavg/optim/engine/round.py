@@ -16,7 +16,7 @@ from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.errors import Reason
 from p2pavg.matchmaking.report import AllreduceException, ExchangeError, RoundReport
 from p2pavg.net import values, wire
-from p2pavg.optim.engine.config import Membership
+from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.run import masks
 from p2pavg.run.events import Committed, RoundFailed, StartRound
@@ -29,10 +29,10 @@ T = TypeVar("T")
 
 
 class RoundRunner:
-    def __init__(self, rounds: Rounds, membership: Membership, replica: Replica, metric_log: MetricLog) -> None:
+    def __init__(self, rounds: Rounds, config: RunConfig, replica: Replica, metric_log: MetricLog) -> None:
         self.brought: ReplicaStatus | None = None  # to its last round, for a diagnosis to compare with the others'
-        self._rounds, self._membership, self._replica, self._metric_log = rounds, membership, replica, metric_log
-        self._node, self._fragments = rounds.matchmaker.node, membership.rules.cadence.fragments
+        self._rounds, self._config, self._replica, self._metric_log = rounds, config, replica, metric_log
+        self._node, self._fragments = rounds.matchmaker.node, config.rules.cadence.fragments
 
     def on_adoption(self) -> None:
         self.brought = None
@@ -58,10 +58,10 @@ class RoundRunner:
             own = await self._compute(self._measure, start, has_company)
             own = replace(own, metrics=self._metric_log.send())
         request = RoundRequest(
-            payload=self._membership.payloads[start.lineage.fragment],
+            payload=self._config.payloads[start.lineage.fragment],
             lock=TensorLock(),  # nothing else touches the buffers while a round is under way
             gather=values.pack(wire.encode(own)),
-            timeout=self._membership.round_timeout,
+            timeout=self._config.round_timeout,
             # So that the same updates give the same bits, whichever peers bring them.
             seat_key=own.update.fingerprint if own.update else b"",
         )
@@ -73,7 +73,7 @@ class RoundRunner:
             await self._compute(self._replica.hold, advance)
             mean, self.brought = None, _describe(own)
             self._metric_log.on_commit()
-        elif advance.norm is not None and not self._membership.settings.auxiliary:
+        elif advance.norm is not None and not self._config.settings.auxiliary:
             mean = await self._compute(self._copy_mean, advance.fragment)
         seconds = trio.current_time() - began - report.seconds["matchmaking"]
         return Committed(report, weighing, advance, seconds, mean)
@@ -88,7 +88,7 @@ class RoundRunner:
                 except ExchangeError as error:
                     await step.reject(error.exclusion)
                     continue
-                payload = self._membership.payloads[weighing.parent.fragment if weighing.parent else 0]
+                payload = self._config.payloads[weighing.parent.fragment if weighing.parent else 0]
                 if report := await step.attempt(Agenda(payload, weighing.unweighted)):
                     return report, weighing
 
@@ -102,7 +102,7 @@ class RoundRunner:
             norm, fingerprint = 0.0, b""  # the buffers have an old mean
         digest = replica.digest(fragment) if has_company and start.lineage.rounds else b""  # the root is one already
         update = Update(norm, digest, fingerprint, masks.of(replica.unused))
-        return replace(own, update=update, setup=self._membership.setup())
+        return replace(own, update=update)
 
     def _copy_mean(self, fragment: int) -> list[torch.Tensor]:
         return [each.to("cpu", copy=True) for each in self._replica.buffers[fragment]]

@@ -13,12 +13,12 @@ from msgspec.structs import replace
 
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.errors import ShutdownError
+from p2pavg.locks import signals_deferred
 from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim import tensors
 from p2pavg.optim.engine.bridge import Bridge
 from p2pavg.optim.model import digest_names
 from p2pavg.optim.replica import shared_state
-from p2pavg.optim.replica.deferral import signals_deferred
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.schedule import Schedule
 from p2pavg.optim.site.ranks import Rank, check_replicas, describe_rank, have_wrong_shards
@@ -88,10 +88,6 @@ class Stepper:
     @property
     def others(self) -> Peers:
         return self._bridge.outlook.others if self._bridge else Peers()
-
-    def habits(self) -> Setup:
-        """Any thread may call it."""
-        return replace(self._setup, frozen=self.site.model.frozen_digest)
 
     def is_alive(self) -> bool:
         return self._bridge.is_alive() if self._bridge else not self._closed
@@ -218,7 +214,7 @@ class Stepper:
                 "the model's frozen parameters aren't those that the optimizer's checkpoint was saved with. Load the "
                 "same, in the same dtype; or to train on other ones, start a new run without that checkpoint"
             )
-        model.frozen_digest = digest
+        model.frozen_digest, self._setup = digest, replace(self._setup, frozen=digest)
         if saved == b"" and model.required_digest and (own := self.position.lineage) and own.head:
             head = tensors.root_digest((), own.head + digest)
             self.position = dataclasses.replace(self.position, lineage=replace(own, head=head))
@@ -278,7 +274,7 @@ class Stepper:
         bridge, news = self._connected(), _News(self.position, self.report)
         try:
             while True:
-                match order := self.site.wait(bridge.ask(e.Asked(self.position, intent))):
+                match order := self.site.wait(bridge.ask(e.Asked(self.position, intent, self._setup))):
                     case e.Proceed(position, report):
                         self.position = self._finish(position) if intent is Intent.FINISH else position
                         return news._replace(position=self.position, report=report, slot=self.others.slot)

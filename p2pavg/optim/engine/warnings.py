@@ -27,7 +27,7 @@ _CODECS = (  # with their bytes a value
 )
 
 
-class Remarks:
+class SettingsWarnings:
     def __init__(
         self,
         stepper: Stepper,

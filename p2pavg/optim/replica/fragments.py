@@ -6,32 +6,13 @@ import bisect
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
+from p2pavg.optim.site.site import Fragment, Piece
+
 SNAP = 0.1  # of a fragment: a cut this near to the end of a tensor moves there
 ALIGNMENT = 16  # values
-
-
-class Piece(NamedTuple):
-    """The values `start:stop` of one parameter, in row-major order."""
-
-    parameter: int
-    start: int
-    stop: int
-    size: int  # of the whole parameter
-
-    @property
-    def is_whole(self) -> bool:
-        return self.stop - self.start == self.size
-
-    def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A view, unless a tensor that isn't contiguous is cut."""
-        return tensor if self.is_whole else tensor.reshape(-1)[self.start : self.stop]
-
-
-Fragment = Sequence[Piece]
 
 
 def whole(sizes: Sequence[int]) -> Fragment:

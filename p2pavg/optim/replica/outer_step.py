@@ -14,7 +14,8 @@ import torch
 
 from p2pavg.internals.torch import note_step
 from p2pavg.optim.replica import exact_sgd
-from p2pavg.optim.replica.fragments import Fragment, Piece, lay_out
+from p2pavg.optim.replica.fragments import lay_out
+from p2pavg.optim.site.site import Fragment, Piece
 from p2pavg.run import masks
 
 # Each value's step depends on that value's own state and the count of steps alone, and no state is the same as zeros.

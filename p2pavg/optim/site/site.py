@@ -10,20 +10,39 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from p2pavg.matchmaking.report import AllreduceException
 from p2pavg.optim.model import Model
-from p2pavg.optim.replica.fragments import Fragment, Piece
 from p2pavg.optim.site.copier import Copier
 from p2pavg.runtime import Future, wait_until_done
 
 T = TypeVar("T")
 
 TICK_SECONDS = 0.25
+
+
+class Piece(NamedTuple):
+    """The values `start:stop` of one parameter, in row-major order."""
+
+    parameter: int
+    start: int
+    stop: int
+    size: int  # of the whole parameter
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop - self.start == self.size
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view, unless a tensor that isn't contiguous is cut."""
+        return tensor if self.is_whole else tensor.reshape(-1)[self.start : self.stop]
+
+
+Fragment = Sequence[Piece]
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
