@@ -14,8 +14,8 @@ import pytest
 
 from p2pavg import cli
 from p2pavg.cli.demo import data
+from p2pavg.cli.demo.display import Standings
 from p2pavg.cli.demo.messages import Averaged, Failed
-from p2pavg.cli.demo.standings import Standings
 
 TEXT = "\n".join(f"Línea {number}: the quick brown fox" for number in range(40))
 

@@ -1,6 +1,6 @@
 """`p2pavg demo`: a seed and four trainer processes on loopback, which train a small transformer with streaming DiLoCo.
 
-On the way one trainer is killed and a new one joins.
+A third of the way in it kills a trainer, and after half of the rounds it starts a new one.
 """
 
 from __future__ import annotations
@@ -10,18 +10,18 @@ import logging
 import signal
 import time
 
-from p2pavg.cli.demo.churn import VICTIM, Churn, Cue
 from p2pavg.cli.demo.data import load_corpus
-from p2pavg.cli.demo.display import Display
-from p2pavg.cli.demo.messages import Job
+from p2pavg.cli.demo.display import Display, Standings
+from p2pavg.cli.demo.messages import Averaged, Job, Stepped
 from p2pavg.cli.demo.processes import Trainers, start_trainers
-from p2pavg.cli.demo.standings import Standings
 from p2pavg.cli.options import STOP_SIGNALS, check_writable, count, usage_errors, write_file
 from p2pavg.dht import DHT
 from p2pavg.dht.settings import read_psk
 from p2pavg.errors import P2PAvgError
 
 TRAINERS = 4
+VICTIM = 0
+MIN_ROUNDS = 4  # with fewer, none is killed or started
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
     with start_trainers(jobs) as trainers, _start_seed() as seed:
         address = str(seed.get_visible_maddrs()[0])
         standings = Standings(trainers.pids)
-        with display.live(address, standings):
+        display.say(f"Seed: {address}")
+        with display.live(standings):
             _direct(jobs[0], trainers, address, standings, display)
         page = _diagnose(seed) if arguments.html else None
     display.conclude(standings, time.monotonic() - started)
@@ -67,21 +68,26 @@ def _start_seed() -> DHT:
 
 def _direct(job: Job, trainers: Trainers, address: str, standings: Standings, display: Display) -> None:
     """Returns when every live trainer has finished."""
-    churn, victim, latecomer = Churn(job), standings.replicas[VICTIM], standings.replicas[TRAINERS]
+    victim, latecomer = standings.replicas[VICTIM], standings.replicas[TRAINERS]
+    kill_at = job.rounds // 3 * job.inner_steps + (job.inner_steps + 1) // 2  # in the middle of a round
+    start_after = max(job.rounds // 2, job.rounds // 3 + 1)
     latecomer.waiting = True
     for rank in range(TRAINERS):
         trainers.release(rank, address)
     for rank, event in trainers.events():
         standings.record(rank, event)
         display.update(rank, event)
-        if (cue := churn.cue(rank, event)) is Cue.KILL and not victim.failure:
-            display.announce_kill(victim)
-            victim.sacrificed = True
-            trainers.kill(VICTIM)
-        elif cue is Cue.START:
-            display.announce_start(latecomer)
-            latecomer.waiting = False
-            trainers.release(TRAINERS, address)
+        if job.rounds >= MIN_ROUNDS and latecomer.waiting:
+            kill_due = isinstance(event, Stepped) and rank == VICTIM and event.steps >= kill_at
+            start_due = isinstance(event, Averaged) and event.round >= start_after
+            if (kill_due or start_due) and not (victim.sacrificed or victim.failure):
+                display.say(f"Killing {victim.name} (pid {victim.pid}) with SIGKILL", "cyan")
+                victim.sacrificed = True
+                trainers.kill(VICTIM)
+            elif start_due:
+                display.say(f"Starting {latecomer.name}, with random weights", "cyan")
+                latecomer.waiting = False
+                trainers.release(TRAINERS, address)
         if standings.stillborn or standings.have_reached(job.rounds):
             return
 
