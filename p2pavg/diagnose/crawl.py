@@ -17,7 +17,7 @@ from p2pavg.errors import ConnectionLostError, DialError, DialFailure, NetworkEr
 from p2pavg.net.address import Address
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks
-from p2pavg.net.wire import MAX_ADDRESSES, Contact, printable
+from p2pavg.net.wire import MAX_ADDRESSES, Contact
 from p2pavg.status.messages import AskStatus, AskVia, PeerStatus, Seed
 
 CONCURRENCY = 96
@@ -25,6 +25,7 @@ MAX_PEERS = 10_000
 MAX_VIAS = 3
 ATTEMPTS = 3  # for a peer that resets the connection
 HEAD_START = 0.25  # of the timeout: a dial's, over a via
+_OUT_OF_TIME = DialError(DialFailure.SILENT, "the crawl's time ran out")
 
 
 @dataclass
@@ -66,7 +67,7 @@ class Crawl:
 async def crawl(
     observer: Observer, initial_peers: Sequence[Address], time_limit: float, known: Sequence[Contact] = ()
 ) -> Crawl:
-    unanswered = [_seed(each, DialError(DialFailure.SILENT, "the crawl's time ran out")) for each in initial_peers]
+    unanswered = [Seed.of(each, None, _OUT_OF_TIME) for each in initial_peers]
     result = Crawl(trio.current_time(), observer.env.wall_time(), unanswered)
     with trio.move_on_after(time_limit):
         async with open_tasks(wait=True) as tasks:
@@ -80,16 +81,6 @@ async def crawl(
 
 def _failure(error: NetworkError | None) -> DialFailure | None:
     return error.failure if isinstance(error, DialError) else None
-
-
-def _seed(address: Address, error: NetworkError | None, peer_id: PeerID | None = None) -> Seed:
-    peer_id = peer_id or address.peer_id
-    return Seed(
-        address=str(address.with_peer(None)),
-        peer_id=str(peer_id) if peer_id else None,
-        failure=(_failure(error) or DialFailure.CLOSED) if error else None,
-        detail=printable(str(error or "")),
-    )
 
 
 class _Crawler:
@@ -107,9 +98,9 @@ class _Crawler:
             with self._observer.pulse.patience(self._patience):
                 outcome = await self._ask_directly([address], address.peer_id, None)
         if isinstance(outcome, NetworkError):
-            self._result.seeds[index] = _seed(address, outcome)
+            self._result.seeds[index] = Seed.of(address, None, outcome)
         elif status := outcome.answer.status:
-            self._result.seeds[index] = _seed(address, None, status.contact.peer_id)
+            self._result.seeds[index] = Seed.of(address, status.contact.peer_id, None)
             self._take(self._visits.setdefault(status.contact.peer_id, Visit(status.contact)), outcome)
             self._heard.set()
 

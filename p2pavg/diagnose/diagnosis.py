@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import trio
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from p2pavg import __version__
 from p2pavg.diagnose.crawl import Crawl, Visit, crawl
@@ -122,22 +122,15 @@ def _describe(visit: Visit, result: Crawl) -> ObservedPeer:
         return peer
     vias = status.contact.ways.vias if status.contact.ways else ()
     since_start = (reply.asked + reply.answered) / 2 - result.began
+    averagers = tuple(_aged(each, result.seconds - since_start) for each in status.process.averagers)
     return replace(
         peer,
-        listens=bool(status.own_addresses),
-        dial_back_failure=status.dial_back_failure,
+        **asdict(replace(status.process, averagers=averagers)),
         relays=tuple(str(via.peer_id) for via in vias if via.relays),
         public_ip=_public_ip(status, None if visit.via else reply),
-        has_key=status.has_key,
         version=__version__,  # no other release would have answered
-        uptime=status.uptime,
         clock_offset=min(max(status.wall_time - result.wall_time - since_start, -1e15), 1e15),
         clock_error=(reply.answered - reply.asked) / 2,
-        max_descriptors=status.max_descriptors,
-        usage=status.usage,
-        stalls=status.stalls,
-        initial_peers=status.initial_peers,
-        averagers=tuple(_aged(each, result.seconds - since_start) for each in status.averagers),
     )
 
 

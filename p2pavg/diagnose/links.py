@@ -117,9 +117,9 @@ def _add_lanes(ways: Ways, statuses: Mapping[PeerID, PeerStatus], ids: Mapping[P
     listed = set(ids.values())
     for peer_id, status in statuses.items():
         own = ids[peer_id]
-        for other in {each for averager in status.averagers for each in averager.partners} & listed - {own}:
+        for other in {each for averager in status.process.averagers for each in averager.partners} & listed - {own}:
             ways[own, other] = replace(ways.get((own, other), _UNKNOWN), exchanged=True)
-        for other in {each for averager in status.averagers for each in averager.no_lane_to} & listed - {own}:
+        for other in {each for averager in status.process.averagers for each in averager.no_lane_to} & listed - {own}:
             if not (way := ways.get((own, other), _UNKNOWN)).problem:
                 ways[own, other] = replace(way, problem="a round was aborted, as it had no working lane there")
 

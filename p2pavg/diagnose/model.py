@@ -15,16 +15,14 @@ from p2pavg.status.messages import (
     MAX_METRIC_NAME,
     MAX_METRICS,
     Amount,
-    AveragerStatus,
     Fields,
     Fraction,
     Id,
     MetricName,
     Metrics,
+    ProcessStatus,
     Seed,
     Signed,
-    Stalled,
-    Usage,
 )
 
 T = TypeVar("T")
@@ -117,7 +115,7 @@ class Finding(Fields, frozen=True):
     affected: tuple[Id, ...] = ()  # its victims
 
 
-class ObservedPeer(Fields, frozen=True):
+class ObservedPeer(ProcessStatus, frozen=True):
     """Of one that didn't answer, only what others say is known."""
 
     peer_id: Id
@@ -127,20 +125,11 @@ class ObservedPeer(Fields, frozen=True):
     error: str | None = None  # why it didn't
     addresses: tuple[str, ...] = ()
     dialable: bool = False
-    listens: bool = False
-    dial_back_failure: str | None = None
     relays: tuple[Id, ...] = ()  # through which it can be reached
     public_ip: str | None = None
-    has_key: bool = False
     version: str | None = None
-    uptime: Amount | None = None
     clock_offset: Signed | None = None  # its time of day less the observer's
     clock_error: Amount = 0.0  # at most, in that figure
-    max_descriptors: Count | None = None
-    usage: tuple[Usage, ...] = ()
-    stalls: tuple[Stalled, ...] = ()
-    initial_peers: tuple[Seed, ...] = ()
-    averagers: tuple[AveragerStatus, ...] = ()
 
     @property
     def prefixes(self) -> set[str]:

@@ -25,7 +25,7 @@ Probes = dict[Pair, Probed]  # by dialler and dialled
 def choose_pairs(crawl: Crawl) -> list[Pair]:
     """Links under suspicion come first, then those between peers that average together."""
     statuses = {peer_id: visit.status for peer_id, visit in crawl.visits.items() if visit.status}
-    prefixes = {peer_id: {each.prefix for each in status.averagers} for peer_id, status in statuses.items()}
+    prefixes = {peer_id: {each.prefix for each in status.process.averagers} for peer_id, status in statuses.items()}
     ranks: dict[Pair, tuple[bool, ...]] = {}
     for peer_id, status in statuses.items():
         for each in status.neighbours:

@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
 import msgspec
 import trio
@@ -24,7 +23,6 @@ from p2pavg.net.connection import Connection, Notice
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Fault, Link
 from p2pavg.net.node import Node
-from p2pavg.net.wire import Contact
 from p2pavg.status.messages import MAX_CARDS, MAX_DEPARTURES, MAX_LISTED, Card, Cards, Departure
 
 MAILBOX = 1  # the others are random
@@ -36,20 +34,13 @@ _BROKE = Fault(Reason.DISCONNECTED, "no goodbye came: it crashed or was killed, 
 _SILENT = Fault(Reason.UNRESPONSIVE, "it went silent: it is frozen, or its host is off")
 
 Key = tuple[PeerID, int]
-
-
-@dataclass
-class _Gone:
-    contact: Contact
-    when: float  # that it was last heard, on trio's clock
-    cards: tuple[Card, ...]
-    fault: Fault
+Gone = tuple[float, Departure]  # with when it was last heard, on trio's clock
 
 
 class Departures:
     def __init__(self, node: Node, initial_links: Callable[[], Iterable[Link]]) -> None:
         self._node, self._initial_links = node, initial_links
-        self._gone: dict[Key, _Gone] = {}  # the oldest first
+        self._gone: dict[Key, Gone] = {}  # the oldest first
         self._cards: dict[Key, tuple[Card, ...]] = {}  # of peers that are connected
         self._resets: dict[Key, int] = {}  # of the same, as last seen
         self._own: list[Callable[[], Card]] = []
@@ -78,19 +69,8 @@ class Departures:
         now, limit = trio.current_time(), SILENT_TIMEOUTS * self._node.peer_timeout
         links = (link for key in self._resets if (link := self._node.links.get(key)))
         silent = [self._describe(link, _SILENT) for link in links if self._has_heartbeat(link) and link.silence > limit]
-        return tuple(
-            Departure(
-                each.contact.peer_id,
-                each.contact.incarnation,
-                each.contact.name,
-                max(now - each.when, 0.0),
-                each.fault.reason,
-                wire.printable(each.fault.detail),
-                each.cards,
-            )
-            for each in [*self._gone.values(), *silent][-MAX_DEPARTURES:]
-            if now - each.when < MEMORY_SECONDS
-        )
+        gone = [*self._gone.values(), *silent][-MAX_DEPARTURES:]
+        return tuple(replace(each, ago=max(now - heard, 0.0)) for heard, each in gone if now - heard < MEMORY_SECONDS)
 
     def runs_heard(self) -> tuple[str, ...]:
         links, limit = self._node.links, SILENT_TIMEOUTS * self._node.peer_timeout
@@ -120,23 +100,25 @@ class Departures:
         key = _key(link)
         if link.connections and not link.ended:
             self._resets[key] = link.resets
-            if gone := self._gone.pop(key, None):
-                self._cards.setdefault(key, gone.cards)
+            if key in self._gone:
+                _, departure = self._gone.pop(key)
+                self._cards.setdefault(key, departure.cards)
         elif key in self._resets:
             broke = link.resets > self._resets.pop(key)
             if broke or link.fault or (self._has_heartbeat(link) and link.silence > self._node.peer_timeout):
                 self._gone[key] = self._describe(link, link.fault or (_BROKE if broke else _SILENT))
             self._cards.pop(key, None)
             if len(self._gone) > MAX_DEPARTURES:  # visitors must not crowd the trainers out
-                del self._gone[min(self._gone, key=lambda key: bool(self._gone[key].cards))]
+                del self._gone[min(self._gone, key=lambda key: bool(self._gone[key][1].cards))]
 
     def _has_heartbeat(self, link: Link) -> bool:
         """A trainer watches its witnesses. Any other connection may just be idle."""
         return link.watched or any(card.present for card in self._cards.get(_key(link), ()))
 
-    def _describe(self, link: Link, fault: Fault) -> _Gone:
-        heard = trio.current_time() - max(link.silence, 0.0)
-        return _Gone(link.contact, heard, self._cards.get(_key(link), ()), fault)
+    def _describe(self, link: Link, fault: Fault) -> Gone:
+        key, heard = _key(link), trio.current_time() - max(link.silence, 0.0)
+        detail, cards = wire.printable(fault.detail), self._cards.get(key, ())
+        return heard, Departure(*key, link.contact.name, 0.0, fault.reason, detail, cards)
 
     def _sweep(self, now: float) -> None:
         """A redial may have learnt more than the broken connection showed."""
@@ -144,9 +126,12 @@ class Departures:
             return
         self._due = now + SWEEP_SECONDS
         self._tell()
-        for key, gone in self._gone.items():
+        for key, (heard, each) in self._gone.items():
             if (link := self._node.links.get(key)) and link.fault and not link.ended:
-                gone.fault = link.fault
+                self._gone[key] = (
+                    heard,
+                    replace(each, reason=link.fault.reason, detail=wire.printable(link.fault.detail)),
+                )
 
 
 def _key(link: Link) -> Key:

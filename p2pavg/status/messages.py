@@ -11,11 +11,11 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta
 
-from p2pavg.errors import DialFailure, Reason
+from p2pavg.errors import DialError, DialFailure, NetworkError, Reason
 from p2pavg.net.address import Address
 from p2pavg.net.identity import PeerID
 from p2pavg.net.transport.channel import Route
-from p2pavg.net.wire import MAX_ADDRESSES, Contact, Count, Finite, Message, Name, Text
+from p2pavg.net.wire import Contact, Count, Finite, Message, Name, Text, printable
 
 T = TypeVar("T")
 
@@ -165,22 +165,44 @@ class Seed(Fields, frozen=True):
     failure: DialFailure | None = None
     detail: Text = ""
 
+    @classmethod
+    def of(cls, address: Address, peer_id: PeerID | None, error: NetworkError | None) -> Seed:
+        peer_id = peer_id or address.peer_id
+        failure = error.failure if isinstance(error, DialError) else DialFailure.CLOSED if error else None
+        return cls(
+            str(address.with_peer(None)), str(peer_id) if peer_id else None, failure, printable(str(error or ""))
+        )
+
+
+class ProcessStatus(Fields, frozen=True, kw_only=True):
+    """What a diagnosis repeats of a peer's status. The defaults are for one that didn't answer."""
+
+    listens: bool = False
+    dial_back_failure: Text | None = None
+    has_key: bool = False
+    uptime: Amount | None = None
+    max_descriptors: Count | None = None
+    usage: Annotated[tuple[Usage, ...], Meta(max_length=2 * MAX_LISTED)] = ()  # the last one is now
+    stalls: Some[Stalled] = ()
+    initial_peers: Some[Seed] = ()
+    averagers: Some[AveragerStatus] = ()
+
 
 class Neighbour(Message, frozen=True):
-    """Another peer, as this one sees it."""
+    """Another peer, as this one sees it. The defaults are for one that it has no link to."""
 
     contact: Contact  # with the addresses to try, the likeliest first
     dialable: bool
-    connected: bool
-    silence: Amount
-    rtt: Amount | None
-    clock_offset: Signed
-    resets: Count  # recent ones
-    last_reset: Amount | None
     problem: Text | None  # why it counts as lost
     problem_age: Amount
-    left: bool  # it said goodbye
-    route: Route  # of its latest connection or lane
+    connected: bool = False
+    silence: Amount = 0.0
+    rtt: Amount | None = None
+    clock_offset: Signed = 0.0
+    resets: Count = 0  # recent ones
+    last_reset: Amount | None = None
+    left: bool = False  # it said goodbye
+    route: Route = Route.DIRECT  # of its latest connection or lane
 
 
 class Card(Message, frozen=True):
@@ -212,17 +234,9 @@ class Departure(Message, frozen=True):
 class PeerStatus(Message, frozen=True):
     contact: Contact
     wall_time: Signed
-    uptime: Amount
-    own_addresses: Annotated[tuple[Address, ...], Meta(max_length=MAX_ADDRESSES)]  # none if it doesn't listen
-    dial_back_failure: Text | None
-    has_key: bool
     peer_timeout: Amount
-    max_descriptors: Count
-    usage: Annotated[tuple[Usage, ...], Meta(min_length=1, max_length=2 * MAX_LISTED)]  # the last one is now
-    stalls: Some[Stalled]
-    initial_peers: Some[Seed]
+    process: ProcessStatus
     neighbours: Annotated[tuple[Neighbour, ...], Meta(max_length=MAX_NEIGHBOURS)]
-    averagers: Some[AveragerStatus]
     departures: Annotated[tuple[Departure, ...], Meta(max_length=MAX_DEPARTURES)]
     runs_heard: Some[Text]  # whose trainers have left a card here, and are still heard
 

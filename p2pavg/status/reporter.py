@@ -39,6 +39,7 @@ from p2pavg.status.messages import (
     Neighbour,
     PeerStatus,
     Probed,
+    ProcessStatus,
     Question,
     Seed,
     Stalled,
@@ -94,7 +95,7 @@ class Reporter:
         self._sample_pause = FIRST_SAMPLE_PAUSE
         self._sample_at = node.pulse.now() + FIRST_SAMPLE_PAUSE
         node.pulse.add(self._sample)
-        node.rpc.serve(ASK, self._serve_call)
+        node.rpc.serve(ASK, lambda _, question: self._answer(question))
         node.serve_observer = self._serve
 
     @contextlib.contextmanager
@@ -124,24 +125,20 @@ class Reporter:
                 with self._flooding():
                     await link_probe.serve(channel, question)
                 return
-            answer = await (self._pass_on(question) if isinstance(question, AskVia) else self._answer(question))
+            answer = await self._answer(question)
         except NetworkError as error:
             answer = StatusAnswer(refusal=wire.printable(str(error)))
         await channel.send(wire.encode(answer))
 
-    async def _serve_call(self, link: Link, question: PassedOn) -> StatusAnswer:
-        return await self._answer(question)
-
-    async def _answer(self, question: PassedOn) -> StatusAnswer:
+    async def _answer(self, question: PassedOn | AskVia) -> StatusAnswer:
         if isinstance(question, AskStatus):
             return StatusAnswer(status=self.status())
-        return StatusAnswer(probed=await self._probe(question))
-
-    async def _pass_on(self, ask: AskVia) -> StatusAnswer:
-        """It dials nobody: a new connection would change what is being observed."""
-        if (link := self._node.connected(ask.to)) is None:
+        if isinstance(question, AskProbe):
+            return StatusAnswer(probed=await self._probe(question))
+        # It dials nobody: a new connection would change what is being observed.
+        if (link := self._node.connected(question.to)) is None:
             raise RemoteError("it has no connection to that peer")
-        return await self._node.rpc.call(link.connections[-1], ASK, ask.question)
+        return await self._node.rpc.call(link.connections[-1], ASK, question.question)
 
     async def _probe(self, request: AskProbe) -> Probed:
         """The question names a peer and never an address, so nobody can aim a probe at a stranger."""
@@ -167,26 +164,34 @@ class Reporter:
             self._floods -= 1
 
     def status(self) -> PeerStatus:
-        node, now, verdict = self._node, trio.current_time(), self._dial_back.verdict
         neighbours = [self._describe(*each) for each in self._known().values()]
         neighbours.sort(key=lambda each: not (each.connected or each.resets))
-        failure = None if verdict is None or verdict.dialable else f"{verdict.helper} tried {verdict.detail}"
         return PeerStatus(
-            contact=node.contact,
-            wall_time=node.env.wall_time(),
-            uptime=now - self._started,
-            own_addresses=node.own_addresses,
+            contact=self._node.contact,
+            wall_time=self._node.env.wall_time(),
+            peer_timeout=self._node.peer_timeout,
+            process=self._process(),
+            neighbours=tuple(neighbours[:MAX_NEIGHBOURS]),
+            departures=self.departures.recent(),
+            runs_heard=self.departures.runs_heard(),
+        )
+
+    def _process(self) -> ProcessStatus:
+        node, now, verdict = self._node, trio.current_time(), self._dial_back.verdict
+        failure = None if verdict is None or verdict.dialable else f"{verdict.helper} tried {verdict.detail}"
+        seeds = (each for each in self._initial_peers[:MAX_LISTED] if not each.is_self)
+        return ProcessStatus(
+            listens=bool(node.own_addresses),
             dial_back_failure=failure and wire.printable(failure),
             has_key=node.config.psk is not None,
-            peer_timeout=node.peer_timeout,
+            uptime=now - self._started,
             max_descriptors=min(node.env.max_descriptors, 1 << 31),
             usage=(*(replace(usage, ago=now - when) for when, usage in self._samples), self._usage()),
             stalls=tuple(Stalled(ago=now - each.ended, seconds=each.seconds) for each in node.pulse.stalls),
-            initial_peers=tuple(_seed(each) for each in self._initial_peers[:MAX_LISTED] if not each.is_self),
-            neighbours=tuple(neighbours[:MAX_NEIGHBOURS]),
+            initial_peers=tuple(
+                Seed.of(it.address, it.link.contact.peer_id if it.link else None, it.error) for it in seeds
+            ),
             averagers=tuple(averager() for averager in self._averagers[:MAX_LISTED]),
-            departures=self.departures.recent(),
-            runs_heard=self.departures.runs_heard(),
         )
 
     def _known(self) -> dict[PeerID, tuple[Contact, Link | None]]:
@@ -205,9 +210,7 @@ class Reporter:
         now, lost = self._node.pulse.now(), self._lost.get(contact.peer_id)
         problem, age = (lost.reason, now - lost.since) if lost else (None, 0.0)
         if link is None:
-            return Neighbour(
-                contact, contact.dialable, False, 0.0, None, 0.0, 0, None, problem, age, False, Route.DIRECT
-            )
+            return Neighbour(contact, contact.dialable, problem, age)
         if link.watched and link.fault:
             problem, age = link.fault.detail, max(age, link.silence)
         elif link.watched and link.silence >= self._node.peer_timeout:
@@ -243,13 +246,3 @@ class Reporter:
             self._samples, self._sample_pause = self._samples[1::2], 2 * self._sample_pause
         self._sample_at = now + self._sample_pause
         self._samples = [*self._samples[1 - MAX_SAMPLES :], (trio.current_time(), self._usage())]
-
-
-def _seed(peer: TriedAddress) -> Seed:
-    peer_id = peer.link.contact.peer_id if peer.link else peer.address.peer_id
-    return Seed(
-        address=str(peer.address.with_peer(None)),
-        peer_id=str(peer_id) if peer_id else None,
-        failure=peer.error.failure if peer.error else None,
-        detail=wire.printable(str(peer.error or "")),
-    )

@@ -80,7 +80,7 @@ async def test_its_time_and_its_connections_are_bounded(world, monkeypatch):
 @simulated
 async def test_a_peer_that_answers_nonsense_or_for_another_is_listed_as_not_answering(world):
     seed, garbled, impostor = await start_named(world, 3)
-    garbled.dht.reporter.status = lambda status=garbled.dht.reporter.status: replace(status(), uptime=float("nan"))
+    garbled.dht.reporter.status = lambda status=garbled.dht.reporter.status: replace(status(), wall_time=float("nan"))
     impostor.dht.reporter.status = seed.dht.reporter.status
     diagnosis = await diagnose(world, seed)
     assert "malformed message" in peer_named(diagnosis, "node-1").error
@@ -124,7 +124,7 @@ async def test_a_probe_is_bounded_in_bytes_seconds_and_number(world):
 async def test_samples_stay_few_while_they_span_ever_longer(world):
     (peer,) = await start_named(world, 1, peer_timeout=60)
     await trio.sleep(1700)
-    usage = peer.dht.reporter.status().usage
+    usage = peer.dht.reporter.status().process.usage
     assert len(usage) <= reporter.MAX_SAMPLES + 1
     assert usage[0].ago > 1600
 
