@@ -14,9 +14,8 @@ from rich.console import Console
 from p2pavg.cli import options
 from p2pavg.cli.options import UsageError, check_writable, read_file, usage_errors, write_file
 from p2pavg.dht.settings import read_initial_peers, read_proxy, read_psk
-from p2pavg.diagnose.diagnosis import TIME_LIMIT, TIMEOUT, Survey
+from p2pavg.diagnose.diagnosis import TIME_LIMIT, TIMEOUT, Monitor, Survey
 from p2pavg.diagnose.model import Diagnosis, Severity, from_json, to_json
-from p2pavg.diagnose.monitor import Monitor
 from p2pavg.diagnose.views.dot import to_dot
 from p2pavg.diagnose.views.page import to_html
 from p2pavg.diagnose.views.terminal import report
@@ -85,11 +84,11 @@ def _show(diagnosis: Diagnosis, arguments: argparse.Namespace) -> int:
     elif (console := Console(highlight=False)).is_terminal:
         if arguments.watch:
             console.clear()
-        console.print(report(diagnosis))
+        console.print(report(diagnosis, console.width))
     else:
         console = Console(highlight=False, width=PIPED_WIDTH)
         with console.capture() as captured:
-            console.print(report(diagnosis))
+            console.print(report(diagnosis, PIPED_WIDTH))
         lines = [line.rstrip() for line in captured.get().splitlines()] + [""] * arguments.watch
         _print("".join(f"{line}\n" for line in lines).encode(console.encoding, "backslashreplace"))
     return int(diagnosis.count(Severity.ERROR) > 0)

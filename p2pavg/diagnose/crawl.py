@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import trio
 from msgspec.structs import replace
 
-from p2pavg.diagnose.observer import TICK, Location, Observer, TimedAnswer
+from p2pavg.diagnose.observer import TICK, Observer, TimedAnswer
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, NetworkError, ProtocolError
 from p2pavg.net.address import Address
 from p2pavg.net.identity import PeerID
@@ -32,7 +32,7 @@ _OUT_OF_TIME = DialError(DialFailure.SILENT, "the crawl's time ran out")
 class Visit:
     contact: Contact  # by hearsay, until it answers
     addresses: list[Address] = field(default_factory=list)
-    vias: list[Location] = field(default_factory=list)
+    vias: list[Address] = field(default_factory=list)
     status: PeerStatus | None = None
     reply: TimedAnswer | None = None
     error: NetworkError | None = None
@@ -46,7 +46,7 @@ class Visit:
 
     @property
     def via(self) -> PeerID | None:
-        answerer = self.reply.location.address.peer_id if self.reply else None
+        answerer = self.reply.address.peer_id if self.reply else None
         return None if answerer == self.contact.peer_id else answerer
 
 
@@ -61,7 +61,7 @@ class Crawl:
     def answerers(self) -> list[Contact]:
         """Those that were dialled, each with the address that worked."""
         dialled = [(each.contact, each.reply) for each in self.visits.values() if each.reply and not each.via]
-        return [replace(contact, addresses=(reply.location.address,)) for contact, reply in dialled]
+        return [replace(contact, addresses=(reply.address,)) for contact, reply in dialled]
 
 
 async def crawl(
@@ -122,7 +122,7 @@ class _Crawler:
         for _ in range(ATTEMPTS):
             try:
                 reply = await self._observer.ask(addresses, peer_id, AskStatus(), note)
-                return _checked(reply, reply.location.address.peer_id)
+                return _checked(reply, reply.address.peer_id)
             except NetworkError as error:
                 problem = error
             if not isinstance(problem, ConnectionLostError) and _failure(problem) is not DialFailure.CLOSED:
@@ -160,7 +160,7 @@ class _Crawler:
     async def _ask_vias(self, visit: Visit) -> bool:
         peer_id = visit.contact.peer_id
         while visit.vias_tried < len(visit.vias):
-            via = visit.vias[visit.vias_tried].address
+            via = visit.vias[visit.vias_tried]
             visit.vias_tried += 1
             try:
                 reply = await self._observer.ask([via], via.peer_id, AskVia(peer_id, AskStatus()))
@@ -176,14 +176,13 @@ class _Crawler:
             return
         visit.contact, visit.status, visit.reply, visit.error, visit.done = status.contact, status, reply, None, True
         # Another host's loopback addresses would be this one's own ports.
-        ip = reply.location.ip
-        near = visit.via is None and (ip in self._local_ips or Address.of(ip, 0).is_loopback)
+        near = visit.via is None and (reply.ip in self._local_ips or Address.of(reply.ip, 0).is_loopback)
         for neighbour in status.neighbours:
-            via = reply.location if neighbour.connected and visit.via is None else None
+            via = reply.address if neighbour.connected and visit.via is None else None
             if not neighbour.left:
                 self._learn(neighbour.contact, via, near=near)
 
-    def _learn(self, contact: Contact, via: Location | None, *, near: bool) -> None:
+    def _learn(self, contact: Contact, via: Address | None, *, near: bool) -> None:
         visit = self._visits.get(contact.peer_id)
         if (visit and visit.status) or (visit is None and len(self._visits) >= MAX_PEERS):
             return

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import trio
 from msgspec.structs import asdict, replace
@@ -13,6 +13,7 @@ from p2pavg import __version__
 from p2pavg.diagnose.crawl import Crawl, Visit, crawl
 from p2pavg.diagnose.departed import list_departed
 from p2pavg.diagnose.findings import find_all
+from p2pavg.diagnose.history import History
 from p2pavg.diagnose.links import build_links
 from p2pavg.diagnose.model import FORMAT, Diagnosis, ObservedPeer, defused
 from p2pavg.diagnose.observer import TimedAnswer, open_observer
@@ -32,7 +33,7 @@ TIME_LIMIT = 25.0
 NEWS_SECONDS = 900.0  # a peer that was lost longer ago than this, and still doesn't answer, is no news
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Survey:
     """What to look at."""
 
@@ -60,6 +61,23 @@ class Survey:
 
     def diagnose(self) -> Diagnosis:
         return analyse(*self.run())
+
+
+class Monitor:
+    """What a process that watches carries from one crawl to the next: the peers, who has left, and the history."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey  # for the next crawl
+        self._history = History()
+        self._last: Diagnosis | None = None
+
+    def absorb(self, crawl: Crawl, probes: Probes | None) -> Diagnosis:
+        """A crawl that reaches nobody may be this machine's fault, so it makes the monitor forget nobody."""
+        diagnosis = analyse(crawl, probes, self._last)
+        if answerers := crawl.answerers():
+            self.survey, self._last = dataclasses.replace(self.survey, known=answerers), diagnosis
+        self._history.add(diagnosis)
+        return replace(diagnosis, history=self._history.runs())
 
 
 def analyse(result: Crawl, probes: Probes | None, earlier: Diagnosis | None = None) -> Diagnosis:
@@ -156,4 +174,4 @@ def _aged(averager: AveragerStatus, seconds: float) -> AveragerStatus:
 
 def _public_ip(status: PeerStatus, reply: TimedAnswer | None) -> str | None:
     hosts = [each.host for each in status.contact.addresses if each.kind.startswith("ip")]
-    return next((ip for ip in [*hosts, *([reply.location.ip] if reply else [])] if Address.of(ip, 0).is_global), None)
+    return next((ip for ip in [*hosts, *([reply.ip] if reply else [])] if Address.of(ip, 0).is_global), None)

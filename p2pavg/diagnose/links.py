@@ -20,8 +20,10 @@ FAST_ENOUGH = 250e6 / 8  # bytes a second; above it a short probe measures the C
 NEAR_ENOUGH = 0.3  # seconds a round trip
 FRESH = 0.5  # of `peer_timeout`: a connection that has been silent for longer proves nothing
 _UNKNOWN = Way()
+_BY_COST = list(Route)
 
-Ways = dict[tuple[str, str], Way]
+Ends = tuple[str, str]  # from, and to
+Ways = dict[Ends, Way]
 
 
 class Typical(NamedTuple):
@@ -51,33 +53,37 @@ def build_links(
     statuses: Mapping[PeerID, PeerStatus], ids: Mapping[PeerID, str], probes: Probes, order: Mapping[str, int]
 ) -> tuple[list[ObservedLink], list[list[str]]]:
     """The links between the peers in `ids`, and the networks of those that have a status."""
-    ways, fresh = _views(statuses, ids)
+    ways, fresh, routes = _views(statuses, ids)
     _add_lanes(ways, statuses, ids)
     _add_probes(ways, probes, ids)
     answered = {ids[peer_id] for peer_id in statuses}
     pairs = {(a, b) if order[a] < order[b] else (b, a) for a, b in ways}
-    links, routes = [], _routes(statuses, ids)
+    links = []
     for a, b in sorted(pairs, key=lambda pair: (order[pair[0]], order[pair[1]])):
         both = ways.get((a, b), _UNKNOWN), ways.get((b, a), _UNKNOWN)
-        route = routes.get(frozenset((a, b)), Route.DIRECT)
-        heard = ((a, b) in fresh, (b, a) in fresh)
-        links.append(
-            ObservedLink(peers=(a, b), health=_health(both, heard, {a, b} <= answered), ways=both, route=route)
-        )
+        health = _health(both, ((a, b) in fresh, (b, a) in fresh), {a, b} <= answered)
+        route = costliest(routes.get(key, Route.DIRECT) for key in ((a, b), (b, a)))
+        links.append(ObservedLink((a, b), health, both, route))
     typical = Typical.of(links)
     for index, link in enumerate(links):
         if link.health is LinkHealth.OK and (typical.has_low_rate(link) or typical.has_high_rtt(link)):
             links[index] = replace(link, health=LinkHealth.SLOW)
     proven = [link for link in links if link.peers in fresh or link.peers[::-1] in fresh or _passed_probe(link)]
-    networks = _networks(sorted(answered, key=order.__getitem__), links, proven)
-    return links, networks
+    return links, _networks(sorted(answered, key=order.__getitem__), links, proven)
 
 
-def _views(statuses: Mapping[PeerID, PeerStatus], ids: Mapping[PeerID, str]) -> tuple[Ways, set[tuple[str, str]]]:
-    ways, fresh = Ways(), set()
+def costliest(routes: Iterable[Route]) -> Route:
+    return max(routes, key=_BY_COST.index)
+
+
+def _views(
+    statuses: Mapping[PeerID, PeerStatus], ids: Mapping[PeerID, str]
+) -> tuple[Ways, set[Ends], dict[Ends, Route]]:
+    ways, fresh, routes = Ways(), set(), {}
     for peer_id, status in statuses.items():
         for each in _current_neighbours(status, statuses, ids):
             key = ids[peer_id], ids[each.contact.peer_id]
+            routes[key] = each.route
             ways[key] = Way(
                 connected=each.connected,
                 rtt=each.rtt,
@@ -88,17 +94,7 @@ def _views(statuses: Mapping[PeerID, PeerStatus], ids: Mapping[PeerID, str]) -> 
             )
             if each.connected and not each.problem and each.silence < FRESH * status.peer_timeout:
                 fresh.add(key)
-    return ways, fresh
-
-
-def _routes(statuses: Mapping[PeerID, PeerStatus], ids: Mapping[PeerID, str]) -> dict[frozenset[str], Route]:
-    """Where the two ends differ, the costlier route counts."""
-    routes: dict[frozenset[str], Route] = {}
-    for peer_id, status in statuses.items():
-        for each in _current_neighbours(status, statuses, ids):
-            pair = frozenset((ids[peer_id], ids[each.contact.peer_id]))
-            routes[pair] = max(each.route, routes.get(pair, Route.DIRECT), key=list(Route).index)
-    return routes
+    return ways, fresh, routes
 
 
 def _current_neighbours(
@@ -160,18 +156,14 @@ def _networks(peers: Sequence[str], links: Sequence[ObservedLink], proven: Itera
             peer = parents[peer]
         return peer
 
-    def join(joining: Iterable[ObservedLink]) -> None:
-        for link in joining:
-            if link.peers[0] in parents and link.peers[1] in parents:
-                parents[root(link.peers[0])] = root(link.peers[1])
-
-    join(proven)
-    inside = [link for link in links if link.peers[0] in parents and link.peers[1] in parents]
-    down = [link for link in inside if link.health is LinkHealth.DOWN]
-    cuts = {frozenset(map(root, link.peers)) for link in down}
+    for one, other in (link.peers for link in proven if parents.keys() >= set(link.peers)):
+        parents[root(one)] = root(other)
+    inside = [link for link in links if parents.keys() >= set(link.peers)]
+    cuts = {frozenset(map(root, link.peers)) for link in inside if link.health is LinkHealth.DOWN}
     for link in inside:
-        if len(parts := frozenset(map(root, link.peers))) == 2 and parts not in cuts:
-            join([link])
+        one, other = map(root, link.peers)
+        if one != other and {one, other} not in cuts:
+            parents[one] = other
             cuts = {frozenset(map(root, cut)) for cut in cuts}
     networks: dict[str, list[str]] = {}
     for peer in peers:

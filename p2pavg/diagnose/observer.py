@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import trio
 
-from p2pavg.errors import DialError, RemoteError
+from p2pavg.errors import DialError
 from p2pavg.net import wire
 from p2pavg.net.address import Address
 from p2pavg.net.host.environment import Environment
@@ -25,16 +25,10 @@ TICK = 0.1
 NOTABLE_STALL = 10.0
 
 
-class Location(NamedTuple):
-    """Where a peer answered."""
-
-    address: Address  # with its id
-    ip: str
-
-
 class TimedAnswer(NamedTuple):
     answer: StatusAnswer
-    location: Location
+    address: Address  # where it came from, with that peer's id
+    ip: str
     asked: float  # on trio's clock
     answered: float
 
@@ -70,14 +64,8 @@ class Observer:
             answered = trio.current_time()
         finally:
             channel.close()
-        if (answer := wire.decode(data, StatusAnswer)).refusal is not None:
-            raise RemoteError(wire.printable(answer.refusal))
-        return TimedAnswer(
-            answer,
-            Location((address or addresses[0]).with_peer(hello.contact.peer_id), channel.remote_ip),
-            asked,
-            answered,
-        )
+        where = (address or addresses[0]).with_peer(hello.contact.peer_id)
+        return TimedAnswer(StatusAnswer.read(data), where, channel.remote_ip, asked, answered)
 
 
 @asynccontextmanager

@@ -73,7 +73,7 @@ async def _probe(observer: Observer, source: Visit, target: Visit) -> Probed | N
     if source.reply is None:
         return None
     ask = AskProbe(target.contact.peer_id, min(observer.timeout, LONGEST_DIAL), download=not source.contact.dialable)
-    address, question = source.reply.location.address, AskVia(source.contact.peer_id, ask) if source.via else ask
+    address, question = source.reply.address, AskVia(source.contact.peer_id, ask) if source.via else ask
     with observer.pulse.patience(observer.timeout + link_probe.time_limit(ask.timeout)):
         try:
             return (await observer.ask([address], address.peer_id, question)).answer.probed

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from p2pavg.diagnose.links import costliest
 from p2pavg.diagnose.model import (
     Departed,
     LinkHealth,
@@ -29,6 +30,7 @@ PAUSE_MARGIN = 1.5
 DECLARED_SECONDS = 1800.0  # that a first step, or a pause that the trainer has declared, may take
 WAIT_SECONDS = 900.0  # longer than a round waits by default
 DEAD_SECONDS, DEAD_MARGIN = 300.0, 3
+_AT_REST = {ObservedActivity.STOPPED, ObservedActivity.FINISHED}
 
 
 def quiet_after(trainer: TrainerStatus) -> float:
@@ -84,7 +86,7 @@ def _run(
 ) -> ObservedRun:
     routes = {peer.peer_id: Route.DIRECT for peer, _, _ in members}
     for link in (link for link in links if routes.keys() >= set(link.peers)):
-        routes |= {end: max(routes[end], link.route, key=list(Route).index) for end in link.peers}
+        routes |= {end: costliest([routes[end], link.route]) for end in link.peers}
     peers = [_peer(peer, averager, trainer, routes[peer.peer_id]) for peer, averager, trainer in members]
     quiet = min((each.seconds_since_step for each in peers if each.seconds_since_step is not None), default=None)
     return ObservedRun(
@@ -107,9 +109,7 @@ def _peer(peer: ObservedPeer, averager: AveragerStatus, trainer: TrainerStatus, 
         activity=activity,
         benched=trainer.benched,
         epoch=trainer.epoch,
-        samples_per_second=0.0
-        if activity in (ObservedActivity.STOPPED, ObservedActivity.FINISHED)
-        else trainer.samples_per_second,
+        samples_per_second=0.0 if activity in _AT_REST else trainer.samples_per_second,
         share=0.0 if trainer.benched else trainer.share,
         computing=trainer.computing,
         seconds_since_step=trainer.stepped_ago,
@@ -121,16 +121,9 @@ def _peer(peer: ObservedPeer, averager: AveragerStatus, trainer: TrainerStatus, 
 def _state(activities: set[ObservedActivity], quiet: float | None) -> RunState:
     if ObservedActivity.TRAINING in activities:
         return RunState.TRAINING
-    all_stopped = ObservedActivity.STOPPED in activities and activities <= {
-        ObservedActivity.STOPPED,
-        ObservedActivity.FINISHED,
-    }
-    stuck = (
-        ObservedActivity.WAITING in activities
-        and ObservedActivity.PAUSED not in activities
-        and (quiet or 0) >= WAIT_SECONDS
-    )
-    return RunState.STALLED if all_stopped or stuck else RunState.WAITING
+    all_stopped = ObservedActivity.STOPPED in activities and activities <= _AT_REST
+    held_up = ObservedActivity.WAITING in activities and ObservedActivity.PAUSED not in activities
+    return RunState.STALLED if all_stopped or (held_up and (quiet or 0) >= WAIT_SECONDS) else RunState.WAITING
 
 
 def _means(peers: Sequence[RunPeer]) -> dict[str, float | None]:

@@ -16,9 +16,8 @@ from collections.abc import Awaitable, Callable, Iterator
 import uvloop
 from aiohttp import web
 
-from p2pavg.diagnose.diagnosis import Survey
+from p2pavg.diagnose.diagnosis import Monitor, Survey
 from p2pavg.diagnose.model import Diagnosis, to_json
-from p2pavg.diagnose.monitor import Monitor
 from p2pavg.diagnose.views.metrics import to_metrics
 from p2pavg.diagnose.views.page import page_data, to_html
 from p2pavg.errors import ListenError

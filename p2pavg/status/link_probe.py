@@ -115,10 +115,7 @@ async def serve(channel: Channel, flood: Flood) -> None:
 
 
 async def _read_answer(channel: Channel) -> StatusAnswer:
-    answer = wire.decode(await channel.receive(MAX_ANSWER), StatusAnswer)
-    if answer.refusal is not None:
-        raise RemoteError(wire.printable(answer.refusal))
-    return answer
+    return StatusAnswer.read(await channel.receive(MAX_ANSWER))
 
 
 async def _upload(channel: Channel) -> float | None:

@@ -11,11 +11,11 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta
 
-from p2pavg.errors import DialError, DialFailure, NetworkError, Reason
+from p2pavg.errors import DialError, DialFailure, NetworkError, Reason, RemoteError
 from p2pavg.net.address import Address
 from p2pavg.net.identity import PeerID
 from p2pavg.net.transport.channel import Route
-from p2pavg.net.wire import Contact, Count, Finite, Message, Name, Text, printable
+from p2pavg.net.wire import Contact, Count, Finite, Message, Name, Text, decode, printable
 
 T = TypeVar("T")
 
@@ -281,3 +281,10 @@ class StatusAnswer(Message, frozen=True):
     status: PeerStatus | None = None
     probed: Probed | None = None
     refusal: Text | None = None
+
+    @classmethod
+    def read(cls, data: bytes | memoryview) -> StatusAnswer:
+        """Raises RemoteError for a refusal."""
+        if (answer := decode(data, cls)).refusal is not None:
+            raise RemoteError(printable(answer.refusal))
+        return answer

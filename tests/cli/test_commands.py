@@ -14,7 +14,7 @@ import pytest
 
 from p2pavg import DHT, __version__, cli, get_dht_time
 from p2pavg.cli.dht import _with_relay
-from p2pavg.dht.settings import build_config, read_initial_peers
+from p2pavg.dht.settings import read_initial_peers
 
 LOOPBACK = ("--host_maddr", "/ip4/127.0.0.1/tcp/0")
 SAVED = Path(__file__).parents[1] / "fixtures" / "diagnosis-v1.json"
@@ -79,7 +79,7 @@ def test_the_seed_logs_its_address_once_serves_and_stops_cleanly_without_torch(s
 )
 def test_a_seed_relays_unasked_only_where_strangers_cant_use_it(flags, listen, key, relays, monkeypatch):
     monkeypatch.setattr("p2pavg.cli.dht._allow_more_sockets", lambda: None)
-    config = _with_relay(build_config([], host_maddrs=listen, swarm_key=key), cli.parse(["dht", *flags]))
+    config = _with_relay(DHT([], start=False, host_maddrs=listen, swarm_key=key)._config, cli.parse(["dht", *flags]))
     assert (config.relay, config.relay_rate) == (relays, 1e6 if "8" in flags else None)
 
 

@@ -9,9 +9,8 @@ import torch
 import trio
 
 from p2pavg import Optimizer
-from p2pavg.diagnose.diagnosis import Survey
+from p2pavg.diagnose.diagnosis import Monitor, Survey
 from p2pavg.diagnose.model import from_json, to_json
-from p2pavg.diagnose.monitor import Monitor
 from p2pavg.diagnose.words import verdict
 from tests.dht import swarm
 from tests.diagnose.scenes import diagnose, look, peer_named, summary, text_of

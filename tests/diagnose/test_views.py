@@ -31,7 +31,7 @@ DEFUSED = "\\x1b[2J\\n\\u202e"
 
 def render(diagnosis, width=200):
     console = Console(file=io.StringIO(), width=width)
-    console.print(report(diagnosis))
+    console.print(report(diagnosis, width))
     return console.file.getvalue()
 
 

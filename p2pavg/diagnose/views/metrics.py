@@ -4,34 +4,29 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector, CollectorRegistry
+from prometheus_client.registry import Collector
 
-from p2pavg.diagnose.model import Diagnosis, LinkHealth, RunState, Severity
+from p2pavg.diagnose.model import Diagnosis, LinkHealth, ObservedPeer, RunState, Severity
 from p2pavg.diagnose.words import culprits
 
 Samples = Mapping[tuple[str, ...], float | None]  # by label values, so that no series comes twice
 
 
 def to_metrics(diagnosis: Diagnosis) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(
-        _FixedCollector(
-            [*_swarm(diagnosis), *_runs(diagnosis), *_trainers(diagnosis), *_peers(diagnosis), *_averagers(diagnosis)]
-        )
-    )
-    return generate_latest(registry)
+    return generate_latest(_Gauges(diagnosis))
 
 
-class _FixedCollector(Collector):
-    def __init__(self, metrics: Sequence[Metric]) -> None:
-        self._metrics = metrics
+class _Gauges(Collector):
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        self._diagnosis = diagnosis
 
-    def collect(self) -> Iterable[Metric]:
-        return self._metrics
+    def collect(self) -> Iterator[Metric]:
+        for gauges in (_swarm, _runs, _trainers, _peers, _averagers):
+            yield from gauges(self._diagnosis)
 
 
 def _gauge(name: str, meaning: str, labels: Sequence[str], samples: Samples) -> Metric:
@@ -101,29 +96,20 @@ def _peers(diagnosis: Diagnosis) -> Iterator[Metric]:
     blamed, resets = culprits(diagnosis), Counter[str]()
     for link in diagnosis.links:
         resets.update(dict.fromkeys(link.peers, link.resets))
-    meanings = {
-        "reachable": "Whether it answered.",
-        "dialable": "Whether other peers can dial it.",
-        "blamed": "Whether a warning or an error names it as the culprit.",
-        "recent_resets": "Connections of its that broke within the hour.",
-        "clock_offset_seconds": "Its time of day less the observer's.",
-        "descriptors": "Its process's open descriptors.",
-        "memory_bytes": "Its process's resident memory.",
-    }
-    rows = {
-        (peer.peer_id, peer.name): (
-            peer.reachable,
-            peer.dialable,
-            peer.peer_id in blamed,
-            resets[peer.peer_id],
-            peer.clock_offset,
-            peer.usage[-1].descriptors if peer.usage else None,
-            peer.usage[-1].memory if peer.usage else None,
-        )
-        for peer in diagnosis.peers
-    }
-    for column, (name, meaning) in enumerate(meanings.items()):
-        yield _gauge(f"peer_{name}", meaning, ["peer_id", "name"], {key: row[column] for key, row in rows.items()})
+
+    def gauge(name: str, meaning: str, read: Callable[[ObservedPeer], float | None]) -> Metric:
+        samples: Samples = {(peer.peer_id, peer.name): read(peer) for peer in diagnosis.peers}
+        return _gauge(f"peer_{name}", meaning, ["peer_id", "name"], samples)
+
+    yield gauge("reachable", "Whether it answered.", lambda it: it.reachable)
+    yield gauge("dialable", "Whether other peers can dial it.", lambda it: it.dialable)
+    yield gauge("blamed", "Whether a warning or an error names it as the culprit.", lambda it: it.peer_id in blamed)
+    yield gauge("recent_resets", "Connections of its that broke within the hour.", lambda it: resets[it.peer_id])
+    yield gauge("clock_offset_seconds", "Its time of day less the observer's.", lambda it: it.clock_offset)
+    yield gauge(
+        "descriptors", "Its process's open descriptors.", lambda it: it.usage[-1].descriptors if it.usage else None
+    )
+    yield gauge("memory_bytes", "Its process's resident memory.", lambda it: it.usage[-1].memory if it.usage else None)
 
 
 def _averagers(diagnosis: Diagnosis) -> Iterator[Metric]:

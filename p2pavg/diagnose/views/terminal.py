@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from rich import box
-from rich.console import Console, ConsoleOptions, Group, JustifyMethod, RenderableType
+from rich.console import Group, JustifyMethod, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -57,14 +56,13 @@ _KEYS = {
 }
 
 
-def report(diagnosis: Diagnosis) -> RenderableType:
-    names = Names(diagnosis.peers)
-    worst = tone(diagnosis)
+def report(diagnosis: Diagnosis, width: int) -> RenderableType:
+    names, blamed, worst = Names(diagnosis.peers), culprits(diagnosis), tone(diagnosis)
     heading = Text.assemble((verdict(diagnosis), _STYLES[worst] if worst else "bold green"), ": ", scope(diagnosis))
-    sections = [_run(run, names, culprits(diagnosis)) for run in diagnosis.runs[:MAX_RUNS]]
+    sections = [_run(run, names, blamed) for run in diagnosis.runs[:MAX_RUNS]]
     sections += [*map(_finding, diagnosis.findings), *_departed(diagnosis)]
     if diagnosis.peers:
-        sections += [_Peers(diagnosis, names), *_prefixes(diagnosis), *_matrix(diagnosis, names)]
+        sections += [_peers(diagnosis, names, blamed, width), *_prefixes(diagnosis), *_matrix(diagnosis, names)]
     return Group(heading, *(Padding(section, (1, 0, 0, 0), expand=False) for section in sections))
 
 
@@ -136,33 +134,19 @@ def _short(name: str, style: str = "") -> Text:
     return Text(name if len(name) <= NAME_WIDTH else f"{name[: NAME_WIDTH - 14]}...{name[-11:]}", style)
 
 
-@dataclass
-class _Peers:
+def _peers(diagnosis: Diagnosis, names: Names, blamed: Mapping[str, Severity], width: int) -> RenderableType:
     """An address is never folded, so that it can be copied. Where a column of them doesn't fit, they go below."""
-
-    diagnosis: Diagnosis
-    names: Names
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
-        shown, blamed = list(self.diagnosis.peers), culprits(self.diagnosis)
-        if len(shown) > MAX_ROWS:
-            shown = sorted(shown, key=lambda peer: (peer.peer_id not in blamed, not peer.averagers))[:MAX_ROWS]
-        fits = max(len(_address(peer)) for peer in shown) + BESIDE_ADDRESS <= options.max_width
-        yield _peer_table(self.diagnosis, shown, self.names, with_addresses=fits)
-        if not fits:
-            yield Text()
-            yield from (Text.assemble(_short(self.names(peer.peer_id)), ": ", _address(peer)) for peer in shown)
-
-
-def _peer_table(diagnosis: Diagnosis, shown: Sequence[ObservedPeer], names: Names, *, with_addresses: bool) -> Table:
-    blamed, split = culprits(diagnosis), len(diagnosis.networks) > 1
+    shown, split = list(diagnosis.peers), len(diagnosis.networks) > 1
+    if len(shown) > MAX_ROWS:
+        shown = sorted(shown, key=lambda peer: (peer.peer_id not in blamed, not peer.averagers))[:MAX_ROWS]
+    fits = max(len(_address(peer)) for peer in shown) + BESIDE_ADDRESS <= width
     network = {peer_id: str(at) for at, each in enumerate(diagnosis.networks, 1) for peer_id in each}
     links: dict[str, list[ObservedLink]] = {peer.peer_id: [] for peer in diagnosis.peers}
     for link in diagnosis.links:
         for end in link.peers if link.health is not LinkHealth.IDLE else ():
             links[end].append(link)
     figures = ("Links", "Bad", "RTT", "Memory")
-    place = [*(["Net"] if split else []), *(["Address"] if with_addresses else [])]
+    place = [*(["Net"] if split else []), *(["Address"] if fits else [])]
     table = _table("", "Peer", *place, *figures, "Doing", right=figures)
     for peer in shown:
         own, severity = links[peer.peer_id], blamed.get(peer.peer_id)
@@ -171,7 +155,7 @@ def _peer_table(diagnosis: Diagnosis, shown: Sequence[ObservedPeer], names: Name
             Text("!", _STYLES[severity]) if severity else "",
             _short(names(peer.peer_id), _STYLES[severity] if severity else ""),
             *([network.get(peer.peer_id, "")] if split else []),
-            *([Text(_address(peer))] if with_addresses else []),
+            *([Text(_address(peer))] if fits else []),
             str(len(own)),
             Text(str(bad or ""), "red"),
             duration(statistics.median(rtts)) if rtts else "",
@@ -180,7 +164,9 @@ def _peer_table(diagnosis: Diagnosis, shown: Sequence[ObservedPeer], names: Name
         )
     if hidden := len(diagnosis.peers) - len(shown):
         table.caption = f"and {count(hidden, 'more peer')}, which --html and --json list"
-    return table
+    if fits:
+        return table
+    return Group(table, Text(), *(Text.assemble(_short(names(peer.peer_id)), ": ", _address(peer)) for peer in shown))
 
 
 def _address(peer: ObservedPeer) -> str:

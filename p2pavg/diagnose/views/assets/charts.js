@@ -9,12 +9,11 @@ const resizer = new ResizeObserver((entries) => {
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
 function seriesOf(history) {
-  const metrics = Object.entries(history.metrics).sort(([a], [b]) => (b === "loss") - (a === "loss"));
   const start = history.times.findIndex((time) => time >= history.times.at(-1) - view.range);
   const [times, epochs] = [history.times.slice(start), history.epochs.slice(start)];
   const series = (key, name, values, rest) => ({ key, name, times, epochs, values: values.slice(start), changes: history.changes, ...rest });
   return [
-    ...metrics.map(([name, values]) => series(`metric ${name}`, name, values)),
+    ...byImportance(Object.keys(history.metrics)).map((name) => series(`metric ${name}`, name, history.metrics[name])),
     series("speed", "samples a second", history.samples_per_second, { fromZero: true }),
     series("peers", "peers", history.peers, { fromZero: true, whole: true }),
   ];

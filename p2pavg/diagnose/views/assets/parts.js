@@ -142,6 +142,7 @@ function peerButton(peer, length = 40) {
 const title = (heading, note, ...controls) =>
   html("div", { class: "title" }, html("h2", {}, heading), html("span", { class: "soft" }, note), controls);
 const legend = (entries) => html("div", { class: "legend" }, entries.map((entry) => html("span", {}, entry)));
+const mark = (tone, sign, meaning) => [html("span", { class: `toned ${tone}` }, sign), meaning];
 const swatch = (...shapes) => svg("svg", { width: 24, height: 12 }, shapes);
 // A row's `key` keeps it the same row when others come and go.
 const keyedRow = (key, cells) => Object.assign(cells, { key });

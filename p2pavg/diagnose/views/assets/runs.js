@@ -69,7 +69,6 @@ function drawRun(swarm, run, [state, doings], charted) {
   const total = Math.max(Object.keys(run.metrics).length, every.length - 2);
   const quiet = state !== "training" && run.seconds_since_step !== null;
   const since = !quiet ? "" : run.peers.length ? `no step for ${duration(run.seconds_since_step)}` : `since ${moment(swarm.time - run.seconds_since_step)}`;
-  const mark = (tone, sign, meaning) => [html("span", { class: `toned ${tone}` }, sign), meaning];
   charted.push(...series);
   return html("article", { class: "card run", "data-key": run.run_id },
     html("div", { class: "title" }, html("h2", {}, clip(run.run_id, 80)), html("span", { class: `state ${STATES[state]}` }, state),

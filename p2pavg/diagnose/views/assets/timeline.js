@@ -61,8 +61,8 @@ function drawStep(step, y, axis) {
     return svg("rect", { class: phase, x: from, y: y + 4, width: Math.max(to - from, 1.5), height: LANES.pitch - 8 });
   });
   const [tone, sign] = step.running ? ["info", "\u25b6"] : !step.applied ? ["error", "\u2715"] : step.attempts > 1 ? ["warning", "\u21bb"] : [];
-  const mark = sign && svg("text", { class: `mark ${tone}`, x: axis.at(step.end) + 3, y: y + 16 }, sign);
-  return svg("g", {}, svg("title", {}, describeStep(step)), bars, mark);
+  const outcome = sign && svg("text", { class: `mark ${tone}`, x: axis.at(step.end) + 3, y: y + 16 }, sign);
+  return svg("g", {}, svg("title", {}, describeStep(step)), bars, outcome);
 }
 
 function drawSpans(axis, steps, bottom) {
@@ -96,7 +96,6 @@ function drawLanes(lanes) {
 }
 
 function timelineLegend(steps) {
-  const mark = (tone, sign, meaning) => [html("span", { class: `toned ${tone}` }, sign), meaning];
   return legend([
     ...Object.entries(PHASES).filter(([phase]) => steps.some((step) => step[phase] > 1e-3))
       .map(([phase, name]) => [swatch(svg("rect", { class: phase, width: 24, height: 12 })), name]),
