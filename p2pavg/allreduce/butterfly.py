@@ -20,7 +20,7 @@ from p2pavg.allreduce.owner import Owner, Reception
 from p2pavg.allreduce.sealing import Sealer
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.allreduce.transfer import Opening, Seating, Strip, Traffic, choose_sizes, cut_strips
-from p2pavg.matchmaking.blame import Timeouts
+from p2pavg.matchmaking.blame import FailedLanes, Timeouts
 from p2pavg.matchmaking.messages import Member, Round
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
@@ -40,8 +40,8 @@ def _allocate(size: int) -> memoryview:
 class Scratch:
     """Where a round's mean is staged, and where its lanes' buffers come from.
 
-    It is kept, since fresh pages cost more than what is done in them.
-    Rounds over different payloads share it, so it has the size of the largest.
+    It is kept, since fresh pages cost more than what is done in them. Rounds over different payloads share it, so it
+    has the size of the largest.
     """
 
     def __init__(self) -> None:
@@ -70,19 +70,10 @@ class Exchange:
     Its mean stays staged until the next is made.
     """
 
-    def __init__(
-        self,
-        node: Node,
-        seating: Seating,
-        payload: Payload,
-        traffic: Traffic,
-        scratch: Scratch,
-        reception: Reception,
-        bandwidth: Bandwidth,
-    ) -> None:
-        self._node, self._seating, self._payload, self._traffic = node, seating, payload, traffic
-        self._scratch, self._reception, self._bandwidth = scratch, reception, bandwidth
-        self.mean = scratch.lay_out(payload)
+    def __init__(self, butterfly: Butterfly, seating: Seating, payload: Payload, traffic: Traffic) -> None:
+        self._butterfly, self._node = butterfly, butterfly.node
+        self._seating, self._payload, self._traffic = seating, payload, traffic
+        self.mean = butterfly.scratch.lay_out(payload)
         self._owners: dict[int, Owner] = {}  # by strip, while it runs
         self._contributors: list[Contributor] = []
         self.silences: dict[int, float] = {}  # of the owners, by mailbox, when it ended
@@ -99,7 +90,7 @@ class Exchange:
 
         async with carrier.running() as serving:
             try:
-                with self._reception.admitting(seating.round.id, admit, serving):
+                with self._butterfly.reception.admitting(seating.round.id, admit, serving):
                     async with open_tasks(wait=True) as working:
                         for owner in self._owners.values():
                             working.start_soon(owner.run)
@@ -107,7 +98,7 @@ class Exchange:
                             working.start_soon(contributor.run)
                     on_staged()
                     up, down = carrier.rates()
-                    self._bandwidth.record(up if seating.auxiliary or seating.contributes else 0, down)
+                    self._butterfly.bandwidth.record(up if seating.auxiliary or seating.contributes else 0, down)
                     await trio.sleep_forever()
             finally:
                 by_silence = sorted(self._contributors, key=lambda each: each.silence)
@@ -146,12 +137,12 @@ class Exchange:
 
     def _make_flow(self, strips: list[Strip]) -> _native.Flow:
         seating, round_, plan = self._seating, self._seating.round, self._seating.round.plan
-        rate = self._bandwidth.estimate
+        rate = self._butterfly.bandwidth.estimate
         parts_bytes = len(self.mean) * (1 - plan.parts[seating.seat] / sum(plan.parts))
         return _native.Flow(
             self._payload.kernels(with_tensors=seating.contributes),
             self.mean,
-            self._scratch.buffers,
+            self._butterfly.scratch.buffers,
             round_id=round_.id,
             seat=seating.seat,
             weights=[seat.weight for seat in round_.seats],
@@ -170,19 +161,19 @@ class Butterfly:
     """What a member keeps from one round to the next. Its exchanges run one at a time."""
 
     def __init__(self, node: Node, timeouts: Timeouts, *, auxiliary: bool) -> None:
-        self.bandwidth = Bandwidth()
-        self._node, self.timeouts, self._auxiliary = node, timeouts, auxiliary
-        self._scratch, self._reception = Scratch(), Reception(node, timeouts.keepalive)
+        self.node, self.timeouts, self._auxiliary = node, timeouts, auxiliary
+        self.bandwidth, self.failed_lanes = Bandwidth(), FailedLanes(node.peer_id, timeouts)
+        self.scratch, self.reception = Scratch(), Reception(node, timeouts.keepalive)
 
     @contextmanager
     def listening(self, mailbox: int) -> Iterator[None]:
-        self._node.lanes.handlers[mailbox] = self._reception.on_lane
+        self.node.lanes.handlers[mailbox] = self.reception.on_lane
         try:
             yield
         finally:
-            del self._node.lanes.handlers[mailbox]
+            del self.node.lanes.handlers[mailbox]
 
     def exchange(self, round_: Round, seat: int, payload: Payload, traffic: Traffic) -> Exchange:
         """Each round may have another payload. They share one staging buffer, so the last round's mean is void."""
         seating = Seating(round_, seat, self._auxiliary, self.timeouts, choose_sizes(round_.plan))
-        return Exchange(self._node, seating, payload, traffic, self._scratch, self._reception, self.bandwidth)
+        return Exchange(self, seating, payload, traffic)

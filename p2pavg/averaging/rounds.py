@@ -17,7 +17,7 @@ from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.status import StepHistory
 from p2pavg.averaging.step import Step
 from p2pavg.dht.kademlia import Kademlia
-from p2pavg.matchmaking.blame import FailedLanes, Timeouts
+from p2pavg.matchmaking.blame import Timeouts
 from p2pavg.matchmaking.matchmaker import MatchConfig, Matchmaker
 from p2pavg.matchmaking.report import RoundReport
 from p2pavg.matchmaking.schema import Schema, SchemaEntry
@@ -30,13 +30,13 @@ class Rounds:
         self.settings, self.matchmaker = settings, matchmaker
         self.last_round: RoundReport | None = None  # that was applied
         self.steps: deque[Step] = deque()  # the first is running
-        self._butterfly, self._failed_lanes = butterfly, FailedLanes(matchmaker.node.peer_id, butterfly.timeouts)
-        self.history = StepHistory(settings, matchmaker, self._failed_lanes, self.steps)
+        self._butterfly = butterfly
+        self.history = StepHistory(settings, matchmaker, butterfly.failed_lanes, self.steps)
 
     @asynccontextmanager
     async def step(self, request: RoundRequest, signals: Signals) -> AsyncIterator[Step]:
         """The block begins after any earlier request's. It raises AllreduceException, with the tensors untouched."""
-        step = Step(self.settings, self.matchmaker, self._butterfly, self._failed_lanes, request, signals)
+        step = Step(self.settings, self.matchmaker, self._butterfly, request, signals)
         self.steps.append(step)
         try:
             async with step.running(lambda: self.steps[0] is step):
@@ -44,9 +44,9 @@ class Rounds:
         finally:
             self.steps.remove(step)
             self.history.record(step)
-            if step.applied:
-                self.last_round = step.applied
-                self._note_breaks(step.applied, trio.current_time() - step.started)
+            if step.applied and step.report:
+                self.last_round = step.report
+                self._note_breaks(step.report, trio.current_time() - step.started)
             self.wake()
 
     async def run_round(self, request: RoundRequest, signals: Signals) -> RoundResult:
@@ -70,7 +70,7 @@ class Rounds:
     async def close(self) -> None:
         """End the steps, but let one that has promised see its round through."""
         for step in self.steps:
-            step.stop()
+            step.stopping = True
         self.wake()
         with trio.move_on_after(self.settings.shutdown_timeout):
             while self.steps:

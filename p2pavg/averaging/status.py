@@ -6,10 +6,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 import trio
+from msgspec.structs import replace
 
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.averaging.settings import Settings
-from p2pavg.averaging.step import Step, Trace
+from p2pavg.averaging.step import Step
 from p2pavg.errors import Reason
 from p2pavg.matchmaking.blame import FailedLanes
 from p2pavg.matchmaking.matchmaker import Matchmaker
@@ -26,21 +27,21 @@ MAX_DIFFERENCES = 4
 class StepHistory:
     def __init__(self, settings: Settings, matchmaker: Matchmaker, lanes: FailedLanes, steps: Sequence[Step]) -> None:
         self._settings, self._matchmaker, self._lanes, self._steps = settings, matchmaker, lanes, steps
-        self._traces: deque[Trace] = deque(maxlen=STEPS_KEPT)
-        self._last_applied: Trace | None = None
+        self._last_round: RoundReport | None = None  # that was applied
+        self._sequenced = False  # it follows another, in the one sequence that its roster has
+        self._ended: deque[tuple[float, StepStatus]] = deque(maxlen=STEPS_KEPT)  # each with its start
         self.complete: Callable[[AveragerStatus], AveragerStatus] = lambda status: status  # an optimizer adds its part
 
     def record(self, step: Step) -> None:
-        self._traces.append(trace := step.trace())
-        if trace.report and trace.applied:
-            self._last_applied = trace
+        self._ended.append((step.started, _describe(step)))
+        if step.applied and step.round:
+            self._last_round, self._sequenced = step.report, step.round.parent is not None
 
     def status(self, payloads: Sequence[Payload]) -> AveragerStatus:
         settings, matchmaker, step = self._settings, self._matchmaker, self._steps[0] if self._steps else None
         members = {mailbox: entry.member for mailbox, entry in matchmaker.roster.entries.items()}
         avoided = [members[each] for each in self._lanes.avoided(matchmaker.node.pulse.now()) if each in members]
-        last = self._last_applied
-        report = (last.report if last else None) or RoundReport()
+        report = self._last_round or RoundReport()
         status = AveragerStatus(
             prefix=printable(settings.prefix),
             schema=matchmaker.config.schema.digest.hex()[:16],
@@ -48,15 +49,15 @@ class StepHistory:
             payload_bytes=sum(each.offsets[-1] for each in payloads),
             kernel=payloads[0].kernel,
             mode="aux" if settings.auxiliary else "node" if matchmaker.member.serves else "client",
-            stage=step.stage.name.lower() if step else "idle",
+            stage=step.signals.stage.name.lower() if step else "idle",
             coordinator=_id(matchmaker.followed.member) if matchmaker.followed else None,
             roster=tuple(map(_id, members.values())),
             differences=self._differences(),
-            current=_describe(step.trace()) if step else None,
+            current=_describe(step) if step else None,
             explanation=printable(step.explain()) if step else "",
             awaited=_name(self._awaited(step), MAX_LISTED) if step else (),
-            steps=tuple(map(_describe, self._traces)),
-            last_members=tuple(map(str, report.members)) if last and last.sequenced else (),
+            steps=tuple(replace(each, ago=trio.current_time() - started) for started, each in self._ended),
+            last_members=tuple(map(str, report.members)) if self._sequenced else (),
             partners=tuple(map(str, report.bytes_received)),
             no_lane_to=tuple(map(_id, avoided[:MAX_LISTED])),
         )
@@ -69,7 +70,8 @@ class StepHistory:
             return [exclude(followed.member.contact, Phase.MATCHMAKING, Reason.UNRESPONSIVE, detail)]
         if waiting:
             return waiting.missing
-        return [exclude(each.contact, Phase.ALLREDUCE, Reason.STRAGGLER, "its data is due") for each in step.owing]
+        _, owing = step.progress()
+        return [exclude(each.contact, Phase.ALLREDUCE, Reason.STRAGGLER, "its data is due") for each in owing]
 
     def _differences(self) -> tuple[Difference, ...]:
         ours, name = self._matchmaker.config.schema, str(self._matchmaker.member)
@@ -91,20 +93,21 @@ def _name(exclusions: Iterable[Exclusion], limit: int) -> tuple[Named, ...]:
     return tuple(Named(peer_id=str(e.peer_id), name=e.name, reason=e.reason, detail=e.detail) for e in distinct)
 
 
-def _describe(trace: Trace) -> StepStatus:
-    report, matchmaking = trace.report or RoundReport(), trace.seconds[Phase.MATCHMAKING]
-    untriggered = matchmaking if trace.triggered is None else min(trace.triggered - trace.started, matchmaking)
+def _describe(step: Step) -> StepStatus:
+    report, seconds = step.report or RoundReport(), step.seconds
+    matchmaking = seconds[Phase.MATCHMAKING]
+    untriggered = matchmaking if step.triggered is None else min(step.triggered - step.started, matchmaking)
     return StepStatus(
-        ago=trio.current_time() - trace.started,
+        ago=trio.current_time() - step.started,
         untriggered=untriggered,
         matchmaking=matchmaking - untriggered,
-        allreduce=trace.seconds[Phase.ALLREDUCE],
-        commit=trace.seconds[Phase.COMMIT],
-        applied=trace.applied,
+        allreduce=seconds[Phase.ALLREDUCE],
+        commit=seconds[Phase.COMMIT],
+        applied=step.applied,
         round_id=report.round_id and report.round_id[:16],
-        number=trace.number,
+        number=step.round.number if step.round else None,
         size=len(report.members),
         attempts=report.attempts,
         bytes_moved=sum(report.bytes_sent.values()) + sum(report.bytes_received.values()),
-        excluded=_name([*trace.aborted_by, *report.excluded], MAX_NAMED),
+        excluded=_name([*step.aborted_by, *report.excluded], MAX_NAMED),
     )

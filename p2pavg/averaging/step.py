@@ -13,27 +13,27 @@ The others have begun by the time that `find_group` returns, so the caller await
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import trio
 from msgspec.structs import replace
 
-from p2pavg.allreduce.butterfly import Butterfly
+from p2pavg.allreduce.butterfly import Butterfly, Exchange
 from p2pavg.allreduce.planner import LONG_RTT
+from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.allreduce.transfer import Traffic
-from p2pavg.averaging.attempt import Attempt
 from p2pavg.averaging.request import Agenda, AveragingStage, RoundRequest, Signals
 from p2pavg.averaging.settings import Settings
-from p2pavg.errors import ProtocolError, Reason
+from p2pavg.errors import P2PAvgError, ProtocolError, Reason
 from p2pavg.matchmaking import blame, paths
 from p2pavg.matchmaking.commit import Outcome
 from p2pavg.matchmaking.matchmaker import Matchmaker
 from p2pavg.matchmaking.messages import MAX_EXCLUSIONS, Capacity, Join, Member, Round, RoundMark, Terms
+from p2pavg.matchmaking.participant import next_bits
 from p2pavg.matchmaking.peer import RemotePeer
 from p2pavg.matchmaking.report import (
     AllreduceException,
@@ -49,13 +49,15 @@ from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks
 from p2pavg.reminders import remind
 
+T = TypeVar("T")
+
 logger = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 32
 _ORDINARY = (Reason.LEFT, Reason.CANCELLED, Reason.STALE)  # a stale optimizer is catching up, and says so itself
 
 
-class _EndedError(Exception):
+class _EndedError(P2PAvgError):
     """The step is over, and the others are told `exclusion`."""
 
     def __init__(self, exclusion: Exclusion, message: str) -> None:
@@ -63,76 +65,58 @@ class _EndedError(Exception):
         self.exclusion = exclusion
 
 
-class Trace(NamedTuple):
-    """A step so far, for a diagnosis."""
-
-    started: float
-    triggered: float | None
-    seconds: dict[str, float]
-    number: int | None  # its round's
-    sequenced: bool  # that round follows another, in the one sequence that its roster has
-    aborted_by: tuple[Exclusion, ...]
-    report: RoundReport | None
-    applied: bool
-
-
 class Step:
     def __init__(
-        self,
-        settings: Settings,
-        matchmaker: Matchmaker,
-        butterfly: Butterfly,
-        failed_lanes: blame.FailedLanes,
-        request: RoundRequest,
-        signals: Signals,
+        self, settings: Settings, matchmaker: Matchmaker, butterfly: Butterfly, request: RoundRequest, signals: Signals
     ) -> None:
+        self.signals = signals
         self.phase = Phase.MATCHMAKING
-        self.applied: RoundReport | None = None
         self.started = self._phase_started = trio.current_time()
-        self._settings, self._matchmaker, self._butterfly = settings, matchmaker, butterfly
-        self._failed_lanes, self._request, self._signals = failed_lanes, request, signals
+        self.triggered: float | None = None
+        self.round: Round | None = None  # the last that it entered
+        self.aborted_by: list[Exclusion] = []
+        self.report: RoundReport | None = None  # once it has ended
+        self.applied = self.stopping = False
+        self._settings, self._matchmaker, self._butterfly, self._request = settings, matchmaker, butterfly, request
         self._participant, self._node, self._prefix = matchmaker.participant, matchmaker.node, settings.prefix
-        self._stopping = self._joined = False
+        self._exchange: Exchange | None = None
+        self._joined = self._locked_out = False
         self._moved = 0  # bytes, as of the last reminder
-        self._triggered: float | None = None
-        self._round: Round | None = None
-        self._attempt: Attempt | None = None
         self._attempts = 1
-        self._excluded: list[Exclusion] = []  # by this step's aborts
         self._logged: set[tuple[PeerID, Reason]] = set()
         self._traffic = Traffic()
         self._seconds = dict.fromkeys(map(str, Phase), 0.0)
-        self._reported: RoundReport | None = None
 
     @property
-    def stage(self) -> AveragingStage:
-        return self._signals.stage
+    def seconds(self) -> dict[str, float]:
+        """In each phase, so far."""
+        return {
+            **self._seconds,
+            self.phase.value: self._seconds[self.phase] + trio.current_time() - self._phase_started,
+        }
 
-    @property
-    def owing(self) -> list[Member]:
-        """The members whose data is due."""
-        return self._attempt.progress()[1] if self._attempt else []
-
-    def stop(self) -> None:
-        self._stopping = True
+    def progress(self) -> tuple[int, list[Member]]:
+        """How many bytes of the mean are missing, and whose data is due."""
+        return self._exchange.progress() if self._exchange else (0, [])
 
     def explain(self) -> str:
+        missing, awaited = self.progress()
         if not self._joined:
             return "an earlier step of this averager isn't finished; it may need its trigger"
-        return self._attempt.explain() if self._attempt else self._matchmaker.explain()
-
-    def trace(self) -> Trace:
-        round_, report, seconds = self._round, self._reported, dict(self._seconds)
-        if report is None:
-            seconds[self.phase] += trio.current_time() - self._phase_started
-        number, sequenced = (round_.number, round_.parent is not None) if round_ else (None, False)
-        aborted_by = tuple(self._excluded)
-        return Trace(self.started, self._triggered, seconds, number, sequenced, aborted_by, report, bool(self.applied))
+        if outcome := self._participant.outcome:
+            if outcome.commit:
+                return "the round is committed, and is applied once no state download reads the tensors"
+            return "its round was aborted, and it is about to try again"
+        if self._locked_out:
+            return "a thread of this process holds get_tensors()"
+        if awaited:
+            return f"{missing / 1e6:.1f} MB of the mean are missing; data is due from {', '.join(map(str, awaited))}"
+        return self._matchmaker.explain()
 
     @asynccontextmanager
     async def running(self, is_first: Callable[[], bool]) -> AsyncIterator[None]:
         """Whatever ends the block before a round is applied is told to the others, and becomes AllreduceException."""
-        self._signals.explain, self._signals.remind = self.explain, self._remind
+        self.signals.explain, self.signals.remind = self.explain, self._remind
         try:
             async with open_tasks() as tasks:
                 tasks.start_soon(remind, self._remind)
@@ -140,58 +124,63 @@ class Step:
                 yield
         except _EndedError as ended:
             raise self._fail(ended.exclusion, str(ended)) from None
-        except ExchangeError as error:
-            raise self._fail(error.exclusion, f"this peer was left out, {error.exclusion}") from None
         except Exception as error:  # such as a device that fails; the averager itself may still work
             if self.applied:
                 raise
             logger.exception("Averaging %r failed", self._prefix)
             raise self._fail(self._own(Reason.CANCELLED, f"it failed: {error!r}"), repr(error)) from error
         finally:
-            self._signals.explain = self._signals.remind = None
-            if self._reported is None:
+            self.signals.explain = self.signals.remind = None
+            if self.report is None:
                 self._fail(self._own(Reason.LEFT, "it shut down"), "the averager was shut down")
 
     async def find_group(self) -> dict[PeerID, Any]:
         """Enter a round, and return what each of its members gathered."""
         while True:
-            self._round = await self._join()
+            self.round = await self._join()
             self._enter(Phase.ALLREDUCE)
-            self._signals.advance(AveragingStage.RUNNING_ALLREDUCE)
+            self.signals.advance(AveragingStage.RUNNING_ALLREDUCE)
             try:
-                return _read_gathered(self._round)
+                return _read_gathered(self.round)
             except ExchangeError as error:
                 await self.reject(error.exclusion)
 
     async def attempt(self, agenda: Agenda) -> RoundReport | None:
         """Average with the group that was found. None if the round is aborted, which leaves the tensors untouched."""
-        self._round = round_ = _with_agenda(self._entered(), agenda)
-        request, previous = dataclasses.replace(self._request, payload=agenda.payload), self._participant.applied
-        self._attempt = attempt = Attempt(self._settings, self._matchmaker, round_, request, self._signals)
+        self.round = round_ = _with_agenda(self._entered(), agenda)
+        participant, previous, settings = self._participant, self._participant.applied, self._settings
+        seat = list(round_.mark.nonces).index(self._matchmaker.mailbox)
         self._log(round_.excluded, f"round {round_.number} goes on without")
-        outcome = await attempt.run(self._butterfly, self._traffic, self._check_wanted)
-        if attempt.staged_at is not None:
-            self._enter(Phase.COMMIT, attempt.staged_at)
-        if outcome.commit:
-            return self._record(round_, previous)
+        with self._request.lock.exchanging():
+            async with open_tasks() as tasks:
+                tasks.start_soon(self._stage, round_, seat, agenda.payload)
+                while participant.is_bound:
+                    self._check_wanted()
+                    await participant.changed.wait()
+            if (outcome := await self._await_verdict()).commit:
+                size = max(settings.target_group_size or 0, len(round_.seats))
+                participant.move_to(next_bits(participant.bits, seat, size))
+                if self._exchange and not settings.auxiliary:
+                    await self._request.lock.readers_gone()
+                    await self._compute(
+                        agenda.payload, agenda.payload.apply, self._exchange.mean, settings.averaging_alpha
+                    )
+                return self._record(round_, previous)
         self._after_abort(round_, outcome)
         return None
 
     async def reject(self, culprit: Exclusion) -> None:
         """In place of `attempt`: have the round aborted, since that member's gather data makes no sense here."""
-        round_, participant = self._entered(), self._participant
-        if culprit.peer_id == self._node.peer_id:
-            raise ExchangeError(culprit)
-        participant.mark_failed(culprit)
-        while participant.outcome is None:
-            self._check_wanted()
-            await participant.changed.wait()
-        self._after_abort(round_, participant.outcome)
+        round_ = self._entered()
+        self._accuse(culprit)
+        self._after_abort(round_, await self._await_verdict())
 
     def _entered(self) -> Round:
-        if self._round is None or self.phase is Phase.MATCHMAKING or self._attempt:
+        if self.round is None or self.phase is not Phase.ALLREDUCE:
             raise RuntimeError("each attempt needs a find_group() before it")
-        return self._round
+        return self.round
+
+    # Finding a group
 
     async def _await_turn(self, is_first: Callable[[], bool]) -> None:
         with trio.move_on_after(self._request.timeout):
@@ -203,7 +192,7 @@ class Step:
 
     async def _join(self) -> Round:
         participant, timeout = self._participant, self._request.timeout
-        give_up = (trio.current_time() if self._round else self.started) + timeout
+        give_up = (trio.current_time() if self.round else self.started) + timeout
         participant.begin(self._first_join(give_up))  # even if it is cancelled already, so that the others hear that
         self._joined = True
         while participant.entered is None:
@@ -239,9 +228,9 @@ class Step:
             deadline=None if give_up == math.inf else give_up - min(1.0, (give_up - now) / 4),
             capacity=self._capacity(),
             seat_key=self._request.seat_key,
-            unreachable=tuple(self._failed_lanes.avoided(self._node.pulse.now()).items()),
-            comeback=tuple(self._round.mark.nonces) if self._round else (),
-            aborted=self._round.number if self._round else 0,
+            unreachable=tuple(self._butterfly.failed_lanes.avoided(self._node.pulse.now()).items()),
+            comeback=tuple(self.round.mark.nonces) if self.round else (),
+            aborted=self.round.number if self.round else 0,
             paths=paths.describe(self._matchmaker.node, self._matchmaker.roster),
         )
 
@@ -257,49 +246,113 @@ class Step:
         return Capacity(bandwidth, declared is not None, self._settings.auxiliary, rtt, size, yields)
 
     def _update_join(self) -> None:
-        signals, participant, join = self._signals, self._participant, self._participant.join
+        signals, participant, join = self.signals, self._participant, self._participant.join
         if join is None:
             return
-        if signals.triggered and self._triggered is None:
-            self._triggered = trio.current_time()
+        if signals.triggered and self.triggered is None:
+            self.triggered = trio.current_time()
         # To the second, or the jitter between two clocks would make every join look new.
         scheduled = trio.current_time() + signals.scheduled_time - self._node.env.wall_time()
         if join.scheduled is not None and abs(scheduled - join.scheduled) < 1:
             scheduled = join.scheduled
-        weight = 0.0 if self._triggered is None or self._settings.auxiliary else signals.weight
-        excluded = (*self._excluded, *participant.lost)[-MAX_EXCLUSIONS:]
+        weight = 0.0 if self.triggered is None or self._settings.auxiliary else signals.weight
+        excluded = (*self.aborted_by, *participant.lost)[-MAX_EXCLUSIONS:]
         participant.amend(
-            replace(join, triggered=self._triggered, weight=weight, scheduled=scheduled, excluded=excluded)
+            replace(join, triggered=self.triggered, weight=weight, scheduled=scheduled, excluded=excluded)
         )
         if not (participant.waiting and participant.waiting.assembled):
             signals.advance(AveragingStage.LOOKING_FOR_GROUP)
         else:
             signals.advance(AveragingStage.RUNNING_ALLREDUCE if signals.triggered else AveragingStage.AWAITING_TRIGGER)
 
+    # In a round
+
+    async def _stage(self, round_: Round, seat: int, payload: Payload) -> None:
+        contributes, timeout = bool(round_.seats[seat].weight), self._settings.allreduce_timeout
+        has_mean = len(round_.seats) > 1 and any(each.weight for each in round_.seats)
+        if has_mean or contributes:
+            await self._prepare(payload, contributes)
+        if not has_mean:
+            self._on_staged()
+            return
+        self._exchange = self._butterfly.exchange(round_, seat, payload, self._traffic)
+        try:
+            async with open_tasks(wait=True) as tasks:
+                tasks.start_soon(self._exchange.run, self._on_staged)
+                await trio.sleep(timeout or math.inf)
+                if self.phase is Phase.ALLREDUCE:
+                    raise _left_out(self._own(Reason.CANCELLED, f"its allreduce_timeout of {timeout:g} s ran out"))
+        except ExchangeError as error:
+            self._accuse(error.exclusion)
+
+    async def _prepare(self, payload: Payload, contributes: bool) -> None:
+        def open_and_check() -> int | None:
+            payload.open()
+            return payload.find_non_finite() if contributes else None
+
+        seconds = blame.LOCK_PATIENCE * min(self._butterfly.timeouts.sender, self._node.peer_timeout)
+        self._locked_out = True
+        with self._node.pulse.patience(seconds) as patience:
+            await self._request.lock.writer_gone()
+        if patience.cancelled_caught:
+            raise _left_out(
+                self._own(Reason.UNRESPONSIVE, f"its tensors stayed locked by get_tensors() for {seconds:g} s")
+            )
+        self._locked_out = False
+        try:
+            index = await self._compute(payload, open_and_check)
+        except ValueError as error:
+            raise _left_out(self._own(Reason.SCHEMA_MISMATCH, str(error))) from None
+        if index is not None:
+            raise _left_out(self._own(Reason.NON_FINITE, f"{payload.label(index)} has a NaN or an infinity"))
+
+    async def _compute(self, payload: Payload, function: Callable[..., T], *args: object) -> T:
+        """Work on a device may wait for whatever the user has queued there, so it never runs on the network thread."""
+        return await self._node.env.compute(math.inf if payload.uses_device else payload.offsets[-1], function, *args)
+
+    def _on_staged(self) -> None:
+        if self._participant.is_bound and self.signals.promise():
+            self._enter(Phase.COMMIT)
+            self._participant.mark_ready()
+
+    def _accuse(self, culprit: Exclusion) -> None:
+        if culprit.peer_id == self._node.peer_id:
+            raise _left_out(culprit)
+        self._participant.mark_failed(culprit)
+
+    async def _await_verdict(self) -> Outcome:
+        while self._participant.outcome is None:
+            self._check_wanted()
+            await self._participant.changed.wait()
+        return self._participant.outcome
+
     def _after_abort(self, round_: Round, outcome: Outcome) -> None:
-        participant, silences = self._participant, self._attempt.silences if self._attempt else {}
+        participant, silences = self._participant, self._exchange.silences if self._exchange else {}
         named = (*participant.lost, *outcome.excluded)
-        self._excluded += named
+        self.aborted_by += named
         self._log(named, f"round {round_.number} was aborted because of")
-        self._failed_lanes.on_abort(round_, outcome.excluded, participant.accused, silences, self._node.pulse.now())
+        now = self._node.pulse.now()
+        self._butterfly.failed_lanes.on_abort(round_, outcome.excluded, participant.accused, silences, now)
         if self._node.peer_id in blame.cut_ends(outcome.excluded):
             self._matchmaker.path.suspect()
-        self._signals.release()
+        self.signals.release()
         if not self._request.allow_retries or self._attempts == MAX_ATTEMPTS:
             causes = "; ".join(map(str, named)) or "the coordinator changed"
             limit = f"{MAX_ATTEMPTS} attempts" if self._request.allow_retries else "allow_retries=False"
             why = self._own(Reason.CANCELLED, f"it gave up after an aborted round ({limit})")
             raise _EndedError(why, f"the round was aborted ({limit}): {causes}")
         self._attempts += 1
-        self._attempt = None
+        self._exchange, self._locked_out = None, False
         self._enter(Phase.MATCHMAKING)
 
+    # Ending, and telling
+
     def _check_wanted(self) -> None:
-        if self._signals.promised:
+        if self.signals.promised:
             return
-        if self._signals.withdrawn or (self._signals.bowing_out and self.phase is Phase.MATCHMAKING):
+        if self.signals.withdrawn or (self.signals.bowing_out and self.phase is Phase.MATCHMAKING):
             raise _EndedError(self._own(Reason.CANCELLED, "it cancelled its step"), "the step was cancelled")
-        if self._stopping:
+        if self.stopping:
             raise _EndedError(self._own(Reason.LEFT, "it shut down"), "the averager was shut down")
 
     def _timed_out(self) -> _EndedError:
@@ -310,17 +363,17 @@ class Step:
         return exclude(self._node.contact, self.phase, reason, detail)
 
     def _fail(self, why: Exclusion, message: str) -> AllreduceException:
-        named = [*self._excluded]
+        named = [*self.aborted_by]
         if self._joined:
             waiting = self._participant.waiting
             named = [*(waiting.missing if waiting else ()), *named, *self._participant.lost]
             self._participant.withdraw(why)
         if why.reason is not Reason.STRAGGLER:
             named.append(why)
-        if self.phase is Phase.MATCHMAKING and self._excluded:
-            message += "; before that, its round lost " + "; ".join(map(str, self._excluded))
+        if self.phase is Phase.MATCHMAKING and self.aborted_by:
+            message += "; before that, its round lost " + "; ".join(map(str, self.aborted_by))
         kind = MatchmakingException if self.phase is Phase.MATCHMAKING else AllreduceException
-        self._signals.release()
+        self.signals.release()
         return kind(f"averaging {self._prefix!r} failed: {message}", self._report(named, 0))
 
     def _record(self, round_: Round, previous: RoundMark | None) -> RoundReport:
@@ -333,31 +386,27 @@ class Step:
             own = [self._own(Reason.STALE, f"it was cut off, and missed {missed} of the others' rounds")]
             logger.warning("Averaging %r: this peer is %s", self._prefix, own[0])
         gone = blame.unexplained(round_, previous, self._matchmaker.roster.account_for)
-        self.applied = self._report([*gone, *round_.excluded, *own], missed)
-        return self.applied
+        self.applied = True
+        return self._report([*gone, *round_.excluded, *own], missed)
 
     def _report(self, named: list[Exclusion], missed: int) -> RoundReport:
-        self._enter(self.phase)
-        seats = self._round.seats if self._round else ()
-        report = RoundReport(
-            round_id=self._round.id.hex() if self._round else None,
+        seats = self.round.seats if self.round else ()
+        self.report = RoundReport(
+            round_id=self.round.id.hex() if self.round else None,
             members=tuple(seat.member.contact.peer_id for seat in seats),
             total_weight=sum(seat.weight for seat in seats),
             attempts=self._attempts,
             missed_rounds=missed,
-            seconds=dict(self._seconds),
+            seconds=self.seconds,
             bytes_sent=dict(self._traffic.sent),
             bytes_received=dict(self._traffic.received),
             resets=dict(self._traffic.resets),
             excluded=tuple({each.peer_id: each for each in named}.values()),
         )
-        self._reported = report
-        return report
+        return self.report
 
-    def _enter(self, phase: Phase, when: float | None = None) -> None:
-        when = trio.current_time() if when is None else when
-        self._seconds[self.phase] += when - self._phase_started
-        self.phase, self._phase_started = phase, when
+    def _enter(self, phase: Phase) -> None:
+        self._seconds, self.phase, self._phase_started = self.seconds, phase, trio.current_time()
 
     def _log(self, exclusions: tuple[Exclusion, ...], event: str) -> None:
         for each in exclusions:
@@ -374,11 +423,15 @@ class Step:
         `min_matchmaking_time`, unless newcomers keep prolonging it.
         """
         moved, self._moved = self._moved, self._traffic.total()
-        waited, waiting = trio.current_time() - (self._triggered or self.started), self._participant.waiting
-        moving = self._attempt and moved < self._moved
+        waited, waiting = trio.current_time() - (self.triggered or self.started), self._participant.waiting
+        moving = self._exchange and moved < self._moved
         settling = waiting and waiting.settling and waited < 2 * self._settings.min_matchmaking_time
-        level = logging.WARNING if self._signals.triggered and not (moving or settling) else logging.INFO
+        level = logging.WARNING if self.signals.triggered and not (moving or settling) else logging.INFO
         logger.log(level, "Averaging %r has waited %.0f s: %s", self._prefix, waited, self.explain())
+
+
+def _left_out(why: Exclusion) -> _EndedError:
+    return _EndedError(why, f"this peer was left out, {why}")
 
 
 def _read_gathered(round_: Round) -> dict[PeerID, Any]:

@@ -270,10 +270,11 @@ def _wait(reason: str, missing: Sequence[Standing], until: float = math.inf, *, 
         reason += f"; {_names(silent)} may be frozen"
     if paused := [each for each in missing if each.presence and each.presence.paused]:
         reason += f"; {_names(paused)} announced a pause, as for a checkpoint"
-    if stuck := [each for each in missing if each.elsewhere and not each.silent]:
+    if stuck := [each for each in missing if each.caller.elsewhere and not each.silent]:
+        waits = listed(f"{each.member} is itself waiting under {each.caller.elsewhere!r}" for each in stuck)
         reason += (
-            f"; {listed(f'{each.member} is itself waiting under {each.elsewhere!r}' for each in stuck)}. If one loop "
-            "makes both calls, peers have reached them in different orders, and wait for each other until a timeout"
+            f"; {waits}. If one loop makes both calls, peers have reached them in different orders, and wait for each "
+            "other until a timeout"
         )
     return Wait(reason, until, assembled, [blame.absence(each) for each in missing])
 
@@ -356,7 +357,7 @@ def yields_to(prefix: str, blocking: Mapping[str, tuple[PeerID, ...]]) -> tuple[
 
 
 def is_deadlocked(group: Candidates, absent: Standing) -> bool:
-    return any(each.blocked and each.peer_id in absent.yields_to for each in group.ready)
+    return any(each.caller.blocked and each.peer_id in absent.caller.yields_to for each in group.ready)
 
 
 # What a trainer declares: rules 11 to 15

@@ -200,8 +200,8 @@ def absence(standing: Standing) -> Exclusion:
         detail = "it called step, but then fell silent"
     elif standing.silent:
         detail += "; it is silent, so it may be frozen"
-    elif standing.elsewhere:
-        detail += f"; it was waiting under {standing.elsewhere!r}"
+    elif standing.caller.elsewhere:
+        detail += f"; it was waiting under {standing.caller.elsewhere!r}"
     return exclude(contact, Phase.MATCHMAKING, Reason.STRAGGLER, detail)
 
 

@@ -6,7 +6,6 @@ import hashlib
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import trio
 from msgspec.structs import replace
@@ -44,28 +43,13 @@ UPDATE_SECONDS = 0.25  # between two accounts of one wait, so that n arrivals do
 _STRANGER = Fault(Reason.UNREACHABLE, "the coordinator doesn't know it")
 
 
-class _Running(NamedTuple):
-    round: Round
-    started: float
-
-
-class _Notes:
-    """What the coordinator remembers of one member."""
-
-    def __init__(self) -> None:
-        self.spent = -1  # its last nonce that entered a round or was refused
-        self.named = -1  # its nonce when a round last went without it
-        self.told = -math.inf
-
-
 class Coordinator:
     def __init__(self, roster: Roster, pulse: Pulse, peer_timeout: float, planner: Planner) -> None:
         self.term = 0
         self.applied_by_leavers: deque[bytes] = deque(maxlen=MAX_MEMBERS)
         self._roster, self._pulse, self._peer_timeout, self._planner = roster, pulse, peer_timeout, planner
-        self._running: dict[bytes, _Running] = {}
+        self._running: dict[bytes, tuple[Round, float]] = {}  # each with its start
         self._decided: deque[RoundMark] = deque(maxlen=MAX_MEMBERS)  # until every member has had its verdict
-        self._notes: dict[int, _Notes] = {}
         self._led = -math.inf  # when this member was last the coordinator
 
     def new_term(self) -> None:
@@ -93,8 +77,8 @@ class Coordinator:
         """Act on the latest statuses. Return when to be called again, at the latest."""
         while self._decided and not self._owes_verdict(self._decided[0]):
             self._decided.popleft()
-        for running in list(self._running.values()):
-            self._judge(running)
+        for round_, started in list(self._running.values()):
+            self._judge(round_, self._pulse.now() - started)
         followers = [(p, s) for p in self._roster.peers if (s := self.status_of(p)) and s.following]
         if leading := followed is self._roster.own:
             self._led = trio.current_time()
@@ -117,9 +101,8 @@ class Coordinator:
             return Witness(None, None)
         return Witness(None, self._roster.departed[mailbox][1] if mailbox in self._roster.departed else _STRANGER)
 
-    def _judge(self, running: _Running) -> None:
-        round_, mark = running.round, running.round.mark
-        age = self._pulse.now() - running.started
+    def _judge(self, round_: Round, age: float) -> None:
+        mark = round_.mark
         if outcome := commit.judge(round_, self._witnesses(mark.nonces), age, self._peer_timeout):
             del self._running[round_.id]
             self._decided.append(mark)
@@ -181,36 +164,26 @@ class Coordinator:
         standing.fading = bool(peer.loss(blame.FADING * self._peer_timeout))
         standing.silent = standing.fading and bool(peer.loss(self._peer_timeout))
         if status:
-            notes = self._notes_on(mailbox)
-            standing.arrived, standing.passed_over = peer.status_since, status.nonce == notes.named
-            standing.elsewhere = wire.printable(status.elsewhere)
-            standing.blocked, standing.yields_to = status.blocked, status.yields_to
-            seated = any(seat.member.mailbox == mailbox for each in self._running.values() for seat in each.round.seats)
+            standing.nonce, standing.caller = status.nonce, status.caller
+            standing.arrived, standing.passed_over = peer.status_since, status.nonce == peer.named
+            seated = any(seat.member.mailbox == mailbox for each, _ in self._running.values() for seat in each.seats)
             standing.busy = seated or status.round_id is not None or status.held is not None
             if status.declined_at > (status.applied.nonces.get(mailbox, 0) if status.applied else 0):
                 standing.gave_up, standing.resting = status.declined, status.nonce == status.declined_at + 1
-            if status.join and status.following and status.nonce > notes.spent and not seated:
+            if status.join and status.following and status.nonce > peer.spent and not seated:
                 standing.join = _on_our_clock(status.join, peer.to_our_clock)
         return standing
 
-    def _notes_on(self, mailbox: int) -> _Notes:
-        if mailbox not in self._notes:
-            self._notes = {m: notes for m, notes in self._notes.items() if m in self._roster.entries}
-            self._notes[mailbox] = _Notes()
-        return self._notes[mailbox]
-
-    def _spend(self, standing: Standing) -> tuple[Peer, int]:
-        peer = self._roster.peer(standing.member.mailbox)
-        if peer is None or peer.status is None:
-            raise RuntimeError(f"{standing.member} has a standing but no status")
-        self._notes_on(standing.member.mailbox).spent = peer.status.nonce
-        return peer, peer.status.nonce
+    def _answer(self, standing: Standing, answer: Round | JoinRefusal) -> None:
+        """A join gets one."""
+        peer = self._roster.contact(self._roster.entries[standing.member.mailbox])
+        peer.spent = standing.nonce
+        peer.post(answer)
 
     def _refuse(self, live: Sequence[Standing], refusals: dict[int, Exclusion]) -> None:
         for each in live:
             if each.join and each.member.mailbox in refusals:
-                peer, nonce = self._spend(each)
-                peer.post(JoinRefusal(nonce, refusals[each.member.mailbox]))
+                self._answer(each, JoinRefusal(each.nonce, refusals[each.member.mailbox]))
                 each.join = None
 
     def _explain(self, live: Sequence[Standing], wait: Wait, others: Sequence[Exclusion], now: float) -> None:
@@ -218,13 +191,13 @@ class Coordinator:
         missing = (*others, *wait.missing)[:MAX_EXCLUSIONS]
         for each in live:
             peer = self._roster.peer(each.member.mailbox)
-            if each.join and peer and peer.status:
-                waiting = Waiting(peer.status.nonce, reason, wait.assembled, missing, wait.settling and not missing)
-                notes, last = self._notes_on(each.member.mailbox), peer.posted(Waiting)
+            if each.join and peer:
+                waiting = Waiting(each.nonce, reason, wait.assembled, missing, wait.settling and not missing)
+                last = peer.posted(Waiting)
                 gist = (last.nonce, last.assembled) if isinstance(last, Waiting) else None
                 urgent = gist != (waiting.nonce, waiting.assembled)
-                if waiting != last and (urgent or now - notes.told >= UPDATE_SECONDS):
-                    notes.told = now
+                if waiting != last and (urgent or now - peer.told >= UPDATE_SECONDS):
+                    peer.told = now
                     peer.post(waiting)
 
     def _losses(self, members: Sequence[Standing], previous: RoundMark | None) -> list[Exclusion]:
@@ -235,19 +208,13 @@ class Coordinator:
         return [loss for mailbox in dict.fromkeys(wanted) if (loss := self._roster.loss_of(mailbox))]
 
     def _has_open_join(self, peer: Peer) -> bool:
-        status, notes = peer.status, self._notes_on(peer.member.mailbox)
-        return bool(status and status.join and status.nonce > max(notes.spent, notes.named))
+        return bool(peer.status and peer.status.join and peer.status.nonce > max(peer.spent, peer.named))
 
     def _start(self, group: Close, refused: Sequence[Exclusion]) -> None:
         joins = [(each.member, each.join) for each in group.members if each.join]
-        excluded = blame.left_out(
-            group.members, [*group.absent, *self._losses(group.members, group.previous), *refused]
-        )
-        spent = [self._spend(each) for each in group.members]
-        seats = tuple(
-            Seat(member, nonce, join.weight, join.gather)
-            for (member, join), (_, nonce) in zip(joins, spent, strict=True)
-        )
+        causes = [*group.absent, *self._losses(group.members, group.previous), *refused]
+        excluded = blame.left_out(group.members, causes)
+        seats = tuple(Seat(e.member, e.nonce, e.join.weight, e.join.gather) for e in group.members if e.join)
         plan = self._planner(joins)
         earlier = [group.previous, *(each.applied for each in group.members)]
         number = min(1 + max((mark.number for mark in earlier if mark), default=0), MAX_ROUND_NUMBER)
@@ -255,15 +222,15 @@ class Coordinator:
         round_id = hashlib.sha256(wire.encode((identity, plan))).digest()[:16]
         parent = group.previous.id if group.previous else None
         round_ = Round(round_id, number, parent, seats, plan, excluded)
-        self._running[round_id] = _Running(round_, self._pulse.now())
-        for peer, _ in spent:
-            peer.post(round_)
+        self._running[round_id] = round_, self._pulse.now()
+        for each in group.members:
+            self._answer(each, round_)
         by_peer = {each.peer_id: each for each in excluded}
         for peer in self._roster.peers:
             if exclusion := by_peer.get(peer.member.contact.peer_id):
                 peer.post(LeftOut(number, exclusion))
                 if peer.status:
-                    self._notes_on(peer.member.mailbox).named = peer.status.nonce
+                    peer.named = peer.status.nonce
 
 
 def _on_our_clock(join: Join, offset: float) -> Join:

@@ -25,6 +25,7 @@ from p2pavg.matchmaking.coordinator import Coordinator, Planner
 from p2pavg.matchmaking.messages import (
     Board,
     Body,
+    CallerStatus,
     Farewell,
     Intro,
     Known,
@@ -39,12 +40,11 @@ from p2pavg.matchmaking.messages import (
 )
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.path_check import PathCheck
-from p2pavg.matchmaking.peer import OwnPeer, Peer, RemotePeer, send_once
+from p2pavg.matchmaking.peer import Peer, RemotePeer, send_once
 from p2pavg.matchmaking.roster import RENEWAL, SHUT_DOWN, Registration, Roster
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.matchmaking.succession import Succession
 from p2pavg.net import wire
-from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.wire import Contact
@@ -84,7 +84,7 @@ class Matchmaker:
         self.mailbox = node.env.rng.getrandbits(62)
         self._to_self: deque[Body] = deque()
         member = Member(node.contact, self.mailbox, node.env.wall_time(), config.client_mode)
-        self._own = OwnPeer(member, node.pulse.now(), self._to_self.append)
+        self._own = Peer(member, node.pulse.now(), lambda body, _: self._to_self.append(body))
         self._own.schema = config.schema
         # A member that is frozen for as long as a straggler is awaited must still be in the roster.
         lease = RENEWAL + config.straggler_timeout + node.peer_timeout
@@ -130,15 +130,16 @@ class Matchmaker:
     def note_caller(self, caller: Caller) -> None:
         self._caller = caller
 
-    def _other_waits(self) -> tuple[str, tuple[PeerID, ...]]:
-        """A prefix under which this peer is stuck while it has no step here, and those to whom its caller yields."""
+    def _describe_caller(self) -> CallerStatus:
         now, stuck, blocking = trio.current_time(), [], {}
         for prefix, each in () if self.participant.is_active else self._siblings.items():
             if peers := awaiting.stuck_on(each.participant.join, each.participant.waiting, now):
                 stuck.append(prefix)
                 if self._caller and each._caller == Caller(self._caller.thread, True):
                     blocking[prefix] = peers
-        return wire.printable(stuck[0]) if stuck else "", awaiting.yields_to(self.config.prefix, blocking)
+        blocked = bool(self._caller and self._caller.blocked and len(self._siblings) > 1)
+        elsewhere = wire.printable(stuck[0]) if stuck else ""
+        return CallerStatus(blocked, elsewhere, awaiting.yields_to(self.config.prefix, blocking))
 
     def explain(self) -> str:
         """Why this member has no group, or no verdict, yet."""
@@ -277,16 +278,14 @@ class Matchmaker:
 
     def _report(self) -> None:
         """Our status goes to our coordinator, and to any other member that takes itself for one."""
-        elsewhere, yields_to = self._other_waits()
-        blocked = bool(self._caller and self._caller.blocked and len(self._siblings) > 1)
-        waits = elsewhere, blocked, yields_to
+        caller = self._describe_caller()
         for peer in self.roster.peers:
             following, last = peer is self.followed, peer.posted(Status)
             if peer is self._own:
-                peer.on_status(self.participant.status(self._coordinator.term, following, *waits), 0.0)
+                peer.on_status(self.participant.status(self._coordinator.term, following, caller), 0.0)
             elif following or (peer.lead and peer.lead.leading) or (isinstance(last, Status) and last.following):
                 peer.post(self._unlisted(peer))
-                peer.post(self.participant.status(self._succession.term_of(peer), following, *waits))
+                peer.post(self.participant.status(self._succession.term_of(peer), following, caller))
 
     def _unlisted(self, peer: Peer) -> Known:
         if self.member.aside:

@@ -160,6 +160,14 @@ class Known(Message, frozen=True, tag=4):
     members: Few[Member]  # those of its roster that the coordinator hasn't listed
 
 
+class CallerStatus(Message, frozen=True):
+    """For a peer with several prefixes."""
+
+    blocked: bool = False  # it can do nothing until this step has ended
+    elsewhere: Text = ""  # with no step here, another prefix under which it has been waiting for somebody
+    yields_to: Few[PeerID] = ()  # it is blocked elsewhere until these come, so they mustn't await it here
+
+
 class Status(Message, frozen=True, tag=5):
     term: Count  # the coordinator's, as last heard
     following: bool  # whether this is the coordinator that it listens to
@@ -174,9 +182,7 @@ class Status(Message, frozen=True, tag=5):
     recent: Few[Digest]
     declined: Exclusion | None  # why it last gave up a step
     declined_at: Count  # its nonce at that time
-    elsewhere: Text  # another prefix, under which its peer has been waiting for somebody
-    blocked: bool  # its caller can do nothing until this step has ended
-    yields_to: Few[PeerID]  # its caller is blocked elsewhere until these come, so they mustn't await it here
+    caller: CallerStatus
 
 
 class Awaited(IntEnum):

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from p2pavg.matchmaking.commit import Outcome
 from p2pavg.matchmaking.messages import (
     MAX_GROUP_BITS,
+    CallerStatus,
     Join,
     JoinRefusal,
     LeftOut,
@@ -71,9 +72,7 @@ class Participant:
         """Whether it has to stay with its coordinator, to hear a verdict."""
         return self.round is not None and not self.holding
 
-    def status(
-        self, term: int, following: bool, elsewhere: str, blocked: bool, yields_to: tuple[PeerID, ...]
-    ) -> Status:
+    def status(self, term: int, following: bool, caller: CallerStatus) -> Status:
         return Status(
             term,
             following,
@@ -88,9 +87,7 @@ class Participant:
             tuple(self.recent),
             self._declined,
             self._declined_at,
-            elsewhere,
-            blocked,
-            yields_to,
+            caller,
         )
 
     def begin(self, join: Join) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Callable
 
 import msgspec
@@ -27,8 +29,9 @@ def send_once(link: Link, to: int, sender: int, body: Body, sequence: int | None
 class Peer:
     """A member's view of itself has no link, so a coordinator can treat its own member like the others."""
 
-    def __init__(self, member: Member, now: float) -> None:
-        self.member = member
+    def __init__(self, member: Member, now: float, send: Callable[[Body, int], None]) -> None:
+        """`send` is given a message and its sequence number."""
+        self.member, self._send = member, send
         self.contacted = now
         self.schema: Schema | None = None  # known once it has answered
         self.lead: Lead | None = None
@@ -37,7 +40,11 @@ class Peer:
         self.board: Board | None = None
         self.status_since = 0.0  # when its nonce last changed
         self.to_our_clock = 0.0  # our clock less its clock, as of that status
-        self._posted: dict[type[Body], tuple[int, Body]] = {}
+        # What this member notes as the coordinator
+        self.spent = -1  # its last nonce that entered a round or was refused
+        self.named = -1  # its nonce when a round last went without it
+        self.told = -math.inf  # when it last heard why it waits
+        self._posted: dict[type[Body], tuple[Body, int]] = {}
 
     @property
     def fault(self) -> Fault | None:
@@ -57,32 +64,20 @@ class Peer:
         self.status, self.to_our_clock = status, to_our_clock
 
     def posted(self, kind: type[Body]) -> Body | None:
-        return self._posted[kind][1] if kind in self._posted else None
+        return self._posted[kind][0] if kind in self._posted else None
 
     def post(self, body: Body) -> None:
         """Tell it `body`, unless that is what it was told last."""
         if self.posted(type(body)) != body:
             self._posted.pop(type(body), None)  # so that they stay in the order of sending
-            self._posted[type(body)] = entry = (next(_sequence), body)
+            self._posted[type(body)] = entry = (body, next(_sequence))
             self._send(*entry)
-
-    def _send(self, sequence: int, body: Body) -> None:
-        raise NotImplementedError
 
     def reconnect(self) -> None:
         """What was sent may be stuck behind a large message."""
 
     def close(self) -> None:
         pass
-
-
-class OwnPeer(Peer):
-    def __init__(self, member: Member, now: float, deliver: Callable[[Body], None]) -> None:
-        super().__init__(member, now)
-        self._deliver = deliver
-
-    def _send(self, sequence: int, body: Body) -> None:
-        self._deliver(body)
 
 
 class RemotePeer(Peer):
@@ -96,10 +91,9 @@ class RemotePeer(Peer):
         on_reconnect: Callable[[float], None],
     ) -> None:
         """`on_reconnect` is given the seconds since the connection before was made."""
-        super().__init__(member, now)
-        self.link = link
+        super().__init__(member, now, functools.partial(send_once, link, member.mailbox, intro.member.mailbox))
+        self.link, self._on_change = link, on_change
         self._on_reconnect, self._connected_at = on_reconnect, trio.current_time() if link.connection else None
-        self._own_mailbox, self._on_change = intro.member.mailbox, on_change
         self._connection: Connection | None = link.connection
         self._seen: dict[type[Body], int] = {}
         link.watch(self._on_link_change)
@@ -133,9 +127,6 @@ class RemotePeer(Peer):
         order = {Known: -2, Intro: -1} if isinstance(intro, Intro) and intro.member.aside else {Intro: -1}
         for kind in sorted(self._posted, key=lambda kind: order.get(kind, 0)):
             self._send(*self._posted[kind])
-
-    def _send(self, sequence: int, body: Body) -> None:
-        send_once(self.link, self.member.mailbox, self._own_mailbox, body, sequence)
 
     def _on_link_change(self) -> None:
         if self.link.connection is not self._connection:

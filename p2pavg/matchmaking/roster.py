@@ -18,10 +18,10 @@ from p2pavg.net import wire
 from p2pavg.net.link import Fault
 from p2pavg.net.tasks import Signal
 
-SHUT_DOWN = Fault(Reason.LEFT, "its averager shut down")
-_UNKNOWN = Fault(Reason.UNREACHABLE, "the coordinator has not heard from it")
 logger = logging.getLogger(__name__)
 
+SHUT_DOWN = Fault(Reason.LEFT, "its averager shut down")
+_UNKNOWN = Fault(Reason.UNREACHABLE, "the coordinator has not heard from it")
 RENEWAL = 20.0
 MIN_PAUSE = 0.25  # between two reads
 

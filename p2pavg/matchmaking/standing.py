@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from p2pavg.matchmaking.messages import Join, Member, Presence, RoundMark, Status
+from p2pavg.matchmaking.messages import CallerStatus, Join, Member, Presence, RoundMark, Status
 from p2pavg.matchmaking.report import Exclusion
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.net.identity import PeerID
@@ -25,14 +25,13 @@ class Standing:
     silent: bool = False  # for `peer_timeout`
     fading: bool = False  # for most of that
     join: Join | None = None  # that is still open
+    nonce: int = 0
     arrived: float = 0.0  # when it last began or ended a join
     passed_over: bool = False  # a round has gone without it since then
     busy: bool = False  # in a round, or holding one
     gave_up: Exclusion | None = None  # why, if it has given up a step since its last round
     resting: bool = False  # and hasn't begun another
-    elsewhere: str = ""  # another prefix, under which it waits for somebody
-    blocked: bool = False
-    yields_to: tuple[PeerID, ...] = ()
+    caller: CallerStatus = field(default_factory=CallerStatus)
     # What `awaiting.review` makes of the above
     faded: bool = False  # its join doesn't count
     excuse: Exclusion | None = None  # why it won't come to this round

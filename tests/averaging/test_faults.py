@@ -375,7 +375,7 @@ async def test_a_caller_may_reject_a_member_and_choose_each_attempts_weights(wor
     async def drive(trainer):
         request, groups = RoundRequest(payload=trainer.payload, lock=trainer.lock, gather=pack(None)), []
         async with trainer.rounds.step(request, Signals(weight=1, triggered=True)) as step:
-            while not step.applied:
+            while not step.report:
                 groups.append(len(gathered := await step.find_group()))
                 if c.id in gathered:
                     await step.reject(Exclusion(c.id, "c", Phase.ALLREDUCE, Reason.SCHEMA_MISMATCH, "odd"))

@@ -6,7 +6,7 @@ import pytest
 
 from p2pavg import Reason
 from p2pavg.matchmaking import blame
-from p2pavg.matchmaking.messages import Plan, Round, Seat
+from p2pavg.matchmaking.messages import CallerStatus, Plan, Round, Seat
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.report import Phase
 from p2pavg.matchmaking.standing import Witness
@@ -57,7 +57,7 @@ def test_a_member_that_is_heard_but_never_enters_ends_the_round():
     for each in participants:
         each.begin(join())
     participants[0].on_message(round_)
-    witnesses = {at: Witness(each.status(0, True, "", False, ()), None) for at, each in enumerate(participants)}
+    witnesses = {at: Witness(each.status(0, True, CallerStatus()), None) for at, each in enumerate(participants)}
     assert blame.culprits(round_, witnesses, 2 * TIMEOUT, TIMEOUT) == ()
     (culprit,) = blame.culprits(round_, witnesses, 2 * TIMEOUT + 1, TIMEOUT)
     assert (culprit.name, culprit.detail) == ("1", "it never entered the round")
