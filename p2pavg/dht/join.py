@@ -2,8 +2,8 @@
 
 Start-up ends when one initial peer has been reached and a probe brings no news. A node may start alone if it has no
 initial peers, is one of them itself, or was told not to insist; it first gives each of the others one try.
-A node that must reach one gives up early when every one of them keeps answering in a way that no wait can mend,
-and at once for a peer of another release.
+A node that must reach one gives up early when every one of them keeps answering in a way that no wait can mend.
+One such answer is never enough: nothing authenticates it, and it may come from a process that is about to be replaced.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import trio
 
@@ -30,7 +30,6 @@ LONGEST_REDIAL = 5.0
 INTRODUCTIONS = 2  # other initial peers that are told of one that was reached
 FINAL_SECONDS = 4.0  # for a port's last owner to make way, when a whole swarm is being restarted
 _FINAL = (DialFailure.WRONG_KEY, DialFailure.WRONG_VERSION, DialFailure.WRONG_PEER, DialFailure.NOT_P2PAVG)
-_NEEDS_A_PERSON = (*_FINAL, DialFailure.DUPLICATE_IDENTITY)
 
 
 class JoinError(P2PAvgError, RuntimeError):
@@ -46,11 +45,12 @@ class InitialPeer:
     error: DialError | None = None
     is_self: bool = False
     failing_since: float = math.inf  # in this way
+    warned_of: set[DialFailure] = field(default_factory=set)  # since it was last connected
 
     @property
     def is_hopeless(self) -> bool:
-        failure, seconds = self.error and self.error.failure, trio.current_time() - self.failing_since
-        return failure is DialFailure.WRONG_VERSION or (failure in _FINAL and seconds >= FINAL_SECONDS)
+        lasting = trio.current_time() - self.failing_since >= FINAL_SECONDS
+        return self.error is not None and self.error.failure in _FINAL and lasting
 
     @property
     def outcome(self) -> str:
@@ -154,7 +154,7 @@ class Bootstrap:
         if self._alone:
             self._alone = False
             logger.info("Reached the initial peer %s, and joining its network", link.contact)
-        peer.link, peer.error = link, None
+        peer.link, peer.error, peer.warned_of = link, None, set()
         link.watch(on_change)
         try:
             self.probe(link)
@@ -167,13 +167,15 @@ class Bootstrap:
         self._changed.notify()
 
     def _on_error(self, peer: InitialPeer, error: DialError) -> None:
-        repeated, peer.error = peer.error is not None and peer.error.failure is error.failure, error
-        if not repeated:
+        failure = error.failure
+        if peer.error is None or peer.error.failure is not failure:
             peer.failing_since = trio.current_time()
+        peer.error = error
         self._contacts.on_dial_error(error)
-        duplicate = error.failure is DialFailure.DUPLICATE_IDENTITY
-        if not duplicate and (error.failure is DialFailure.SELF or peer.address.peer_id == self._node.peer_id):
+        duplicate = failure is DialFailure.DUPLICATE_IDENTITY
+        if not duplicate and (failure is DialFailure.SELF or peer.address.peer_id == self._node.peer_id):
             peer.is_self, peer.error = True, None
-        if peer.error and error.failure in _NEEDS_A_PERSON and not repeated and (self._started or not duplicate):
+        elif (failure in _FINAL or (duplicate and self._started)) and failure not in peer.warned_of:
+            peer.warned_of.add(failure)
             logger.warning("Can't use the initial peer %s", peer)
         self._changed.notify()

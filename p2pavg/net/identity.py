@@ -26,7 +26,7 @@ _HIVEMIND_PREFIX = bytes.fromhex("080012")  # a protobuf: key type RSA, then the
 MAX_IDENTITY_FILE = 64 * 1024
 
 
-class PeerID(msgspec.Struct, frozen=True, order=True, array_like=True, cache_hash=True):
+class PeerID(msgspec.Struct, frozen=True, order=True, array_like=True, forbid_unknown_fields=True, cache_hash=True):
     """A peer's public key. `PeerID(other.to_bytes()) == other`."""
 
     multihash: bytes

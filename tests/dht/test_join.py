@@ -1,6 +1,7 @@
 """One network, whatever the start order: the ways in which four peers have become two pairs."""
 
 import logging
+import re
 
 import pytest
 import trio
@@ -151,14 +152,51 @@ async def test_a_start_ends_soon_when_every_initial_peer_gives_a_final_answer(wo
     assert peer.known == [other.id]
 
 
-@simulated
-async def test_a_start_ends_at_once_at_a_peer_of_another_release(world, monkeypatch):
+async def start_other_release(world, monkeypatch, **options):
     with monkeypatch.context() as patch:
         patch.setattr("p2pavg.net.transport.handshake.__version__", "7.1")
-        seed = await start(world)
-    with pytest.raises(JoinError, match=f"(?s)waiting won't help.*runs p2pavg 7.1 .* runs p2pavg {__version__} "):
-        await start(world, seed)
+        return await start(world, **options)
+
+
+@simulated
+async def test_another_release_is_named_at_once_and_soon_ends_a_start(world, monkeypatch, caplog):
+    seed, both = await start_other_release(world, monkeypatch), f"runs p2pavg 7.1 .* runs p2pavg {__version__} "
+
+    async def join():
+        with pytest.raises(JoinError, match=f"(?s)waiting won't help.*{both}"):
+            await start(world, seed)
+
+    await together(join(), until(lambda: re.search(f"Can't use the initial peer .*{both}", caplog.text), 0.5))
+    assert trio.current_time() < 6
+
+
+@simulated
+async def test_a_seed_that_is_upgraded_just_after_its_peers_ends_no_start(world, monkeypatch):
+    old = await start_other_release(world, monkeypatch)
+
+    async def upgrade():
+        await trio.sleep(2)
+        old.process.kill()
+        return await after(10, start(world, host=old.host))
+
+    peer, new = await together(start(world, old), upgrade())
+    assert peer.known == [new.id]
+
+
+@simulated
+async def test_a_leftover_that_keeps_restarting_holds_up_no_start_and_is_named_once(world, monkeypatch, caplog):
+    seed, old = await start(world), await start_other_release(world, monkeypatch)
+    peer = await start(world, old, seed)
     assert trio.current_time() < 0.5
+    for _ in range(3):
+        old.process.kill()
+        await trio.sleep(10)
+        old = await start_other_release(world, monkeypatch, host=old.host)
+        await trio.sleep(10)
+    assert caplog.text.count("Can't use the initial peer") == 1
+    old.process.kill()
+    upgraded = await start(world, host=old.host)
+    await check_one_network([seed, peer, upgraded], within=6)
 
 
 @simulated

@@ -6,7 +6,7 @@ from p2pavg.errors import ProtocolError
 from p2pavg.net import wire
 from p2pavg.net.address import Address
 from p2pavg.net.connection import Bye, Control, Ping, Pong
-from p2pavg.net.identity import Identity
+from p2pavg.net.identity import Identity, PeerID
 from p2pavg.net.transport.handshake import Refusal
 from p2pavg.net.wire import Contact
 from p2pavg.status.messages import Question, Stalled
@@ -23,10 +23,11 @@ PEER_ID = Identity(bytes(32)).peer_id
         (Question, [0], [99]),
         (Refusal, ["busy", "why"], ["sleepy", "why"]),
         (Address, ["dns", "a", 1, None], ["dns", "a", 1, None, "more"]),
+        (PeerID, [PEER_ID.to_bytes()], [PEER_ID.to_bytes(), "more"]),
         (Contact, [PEER_ID, 1, "a", [["dns", "a", 1]]], [PEER_ID, 1, "a", [["onion", "a", 1]]]),
         (Stalled, {"ago": 1, "seconds": 1}, {"ago": 1, "seconds": 1, "more": 1}),
     ],
-    ids=["field", "message", "question", "reason", "address's field", "address", "named field"],
+    ids=["field", "message", "question", "reason", "address's field", "id's field", "address", "named field"],
 )
 def test_an_extra_field_or_an_unknown_kind_is_refused(kind, good, bad):
     assert isinstance(wire.decode(wire.encode(good), kind), kind)

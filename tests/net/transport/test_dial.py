@@ -108,6 +108,18 @@ async def test_another_release_of_the_same_protocol_is_named_on_both_sides(bench
     assert not other.links
 
 
+@on("memory")
+async def test_preambles_that_were_altered_to_agree_fail_the_handshake(bench, monkeypatch):
+    async def believe(self, channel):
+        await handshake._read_preamble(channel)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(handshake, "__version__", "7.1")
+        other = await bench.node("other")
+    monkeypatch.setattr(handshake.Handshaker, "_check_preamble", believe)
+    await fails(await bench.node("a"), other.listening[0], DialFailure.NOT_P2PAVG, "doesn't decrypt")
+
+
 @on("tcp")
 async def test_a_wrong_peer_id_and_ones_own_address(bench):
     a, b, other = await bench.node("a"), await bench.node("b"), Identity().peer_id
