@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import trio
 
-from p2pavg.errors import P2PAvgError, ProtocolError
+from p2pavg.errors import DialError, P2PAvgError, ProtocolError
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -56,20 +56,32 @@ def _mildness(error: BaseException) -> tuple[bool, bool, bool]:
 
 
 async def first_of(
-    attempts: Sequence[tuple[Callable[[], Awaitable[T | None]], float]], discard: Callable[[T], None] = lambda _: None
+    attempts: Sequence[tuple[Callable[[], Awaitable[T | None]], float]],
+    errors: list[DialError],
+    discard: Callable[[T], None] = lambda _: None,
 ) -> T | None:
-    """Each attempt has a head start on the next, in seconds, and returns None if it fails, which ends that start."""
-    if len(attempts) == 1:
-        return await attempts[0][0]()
+    """Each attempt has a head start on the next, in seconds, which ends if it fails.
+
+    It fails by returning None, or by raising DialError, which is added to `errors`.
+    """
     winners: list[T] = []
 
+    async def outcome(attempt: Callable[[], Awaitable[T | None]]) -> T | None:
+        try:
+            return await attempt()
+        except DialError as error:
+            errors.append(error)
+            return None
+
     async def run(attempt: Callable[[], Awaitable[T | None]], failed: trio.Event) -> None:
-        if (result := await attempt()) is None:
+        if (result := await outcome(attempt)) is None:
             failed.set()
         else:
             winners.append(result)
             nursery.cancel_scope.cancel()
 
+    if len(attempts) == 1:
+        return await outcome(attempts[0][0])
     try:
         async with open_tasks(wait=True) as nursery:
             for attempt, head_start in attempts:

@@ -120,7 +120,7 @@ class Search:
         )
         steps = choice.order(options, node.dialler.timeout)
         attempts = [(functools.partial(self._take, step), step.head_start) for step in steps]
-        if dialled := await first_of(attempts, lambda loser: loser.channel.close()):
+        if dialled := await first_of(attempts, self._errors, lambda loser: loser.channel.close()):
             return dialled
         if self.alive and not self._relays:
             self._errors.append(DialError(DialFailure.UNREACHABLE, "there is no relay that both may use"))
@@ -131,15 +131,11 @@ class Search:
             return await (self._dial_nearby() if step.number else self._dial_announced())
         node, ticket = self._node, self._node.env.rng.randbytes(TICKET_SIZE)
         seconds = min(node.dialler.timeout, self._deadline - node.pulse.now())
-        try:
-            with node.pulse.patience(seconds):
-                if step.route is Route.RELAYED:
-                    return await self._relayed(self._relays[step.number], ticket)
-                return await self._greet(await (self._reverse if step.route is Route.REVERSE else self._punch)(ticket))
-            raise DialError(DialFailure.UNREACHABLE, f"no {step.route} route came up in {max(seconds, 0):.3g} s")
-        except DialError as error:
-            self._errors.append(error)
-            return None
+        with node.pulse.patience(seconds):
+            if step.route is Route.RELAYED:
+                return await self._relayed(self._relays[step.number], ticket)
+            return await self._greet(await (self._reverse if step.route is Route.REVERSE else self._punch)(ticket))
+        raise DialError(DialFailure.UNREACHABLE, f"no {step.route} route came up in {max(seconds, 0):.3g} s")
 
     async def _dial_announced(self) -> Dialled | None:
         # Only a control connection's failure is held against the peer.
@@ -159,7 +155,7 @@ class Search:
                 return await dialler.race(self._nearby, self._peer_id, self._purpose, connect_timeout=limit)
         except DialError as error:
             if error.failure in (DialFailure.DUPLICATE_IDENTITY, DialFailure.BUSY):  # said after it proved its id
-                self._errors.append(error)
+                raise
         return None
 
     async def _reverse(self, ticket: bytes) -> Channel:
@@ -198,14 +194,10 @@ class Search:
             raise DialError(DialFailure.UNREACHABLE, f"the handshake failed {way}: {error}") from None
 
     async def _invite(self, route: Route, ticket: bytes, hole: Address | None = None) -> RouteAnswer:
-        async def ask(introducer: Contact) -> RouteAnswer | None:
-            try:
-                return await self._ask(introducer, route, ticket, hole)
-            except DialError as error:
-                self._errors.append(error)
-                return None
-
-        if answer := await first_of([(functools.partial(ask, each), INTRODUCER_START) for each in self._introducers]):
+        asks = [
+            (functools.partial(self._ask, each, route, ticket, hole), INTRODUCER_START) for each in self._introducers
+        ]
+        if answer := await first_of(asks, self._errors):
             return answer
         raise self._errors[-1]
 

@@ -104,18 +104,9 @@ class Dialler:
         if port or not self._proxy or (address.is_loopback and not self._proxy.address.is_loopback):
             return await plainly()
         ways: list[Callable[[], Awaitable[Channel]]] = [plainly] if address.is_unicast and not address.is_global else []
-        errors: list[DialError] = []
-
-        async def attempt(way: Callable[[], Awaitable[Channel]]) -> Channel | None:
-            try:
-                return await way()
-            except DialError as error:
-                errors.append(error)
-                return None
-
         ways.append(functools.partial(self._proxy.connect, address, self._env, self._pulse))
-        attempts = [(functools.partial(attempt, way), STAGGER) for way in ways]
-        if channel := await first_of(attempts, Channel.close):
+        errors: list[DialError] = []
+        if channel := await first_of([(way, STAGGER) for way in ways], errors, Channel.close):
             return channel
         raise next((error for error in errors if error.failure is DialFailure.REFUSED), errors[-1])
 
@@ -142,18 +133,17 @@ class Dialler:
             raise DialError(DialFailure.UNREACHABLE, "it is a client, which can't be dialled")
         errors: list[DialError] = []
 
-        async def attempt(address: Address) -> Dialled | None:
+        async def attempt(address: Address) -> Dialled:
             try:
                 return await self.dial(
                     address.with_peer(peer_id), purpose, ticket=ticket, connect_timeout=connect_timeout
                 )
             except DialError as error:
-                errors.append(error)
                 if on_error:
                     on_error(address, error)
-                return None
+                raise
 
         attempts = [(functools.partial(attempt, address), STAGGER) for address in addresses]
-        if dialled := await first_of(attempts, lambda loser: loser.channel.close()):
+        if dialled := await first_of(attempts, errors, lambda loser: loser.channel.close()):
             return dialled
         raise min(errors, key=lambda error: _TELLING.index(error.failure))
