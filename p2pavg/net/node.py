@@ -87,8 +87,6 @@ class Router(Protocol):
     async def serve_leg(self, leg: Channel, hello: Hello) -> bool:
         """Return whether the leg has a new owner."""
 
-    def tick(self, now: float) -> None: ...
-
 
 MakeRouter = Callable[["Node", trio.Nursery], Router]
 
@@ -399,7 +397,6 @@ class Node:
         self.set_addresses((self.config.announce or self.interfaces) if self.listening else ())
         self.own_addresses, self._readdressed = self.contact.addresses, bool(self._connections)
         self.pulse.add(self._sweep)
-        self.pulse.add(self.routes.tick)
 
     def _interfaces(self) -> list[Address]:
         addresses = []
@@ -410,7 +407,7 @@ class Node:
 
     async def _say_goodbye(self) -> None:
         self._leaving = True
-        self.pulse.remove(self.routes.tick)
+        self.pulse.remove_all()
         for link in self.links.values():
             link.ended = True  # no more redials
         for connection in self._connections:

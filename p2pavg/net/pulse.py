@@ -55,6 +55,9 @@ class Pulse:
     def remove(self, listener: Callable[[float], None]) -> None:
         self._listeners.pop(listener, None)
 
+    def remove_all(self) -> None:
+        self._listeners.clear()
+
     def patience(self, seconds: float, since: Callable[[], float] = lambda: -math.inf) -> Patience:
         return Patience(self, seconds, since)
 

@@ -19,7 +19,6 @@ from p2pavg.net.wire import printable
 
 TRUSTED_START = 3.0  # the head start of an announced address, or of a route that has worked
 USUAL_START = 1.5
-FIRST_RETRY, LONGEST_RETRY = 5.0, 600.0  # between a relayed pair's tries to do better
 _CALLEES_OWN = (DialFailure.DUPLICATE_IDENTITY, DialFailure.BUSY, DialFailure.SILENT)
 
 
@@ -52,10 +51,6 @@ def order(options: RouteOptions, timeout: float) -> list[RouteTry]:
             steps.append(RouteTry(route, trusted if route is options.last else start))
     steps += [RouteTry(Route.RELAYED, usual, number) for number in range(options.relays)]
     return sorted(steps, key=lambda step: step.route is not options.last or step.route is Route.DIRECT)
-
-
-def retry_pause(tries: int) -> float:
-    return float(min(FIRST_RETRY * 2 ** min(tries, 20), LONGEST_RETRY))
 
 
 def explain(direct: DialError | None, others: Sequence[DialError], *, dialable: bool, alive: bool) -> DialError:

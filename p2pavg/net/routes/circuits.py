@@ -39,6 +39,7 @@ class Circuits:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._uses: weakref.WeakKeyDictionary[Link, _Use] = weakref.WeakKeyDictionary()
+        node.pulse.add(self._tick)
 
     def lively_relays(self) -> list[Link]:
         links, timeout = self._node.links.values(), self._node.peer_timeout
@@ -71,7 +72,7 @@ class Circuits:
             )
         use.suspected_until = now + SUSPECT_SECONDS
 
-    def tick(self, now: float) -> None:
+    def _tick(self, now: float) -> None:
         limit = QUIET * self._node.peer_timeout
         for relay, use in list(self._uses.items()):
             circuits = list(use.channels)

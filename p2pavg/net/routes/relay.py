@@ -53,6 +53,7 @@ class Relay:
         self._busy_until = -math.inf
         self._warned = False
         node.rpc.serve(INTRODUCE, self._introduce)
+        node.pulse.add(self._tick)
 
     async def _introduce(self, caller: Link, request: Introduction) -> RouteAnswer:
         node, invitation = self._node, request.invitation
@@ -147,7 +148,7 @@ class Relay:
         self._busy_until = max(self._busy_until, now - BURST_SECONDS) + size / self._rate
         await trio.sleep_until(self._busy_until if size > SMALL_PIECE else min(self._busy_until, now + SMALL_PAUSE))
 
-    def tick(self, now: float) -> None:
+    def _tick(self, now: float) -> None:
         for ticket, circuit in list(self.circuits.items()):
             if len(circuit.legs) == 2 and not any(leg.stream.is_unanswered() for leg in circuit.legs.values()):
                 circuit.well = now

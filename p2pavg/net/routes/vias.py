@@ -22,13 +22,14 @@ RELAYS_KEPT = 2
 class Vias:
     def __init__(self, node: Node, holes: Holes) -> None:
         self.links: list[Link] = []
-        self.stale = False  # whether `choose` may have news
+        self._stale = False  # whether `choose` may have news
         self._node, self._holes = node, holes
         node.link_listeners.append(lambda _: self._on_change())
+        node.pulse.add(self._tick)
 
     def choose(self, addresses: Sequence[Address]) -> Ways | None:
         """Watch the vias for a peer that announces `addresses`, and return what else it should announce."""
-        self.stale = False
+        self._stale = False
         self._watch([] if addresses else self._pick())
         others = [each for each in self._node.interfaces if each not in addresses]
         nearby = [each for each in others if not each.is_loopback] or ([] if addresses else others)
@@ -38,7 +39,11 @@ class Vias:
         return Ways(tuple(nearby[:MAX_NEARBY]), tuple(map(self._describe, self.links)), keeps_ports)
 
     def _on_change(self) -> None:
-        self.stale = True
+        self._stale = True
+
+    def _tick(self, now: float) -> None:
+        if self._stale:
+            self._node.set_addresses(self._node.contact.addresses)
 
     def _pick(self) -> list[Link]:
         able = [link for link in dict.fromkeys([*self.links, *self._node.links.values()]) if _can_introduce(link)]
