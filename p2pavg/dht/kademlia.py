@@ -40,7 +40,7 @@ from p2pavg.net.link import Link
 from p2pavg.net.node import Node, NodeConfig, open_node
 from p2pavg.net.routes.dialback import DialBack, is_loopback_only
 from p2pavg.net.routes.routes import Routes
-from p2pavg.net.tasks import Signal, call_each, open_tasks
+from p2pavg.net.tasks import call_each, open_tasks
 from p2pavg.net.wire import Contact, printable
 from p2pavg.status.reporter import Reporter
 
@@ -51,7 +51,6 @@ MAX_USER_CALLS = 64  # at once; others wait their turn, and leases don't
 PUBLISH_ATTEMPTS = 3
 WITHDRAW_SECONDS = 1.5
 RETURNS_A_MINUTE = 3  # of one contact, that call the merge listeners
-NEWS_SECONDS = 0.25  # at least, between calls of the merge listeners
 WARNING_SECONDS = 10.0
 
 
@@ -76,7 +75,6 @@ class Kademlia:
         self._lease_deadlines: dict[Key, float] = {}
         self._latest: dict[Key, Held] = {}  # the newest lease that is on its way; an older one must not outbid it
         self._user_calls = trio.Semaphore(MAX_USER_CALLS)
-        self._has_news, self._news = False, Signal()
         self._returns: deque[tuple[PeerID, float]] = deque(maxlen=64)  # the latest that were news
         self._warned = -math.inf
         self.contacts.arrival_listeners.append(self._on_arrival)
@@ -197,30 +195,18 @@ class Kademlia:
         if returned:
             self._on_return(contact)
         elif self.table.is_neighbour(contact.peer_id):
-            self._on_news()
+            call_each(self.merge_listeners)
 
     def _on_return(self, contact: Contact) -> None:
         """An overloaded peer falls silent again and again. If all read anew each time, it would stay overloaded."""
         now = self.node.pulse.now()
         if sum(peer_id == contact.peer_id and now - at < 60 for peer_id, at in self._returns) < RETURNS_A_MINUTE:
             self._returns.append((contact.peer_id, now))
-            self._on_news()
-
-    def _on_news(self) -> None:
-        self._has_news = True
-        self._news.notify()
-
-    async def _spread_news(self) -> None:
-        while True:
-            while not self._has_news:
-                await self._news.wait()
-            self._has_news = False
             call_each(self.merge_listeners)
-            await trio.sleep(NEWS_SECONDS)
 
     async def _start(self, nursery: trio.Nursery, timeout: float, insist: bool) -> None:
         upkeep = Upkeep(self.contacts, self.holder, self._merger, self._bootstrap)
-        for task in (self.holder.run, self._merger.run, upkeep.run, self._spread_news):
+        for task in (self.holder.run, self._merger.run, upkeep.run):
             nursery.start_soon(task)
         self._bootstrap.start(nursery, timeout)
         await self._bootstrap.wait(timeout, insist=insist)
