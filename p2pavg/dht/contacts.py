@@ -3,6 +3,7 @@
     it connects, calls or answers     it enters the routing table, if it is dialable and there is room
     a call to it is overdue           silent: it stays in the table, and lookups pass it over until it is heard
     a call fails, or its link does    lost: out of the table, and tried again for a day, ever more rarely
+    its connection breaks             called at once, to see whether it lives
     it turns into a client            forgotten
 
 Nobody enters the table on another peer's word.
@@ -12,11 +13,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import trio
 
+from p2pavg.dht.messages import CLOCK
 from p2pavg.dht.routing import RoutingTable
 from p2pavg.errors import DialError, DialFailure, NetworkError, Reason, RemoteError
 from p2pavg.net.identity import PeerID
@@ -28,6 +31,7 @@ from p2pavg.net.wire import Contact, Method, Request, Response
 logger = logging.getLogger(__name__)
 
 MAX_LOST = 256
+MAX_TRIES = 16  # of lost contacts, at once
 LOST_SECONDS = 24 * 3600.0
 FIRST_RETRY = 1.0
 RETRY_AFTER_GOODBYE = 30.0
@@ -55,7 +59,10 @@ class Contacts:
         self.loss_listeners: list[Callable[[], None]] = []
         self.recovery_listeners: list[Callable[[Contact], None]] = []  # a silent contact has spoken
         self._usual_delay = 0.0
+        self._trying = 0
+        self._resets: weakref.WeakKeyDictionary[Link, int] = weakref.WeakKeyDictionary()
         node.link_listeners.append(self._on_link)
+        node.pulse.add(self._retry_lost)
 
     def in_background(self, function: Callable[..., Awaitable[object]], *args: object) -> None:
         """Start a task, unless the DHT has closed: its node still hears from peers while it says goodbye."""
@@ -109,26 +116,36 @@ class Contacts:
         if known is not contact and self.table.put(contact) and not known:
             call_each(self.arrival_listeners, contact, returned)
 
-    def due_for_retry(self, limit: int) -> list[Contact]:
-        """Lost contacts to try now. They are not due again until `call` has had its time."""
-        now, due = self.node.pulse.now(), list[Contact]()
+    def _retry_lost(self, now: float) -> None:
         for peer_id, lost in list(self.lost.items()):
             link = self.node.connected(peer_id)
             speaking = link is not None and link.silence < now - lost.tried - self.node.pulse.interval
-            if len(due) >= limit or (now < lost.due and not speaking):
+            if self._trying >= MAX_TRIES or (now < lost.due and not speaking):
                 continue
             if now - lost.since > LOST_SECONDS or not self.table.has_room(peer_id):
                 del self.lost[peer_id]
             else:
-                lost.tried = lost.due = now + self.node.dialler.timeout
-                due.append(lost.contact)
-        return due
+                lost.tried = lost.due = now + self.node.dialler.timeout  # not again until `call` has had its time
+                self._try(lost.contact)
+
+    def _try(self, contact: Contact) -> None:
+        async def call() -> None:
+            await self.call(contact, CLOCK, True)  # any call will do, and this is the cheapest
+            self._trying -= 1
+
+        self._trying += 1
+        self.in_background(call)
 
     def _on_link(self, link: Link) -> None:
         if link.connections and not link.ended:
             self.hear(link)
         else:
             self.check(link)
+        # A connection that breaks often means a death, and then its records need another holder.
+        if not link.connections and link.resets > self._resets.get(link, 0):
+            self._resets[link] = link.resets
+            if contact := self.table.get(link.contact.peer_id):
+                self._try(contact)
 
     def check(self, link: Link) -> None:
         """Count the peer as lost if its link has a fault."""

@@ -7,8 +7,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
 import trio
 
 from p2pavg.dht.clocks import skew_of_request
@@ -36,14 +34,9 @@ from p2pavg.net.wire import Contact
 BATCH_BYTES = 256 << 10  # heartbeats and lookups queue behind a batch
 KEYS_A_TURN = 256
 FAREWELL_SECONDS = 0.5
-
-
-@dataclass
-class _Outbox:
-    """What one contact is still to be sent. It refers to records in the store, whose limits bound it too."""
-
-    contact: Contact
-    items: dict[tuple[Key, bytes], tuple[Held, tuple[PeerID, ...]]] = field(default_factory=dict)
+SWEEP_SECONDS = 10.0
+# What one contact is still to be sent, with each record's holders. The store's limits bound it too.
+_Outbox = dict[tuple[Key, bytes], tuple[Held, tuple[PeerID, ...]]]
 
 
 class RecordHolder:
@@ -71,18 +64,20 @@ class RecordHolder:
         receipt = self.stores[entry.key.space].put(entry.key, entry.record, now)
         if receipt.outcome is StoreOutcome.STORED:
             holders = self._holders(entry.key, self._candidates(leaving=False))
-            if missed := [each for each in holders if each.peer_id not in entry.holders]:
-                told = dict.fromkeys([*entry.holders, *(each.peer_id for each in holders)])
+            if missed := [each for each in holders if each not in entry.holders]:
+                told = dict.fromkeys([*entry.holders, *holders])
                 self._send(missed, entry.key, [Held.of(entry.record, now)], tuple(told)[-MAX_CONTACTS:])
         return receipt
 
     def is_holder(self, key: Key) -> bool:
         """As far as the routing table tells."""
-        return self._node.contact in self._holders(key, self._candidates(leaving=False))
+        return self._node.peer_id in self._holders(key, self._candidates(leaving=False))
 
-    def sweep(self) -> None:
-        for store in self.stores.values():
-            store.sweep(self.now())
+    async def sweep(self) -> None:
+        while True:
+            await trio.sleep(SWEEP_SECONDS)
+            for store in self.stores.values():
+                store.sweep(self.now())
 
     async def run(self) -> None:
         while True:
@@ -124,39 +119,39 @@ class RecordHolder:
         own = self._node.contact
         return self._table.by_position | ({self._table.position: own} if own.dialable and not leaving else {})
 
-    def _holders(self, key: Key, candidates: dict[int, Contact]) -> list[Contact]:
-        return [candidates[place] for place in nearest(candidates, key.position, self._num_replicas)]
+    def _holders(self, key: Key, candidates: dict[int, Contact]) -> tuple[PeerID, ...]:
+        return tuple(candidates[place].peer_id for place in nearest(candidates, key.position, self._num_replicas))
 
     async def _hand_over(self) -> None:
         before, after = self._supplied, self._candidates(leaving=self._leaving)
         self._supplied = dict(after)
         for count, key in enumerate([key for store in self.stores.values() for key in store.keys], 1):
             store, holders = self.stores[key.space], self._holders(key, after)
-            had = [each.peer_id for each in self._holders(key, before)]
-            if new := [each for each in holders if each.peer_id not in had]:
-                self._send(new, key, store.held(key, self.now()), tuple(each.peer_id for each in holders))
+            had = self._holders(key, before)
+            if new := [each for each in holders if each not in had]:
+                self._send(new, key, store.held(key, self.now()), holders)
             if holders and not self._node.contact.dialable and self._table.position not in after:
                 store.discard(key)
             if count % KEYS_A_TURN == 0:
                 await trio.lowlevel.checkpoint()
 
-    def _send(self, receivers: list[Contact], key: Key, records: list[Held], holders: tuple[PeerID, ...]) -> None:
-        for contact in receivers:
-            if contact.peer_id == self._node.peer_id:
+    def _send(self, receivers: list[PeerID], key: Key, records: list[Held], holders: tuple[PeerID, ...]) -> None:
+        for peer_id in receivers:
+            if peer_id == self._node.peer_id:
                 continue
-            if (outbox := self._outboxes.get(contact.peer_id)) is None:
-                outbox = self._outboxes[contact.peer_id] = _Outbox(contact)
-                self._contacts.in_background(self._deliver, outbox)
-            outbox.items.update({(key, held.record.subkey): (held, holders) for held in records})
+            if (outbox := self._outboxes.get(peer_id)) is None:
+                outbox = self._outboxes[peer_id] = {}
+                self._contacts.in_background(self._deliver, peer_id, outbox)
+            outbox.update({(key, held.record.subkey): (held, holders) for held in records})
 
-    async def _deliver(self, outbox: _Outbox) -> None:
+    async def _deliver(self, peer_id: PeerID, outbox: _Outbox) -> None:
         # A contact that is lost meanwhile gets everything anew when it returns.
-        while outbox.items and (contact := self._table.get(outbox.contact.peer_id)):
+        while outbox and (contact := self._table.get(peer_id)):
             now, entries, size = self.now(), list[StoreEntry](), 0
-            while outbox.items and len(entries) < MAX_BATCH and size < BATCH_BYTES:
-                (key, _), (held, holders) = outbox.items.popitem()
+            while outbox and len(entries) < MAX_BATCH and size < BATCH_BYTES:
+                (key, _), (held, holders) = outbox.popitem()
                 entries.append(StoreEntry(key, held.at(now), holders))
                 size += held.record.size
             await self._contacts.call(contact, STORE, Store(entries, now.wall))
-        del self._outboxes[outbox.contact.peer_id]
+        del self._outboxes[peer_id]
         self._changed.notify()

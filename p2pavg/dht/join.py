@@ -71,11 +71,6 @@ class Bootstrap:
         contacts.recovery_listeners.append(self._probe_again)
         contacts.arrival_listeners.append(lambda contact, _: self._probe_again(contact))
 
-    def start(self, nursery: trio.Nursery, timeout: float) -> None:
-        # The first try ends well before start-up does, so that even a silent address has a reason by then.
-        for peer in self.initial_peers:
-            nursery.start_soon(self._keep, peer, min(self._node.dialler.timeout, timeout / 2))
-
     def probe(self, link: Link) -> None:
         self._merger.probe(link.contact, urgent=True)
         # Nobody probes through a client, so it has to tell its initial peers of each other.
@@ -83,8 +78,11 @@ class Bootstrap:
         live = [each for each in others if not self._contacts.is_doubtful(each)]
         self._merger.send_meet(link.contact, live[:INTRODUCTIONS])
 
-    async def wait(self, timeout: float, *, insist: bool) -> None:
-        """Raises JoinError."""
+    async def join(self, nursery: trio.Nursery, timeout: float, *, insist: bool) -> None:
+        """Raises JoinError. The tasks that keep the initial peers connected go on in `nursery`."""
+        # The first try ends well before start-up does, so that even a silent address has a reason by then.
+        for peer in self.initial_peers:
+            nursery.start_soon(self._keep, peer, min(self._node.dialler.timeout, timeout / 2))
         began = trio.current_time()
         with trio.move_on_after(timeout):
             while not self._is_over(insist):

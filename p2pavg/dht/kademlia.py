@@ -205,11 +205,10 @@ class Kademlia:
             call_each(self.merge_listeners)
 
     async def _start(self, nursery: trio.Nursery, timeout: float, insist: bool) -> None:
-        upkeep = Upkeep(self.contacts, self.holder, self._merger, self._bootstrap)
-        for task in (self.holder.run, self._merger.run, upkeep.run):
+        self.node.pulse.add(Upkeep(self.contacts, self._merger, self._bootstrap).tick)
+        for task in (self.holder.run, self.holder.sweep, self._merger.run):
             nursery.start_soon(task)
-        self._bootstrap.start(nursery, timeout)
-        await self._bootstrap.wait(timeout, insist=insist)
+        await self._bootstrap.join(nursery, timeout, insist=insist)
         await self.dial_back.check()
         self.node.set_addresses(self.node.contact.addresses)  # now with the vias that start-up has found
         nursery.start_soon(self.dial_back.run)
