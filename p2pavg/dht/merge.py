@@ -78,7 +78,9 @@ class Merger:
         while True:
             buckets = self._table.buckets()
             known = {each.peer_id for bucket in buckets for each in bucket}
-            found = await self._look_for_neighbours(contact, set() if thorough else known)
+            found, _ = await look_up(
+                self._contacts, self._table.position, self._table.bucket_size, [contact], skip=() if thorough else known
+            )
             new = [each for each in found if each.peer_id not in known and self._is_adopted(each)]
             for each in new:
                 self._queue.pop(each.peer_id, None)  # this very probe has asked them
@@ -89,16 +91,6 @@ class Merger:
             if not new:
                 return bool(found)
             thorough = True
-
-    async def _look_for_neighbours(self, contact: Contact, unasked: set[PeerID]) -> list[Contact]:
-        result = await look_up(
-            self._contacts,
-            self._table.position,
-            self._table.bucket_size,
-            [contact],
-            skip=lambda each: each.peer_id in unasked,
-        )
-        return result.answered
 
     def _is_adopted(self, contact: Contact) -> bool:
         return self._table.get(contact.peer_id) is not None and self._table.is_neighbour(contact.peer_id)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Container, Iterable
 from typing import Generic, NamedTuple
 
 import trio
@@ -13,6 +13,7 @@ from p2pavg.dht.clocks import Skew
 from p2pavg.dht.contacts import Contacts
 from p2pavg.dht.lookup import Lookup
 from p2pavg.dht.messages import FIND, Find, Record, Space
+from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import Signal
 from p2pavg.net.wire import Contact, Method, Request, Response
 
@@ -84,11 +85,11 @@ async def look_up(
     *,
     space: Space | None = None,
     answered: bool = False,
-    skip: Callable[[Contact], bool] = lambda _: False,
+    skip: Container[PeerID] = (),
 ) -> LookupResult:
     """Find the `width` peers nearest to `target`, and their records in `space`.
 
-    `answered` says that this node's own answer counts as one. Contacts that `skip` picks count as found unasked.
+    `answered` says that this node's own answer counts as one. Contacts in `skip` count as found unasked.
     """
     node, request = contacts.node, Find(target.to_bytes(32), space)
     lookup, poll = Lookup(target, width), Poll(contacts, FIND, answered=answered)
@@ -107,7 +108,7 @@ async def look_up(
             lookup.on_answer(contact)
             heard_of = [contacts.table.get(each.peer_id) or each for each in filter(lookup.lacks, found.contacts)]
             heard_of = [each for each in heard_of if contacts.is_worth_asking(each)]
-            lookup.offer(filter(skip, heard_of), answered=True)
+            lookup.offer((each for each in heard_of if each.peer_id in skip), answered=True)
             lookup.offer(heard_of)
             skew = Skew.of_answer(found.wall_time - node.env.wall_time(), trio.current_time() - asked[contact])
             records += map(skew.localize, found.records)
