@@ -57,6 +57,7 @@ class Lanes:
         max_kept: int,
     ) -> None:
         self.handlers: dict[int, LaneHandler] = {}
+        self.served = 0  # at this moment
         self._env, self._pulse, self._dialler, self._same_host = env, pulse, dialler, same_host
         self._open_route, self._max_kept = open_route, max_kept
         self._idle: dict[tuple[PeerID, int], list[Channel]] = {}
@@ -98,6 +99,7 @@ class Lanes:
             min(filter(None, self._idle.values()), key=lambda lanes: lanes[0].heard).pop(0).close()
 
     async def serve(self, link: Link, lane: Channel) -> None:
+        self.served += 1
         try:
             while True:
                 with trio.move_on_after(2 * IDLE_SECONDS) as idle:
@@ -109,6 +111,8 @@ class Lanes:
                 lane.drop_buffers()
         except NetworkError as error:
             logger.debug("A lane from %s ended: %s", link.contact, error)
+        finally:
+            self.served -= 1
 
     def sweep(self, now: float) -> None:
         """Close the kept lanes that are broken, or were last used `IDLE_SECONDS` before `now`."""

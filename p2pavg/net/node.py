@@ -13,7 +13,7 @@ import logging
 import math
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -127,8 +127,7 @@ class Node:
         self._dialling: dict[Link, trio.Event] = {}
         # A link that was dropped while somebody still holds it has to remain the one link to that incarnation.
         self._dropped: weakref.WeakValueDictionary[tuple[PeerID, int], Link] = weakref.WeakValueDictionary()
-        self._lanes_served = 0
-        self._readdressed = self._leaving = False
+        self._leaving = False
         self._swept = self.pulse.now()
         self._heard = -math.inf  # when any peer last spoke
 
@@ -152,7 +151,6 @@ class Node:
         contact = replace(self.contact, addresses=addresses, ways=self.routes.choose_ways(addresses))
         if contact != self.contact:
             self.contact = contact = replace(contact, revision=contact.revision + 1)
-            self._readdressed = True
             for connection in self._connections:
                 connection.send(NewContact(contact))
             call_each(self.contact_listeners)
@@ -235,7 +233,7 @@ class Node:
             return Refusal(DialFailure.DUPLICATE_IDENTITY, detail)
         if hello.purpose is Purpose.CONTROL and not self._make_room():
             return Refusal(DialFailure.BUSY, f"{self.contact} is at its limit of {self.limits.connections} connections")
-        if hello.purpose is Purpose.LANE and self._lanes_served >= self.limits.lanes_served:
+        if hello.purpose is Purpose.LANE and self.lanes.served >= self.limits.lanes_served:
             return Refusal(DialFailure.BUSY, f"{self.contact} is at its limit of {self.limits.lanes_served} lanes")
         if hello.purpose is Purpose.LEG and not self.routes.expects(hello):
             return Refusal(DialFailure.UNREACHABLE, f"{self.contact} expects no leg with that ticket")
@@ -293,11 +291,7 @@ class Node:
             link = self.link(hello.contact)
             if channel.stream.remote_port:
                 self.routes.note(link, channel, Purpose.LANE)
-            self._lanes_served += 1
-            try:
-                await self.lanes.serve(link, channel)
-            finally:
-                self._lanes_served -= 1
+            await self.lanes.serve(link, channel)
         elif hello.purpose is Purpose.OBSERVE and self.serve_observer:
             await self.serve_observer(channel)
         return False
@@ -323,7 +317,7 @@ class Node:
         self._latest[hello.contact.peer_id], self._connections[connection] = link, link
         if self._leaving:
             connection.send(Bye(leaving=True))  # its handshake was under way when the others were told
-        elif self._readdressed:
+        elif self.contact.revision > 1:
             connection.send(NewContact(self.contact))  # it may have changed since our hello
         link.on_hello(hello, self.env.wall_time())
         self.routes.note(link, channel, Purpose.CONTROL)
@@ -383,19 +377,20 @@ class Node:
                     if self._latest.get(key[0]) is link:
                         del self._latest[key[0]]
 
-    async def _start(self, listeners: ExitStack, accepting: trio.Nursery) -> None:
-        for address in self.config.listen:
-            listener = await self.env.listen(address)
-            listeners.callback(listener.close)
-            self.listening += (replace(address, port=listener.port, peer_id=None),)
+    async def _start(self, stack: ExitStack, accepting: trio.Nursery) -> None:
+        listeners = [stack.enter_context(closing(await self.env.listen(each))) for each in self.config.listen]
+        self.listening = tuple(
+            replace(address, port=listener.port, peer_id=None)
+            for address, listener in zip(self.config.listen, listeners, strict=True)
+        )
+        self.interfaces = tuple(self._interfaces())
+        self.set_addresses((self.config.announce or self.interfaces) if self.listening else ())
+        self.own_addresses = self.contact.addresses
+        for listener in listeners:  # only now, so that no hello has a contact before its first revision
             accepting.start_soon(self.server.run, listener, self._nursery, False)
         if self.listening and self.config.same_host_lanes:
             if local := self.env.listen_same_host(same_host_name(self.contact)):
-                listeners.callback(local.close)
-                accepting.start_soon(self.server.run, local, self._nursery, True)
-        self.interfaces = tuple(self._interfaces())
-        self.set_addresses((self.config.announce or self.interfaces) if self.listening else ())
-        self.own_addresses, self._readdressed = self.contact.addresses, bool(self._connections)
+                accepting.start_soon(self.server.run, stack.enter_context(closing(local)), self._nursery, True)
         self.pulse.add(self._sweep)
 
     def _interfaces(self) -> list[Address]:
