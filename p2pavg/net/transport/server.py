@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable
 
 import trio
@@ -16,6 +17,7 @@ from p2pavg.net.transport.handshake import GARBLED, Handshaker, Hello, Purpose, 
 logger = logging.getLogger(__name__)
 
 MAX_WARNINGS_KEPT = 64
+MAX_REFUSALS_KEPT = 64
 _MISCONFIGURED = (DialFailure.WRONG_KEY, DialFailure.WRONG_VERSION, DialFailure.DUPLICATE_IDENTITY, DialFailure.BUSY)
 
 
@@ -35,6 +37,7 @@ class Server:
         self._max_handshakes, self._admit, self._serve = max_handshakes, admit, serve
         self._handshakes: dict[Stream, None] = {}
         self._warned: set[tuple[str, DialFailure]] = set()
+        self.other_releases: deque[tuple[float, str, str]] = deque(maxlen=MAX_REFUSALS_KEPT)  # when, IP and reason
 
     async def run(self, listener: Listener, nursery: trio.Nursery, same_host: bool) -> None:
         while True:
@@ -86,6 +89,8 @@ class Server:
     def _report(self, ip: str, error: NetworkError) -> None:
         level = logging.DEBUG
         if isinstance(error, DialError) and error.failure in _MISCONFIGURED:
+            if error.failure is DialFailure.WRONG_VERSION:  # such a peer shows in a diagnosis in no other way
+                self.other_releases.append((trio.current_time(), ip, error.detail))
             if (ip, error.failure) not in self._warned and len(self._warned) < MAX_WARNINGS_KEPT:
                 self._warned.add((ip, error.failure))
                 level = logging.WARNING
