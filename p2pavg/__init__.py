@@ -5,11 +5,12 @@ Names are imported on first use, so that a seed or a diagnosis never pays for to
 
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 __version__ = "0.3.0.dev0"
 
-# Each public name and the module that has it. Type checkers need it below too: `from module import X as X`.
+# Each public name and the module that has it.
 _EXPORTS: dict[str, str] = {
     "AllreduceException": "p2pavg.averaging",
     "AveragingMode": "p2pavg.averaging",
@@ -52,42 +53,12 @@ _EXPORTS: dict[str, str] = {
 __all__ = sorted(_EXPORTS)  # noqa: PLE0605
 
 if TYPE_CHECKING:
-    from p2pavg.averaging import AllreduceException as AllreduceException
-    from p2pavg.averaging import AveragingMode as AveragingMode
-    from p2pavg.averaging import AveragingStage as AveragingStage
-    from p2pavg.averaging import DecentralizedAverager as DecentralizedAverager
-    from p2pavg.averaging import Exclusion as Exclusion
-    from p2pavg.averaging import MatchmakingException as MatchmakingException
-    from p2pavg.averaging import Reason as Reason
-    from p2pavg.averaging import RoundReport as RoundReport
-    from p2pavg.averaging import StepControl as StepControl
-    from p2pavg.averaging import average_metrics as average_metrics
-    from p2pavg.compression import BFloat16Compression as BFloat16Compression
-    from p2pavg.compression import Blockwise4BitQuantization as Blockwise4BitQuantization
-    from p2pavg.compression import BlockwiseQuantization as BlockwiseQuantization
-    from p2pavg.compression import CompressionBase as CompressionBase
-    from p2pavg.compression import Float16Compression as Float16Compression
-    from p2pavg.compression import NoCompression as NoCompression
-    from p2pavg.compression import PerTensorCompression as PerTensorCompression
-    from p2pavg.compression import Quantile8BitQuantization as Quantile8BitQuantization
-    from p2pavg.compression import ScaledFloat16Compression as ScaledFloat16Compression
-    from p2pavg.compression import SizeAdaptiveCompression as SizeAdaptiveCompression
-    from p2pavg.compression import Uniform8BitQuantization as Uniform8BitQuantization
-    from p2pavg.dht import DHT as DHT
-    from p2pavg.dht import DHTExpiration as DHTExpiration
-    from p2pavg.dht import JoinError as JoinError
-    from p2pavg.dht import ListenError as ListenError
-    from p2pavg.dht import PeerID as PeerID
-    from p2pavg.dht import ValueWithExpiration as ValueWithExpiration
-    from p2pavg.dht import get_dht_time as get_dht_time
-    from p2pavg.dht import log_visible_maddrs as log_visible_maddrs
+    from p2pavg.averaging import *  # noqa: F403
+    from p2pavg.compression import *  # noqa: F403
+    from p2pavg.dht import *  # noqa: F403
     from p2pavg.errors import P2PAvgError as P2PAvgError
     from p2pavg.errors import ShutdownError as ShutdownError
-    from p2pavg.optim import AllReduceStrategy as AllReduceStrategy
-    from p2pavg.optim import DiLoCoOptimizer as DiLoCoOptimizer
-    from p2pavg.optim import ModelSnapshot as ModelSnapshot
-    from p2pavg.optim import Optimizer as Optimizer
-    from p2pavg.optim import fetch_model as fetch_model
+    from p2pavg.optim import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
@@ -100,9 +71,9 @@ else:
         except ImportError as error:
             if find_spec("p2pavg._native") is None:
                 raise ImportError(
-                    f"p2pavg was imported from {__path__[0]}, where its native module isn't built. If that is a "
-                    "clone, start Python in another directory, or run scripts/setup there. If it was installed as a "
-                    "seed, install the whole package with `pip install .`"
+                    f"p2pavg was imported from {Path(__file__).parent}, where its native module isn't built. If that "
+                    "is a clone, start Python in another directory, or run scripts/setup there. If it was installed "
+                    "as a seed, install the whole package with `pip install .`"
                 ) from error
             raise
         return value

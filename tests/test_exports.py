@@ -177,8 +177,10 @@ def test_each_package_exports_its_names_and_the_top_has_the_same_objects(module)
 def test_the_top_exports_everything_and_type_checkers_see_it():
     expected = sorted(" ".join([*EXPORTS.values(), TOP_LEVEL_ONLY]).split())
     nodes = ast.walk(ast.parse(Path(p2pavg.__file__).read_text()))
-    aliases = [alias for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names]
-    assert sorted(p2pavg.__all__) == expected == sorted(alias.name for alias in aliases if alias.asname == alias.name)
+    aliases = [(node.module, alias) for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names]
+    seen = [alias.name for _, alias in aliases if alias.asname == alias.name]
+    seen += [name for module, alias in aliases if alias.name == "*" for name in importlib.import_module(module).__all__]
+    assert sorted(p2pavg.__all__) == expected == sorted(seen)
     assert set(expected) <= set(dir(p2pavg))
 
 
