@@ -1,4 +1,7 @@
-"""Initial peers, which are kept connected for life, and the wait at start-up.
+"""How a node joins the network, and stays in it.
+
+Initial peers are kept connected for life, and so are the *anchors*, the nearest neighbours. They refuse a copy of our
+identity, and can reach us if we are a client. Now and then the node probes a contact and an initial peer, at random.
 
 Start-up ends when one initial peer has been reached and a probe brings no news. A node may start alone if it has no
 initial peers, is one of them itself, or was told not to insist; it first gives each of the others one try.
@@ -19,14 +22,15 @@ from p2pavg.dht.contacts import Contacts
 from p2pavg.dht.merge import Merger
 from p2pavg.errors import DialError, DialFailure, P2PAvgError
 from p2pavg.net.address import Address
-from p2pavg.net.link import Link
-from p2pavg.net.wire import Contact
+from p2pavg.net.link import Link, Watchlist
 
 logger = logging.getLogger(__name__)
 
 REPORT_SECONDS = 10.0
 FIRST_REDIAL = 0.1
 LONGEST_REDIAL = 5.0
+ANCHORS, CLIENT_ANCHORS = 1, 3
+PROBE_SECONDS = 120.0  # on average, between random probes
 INTRODUCTIONS = 2  # other initial peers that are told of one that was reached
 FINAL_SECONDS = 4.0  # for a port's last owner to make way, when a whole swarm is being restarted
 _FINAL = (DialFailure.WRONG_KEY, DialFailure.WRONG_VERSION, DialFailure.WRONG_PEER, DialFailure.NOT_P2PAVG)
@@ -68,15 +72,11 @@ class Bootstrap:
         self._changed = merger.changed  # start-up waits on both
         self._started = self._alone = False
         self.initial_peers = [InitialPeer(address, is_self=self._is_own(address)) for address in addresses]
-        contacts.recovery_listeners.append(self._probe_again)
-        contacts.arrival_listeners.append(lambda contact, _: self._probe_again(contact))
-
-    def probe(self, link: Link) -> None:
-        self._merger.probe(link.contact, urgent=True)
-        # Nobody probes through a client, so it has to tell its initial peers of each other.
-        others = [peer.link.contact for peer in self.initial_peers if peer.link and peer.link is not link]
-        live = [each for each in others if not self._contacts.is_doubtful(each)]
-        self._merger.send_meet(link.contact, live[:INTRODUCTIONS])
+        self._watchlist = Watchlist(contacts.check)
+        self._stalled = self._node.pulse.lost
+        self._schedule_probe(self._node.pulse.now())
+        self._node.contact_listeners.append(self._on_new_addresses)
+        self._node.pulse.add(self._tick)
 
     async def join(self, nursery: trio.Nursery, timeout: float, *, insist: bool) -> None:
         """Raises JoinError. The tasks that keep the initial peers connected go on in `nursery`."""
@@ -95,7 +95,7 @@ class Bootstrap:
         self._started = True
         if self._contacts.duplicate:
             raise JoinError(f"can't join: {self._contacts.duplicate}")
-        if self._merger.settled or any(peer.link for peer in self.initial_peers) or not self._others():
+        if self._merger.settled or self._links or not self._others():
             return
         if self._must_reach_one(insist):
             if all(peer.is_hopeless for peer in self._others()):
@@ -105,10 +105,40 @@ class Bootstrap:
         level = logging.INFO if insist else logging.WARNING  # the first of peers that list each other is always alone
         logger.log(level, "Starting alone, and joining once an initial peer answers. %s", self._outcomes("; "))
 
-    def _probe_again(self, contact: Contact) -> None:
-        """An initial peer may have stalled under the probe that start-up waits for."""
-        if not self._started and any(peer.link and peer.link.contact == contact for peer in self.initial_peers):
-            self._merger.probe(contact, urgent=True)
+    @property
+    def _links(self) -> list[Link]:
+        return [peer.link for peer in self.initial_peers if peer.link]
+
+    def _probe(self, link: Link) -> None:
+        self._merger.probe(link.contact, urgent=True)
+        # Nobody probes through a client, so it has to tell its initial peers of each other.
+        others = [each.contact for each in self._links if each is not link]
+        live = [each for each in others if not self._contacts.is_doubtful(each)]
+        self._merger.send_meet(link.contact, live[:INTRODUCTIONS])
+
+    def _tick(self, now: float) -> None:
+        self._watch()
+        for link in [] if self._started else self._links:
+            if not self._contacts.is_doubtful(link.contact):  # it may have stalled under the probe that start-up awaits
+                self._merger.probe(link.contact, urgent=True)
+        # After a long stall the others count us as lost, and a probe tells them that we are back.
+        if now >= self._probe_at or self._node.pulse.lost - self._stalled > self._node.dialler.timeout / 2:
+            self._stalled = self._node.pulse.lost
+            self._schedule_probe(now)
+            if contacts := self._contacts.table.contacts:
+                self._merger.probe(self._node.env.rng.choice(contacts), thorough=True)
+            if self._links:
+                self._probe(self._node.env.rng.choice(self._links))
+
+    def _watch(self) -> None:
+        anchors = self._contacts.table.contacts[: ANCHORS if self._node.contact.dialable else CLIENT_ANCHORS]
+        self._watchlist.watch_only([*self._links, *map(self._node.link, anchors)])
+
+    def _schedule_probe(self, now: float) -> None:
+        self._probe_at = now + PROBE_SECONDS * self._node.env.rng.uniform(0.5, 1.5)
+
+    def _on_new_addresses(self) -> None:
+        self._probe_at = -math.inf  # which tells the neighbours that we aren't connected to
 
     def _others(self) -> list[InitialPeer]:
         return [peer for peer in self.initial_peers if not peer.is_self]
@@ -146,21 +176,15 @@ class Bootstrap:
             pause = min(1.5 * pause, LONGEST_REDIAL if self._started else 1.0)
 
     async def _hold(self, peer: InitialPeer, link: Link) -> None:
-        def on_change() -> None:
-            self._contacts.check(link)
-
         if self._alone:
             self._alone = False
             logger.info("Reached the initial peer %s, and joining its network", link.contact)
         peer.link, peer.error, peer.warned_of = link, None, set()
-        link.watch(on_change)
-        try:
-            self.probe(link)
-            while link.connections and not link.ended:
-                await link.changed.wait()
-        finally:
-            link.unwatch(on_change)
-            peer.link = None
+        self._watch()
+        self._probe(link)
+        while link.connections and not link.ended:
+            await link.changed.wait()
+        peer.link = None
         peer.error = DialError(DialFailure.CLOSED, link.fault.detail if link.fault else "the connection ended")
         self._changed.notify()
 

@@ -32,7 +32,6 @@ from p2pavg.dht.messages import (
 from p2pavg.dht.queries import LookupResult, Poll, look_up
 from p2pavg.dht.records import Held, winners
 from p2pavg.dht.routing import position
-from p2pavg.dht.upkeep import Upkeep
 from p2pavg.net.address import Address
 from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import PeerID
@@ -205,7 +204,6 @@ class Kademlia:
             call_each(self.merge_listeners)
 
     async def _start(self, nursery: trio.Nursery, timeout: float, insist: bool) -> None:
-        self.node.pulse.add(Upkeep(self.contacts, self._merger, self._bootstrap).tick)
         for task in (self.holder.run, self.holder.sweep, self._merger.run):
             nursery.start_soon(task)
         await self._bootstrap.join(nursery, timeout, insist=insist)

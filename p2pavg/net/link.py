@@ -12,8 +12,9 @@ Heartbeats and redials run only while somebody watches the link. Any new connect
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 import trio
@@ -250,3 +251,21 @@ class Link:
             for connection in self.connections:
                 connection.close(str(error))
             self._fail(f"its process is gone ({error})")
+
+
+class Watchlist:
+    """Keeps a changing set of links watched."""
+
+    def __init__(self, on_change: Callable[[Link], None]) -> None:
+        self.links: dict[Link, Callable[[], None]] = {}  # each with its watcher
+        self._on_change = on_change
+
+    def watch_only(self, links: Iterable[Link]) -> None:
+        earlier = self.links
+        self.links = {link: earlier.get(link) or functools.partial(self._on_change, link) for link in links}
+        for link, watcher in earlier.items():
+            if link not in self.links:
+                link.unwatch(watcher)
+        for link, watcher in self.links.items():
+            if link not in earlier:
+                link.watch(watcher)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from p2pavg.net.address import Address
-from p2pavg.net.link import Link
+from p2pavg.net.link import Link, Watchlist
 from p2pavg.net.node import Node
 from p2pavg.net.routes.holes import Holes
 from p2pavg.net.transport.channel import Route
@@ -19,18 +19,18 @@ from p2pavg.net.wire import MAX_NEARBY, MAX_VIAS, Via, Ways
 RELAYS_KEPT = 2
 
 
-class Vias:
+class Vias(Watchlist):
     def __init__(self, node: Node, holes: Holes) -> None:
-        self.links: list[Link] = []
+        super().__init__(self._mark_stale)
         self._stale = False  # whether `choose` may have news
         self._node, self._holes = node, holes
-        node.link_listeners.append(lambda _: self._on_change())
+        node.link_listeners.append(self._mark_stale)
         node.pulse.add(self._tick)
 
     def choose(self, addresses: Sequence[Address]) -> Ways | None:
         """Watch the vias for a peer that announces `addresses`, and return what else it should announce."""
         self._stale = False
-        self._watch([] if addresses else self._pick())
+        self.watch_only([] if addresses else self._pick())
         others = [each for each in self._node.interfaces if each not in addresses]
         nearby = [each for each in others if not each.is_loopback] or ([] if addresses else others)
         if addresses:
@@ -38,7 +38,7 @@ class Vias:
         keeps_ports = self._holes.outside is not None and self._holes.outside.kept_port
         return Ways(tuple(nearby[:MAX_NEARBY]), tuple(map(self._describe, self.links)), keeps_ports)
 
-    def _on_change(self) -> None:
+    def _mark_stale(self, link: Link) -> None:
         self._stale = True
 
     def _tick(self, now: float) -> None:
@@ -54,15 +54,6 @@ class Vias:
 
     def _relays(self, link: Link) -> bool:
         return link.relays and self._node.config.use_relay
-
-    def _watch(self, links: list[Link]) -> None:
-        for link in self.links:
-            if link not in links:
-                link.unwatch(self._on_change)
-        for link in links:
-            if link not in self.links:
-                link.watch(self._on_change)
-        self.links = links
 
     def _describe(self, link: Link) -> Via:
         contact = link.contact
