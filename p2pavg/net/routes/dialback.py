@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from enum import IntEnum
 from typing import Annotated, NamedTuple
@@ -19,7 +20,7 @@ from p2pavg.errors import DialError, DialFailure, NetworkError, RemoteError
 from p2pavg.net.address import Address
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
-from p2pavg.net.tasks import Signal, open_tasks
+from p2pavg.net.tasks import Signal, first_of
 from p2pavg.net.transport.channel import Route
 from p2pavg.net.transport.dialler import STAGGER
 from p2pavg.net.transport.handshake import Purpose
@@ -98,21 +99,16 @@ class DialBack:
         verdicts: list[Reachability] = []
         stalled = self._node.pulse.lost
 
-        async def ask(link: Link, over: trio.Event) -> None:
+        async def ask(link: Link) -> Reachability | None:
             if verdict := await self._ask(link):
                 verdicts.append(verdict)
-                if verdict.dialable:
-                    nursery.cancel_scope.cancel()
-                else:  # the others have had their time too, unless they are frozen
-                    deadline = trio.current_time() + MAX_HELPERS * HELPER_STAGGER + DIAL_SECONDS / 2
-                    nursery.cancel_scope.deadline = min(nursery.cancel_scope.deadline, deadline)
-            over.set()
+                # By then the others have had their time too, unless they are frozen.
+                deadline = trio.current_time() + MAX_HELPERS * HELPER_STAGGER + DIAL_SECONDS / 2
+                asking.deadline = min(asking.deadline, deadline)
+            return verdict if verdict and verdict.dialable else None
 
-        async with open_tasks(wait=True) as nursery:
-            for link in self._choose_helpers():
-                nursery.start_soon(ask, link, over := trio.Event())
-                with trio.move_on_after(HELPER_STAGGER):
-                    await over.wait()
+        with trio.CancelScope() as asking:
+            await first_of([(functools.partial(ask, link), HELPER_STAGGER) for link in self._choose_helpers()], [])
         if self._node.pulse.lost > stalled:  # the helpers found us frozen, which says nothing of the network
             verdicts = [verdict for verdict in verdicts if verdict.dialable]
         if verdicts:
