@@ -21,7 +21,7 @@ PEER_ID = Identity(bytes(32)).peer_id
         (Control, [4, 1.0], [4, 1.0, "more"]),
         (Control, [8], [99]),
         (Question, [0], [99]),
-        (Refusal, ["busy", "why"], ["sleepy", "why"]),
+        (Refusal, [1, "busy", "why"], [1, "sleepy", "why"]),
         (Address, ["dns", "a", 1, None], ["dns", "a", 1, None, "more"]),
         (PeerID, [PEER_ID.to_bytes()], [PEER_ID.to_bytes(), "more"]),
         (Contact, [PEER_ID, 1, "a", [["dns", "a", 1]]], [PEER_ID, 1, "a", [["onion", "a", 1]]]),

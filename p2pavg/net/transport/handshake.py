@@ -18,7 +18,7 @@ import functools
 import re
 from collections.abc import Awaitable, Callable
 from enum import IntEnum
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, cast
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -57,7 +57,7 @@ class Purpose(IntEnum):
 Ticket = Annotated[bytes, msgspec.Meta(max_length=TICKET_SIZE)]
 
 
-class Hello(Message, frozen=True):
+class Hello(Message, frozen=True, tag=0):
     contact: Contact
     purpose: Purpose
     wall_time: Finite
@@ -66,7 +66,7 @@ class Hello(Message, frozen=True):
     ticket: Ticket = b""  # for a leg
 
 
-class Refusal(Message, frozen=True):
+class Refusal(Message, frozen=True, tag=1):
     failure: DialFailure
     detail: Text
 
@@ -75,11 +75,6 @@ class _Proof(Message, frozen=True):
     peer_id: PeerID
     signature: Annotated[bytes, msgspec.Meta(max_length=64)]
     hello: Hello | None = None
-
-
-class _Answer(Message, frozen=True):
-    hello: Hello | None
-    refusal: Refusal | None
 
 
 class _Preamble(NamedTuple):
@@ -122,10 +117,10 @@ class Handshaker:
         _, size = await channel.next_frame(MAX_HANDSHAKE_MESSAGE)
         if not size:
             raise DialError(DialFailure.WRONG_KEY, "wrong swarm key: that peer has a different one")
-        answer = wire.decode(await channel.read_body(size), _Answer)
-        if answer.refusal:
-            raise DialError(answer.refusal.failure, wire.printable(answer.refusal.detail))
-        return _checked(answer.hello, proof)
+        answer = wire.decode(await channel.read_body(size), cast("type[Hello | Refusal]", Hello | Refusal))
+        if isinstance(answer, Refusal):
+            raise DialError(answer.failure, wire.printable(answer.detail))
+        return _checked(answer, proof)
 
     async def accept(self, channel: Channel, admit: Callable[[Hello], Awaitable[Hello | Refusal]]) -> Hello:
         """Return the dialler's hello, if `admit` answers it with ours. Raises NetworkError."""
@@ -147,11 +142,11 @@ class Handshaker:
         _protect(channel, noise, hello.purpose)
         answer = await admit(hello)
         if isinstance(answer, Refusal):
-            await channel.send(wire.encode(_Answer(None, Refusal(answer.failure, wire.printable(answer.detail)))))
+            await channel.send(wire.encode(Refusal(answer.failure, wire.printable(answer.detail))))
             raise DialError(answer.failure, answer.detail)
         if channel.route is Route.DIRECT and channel.stream.remote_port:
             answer = msgspec.structs.replace(answer, seen=Address.of(channel.remote_ip, channel.stream.remote_port))
-        await channel.send(wire.encode(_Answer(answer, None)))
+        await channel.send(wire.encode(answer))
         return hello
 
     def _noise(self, *, initiator: bool) -> NoiseHandshake:
