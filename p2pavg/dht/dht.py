@@ -1,25 +1,27 @@
-"""The blocking DHT class."""
+"""The blocking DHT class, which turns users' keys and values into records and back."""
 
 from __future__ import annotations
 
 import logging
 import math
 import os
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from typing import Literal, TypeVar, overload
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from p2pavg.arguments import check_between, check_count
 from p2pavg.dht.hivemind_options import check_options
 from p2pavg.dht.kademlia import Kademlia, open_kademlia
-from p2pavg.dht.messages import MAX_CONTACTS
+from p2pavg.dht.messages import MAX_CONTACTS, MAX_SUBKEY, MAX_VALUE, Record
+from p2pavg.dht.records import PLAIN
 from p2pavg.dht.settings import build_config, read_initial_peers, report_exposure
-from p2pavg.dht.user_values import DHTExpiration, ValueWithExpiration, from_records, to_record
+from p2pavg.errors import ProtocolError
 from p2pavg.net.address import Address, parse_addresses
 from p2pavg.net.host.system import System
 from p2pavg.net.identity import PeerID
 from p2pavg.net.node import NodeConfig
-from p2pavg.net.values import pack
+from p2pavg.net.values import pack, unpack
 from p2pavg.runtime import Future
 from p2pavg.service import Background, Service
 
@@ -28,6 +30,18 @@ Addresses = str | Address | Iterable[object] | None
 logger = logging.getLogger(__name__)
 
 STOP_SECONDS = 3.0
+
+DHTExpiration = float
+
+
+class ValueWithExpiration(NamedTuple):
+    value: Any
+    expiration_time: DHTExpiration
+
+
+def get_dht_time() -> DHTExpiration:
+    """The clock of expiration times: this machine's time of day. Peers' clocks need not agree."""
+    return time.time()
 
 
 class DHT(Background[Kademlia]):
@@ -79,7 +93,6 @@ class DHT(Background[Kademlia]):
             use_relay=use_relay,
             proxy=proxy,
         )
-        self._kademlia: Kademlia | None = None
         self._service = Service("DHT", self._open, stop_timeout=STOP_SECONDS)
         if start:
             self.run_in_background(await_ready)
@@ -91,7 +104,8 @@ class DHT(Background[Kademlia]):
     @property
     def client_mode(self) -> bool:
         """Whether others can't dial this peer: by choice, or because dial-back failed."""
-        return not (self._kademlia.node.contact.dialable if self._kademlia else self._config.listen)
+        kademlia = self._service.value
+        return not (kademlia.node.contact.dialable if kademlia else self._config.listen)
 
     @property
     def _listens(self) -> bool:
@@ -180,9 +194,37 @@ class DHT(Background[Kademlia]):
             num_replicas=self._num_replicas,
             startup_timeout=self._startup_timeout,
             ensure_bootstrap_success=self._insist,
-        ) as self._kademlia:
-            report_exposure(self._config, self._kademlia.node.listening)
-            yield self._kademlia
+        ) as kademlia:
+            report_exposure(self._config, kademlia.node.listening)
+            yield kademlia
+
+
+def to_record(value: object, expiration_time: object, subkey: object = None) -> Record:
+    """Raises TypeError and ValueError."""
+    expiration = max(check_between("expiration_time", expiration_time, -math.inf, math.inf), -1e308)
+    try:
+        hash(subkey)
+    except TypeError:
+        raise TypeError(f"a subkey must be hashable, and this {type(subkey).__name__} isn't") from None
+    record = Record(PLAIN if subkey is None else pack(subkey), pack(value), expiration)
+    if len(record.subkey) > MAX_SUBKEY:
+        raise ValueError(f"the subkey takes {len(record.subkey)} bytes, and the limit is {MAX_SUBKEY}")
+    if len(record.value) > MAX_VALUE:
+        raise ValueError(f"the value takes {len(record.value)} bytes, and the limit is {MAX_VALUE}")
+    return record
+
+
+def from_records(records: list[Record]) -> ValueWithExpiration | None:
+    subkeys: dict[Any, ValueWithExpiration] = {}
+    for record in records:
+        try:
+            found = ValueWithExpiration(unpack(record.value), record.expiration)
+            if record.subkey == PLAIN:
+                return found
+            subkeys[unpack(record.subkey)] = found
+        except (ProtocolError, TypeError) as error:
+            logger.warning("Skipping a malformed record: %s", error)
+    return ValueWithExpiration(subkeys, max(each.expiration_time for each in subkeys.values())) if subkeys else None
 
 
 def check_dht(dht: object) -> None:

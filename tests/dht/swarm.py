@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import trio
 
+from p2pavg.dht.dht import from_records, to_record
 from p2pavg.dht.kademlia import Kademlia, open_kademlia
 from p2pavg.dht.messages import Key, Space
 from p2pavg.dht.routing import position
-from p2pavg.dht.user_values import from_records, to_record
 from p2pavg.net.address import Address
 from p2pavg.net.values import pack
 from tests.sim.world import Process

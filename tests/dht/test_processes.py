@@ -43,7 +43,7 @@ def test_the_interpreter_exits_without_shutdown_and_the_node_says_goodbye(make_d
         assert process.communicate(timeout=30) == ("False\n", "")
         assert process.returncode == 0
     assert seed.get("key").value == 1
-    assert [lost.reason for lost in seed._kademlia.contacts.lost.values()] == ["it shut down"]
+    assert [lost.reason for lost in seed._service.value.contacts.lost.values()] == ["it shut down"]
 
 
 def test_forked_workers_neither_disturb_their_parent_nor_keep_it_looking_alive(make_dht, tmp_path):
@@ -68,7 +68,7 @@ def test_forked_workers_neither_disturb_their_parent_nor_keep_it_looking_alive(m
         lines = [process.stdout.readline().strip() for _ in range(4)]
         assert "belongs to the parent process" in lines[0]
         assert lines[1:] == ["value", "True True", "forked"]
-        (parent,) = seed._kademlia.table.contacts
+        (parent,) = seed._service.value.table.contacts
         process.kill()
         process.wait()
         # The second worker lives on until its input closes. The same port and identity work at once all the same.

@@ -5,7 +5,7 @@ import math
 import pytest
 import trio
 
-from p2pavg.dht.user_values import to_record
+from p2pavg.dht.dht import to_record
 from p2pavg.net.values import pack
 from tests.dht.swarm import by_distance, start, start_island, together, user_key
 from tests.sim.world import simulated
