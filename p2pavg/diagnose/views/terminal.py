@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rich import box
 from rich.console import Group, JustifyMethod, RenderableType
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -63,7 +62,7 @@ def report(diagnosis: Diagnosis, width: int) -> RenderableType:
     sections += [*map(_finding, diagnosis.findings), *_departed(diagnosis)]
     if diagnosis.peers:
         sections += [_peers(diagnosis, names, blamed, width), *_prefixes(diagnosis), *_matrix(diagnosis, names)]
-    return Group(heading, *(Padding(section, (1, 0, 0, 0), expand=False) for section in sections))
+    return Group(heading, *(Group(Text(), section) for section in sections))
 
 
 def _run(run: ObservedRun, names: Names, blamed: Mapping[str, Severity]) -> RenderableType:
