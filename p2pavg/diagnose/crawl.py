@@ -45,6 +45,10 @@ class Visit:
         return (self.addresses_tried, self.vias_tried) != (len(self.addresses), len(self.vias))
 
     @property
+    def failure(self) -> DialFailure | None:
+        return self.error.failure if isinstance(self.error, DialError) else None
+
+    @property
     def via(self) -> PeerID | None:
         answerer = self.reply.address.peer_id if self.reply else None
         return None if answerer == self.contact.peer_id else answerer
@@ -79,10 +83,6 @@ async def crawl(
     return result
 
 
-def _failure(error: NetworkError | None) -> DialFailure | None:
-    return error.failure if isinstance(error, DialError) else None
-
-
 class _Crawler:
     def __init__(self, observer: Observer, result: Crawl, tasks: trio.Nursery) -> None:
         self._observer, self._result, self._visits, self._tasks = observer, result, result.visits, tasks
@@ -115,7 +115,7 @@ class _Crawler:
         self, addresses: Sequence[Address], peer_id: PeerID | None, visit: Visit | None
     ) -> TimedAnswer | NetworkError:
         def note(_: Address, error: DialError) -> None:
-            if visit and _failure(visit.error) is not DialFailure.SILENT:
+            if visit and visit.failure is not DialFailure.SILENT:
                 visit.error = error
 
         problem: NetworkError = self._silence
@@ -125,7 +125,8 @@ class _Crawler:
                 return _checked(reply, reply.address.peer_id)
             except NetworkError as error:
                 problem = error
-            if not isinstance(problem, ConnectionLostError) and _failure(problem) is not DialFailure.CLOSED:
+            closed = isinstance(problem, DialError) and problem.failure is DialFailure.CLOSED
+            if not (closed or isinstance(problem, ConnectionLostError)):
                 break
         return problem
 
@@ -192,7 +193,7 @@ class _Crawler:
         if via and len(visit.vias) < MAX_VIAS:
             visit.vias.append(via)
         # One that failed at once gets another try for a new address or via. One that took its time doesn't.
-        if is_new or (visit.done and _failure(visit.error) is not DialFailure.SILENT and visit.has_untried_route):
+        if is_new or (visit.done and visit.failure is not DialFailure.SILENT and visit.has_untried_route):
             visit.done = False
             self._tasks.start_soon(self._visit, visit)
 

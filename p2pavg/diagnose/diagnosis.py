@@ -133,6 +133,7 @@ def _describe(visit: Visit, result: Crawl) -> ObservedPeer:
         reachable=status is not None,
         via=str(visit.via) if visit.via else None,
         error=_explain(visit),
+        failure=visit.failure,
         addresses=tuple(map(str, contact.addresses)),
         dialable=contact.dialable,
     )

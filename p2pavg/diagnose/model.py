@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from p2pavg.errors import Reason
+from p2pavg.errors import DialFailure, Reason
 from p2pavg.net.transport.channel import Route
 from p2pavg.net.wire import Count, Finite, printable
 from p2pavg.status.messages import (
@@ -43,6 +43,7 @@ class Severity(StrEnum):
 class Kind(StrEnum):
     """Causes come before their symptoms, and findings of one severity are listed in this order."""
 
+    VERSION_MISMATCH = "version_mismatch"
     SEPARATE_NETWORKS = "separate_networks"
     BAD_PEER = "bad_peer"
     BAD_LINK = "bad_link"
@@ -69,7 +70,6 @@ class Kind(StrEnum):
     UNDIALABLE_PEER = "undialable_peer"
     RELAYED = "relayed"
     OPEN_SWARM = "open_swarm"
-    VERSION_MISMATCH = "version_mismatch"  # only in a saved diagnosis of 0.2.0 or 0.1.0
     DESCRIPTOR_GROWTH = "descriptor_growth"
     MEMORY_GROWTH = "memory_growth"
     CLOCK_SKEW = "clock_skew"
@@ -123,6 +123,7 @@ class ObservedPeer(ProcessStatus, frozen=True):
     reachable: bool  # it answered, itself or through `via`
     via: Id | None = None
     error: str | None = None  # why it didn't
+    failure: DialFailure | None = None  # the same, if a dial failed
     addresses: tuple[str, ...] = ()
     dialable: bool = False
     relays: tuple[Id, ...] = ()  # through which it can be reached

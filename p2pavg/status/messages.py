@@ -174,6 +174,14 @@ class Seed(Fields, frozen=True):
         )
 
 
+class Refused(Fields, frozen=True):
+    """A host that has dialled with another release, which is all that can be known of it."""
+
+    ip: Text
+    ago: Amount
+    detail: Text
+
+
 class ProcessStatus(Fields, frozen=True, kw_only=True):
     """What a diagnosis repeats of a peer's status. The defaults are for one that didn't answer."""
 
@@ -185,6 +193,7 @@ class ProcessStatus(Fields, frozen=True, kw_only=True):
     usage: Annotated[tuple[Usage, ...], Meta(max_length=2 * MAX_LISTED)] = ()  # the last one is now
     stalls: Some[Stalled] = ()
     initial_peers: Some[Seed] = ()
+    other_releases: Some[Refused] = ()
     averagers: Some[AveragerStatus] = ()
 
 

@@ -41,6 +41,7 @@ from p2pavg.status.messages import (
     Probed,
     ProcessStatus,
     Question,
+    Refused,
     Seed,
     Stalled,
     StatusAnswer,
@@ -54,6 +55,7 @@ MAX_FLOODS = 2  # at once
 MAX_QUESTION = 1024
 ANSWER_SECONDS = 45.0
 RESET_MEMORY = 3600.0  # an older reset no longer counts
+REFUSAL_MEMORY = 60.0  # a peer that still runs dials its initial peers every few seconds
 # Whenever the samples fill up, every other one goes and the pause doubles, so they span from minutes to a day.
 MAX_SAMPLES, FIRST_SAMPLE_PAUSE, LONGEST_SAMPLE_PAUSE = 48, 15.0, 1920.0
 
@@ -180,6 +182,7 @@ class Reporter:
         node, now, verdict = self._node, trio.current_time(), self._dial_back.verdict
         failure = None if verdict is None or verdict.dialable else f"{verdict.helper} tried {verdict.detail}"
         seeds = (each for each in self._initial_peers[:MAX_LISTED] if not each.is_self)
+        refused = {ip: Refused(ip, now - when, detail) for when, ip, detail in node.server.other_releases}
         return ProcessStatus(
             listens=bool(node.own_addresses),
             dial_back_failure=failure and wire.printable(failure),
@@ -191,6 +194,7 @@ class Reporter:
             initial_peers=tuple(
                 Seed.of(it.address, it.link.contact.peer_id if it.link else None, it.error) for it in seeds
             ),
+            other_releases=tuple(each for each in refused.values() if each.ago < REFUSAL_MEMORY)[:MAX_LISTED],
             averagers=tuple(averager() for averager in self._averagers[:MAX_LISTED]),
         )
 

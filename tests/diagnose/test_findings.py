@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from p2pavg import __version__
 from p2pavg.diagnose.findings.hosts import growth
 from p2pavg.status.messages import ReplicaStatus, Usage
+from p2pavg.status.reporter import REFUSAL_MEMORY
 from tests.dht import swarm
 from tests.diagnose.scenes import diagnose, peer_named, start_named, summary, text_of, train
 from tests.net import homes
@@ -331,14 +332,53 @@ async def test_a_wrong_clock_is_named_even_from_a_host_with_a_wrong_clock(world)
     assert "node-2 is 90 s behind" in text_of(diagnosis.findings[0])
 
 
-@simulated
-async def test_an_initial_peer_of_another_release_is_named_with_both(world, monkeypatch):
-    with monkeypatch.context() as patch:
+async def start_other_release(world, *initial, **options):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr("p2pavg.net.transport.handshake.__version__", "7.1")
-        (other,) = await start_named(world, 1)
+        return await swarm.start(world, *initial, ensure_bootstrap_success=False, **options)
+
+
+@simulated
+async def test_an_initial_peer_of_another_release_is_named_with_both(world):
+    other = await start_other_release(world)
     (finding,) = (await diagnose(world, other)).findings
     assert (finding.severity, finding.kind) == ("error", "dead_initial_peer")
+    assert finding.message.endswith("runs another release")
     assert f"it runs p2pavg 7.1 (protocol 2) and this peer runs p2pavg {__version__} " in text_of(finding)
+
+
+@simulated
+async def test_a_seed_tells_of_peers_of_another_release_for_as_long_as_they_dial_it(world):
+    (seed,) = await start_named(world, 1, **SLOW_BEAT)
+    other = await start_other_release(world, seed, **SLOW_BEAT)
+    await trio.sleep(2 * REFUSAL_MEMORY)
+    diagnosis = await diagnose(world, seed)
+    assert summary(diagnosis) == [("warning", "version_mismatch", [])]
+    (line,) = diagnosis.findings[0].evidence
+    assert line.startswith(f"node-0 refused {other.host.ip} ")
+    assert "it runs p2pavg 7.1 (protocol 2)" in line
+    other.process.kill()
+    await trio.sleep(REFUSAL_MEMORY + 1)
+    assert summary(await diagnose(world, seed)) == []
+
+
+@pytest.mark.parametrize(
+    ("restart", "replaced", "advice"),
+    [
+        (start_other_release, 1, "Install one release"),
+        (start_other_release, 4, "Install one release"),
+        (swarm.start, 1, "Its process is gone"),
+    ],
+)
+@simulated
+async def test_a_peer_whose_port_has_a_new_owner_is_not_said_to_be_frozen(world, restart, replaced, advice):
+    seed, *others = await start_named(world, 1 + replaced)
+    for peer in others:
+        peer.process.kill()
+        await restart(world, host=peer.host)
+    (finding,) = (await diagnose(world, seed)).findings
+    assert finding.kind == "unreachable_peer"
+    assert advice in finding.advice
 
 
 @simulated

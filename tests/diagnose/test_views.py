@@ -94,6 +94,10 @@ def test_the_terminal_keeps_every_address_whole(width, address, shown):
     assert "Memory" in text
 
 
+def test_the_terminal_folds_no_cell_of_a_table_that_fits(hostile_run):
+    assert "DHT only" in render(hostile_run)
+
+
 def test_a_run_and_its_metrics_stay_text_in_the_terminal_and_for_prometheus(hostile_run):
     text = render(hostile_run, 300)
     assert text.index("training, epoch 2, 48 samples") < text.index("Departed") < text.index("Memory")
@@ -151,5 +155,4 @@ def test_metric_labels_hold_names_as_they_are(hostile):
 def test_every_kind_of_finding_has_advice_and_a_scenario(page):
     others = ("test_crawl.py", "test_runs.py") if "test" in page else ()
     text = (ROOT / page).read_text() + "".join(Path(__file__).with_name(each).read_text() for each in others)
-    found_today = set(Kind) - {Kind.VERSION_MISMATCH}
-    assert [kind for kind in found_today if f"`{kind}`" not in text and f'"{kind}"' not in text] == []
+    assert [kind for kind in Kind if f"`{kind}`" not in text and f'"{kind}"' not in text] == []

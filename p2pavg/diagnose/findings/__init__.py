@@ -7,6 +7,7 @@ from p2pavg.diagnose.findings.swarm import Swarm
 from p2pavg.diagnose.model import Diagnosis, Finding, Kind, Severity, defused
 
 _CHECKS = (
+    membership.other_releases,
     membership.separate_networks,
     membership.unreachable_peers,
     membership.dead_initial_peers,

@@ -7,28 +7,51 @@ from collections.abc import Iterator
 from p2pavg.diagnose.findings.options import how_to_listen
 from p2pavg.diagnose.findings.swarm import Swarm
 from p2pavg.diagnose.model import Finding, Kind, LinkHealth, ObservedPeer, Severity
-from p2pavg.diagnose.words import capped, count, duration
+from p2pavg.diagnose.words import capped, count, duration, listed
 from p2pavg.errors import DialFailure
 from p2pavg.net.transport.channel import Route
+from p2pavg.net.transport.dialler import PROVES_ABSENCE
 from p2pavg.status.messages import Seed
 
 MAX_APART = 3  # peers that don't answer and get a finding each
 
 _GONE = "Its process is gone. Read the end of its log, and `dmesg` for an out-of-memory kill."
 _SILENT = "It is stopped, swapping or cut off. Check that its host is up, and try `py-spy dump` on it."
+_ONE_RELEASE = (
+    "Peers of different releases never average together. Install one release on every peer and seed, and wherever "
+    "`p2pavg diagnose` runs."
+)
 _SEED_ADVICE = {
     DialFailure.REFUSED: "Start that peer again, or correct its port.",
     DialFailure.UNREACHABLE: "Check that its host is up and that a firewall lets that port through.",
     DialFailure.UNRESOLVED: "Correct the host name.",
     DialFailure.SILENT: "Check whether its process is stopped, and that the port is p2pavg's.",
     DialFailure.NOT_P2PAVG: "Correct the port: another program listens on this one.",
-    DialFailure.WRONG_VERSION: "Install the same p2pavg release on both sides.",
+    DialFailure.WRONG_VERSION: _ONE_RELEASE,
     DialFailure.WRONG_PEER: "It has restarted with a new id. Leave out /p2p/ID, or keep its id with "
     "`p2pavg dht --identity-path FILE` or `DHT(identity_path=...)`.",
     DialFailure.WRONG_KEY: "Use the same swarm key on both sides: P2PAVG_SWARM_KEY, or "
     "`p2pavg diagnose --swarm-key-file FILE`.",
     DialFailure.DUPLICATE_IDENTITY: "Give each peer an identity file of its own.",
 }
+
+
+def other_releases(swarm: Swarm) -> Iterator[Finding]:
+    """They can't be asked, so they show only where they dial, and by their address."""
+    if refused := [(peer.peer_id, each) for peer in swarm.live for each in peer.other_releases]:
+        hosts = sorted({each.ip for _, each in refused})
+        yield Finding(
+            kind=Kind.VERSION_MISMATCH,
+            severity=Severity.WARNING,
+            peers=(),
+            message=f"Peers of another release have tried to join, from {listed(hosts)}",
+            evidence=capped(
+                f"{swarm.name(peer_id)} refused {each.ip} {duration(each.ago)} ago: {each.detail}"
+                for peer_id, each in refused
+            ),
+            advice=_ONE_RELEASE,
+            affected=swarm.name.sorted(peer_id for peer_id, _ in refused),
+        )
 
 
 def separate_networks(swarm: Swarm) -> Iterator[Finding]:
@@ -79,7 +102,7 @@ def unreachable_peers(swarm: Swarm) -> Iterator[Finding]:
             message=f"{swarm.name(peer.peer_id)} doesn't answer"
             + (", and a round is waiting for it" if waiting else ""),
             evidence=tuple(_absence(swarm, peer)),
-            advice=_GONE if "refused" in (peer.error or "") else _SILENT,
+            advice=_absence_advice(peer),
             affected=swarm.name.sorted(waiting),
         )
     if rest := [peer for peer in silent if peer not in apart]:
@@ -89,8 +112,16 @@ def unreachable_peers(swarm: Swarm) -> Iterator[Finding]:
             peers=tuple(peer.peer_id for peer in rest),
             message=f"{count(len(rest), 'peer')} that others still list didn't answer",
             evidence=capped(f"{swarm.name(peer.peer_id)}: {peer.error}" for peer in rest),
-            advice="One that refuses connections is gone, so read its log. Any other is stopped or cut off.",
+            advice=_ONE_RELEASE
+            if any(peer.failure is DialFailure.WRONG_VERSION for peer in rest)
+            else "One that refuses connections is gone, so read its log. Any other is stopped or cut off.",
         )
+
+
+def _absence_advice(peer: ObservedPeer) -> str:
+    if peer.failure is DialFailure.WRONG_VERSION:
+        return _ONE_RELEASE
+    return _GONE if peer.failure in PROVES_ABSENCE else _SILENT
 
 
 def _absence(swarm: Swarm, peer: ObservedPeer) -> Iterator[str]:
@@ -120,13 +151,15 @@ def dead_initial_peers(swarm: Swarm) -> Iterator[Finding]:
         evidence = [f"from here: {seed.detail}"] if address in given else []
         evidence += [f"from {swarm.name.of(user for user, _ in failures)}: {failures[0][1].detail}"] if failures else []
         advice = _SEED_ADVICE.get(seed.failure or DialFailure.CLOSED, "Read that peer's log.")
-        if swarm.live:
+        is_other_release = seed.failure is DialFailure.WRONG_VERSION
+        if swarm.live and not is_other_release:  # which may have a network of its own
             advice += " Those who have joined go on without it, but a newcomer needs one initial peer that works."
         yield Finding(
             kind=Kind.DEAD_INITIAL_PEER,
             severity=Severity.WARNING if swarm.live else Severity.ERROR,
             peers=(seed.peer_id,) if seed.peer_id and not swarm.is_live(seed.peer_id) else (),
-            message=f"The initial peer {address} can't be reached",
+            message=f"The initial peer {address} "
+            + ("runs another release" if is_other_release else "can't be reached"),
             evidence=tuple(evidence),
             advice=advice,
             affected=swarm.name.sorted(user for user, _ in failures),
