@@ -11,15 +11,15 @@ from contextlib import asynccontextmanager
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from p2pavg.arguments import check_between, check_count
+from p2pavg.dht import settings
 from p2pavg.dht.hivemind_options import check_options
 from p2pavg.dht.kademlia import Kademlia, open_kademlia
 from p2pavg.dht.messages import MAX_CONTACTS, MAX_SUBKEY, MAX_VALUE, Record
 from p2pavg.dht.records import PLAIN
-from p2pavg.dht.settings import build_config, read_initial_peers, report_exposure
 from p2pavg.errors import ProtocolError
 from p2pavg.net.address import Address, parse_addresses
 from p2pavg.net.host.system import System
-from p2pavg.net.identity import PeerID
+from p2pavg.net.identity import Identity, PeerID, load_identity
 from p2pavg.net.node import NodeConfig
 from p2pavg.net.values import pack, unpack
 from p2pavg.runtime import Future
@@ -30,6 +30,7 @@ Addresses = str | Address | Iterable[object] | None
 logger = logging.getLogger(__name__)
 
 STOP_SECONDS = 3.0
+MIN_PEER_TIMEOUT = 0.1
 
 DHTExpiration = float
 
@@ -74,24 +75,27 @@ class DHT(Background[Kademlia]):
         **hivemind_options: object,
     ) -> None:
         check_options("DHT", hivemind_options)
-        self.initial_peers = read_initial_peers(initial_peers)
+        self.initial_peers = settings.read_initial_peers(initial_peers)
         self._bucket_size = check_count("bucket_size", bucket_size, MAX_CONTACTS)
         self._num_replicas = check_count("num_replicas", num_replicas, MAX_CONTACTS)
         self._startup_timeout = check_between("startup_timeout", startup_timeout, 0.0, math.inf)
         self._insist = bool(ensure_bootstrap_success)
-        self._config = build_config(
-            self.initial_peers,
-            host_maddrs=host_maddrs,
-            announce_maddrs=announce_maddrs,
-            identity_path=identity_path,
-            client_mode=client_mode,
-            name=name,
-            swarm_key=swarm_key,
-            peer_timeout=peer_timeout,
-            same_host_lanes=same_host_lanes,
-            relay=relay,
-            use_relay=use_relay,
-            proxy=proxy,
+        if relay and client_mode:
+            raise ValueError("a relay has to be dialled, so relay=True doesn't go with client_mode=True")
+        announce = settings.read_announced(announce_maddrs)
+        listen = settings.read_listen(host_maddrs, [*self.initial_peers, *announce])
+        self._config = NodeConfig(
+            name=settings.read_name(name),
+            listen=() if client_mode else listen,
+            announce=announce,
+            psk=settings.read_psk(swarm_key),
+            peer_timeout=check_between("peer_timeout", peer_timeout, MIN_PEER_TIMEOUT, 1e6),
+            same_host_lanes=settings.same_host_lanes_allowed() and bool(same_host_lanes),
+            relay=bool(relay),
+            use_relay=bool(use_relay),
+            proxy=settings.read_proxy(proxy),
+            # Last, so that no file is created until all else has passed.
+            identity=Identity() if identity_path is None else load_identity(identity_path),
         )
         self._service = Service("DHT", self._open, stop_timeout=STOP_SECONDS)
         if start:
@@ -195,7 +199,7 @@ class DHT(Background[Kademlia]):
             startup_timeout=self._startup_timeout,
             ensure_bootstrap_success=self._insist,
         ) as kademlia:
-            report_exposure(self._config, kademlia.node.listening)
+            settings.report_exposure(self._config, kademlia.node.listening)
             yield kademlia
 
 

@@ -1,4 +1,4 @@
-"""Checks a DHT's arguments, and turns them and the environment variables into a node's configuration."""
+"""Reads and checks a DHT's arguments, and the environment variables that stand in for them."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ import os
 import socket
 from collections.abc import Sequence
 
-from p2pavg.arguments import check_between
 from p2pavg.net.address import Address, parse_addresses
-from p2pavg.net.identity import Identity, load_identity
 from p2pavg.net.node import NodeConfig
 from p2pavg.net.swarm_key import find_slip, stretch_swarm_key
 from p2pavg.net.transport.proxy import Proxy
@@ -20,7 +18,6 @@ logger = logging.getLogger(__name__)
 ALL_INTERFACES = Address.of("0.0.0.0", 0)
 LOOPBACK = Address.of("127.0.0.1", 0)
 MAX_INITIAL_PEERS = 1024
-MIN_PEER_TIMEOUT = 0.1
 _OFF, _ON = ("0", "false", "no", "off"), ("", "1", "true", "yes", "on")
 
 
@@ -70,40 +67,6 @@ def read_proxy(given: object = None) -> Proxy | None:
         raise ValueError(f"{what}: {error}") from None
 
 
-def build_config(
-    initial_peers: Sequence[Address],
-    *,
-    host_maddrs: object = None,
-    announce_maddrs: object = None,
-    identity_path: str | os.PathLike[str] | None = None,
-    client_mode: bool = False,
-    name: str | None = None,
-    swarm_key: str | bytes | None = None,
-    peer_timeout: float = 15.0,
-    same_host_lanes: bool = True,
-    relay: bool = False,
-    use_relay: bool = True,
-    proxy: str | None = None,
-) -> NodeConfig:
-    """Raises TypeError and ValueError. The identity file is created last, once all else has passed."""
-    if relay and client_mode:
-        raise ValueError("a relay has to be dialled, so relay=True doesn't go with client_mode=True")
-    announce = _read_announced(announce_maddrs)
-    listen = _read_addresses("host_maddrs", host_maddrs, MAX_ADDRESSES) or _default_listen([*initial_peers, *announce])
-    return NodeConfig(
-        name=_read_name(name),
-        listen=() if client_mode else listen,
-        announce=announce,
-        psk=read_psk(swarm_key),
-        peer_timeout=check_between("peer_timeout", peer_timeout, MIN_PEER_TIMEOUT, 1e6),
-        same_host_lanes=_same_host_lanes_allowed() and bool(same_host_lanes),
-        relay=bool(relay),
-        use_relay=bool(use_relay),
-        proxy=read_proxy(proxy),
-        identity=Identity() if identity_path is None else load_identity(identity_path),
-    )
-
-
 def report_exposure(config: NodeConfig, listening: Sequence[Address]) -> None:
     exposed = [address for address in listening if not address.is_loopback]
     if exposed and config.psk is None:
@@ -116,17 +79,7 @@ def report_exposure(config: NodeConfig, listening: Sequence[Address]) -> None:
         logger.info("Listening on loopback alone. For other machines, set host_maddrs to %s", ALL_INTERFACES)
 
 
-def _read_addresses(name: str, given: object, most: int) -> tuple[Address, ...]:
-    try:
-        addresses = parse_addresses(given)
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
-    if len(addresses) > most:
-        raise ValueError(f"{name} has {len(addresses)} addresses, and the limit is {most}")
-    return addresses
-
-
-def _read_announced(given: object) -> tuple[Address, ...]:
+def read_announced(given: object) -> tuple[Address, ...]:
     addresses = _read_addresses("announce_maddrs", given, MAX_ADDRESSES)
     for address in addresses:
         if not address.port:
@@ -139,14 +92,17 @@ def _read_announced(given: object) -> tuple[Address, ...]:
     return addresses
 
 
-def _default_listen(known: Sequence[Address]) -> tuple[Address, ...]:
+def read_listen(given: object, known: Sequence[Address]) -> tuple[Address, ...]:
+    """By default on loopback, unless one of the `known` addresses is remote."""
+    if addresses := _read_addresses("host_maddrs", given, MAX_ADDRESSES):
+        return addresses
     remote = [address for address in known if not address.is_loopback]
     if not remote:
         return (LOOPBACK,)
     return (Address.of("::", 0),) if all(address.kind.endswith("6") for address in remote) else (ALL_INTERFACES,)
 
 
-def _read_name(name: object) -> str:
+def read_name(name: object) -> str:
     if name is None:
         return f"{socket.gethostname()[: MAX_NAME - 16]}:{os.getpid()}"
     if not isinstance(name, str):
@@ -156,8 +112,18 @@ def _read_name(name: object) -> str:
     return name
 
 
-def _same_host_lanes_allowed() -> bool:
+def same_host_lanes_allowed() -> bool:
     setting = os.environ.get("P2PAVG_SAME_HOST_LANES", "").strip().lower()
     if setting not in _OFF + _ON:
         raise ValueError(f"P2PAVG_SAME_HOST_LANES must be 0 or 1, not {setting!r}")
     return setting in _ON
+
+
+def _read_addresses(name: str, given: object, most: int) -> tuple[Address, ...]:
+    try:
+        addresses = parse_addresses(given)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    if len(addresses) > most:
+        raise ValueError(f"{name} has {len(addresses)} addresses, and the limit is {most}")
+    return addresses

@@ -51,7 +51,7 @@ GOODBYE_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class NodeConfig:
-    """`p2pavg.dht.settings` makes one from a user's arguments, and checks them."""
+    """`DHT` makes one from a user's arguments, and checks them."""
 
     identity: Identity
     name: str

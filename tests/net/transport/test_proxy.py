@@ -4,8 +4,9 @@ import base64
 
 import pytest
 
+from p2pavg.dht import DHT
 from p2pavg.dht.kademlia import open_kademlia
-from p2pavg.dht.settings import build_config, read_proxy
+from p2pavg.dht.settings import read_proxy
 from p2pavg.diagnose.diagnosis import Survey, analyse
 from p2pavg.errors import DialError, DialFailure
 from p2pavg.net.address import Address
@@ -109,7 +110,7 @@ async def test_a_proxy_on_another_machine_is_never_asked_for_a_loopback_address(
 @on("tcp")
 async def test_a_diagnosis_goes_through_the_proxy_to_a_name(bench):
     address, requests = await open_proxy(bench)
-    async with open_kademlia(build_config([], name="seed"), System()) as seed:
+    async with open_kademlia(DHT([], start=False, name="seed")._config, System()) as seed:
         named = Address.of("localhost", seed.node.listening[0].port)
         diagnosis = analyse(*await Survey([named], proxy=Proxy(address)).gather(System()))
     assert [(peer.name, peer.reachable) for peer in diagnosis.peers] == [("seed", True)]
