@@ -179,6 +179,7 @@ async def test_a_relayed_pair_does_better_once_it_can(world):
     assert node_of(a).lanes.reuse(link) is None
     assert (await open_lane(a, b)).route is Route.PUNCHED
     await until(lambda: not node_of(seed).routes.relay.circuits, 10)
+    await until(lambda: not any(node_of(each).routes._retrying for each in (a, b)), 100, step=1)
 
 
 @pytest.mark.parametrize("why", ["no relay", "use_relay"])
