@@ -306,6 +306,24 @@ async def test_a_client_stays_connected_to_its_seed_and_neighbours_but_enters_no
     assert all_know_each_other(peers)
 
 
+@pytest.mark.parametrize("away", ["frozen", "behind NAT"])
+@simulated
+async def test_a_peer_that_is_back_tells_those_who_arent_connected_to_it(world, monkeypatch, away):
+    monkeypatch.setattr("p2pavg.dht.join.PROBE_SECONDS", 1e6)
+    peers = await start_island(world, 6)
+    back = await start(world, peers[0], host=world.add_host(dialable=away == "frozen"))
+    await trio.sleep(80)  # idle connections close
+    if away == "frozen":
+        back.process.freeze()
+        await together(*(peer.value("key") for peer in peers))
+        await trio.sleep(300)
+        back.process.thaw()
+    else:
+        back.host.dialable = True
+        await until(lambda: back.dht.node.contact.dialable, 40)
+    await until(lambda: all_know_each_other([*peers, back]), 2)
+
+
 @simulated
 async def test_a_healthy_network_is_quiet(world, caplog):
     caplog.set_level(logging.INFO)
