@@ -87,7 +87,8 @@ class _Crawler:
     def __init__(self, observer: Observer, result: Crawl, tasks: trio.Nursery) -> None:
         self._observer, self._result, self._visits, self._tasks = observer, result, result.visits, tasks
         self._turns = trio.Semaphore(CONCURRENCY)
-        self._heard = trio.Event()
+        self._head_start_over = trio.Event()
+        self._initial_failures = 0
         self._local_ips = observer.env.local_ips()
         self._patience = observer.timeout + 2 * TICK  # so that the dialler, which knows more, gives the reason
         self._silence = DialError(DialFailure.SILENT, f"no answer in {observer.timeout:g} s")
@@ -99,15 +100,18 @@ class _Crawler:
                 outcome = await self._ask_directly([address], address.peer_id, None)
         if isinstance(outcome, NetworkError):
             self._result.seeds[index] = Seed.of(address, None, outcome)
+            self._initial_failures += 1
+            if self._initial_failures == len(self._result.seeds):
+                self._head_start_over.set()
         elif status := outcome.answer.status:
             self._result.seeds[index] = Seed.of(address, status.contact.peer_id, None)
             self._take(self._visits.setdefault(status.contact.peer_id, Visit(status.contact)), outcome)
-            self._heard.set()
+            self._head_start_over.set()
 
     async def visit_known(self, known: Sequence[Contact]) -> None:
         """The initial peers have a head start, so that none of them is asked twice."""
         with trio.move_on_after(HEAD_START * self._observer.timeout if known else 0):
-            await self._heard.wait()
+            await self._head_start_over.wait()
         for contact in known:
             self._learn(contact, None, near=True)
 

@@ -5,12 +5,13 @@ import trio
 from msgspec.structs import replace
 
 from p2pavg.diagnose import crawl
+from p2pavg.diagnose.diagnosis import Monitor, Survey
 from p2pavg.diagnose.observer import open_observer
 from p2pavg.errors import ConnectionLostError, RemoteError
 from p2pavg.status import link_probe, reporter
 from p2pavg.status.messages import AskProbe, AskStatus, AskVia, Flood
 from tests.dht import swarm
-from tests.diagnose.scenes import diagnose, peer_named, start_named, summary
+from tests.diagnose.scenes import diagnose, look, peer_named, start_named, summary
 from tests.sim.world import simulated
 
 
@@ -60,6 +61,17 @@ async def test_frozen_peers_cost_one_timeout(world, frozen):
     assert [peer.name for peer in diagnosis.peers if not peer.reachable] == [f"node-{index}" for index in frozen]
     assert 2.0 <= diagnosis.seconds < 2.5
     assert "a frozen peer" in peer_named(diagnosis, f"node-{frozen[0]}").error
+
+
+@simulated
+async def test_a_watcher_turns_to_the_peers_that_it_knows_as_soon_as_its_initial_peers_have_failed(world):
+    seed, _ = await start_named(world, 2)
+    monitor = Monitor(Survey([swarm.address_of(seed)], timeout=30))
+    await look(world, monitor)
+    seed.process.kill()
+    diagnosis = await look(world, monitor)
+    assert peer_named(diagnosis, "node-1").reachable
+    assert diagnosis.seconds < 1
 
 
 @simulated

@@ -199,10 +199,12 @@ def check_the_epoch_against_the_log(page, fleet):
 
 
 def check_a_frozen_seed(page, seed, url, directory):
+    page.clock.install()
     page.goto(url)
     page.locator("#rows button").first.click()
     seed.send_signal(signal.SIGSTOP)
     try:
+        page.clock.run_for(10_000)  # to its next refresh, and past its patience with that
         expect(page.locator("h1")).to_contain_text("Stale")
         assert "live" not in page.locator("#summary").inner_text()
         for size in (PHONE, DESKTOP):
