@@ -59,6 +59,7 @@ class Rounds:
 
     def _note_breaks(self, report: RoundReport, seconds: float) -> None:
         if report.resets and report.attempts == 1:  # an abort also breaks lanes between members that did no wrong
+            self.matchmaker.path.suspect()  # a lane that stalled may have been resumed in smaller frames
             for entry in self.matchmaker.roster.entries.values():
                 if (contact := entry.member.contact).peer_id in report.resets:
                     self.matchmaker.node.link(contact).note_break(within=seconds)

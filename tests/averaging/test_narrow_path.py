@@ -11,8 +11,8 @@ from tests.sim.world import simulated, until
 TIMEOUT = 5
 
 
-async def start_narrow(world, index, way, each=None):
-    trainers = await start_trainers(world, 3, each, size=3000, peer_timeout=TIMEOUT)
+async def start_narrow(world, index, way, each=None, size=3000):
+    trainers = await start_trainers(world, 3, each, size=size, peer_timeout=TIMEOUT)
     await average(trainers)
     victim = trainers.pop(index)
     ends = [[victim.host], list(world.hosts.values())]
@@ -75,4 +75,12 @@ async def test_a_client_whose_join_never_arrives_finds_out_too(world):
 async def test_a_peer_that_never_retries_finds_out_from_the_abort(world):
     victim, others = await start_narrow(world, 2, "both")
     await finish([each.step(allow_retries=False) for each in (victim, *others)], within=2 * TIMEOUT)
+    await until(lambda: victim.matchmaker.member.aside, 2 * TIMEOUT)
+
+
+@simulated
+async def test_a_peer_whose_lanes_stall_and_resume_in_smaller_frames_finds_out_without_an_abort(world):
+    victim, others = await start_narrow(world, 2, "in", {2: {"client_mode": True}}, size=1000)
+    await average([victim, *others])
+    assert (victim.report.attempts, bool(victim.report.resets)) == (1, True)
     await until(lambda: victim.matchmaker.member.aside, 2 * TIMEOUT)
