@@ -36,7 +36,7 @@ def test_a_seed_replays_exactly():
     ("rule", "scenario", "promise", "first_seed"),
     [
         ("meet", functools.partial(islands, size=12), "one network", 0),
-        ("ready-from-all", DEATH_IN_COMMIT, "all or nothing", 31),
+        ("ready-from-all", DEATH_IN_COMMIT, "all or nothing", 73),
         ("hold", DEATH_IN_COMMIT, "all or nothing", 0),
         ("tell", DEATH_IN_COMMIT, "all or nothing", 0),
         ("await", DEATH_IN_COMMIT, "all or nothing", 5),
