@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import p2pavg
 from p2pavg.internals import python
 from p2pavg.internals import torch as internals
-from p2pavg.optim.tensors import contents, is_plain
+from p2pavg.optim.site.tensors import contents, is_plain
 
 PACKAGE = Path(p2pavg.__file__).parent
 PRIVATE = re.compile(r"_[A-Za-z]\w*")

@@ -17,7 +17,7 @@ from p2pavg.dht import DHT
 from p2pavg.dht.hivemind_options import check_options
 from p2pavg.integrations import shuffling
 from p2pavg.optim import DiLoCoOptimizer
-from p2pavg.optim.schedule import Rates
+from p2pavg.optim.engine.schedule import Rates
 
 logger = logging.getLogger(__name__)
 

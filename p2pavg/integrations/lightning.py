@@ -26,7 +26,7 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from p2pavg.integrations import shuffling
 from p2pavg.integrations.attachment import Attachment, CallbackBase
 from p2pavg.internals import lightning as internals
-from p2pavg.optim.schedule import Rates
+from p2pavg.optim.engine.schedule import Rates
 
 __all__ = ["DiLoCoCallback"]
 

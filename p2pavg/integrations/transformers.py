@@ -15,7 +15,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from p2pavg.integrations.attachment import Attachment, CallbackBase
 from p2pavg.internals import transformers as internals
-from p2pavg.optim.schedule import Rates
+from p2pavg.optim.engine.schedule import Rates
 
 __all__ = ["DiLoCoCallback"]
 

@@ -16,13 +16,13 @@ from p2pavg.optim.arguments import check_run_id
 from p2pavg.optim.checkpoint.hooks import Checkpoints
 from p2pavg.optim.engine.bridge import Bridge
 from p2pavg.optim.engine.config import RunOptions, make_config
+from p2pavg.optim.engine.schedule import Schedule, SchedulerFactory
 from p2pavg.optim.engine.stepper import Stepper
 from p2pavg.optim.engine.warnings import SettingsWarnings
-from p2pavg.optim.model import Model
 from p2pavg.optim.replica.replica import Replica
-from p2pavg.optim.schedule import Schedule, SchedulerFactory
+from p2pavg.optim.replica.torch_optimizers import parameters_of, set_mode
+from p2pavg.optim.site.model import Model
 from p2pavg.optim.site.site import Site, local_part
-from p2pavg.optim.torch_optimizers import parameters_of, set_mode
 from p2pavg.optim.tracker import Tracker
 from p2pavg.run.events import Intent
 from p2pavg.run.report import EpochReport

@@ -18,10 +18,10 @@ from p2pavg.optim.base import SwarmOptimizer
 from p2pavg.optim.checkpoint import packing
 from p2pavg.optim.checkpoint.hooks import group_sizes
 from p2pavg.optim.engine.config import RunOptions
+from p2pavg.optim.engine.schedule import SchedulerFactory
 from p2pavg.optim.replica.replica import OuterReplica
-from p2pavg.optim.schedule import SchedulerFactory
+from p2pavg.optim.replica.torch_optimizers import Factory, describe_optimizer, given_optimizer
 from p2pavg.optim.site.site import make_site
-from p2pavg.optim.torch_optimizers import Factory, describe_optimizer, given_optimizer
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

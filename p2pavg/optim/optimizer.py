@@ -17,10 +17,10 @@ from p2pavg.matchmaking.schema import SchemaEntry
 from p2pavg.optim.arguments import check_averager_opts, check_ratio
 from p2pavg.optim.base import SwarmOptimizer
 from p2pavg.optim.engine.config import RunOptions
+from p2pavg.optim.engine.schedule import SchedulerFactory
 from p2pavg.optim.replica.replica import GradientReplica, OuterReplica, Replica
-from p2pavg.optim.schedule import SchedulerFactory
+from p2pavg.optim.replica.torch_optimizers import Factory, describe_optimizer, given_optimizer
 from p2pavg.optim.site.site import make_site
-from p2pavg.optim.torch_optimizers import Factory, describe_optimizer, given_optimizer
 from p2pavg.run.events import Intent
 from p2pavg.run.position import Cadence
 

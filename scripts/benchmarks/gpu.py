@@ -25,7 +25,7 @@ from torch import nn
 from torch.nn import functional
 
 from p2pavg import DHT, Blockwise4BitQuantization, DiLoCoOptimizer, Optimizer
-from p2pavg.optim.tensors import fast_digest
+from p2pavg.optim.site.tensors import fast_digest
 from scripts.rig.arguments import make_parser
 from scripts.rig.checks import require
 from scripts.rig.processes import Process

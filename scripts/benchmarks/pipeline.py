@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 import torch
 
 import p2pavg
-from p2pavg.optim.tensors import fast_digest
+from p2pavg.optim.site.tensors import fast_digest
 from scripts.rig.arguments import make_parser
 from scripts.rig.checks import require
 from scripts.rig.processes import Process

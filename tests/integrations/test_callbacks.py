@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from p2pavg.integrations.shuffling import reseed_loader
-from p2pavg.optim.schedule import Rates
+from p2pavg.optim.engine.schedule import Rates
 from tests.optim.torchrun import ROOT
 
 

@@ -8,9 +8,9 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from p2pavg import AllreduceException, DiLoCoOptimizer, MatchmakingException, Optimizer
-from p2pavg.optim import tensors
-from p2pavg.optim.model import Model
 from p2pavg.optim.replica import shared_state
+from p2pavg.optim.site import tensors
+from p2pavg.optim.site.model import Model
 from tests.devices import DEVICE
 from tests.optim.trainers import INNER, assert_identical, make_model
 from tests.sim.learners import Learner, add_learner, start_learners, together

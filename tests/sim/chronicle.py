@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 import trio
 
-from p2pavg.optim import tensors
+from p2pavg.optim.site import tensors
 from p2pavg.run import events
 from tests.sim.ledger import REMINDER, Causes, require
 from tests.sim.world import current_process

@@ -13,9 +13,9 @@ from p2pavg.matchmaking.messages import Awaited
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.path_check import PathCheck
 from p2pavg.net.link import Link
-from p2pavg.optim import tensors
 from p2pavg.optim.checkpoint.hooks import Checkpoints
 from p2pavg.optim.replica import shared_state
+from p2pavg.optim.site import tensors
 from p2pavg.run import warnings, weighing
 from p2pavg.run.catch_up import CatchUp
 from p2pavg.run.lineage import Lineage

@@ -12,7 +12,7 @@ import torch
 import trio
 
 import p2pavg
-from p2pavg.optim import tensors
+from p2pavg.optim.site import tensors
 from p2pavg.optim.site.site import is_sharded
 from tests.optim.trainers import flat
 from tests.sim.chronicle import HOME

@@ -16,13 +16,14 @@ import msgspec
 import torch
 import xxhash
 
-from p2pavg.optim import optimizer_state, tensors
 from p2pavg.optim.checkpoint.packing import OUTER
 from p2pavg.optim.checkpoint.saved_position import SavedPosition
 from p2pavg.optim.engine.stepper import Resumed, Stepper
-from p2pavg.optim.optimizer_state import KEY
+from p2pavg.optim.replica import optimizer_state
+from p2pavg.optim.replica.optimizer_state import KEY
 from p2pavg.optim.replica.replica import OuterReplica
 from p2pavg.optim.replica.shared_state import check_shapes
+from p2pavg.optim.site import tensors
 from p2pavg.optim.site.site import local_part
 from p2pavg.run.position import Position
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from p2pavg.optim.optimizer_state import KEY
+from p2pavg.optim.replica.optimizer_state import KEY
 
 OUTER, INNER = "state_dict_outer", "state_dict_inner"
 _FIRST_RANK, _ANY_RANK = "p2pavg_first_rank", "p2pavg_any_rank"

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from p2pavg.net.wire import Count
-from p2pavg.optim.optimizer_state import KEY
+from p2pavg.optim.replica.optimizer_state import KEY
 from p2pavg.run.lineage import IMPORTED, Lineage, Tally
 from p2pavg.run.messages import Norms, Step
 from p2pavg.run.position import Cadence, Position

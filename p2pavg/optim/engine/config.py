@@ -14,9 +14,9 @@ from p2pavg.compression import CompressionBase, PerTensorCompression
 from p2pavg.compression.codecs import Codec
 from p2pavg.dht.hivemind_options import check_options
 from p2pavg.matchmaking.schema import SchemaEntry
-from p2pavg.optim.model import Model
 from p2pavg.optim.replica.replica import Replica
-from p2pavg.optim.tensors import as_real
+from p2pavg.optim.site.model import Model
+from p2pavg.optim.site.tensors import as_real
 from p2pavg.run.position import Cadence
 from p2pavg.run.run import Rules
 

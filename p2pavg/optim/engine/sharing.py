@@ -14,9 +14,9 @@ from p2pavg.compression import NoCompression
 from p2pavg.errors import ProtocolError
 from p2pavg.net.node import Node
 from p2pavg.net.wire import Contact
-from p2pavg.optim.model import Model
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.replica import Replica
+from p2pavg.optim.site.model import Model
 from p2pavg.run.header import buffers_prefix
 from p2pavg.state.donor import Donor
 from p2pavg.state.download import NoStateError, OnProgress, StateRequest, download

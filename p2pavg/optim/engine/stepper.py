@@ -15,15 +15,15 @@ from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.errors import ShutdownError
 from p2pavg.locks import signals_deferred
 from p2pavg.matchmaking.report import MatchmakingException
-from p2pavg.optim import tensors
 from p2pavg.optim.engine.bridge import Bridge
-from p2pavg.optim.model import digest_names
+from p2pavg.optim.engine.schedule import Schedule
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.replica import Replica
-from p2pavg.optim.schedule import Schedule
+from p2pavg.optim.replica.torch_optimizers import parameters_of
+from p2pavg.optim.site import tensors
+from p2pavg.optim.site.model import digest_names
 from p2pavg.optim.site.ranks import Rank, check_replicas, describe_rank, have_wrong_shards
 from p2pavg.optim.site.site import Site
-from p2pavg.optim.torch_optimizers import parameters_of
 from p2pavg.reminders import listed
 from p2pavg.run import events as e
 from p2pavg.run.events import Intent

@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from p2pavg.locks import SafeLock, signals_deferred
-from p2pavg.optim import tensors
 from p2pavg.optim.replica.fragments import cut, lay_out, whole
 from p2pavg.optim.replica.outer_step import AheadStep, DirectStep, is_elementwise
+from p2pavg.optim.replica.torch_optimizers import Factory, build_optimizer, check_steps_on_mean, parameters_of, set_mode
+from p2pavg.optim.site import tensors
 from p2pavg.optim.site.site import Fragment, Site
-from p2pavg.optim.torch_optimizers import Factory, build_optimizer, check_steps_on_mean, parameters_of, set_mode
 from p2pavg.run.events import Unapplied
 from p2pavg.run.messages import Advance
 from p2pavg.run.position import Cadence, Position

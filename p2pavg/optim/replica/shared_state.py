@@ -15,11 +15,11 @@ from p2pavg.averaging.snapshots import State, copy_state, restore
 from p2pavg.compression import NoCompression
 from p2pavg.errors import ProtocolError, RemoteError
 from p2pavg.net import wire
-from p2pavg.optim import optimizer_state
-from p2pavg.optim.model import Model
+from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.replica import Replica
-from p2pavg.optim.tensors import are_finite
-from p2pavg.optim.torch_optimizers import set_mode
+from p2pavg.optim.replica.torch_optimizers import set_mode
+from p2pavg.optim.site.model import Model
+from p2pavg.optim.site.tensors import are_finite
 from p2pavg.run.events import Unapplied
 from p2pavg.run.header import Header, read_header
 from p2pavg.state.snapshot import Snapshot

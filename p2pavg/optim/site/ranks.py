@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from p2pavg.internals.torch import is_fsdp1
-from p2pavg.optim import tensors
+from p2pavg.optim.site import tensors
 from p2pavg.optim.site.site import is_sharded, local_part
 
 logger = logging.getLogger(__name__)

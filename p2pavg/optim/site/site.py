@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 from p2pavg.matchmaking.report import AllreduceException
-from p2pavg.optim.model import Model
 from p2pavg.optim.site.copier import Copier
+from p2pavg.optim.site.model import Model
 from p2pavg.runtime import Future, wait_until_done
 
 T = TypeVar("T")

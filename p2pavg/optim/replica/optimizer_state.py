@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from p2pavg.net import values
-from p2pavg.optim.tensors import is_plain
+from p2pavg.optim.site.tensors import is_plain
 
 KEY = "p2pavg"  # in the first group, under which a checkpoint has the peer's position
 # What only says how this machine computes.

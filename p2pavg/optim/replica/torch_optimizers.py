@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from p2pavg.matchmaking.schema import SchemaEntry
-from p2pavg.optim import optimizer_state
+from p2pavg.optim.replica import optimizer_state
 
 Factory = Callable[[Any], torch.optim.Optimizer]
 

@@ -10,7 +10,7 @@ import xxhash
 from torch import nn
 
 from p2pavg.internals.torch import WRAPPED, saved_buffers
-from p2pavg.optim.tensors import is_plain
+from p2pavg.optim.site.tensors import is_plain
 from p2pavg.reminders import listed
 
 logger = logging.getLogger(__name__)
