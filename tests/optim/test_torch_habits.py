@@ -20,7 +20,7 @@ from torch.optim import lr_scheduler
 from p2pavg import DiLoCoOptimizer, Optimizer
 from p2pavg.optim.site.site import device_for_orders
 from tests.devices import DEVICE
-from tests.optim.test_streaming import STREAMING
+from tests.optim.replica.test_streaming import STREAMING
 from tests.optim.trainers import INNER, OUTER, assert_identical, batch, decay, loss_of, make_model
 from tests.sim.learners import Learner, add_learner, start_learners, together
 from tests.sim.world import simulated

@@ -13,7 +13,7 @@ import torch
 
 from p2pavg import Blockwise4BitQuantization, Optimizer
 from tests.devices import NEEDS_GPU, keep_busy
-from tests.optim.test_streaming import STREAMING
+from tests.optim.replica.test_streaming import STREAMING
 from tests.optim.trainers import assert_identical, batch, flat, make_model
 
 pytestmark = NEEDS_GPU

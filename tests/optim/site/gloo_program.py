@@ -24,8 +24,8 @@ from p2pavg import DHT, AllreduceException, DiLoCoOptimizer
 from p2pavg.optim.site.site import Group
 from tests.devices import DEVICE
 from tests.optim import trainers
+from tests.optim.replica.test_streaming import STREAMING, reference
 from tests.optim.site import contract
-from tests.optim.test_streaming import STREAMING, reference
 from tests.optim.test_torch_habits import dcp_resume, dcp_state
 from tests.optim.torchrun import set_up_rank
 from tests.optim.trainers import BATCH, INNER, OUTER, STEPS, batch, decay, flat, loss_of, make_model

@@ -10,8 +10,8 @@ import trio
 
 from p2pavg import AllreduceException
 from p2pavg.optim.site.site import GroupSite, local_part
+from tests.optim.replica.test_streaming import STREAMING, reference
 from tests.optim.site import contract
-from tests.optim.test_streaming import STREAMING, reference
 from tests.optim.trainers import BATCH, OUTER, STEPS, flat, make_model, make_wide_model, reference_diloco
 from tests.sim.learners import CtrlC, Learner, add_learner, together, train
 from tests.sim.ledger import BrokenPromiseError
