@@ -24,7 +24,11 @@ from tests.test_exports import ATTRIBUTES, SIGNATURES
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", "CHANGELOG.md", *sorted(str(page.relative_to(ROOT)) for page in (ROOT / "docs").rglob("*.md"))]
-STANDALONE = ("README.md", "docs/quickstart.md", "docs/averaging.md")  # each has a whole program, and is given nothing
+STANDALONE = (
+    "README.md",
+    "docs/quickstart.md",
+    "docs/reference/averaging.md",
+)  # each has a whole program, and is given nothing
 LOCAL_SEED = "127.0.0.1:7000"
 EXCERPT = re.compile(r"# From (examples/\w+\.py)\n")
 PEERS = 2
@@ -96,9 +100,9 @@ def test_the_readme_pulls_an_adapter_and_loads_it(seed, tmp_path):
 
 
 def test_the_averaging_page_averages(seed, capsys):
-    (code,) = programs("docs/averaging.md")
+    (code,) = programs("docs/reference/averaging.md")
     assert len(code.splitlines()) <= 10
-    assert f"p2pavg dht --host-maddrs {LOCAL_SEED}" in quoted("docs/averaging.md")
+    assert f"p2pavg dht --host-maddrs {LOCAL_SEED}" in quoted("docs/reference/averaging.md")
     run_on_all_peers(code.replace(LOCAL_SEED, seed), peers := [{}, {}])
     assert torch.equal(peers[0]["weights"], peers[1]["weights"])
     assert capsys.readouterr().out.count("peers now hold") == PEERS

@@ -1,4 +1,4 @@
-"""Seals a round's frames on one lane. docs/transport.md has the argument for its keys and nonces."""
+"""Seals a round's frames on one lane. docs/reference/transport.md has the argument for its keys and nonces."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How tensors travel: the codecs, and the choosers that pick one for each tensor. See docs/compression.md."""
+"""How tensors travel: the codecs, and the choosers that pick one for each tensor. See docs/reference/compression.md."""
 
 from p2pavg.compression.choosers import PerTensorCompression, SizeAdaptiveCompression
 from p2pavg.compression.codecs import (

@@ -48,7 +48,7 @@ def get_dht_time() -> DHTExpiration:
 class DHT(Background[Kademlia]):
     """A peer's place in the network, and a table of expiring records that all peers share.
 
-    Any number of threads and averagers may use one. See docs/dht.md for the arguments.
+    Any number of threads and averagers may use one. See docs/reference/dht.md for the arguments.
     """
 
     def __init__(

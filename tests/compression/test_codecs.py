@@ -1,4 +1,4 @@
-"""Each codec against the bounds and formats of docs/compression.md."""
+"""Each codec against the bounds and formats of docs/reference/compression.md."""
 
 import json
 import random
