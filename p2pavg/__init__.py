@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-__version__ = "0.3.0.dev0"
+from p2pavg.version import __version__ as __version__
 
 # Each public name and the module that has it.
 _EXPORTS: dict[str, str] = {

@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from p2pavg import __version__
 from p2pavg.cli.options import UsageError
 from p2pavg.errors import P2PAvgError
 from p2pavg.net.host.platforms import require_posix
+from p2pavg.version import __version__
 
 logger = logging.getLogger(__name__)
 

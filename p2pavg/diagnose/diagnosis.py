@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import trio
 from msgspec.structs import asdict, replace
 
-from p2pavg import __version__
 from p2pavg.diagnose.crawl import Crawl, Visit, crawl
 from p2pavg.diagnose.departed import list_departed
 from p2pavg.diagnose.findings import find_all
@@ -27,6 +26,7 @@ from p2pavg.net.transport.proxy import Proxy
 from p2pavg.net.wire import Contact
 from p2pavg.runtime import Future, Runtime
 from p2pavg.status.messages import AveragerStatus, PeerStatus, StepStatus
+from p2pavg.version import __version__
 
 TIMEOUT = 3.0
 TIME_LIMIT = 25.0

@@ -23,7 +23,6 @@ from typing import Annotated, NamedTuple, cast
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from p2pavg import __version__
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ProtocolError
 from p2pavg.net import wire
 from p2pavg.net.address import Address
@@ -32,6 +31,7 @@ from p2pavg.net.identity import Identity, PeerID
 from p2pavg.net.transport.channel import Channel, Cipher, Route
 from p2pavg.net.transport.noise import NoiseHandshake
 from p2pavg.net.wire import Contact, Finite, Message, Text
+from p2pavg.version import __version__
 
 PROTOCOL_VERSION = 2
 MAX_RELEASE = 64
