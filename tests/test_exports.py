@@ -180,7 +180,7 @@ def test_the_top_exports_everything_and_type_checkers_see_it():
     aliases = [(node.module, alias) for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names]
     seen = [alias.name for _, alias in aliases if alias.asname == alias.name]
     seen += [name for module, alias in aliases if alias.name == "*" for name in importlib.import_module(module).__all__]
-    assert sorted(p2pavg.__all__) == expected == sorted(seen)
+    assert (sorted(p2pavg.__all__), sorted(seen)) == (expected, sorted([*expected, "__version__"]))
     assert set(expected) <= set(dir(p2pavg))
 
 
