@@ -10,6 +10,7 @@ A group:
 4. Otherwise the absent are awaited, and the roster must have been stable for `min_time`. The earliest deadline of a
    join cuts both short. Newcomers can't prolong this beyond `straggler_timeout`, and among trainers not at all.
 5. The group is then *assembled*. A missing trigger is awaited as a straggler, but for only one round.
+   A retry awaits neither a stable roster nor the trigger of one that wasn't in the aborted round.
 
 An absent member, by the first rule that fits. A *straggler* has `straggler_timeout` from the first trigger of a current
 member, and at least `min_time` from the join that made a group possible. The lost aren't awaited (`blame`, rule 1).
@@ -19,7 +20,7 @@ member, and at least `min_time` from the join that made a group possible. The lo
 7. One that is silent, and has missed a round already, isn't awaited. A join doesn't count while its member is fading.
 8. An averager that has given up its step is excused from one round, unless it timed out or others that gave up are
    back. A member of the newest round, or of an expected first one, is a straggler. Any other has `min_time`, or until
-   the scheduled time. One that hasn't answered the coordinator yet has `ANSWER_SECONDS` to do so.
+   the scheduled time, unless it is silent. One that hasn't answered the coordinator yet has `ANSWER_SECONDS` for that.
 9. Two callers that block under different prefixes, each for the other, would wait in vain. One of them gives way.
 10. A trainer is awaited as it declares in its presence.
 
@@ -218,7 +219,7 @@ def _await_roster(group: Candidates, now: float) -> Wait | None:
     limits = {each: awaited_until(group, each) for each in group.absent(group.joined)}
     if awaited := [each for each, until in limits.items() if until > now]:
         return _wait(f"no step yet from {_names(awaited)}", awaited, min(deadline, *map(limits.__getitem__, awaited)))
-    if (stable := stable_at(group)) > now:
+    if not group.comeback and (stable := stable_at(group)) > now:
         reason = f"all of {_names(group.live)} are here, but others may be starting"
         return Wait(reason, min(stable, deadline), settling=True)
     return None
@@ -238,6 +239,9 @@ def _await_triggers(group: Candidates, now: float) -> Wait | None:
     late = [each for each in group.joined if not each.triggered]
     if not late:
         return None
+    if group.comeback and not group.shortfall(group.ready) and any(each.triggered for each in group.current):
+        if not any(each.member.mailbox in group.comeback for each in late):
+            return None
     reason = f"no trigger yet from {_names(late)}"
     until = _straggler_limit(group, group.terms.min_time if all(each.passed_over for each in late) else None)
     if group.shortfall(group.ready) or until == math.inf:
@@ -252,16 +256,17 @@ def _close(group: Candidates, members: list[Standing]) -> Close:
     members = sorted(members, key=lambda each: (each.join and each.join.seat_key, each.peer_id))
     if not group.single:
         return Close(members, [], None)
-    return Close(
-        members, [blame.absence(each) for each in group.absent(members) if _is_news(group, each)], group.newest
-    )
+    return Close(members, [why for each in group.absent(members) if (why := _news_of(group, each))], group.newest)
 
 
-def _is_news(group: Candidates, absent: Standing) -> bool:
+def _news_of(group: Candidates, absent: Standing) -> Exclusion | None:
     """One that has been silent since before the last round was named then, and so was a trainer that is benched."""
     if _is_long_silent(group, absent):
-        return False
-    return not absent.presence or bool(group.comeback) or awaited_until(group, absent) > NOT_AT_ALL
+        return None
+    if absent.presence and absent.presence.awaited is Awaited.NEVER and group.was_in_newest(absent):
+        return blame.retirement(absent)
+    is_news = not absent.presence or group.comeback or awaited_until(group, absent) > NOT_AT_ALL
+    return blame.absence(absent) if is_news else None
 
 
 def _wait(reason: str, missing: Sequence[Standing], until: float = math.inf, *, assembled: bool = False) -> Wait:
@@ -309,7 +314,8 @@ def _straggler_limit(group: Candidates, seconds: float | None = None) -> float:
 
 
 def _answer_limit(group: Candidates, absent: Standing) -> float:
-    return min(absent.added, group.start) + max(group.terms.min_time, ANSWER_SECONDS)
+    began = group.start if group.ranked else group.viable_since  # so that newcomers can't prolong the wait
+    return min(absent.added, began) + max(group.terms.min_time, ANSWER_SECONDS)
 
 
 def _await_averager(group: Candidates, absent: Standing) -> float:
@@ -319,6 +325,8 @@ def _await_averager(group: Candidates, absent: Standing) -> float:
             return NOT_AT_ALL
     if group.first_round or group.was_in_newest(absent):
         return _straggler_limit(group)
+    if absent.silent:
+        return NOT_AT_ALL
     scheduled = min((join.scheduled for join in group.joins if join.scheduled is not None), default=NOT_AT_ALL)
     answered = NOT_AT_ALL if absent.schema else _answer_limit(group, absent)
     return max(group.viable_since + group.terms.min_time, answered, scheduled)

@@ -14,7 +14,7 @@ Before a round:
 5. Where schemas differ, all are refused but the camp with the highest stake, then the most members, the most rounds and
    seniority. So is the second holder of an identity, and the largest gather data of a group that has too much.
 6. A round names those who were awaited in vain, the lost among those who had joined or were in the last one, the
-   refused, and whomever the step's aborts have named.
+   refused, and whomever the step's aborts have named. A trainer of the last one that has finished or failed has left.
 
 In a round:
 
@@ -203,6 +203,11 @@ def absence(standing: Standing) -> Exclusion:
     elif standing.caller.elsewhere:
         detail += f"; it was waiting under {standing.caller.elsewhere!r}"
     return exclude(contact, Phase.MATCHMAKING, Reason.STRAGGLER, detail)
+
+
+def retirement(standing: Standing) -> Exclusion:
+    """The name for a trainer of the last round that no longer wants to be awaited."""
+    return exclude(standing.member.contact, Phase.MATCHMAKING, Reason.LEFT, "its training has finished, or failed")
 
 
 def left_out(members: Sequence[Standing], causes: Iterable[Exclusion]) -> tuple[Exclusion, ...]:

@@ -228,7 +228,8 @@ class Coordinator:
         by_peer = {each.peer_id: each for each in excluded}
         for peer in self._roster.peers:
             if exclusion := by_peer.get(peer.member.contact.peer_id):
-                peer.post(LeftOut(number, exclusion))
+                if exclusion.reason is not Reason.LEFT:  # which it knows, and needs no warning of
+                    peer.post(LeftOut(number, exclusion))
                 if peer.status:
                     peer.named = peer.status.nonce
 

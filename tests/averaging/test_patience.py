@@ -11,6 +11,7 @@ from p2pavg.matchmaking.messages import RoundMark
 from p2pavg.matchmaking.report import Phase
 from p2pavg.net.identity import Identity
 from tests.averaging.test_faults import check_survivors, mid_round, start_slow
+from tests.sim.learners import Learner, start_learners, together
 from tests.sim.trainers import average, finish, named, start_trainer, start_trainers
 from tests.sim.world import simulated
 
@@ -86,6 +87,27 @@ async def test_a_trigger_that_never_comes_delays_only_one_round_for_long(world):
     await average([a, b], within=21)
     await average([a, b], within=1.5)
     assert named(a.report) == {"c": "straggler"}
+
+
+@simulated
+async def test_a_retry_after_a_kill_does_not_wait_for_a_peer_that_came_during_the_round(world):
+    *survivors, dead = trainers = await start_slow(world, min_matchmaking_time=15)
+    await average(trainers, within=20)
+    controls = await mid_round(trainers)
+    await start_trainer(world, "new", world.seed_peer, size=500_000)
+    dead.process.kill()
+    await finish([controls[each] for each in survivors], within=3)
+    assert [each.report.attempts for each in survivors] == [2] * 3
+
+
+@simulated
+async def test_a_trainer_that_finishes_before_the_others_is_said_to_have_left(world, caplog):
+    *others, early = learners = await start_learners(world, 3, num_inner_steps=4)
+    await together(learners, lambda each: each.train_to(8, finish=each is early))
+    caplog.clear()
+    await together(others, Learner.train_to, 12)
+    assert named(others[0].rounds.last_round) == {early.name: "left"}
+    assert "without" not in caplog.text
 
 
 @pytest.mark.parametrize("slow", [0, 1])

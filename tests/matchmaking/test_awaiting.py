@@ -29,6 +29,8 @@ from tests.matchmaking.standings import (
 LEASE = 95.0
 WITH_IT, WITHOUT_IT = mark(0, 1, 2), mark(0, 1)  # the newest round, and member 2
 BEHIND = presence(Awaited.AT_KEY, b"behind")
+STARTING = {"schema": None, "added": NOW}
+RETRYING = {"comeback": (0, 1)}
 EXPECTING = {"terms": replace(TERMS, expected=3)}
 
 
@@ -57,8 +59,10 @@ AVERAGERS = {
     "of the newest round, and silent": (WITH_IT, {}, {"silent": True}, STRAGGLER),
     "left behind": (WITHOUT_IT, {}, {}, MIN_TIME),
     "left behind, and silent": (WITHOUT_IT, {}, {"silent": True}, 0),
+    "silent before the first round": (None, {}, {"silent": True}, 0),
     "left behind, with a scheduled time": (WITHOUT_IT, {"scheduled": NOW + 9}, {}, 9),
-    "yet to answer": (WITHOUT_IT, {}, {"schema": None, "added": NOW}, ANSWER_SECONDS),
+    "yet to answer": (WITHOUT_IT, {}, STARTING, ANSWER_SECONDS),
+    "yet to answer, after a long wait for company": (None, {"triggered": 0.0}, STARTING, ANSWER_SECONDS),
     "expected": (None, EXPECTING, {}, STRAGGLER),
     "cancelled": (WITH_IT, {}, gave_up("cancelled"), 0),
     "cancelled, a round ago": (WITHOUT_IT, {}, gave_up("cancelled", passed_over=True), MIN_TIME),
@@ -68,7 +72,9 @@ AVERAGERS = {
     "in the aborted round": (WITHOUT_IT, {"comeback": (0, 1, 2)}, {}, STRAGGLER),
     "in the aborted round, and silent": (WITH_IT, {"comeback": (0, 1, 2)}, {"silent": True}, 0),
     "in the aborted round, and gave up": (WITH_IT, {"comeback": (0, 1, 2)}, gave_up("cancelled"), 0),
-    "not in the aborted round": (WITH_IT, {"comeback": (0, 1)}, {}, 0),
+    "not in the aborted round": (WITH_IT, RETRYING, {}, 0),
+    "not in the aborted round, and new": (WITHOUT_IT, RETRYING, STARTING, 0),
+    "not in the aborted round, and without its trigger": (WITHOUT_IT, RETRYING, {"join": join(triggered=None)}, 0),
     "not in an aborted round of which one is left": (WITH_IT, {"comeback": (0, 7)}, {}, STRAGGLER),
     "named": (WITH_IT, {"comeback": (0, 1, 2), "excluded": (named(2, "unresponsive"),)}, {}, 0),
     "at a failed lane": (WITH_IT, {"comeback": (0, 1, 2), "excluded": (named(2, "unreachable"),)}, {}, STRAGGLER),
@@ -95,7 +101,7 @@ TRAINERS = {
     "yet to step": (WITHOUT_IT, {}, {"presence": presence(Awaited.BRIEFLY)}, MIN_TIME),
     "yet to step in a new run": (None, {}, {"presence": presence(Awaited.BRIEFLY)}, ANSWER_SECONDS),
     "yet to step, and expected": (None, EXPECTING, {"presence": presence(Awaited.BRIEFLY)}, STRAGGLER),
-    "finished": (WITH_IT, {}, {"presence": presence(Awaited.NEVER)}, 0),
+    "finished, a round ago": (WITHOUT_IT, {}, {"presence": presence(Awaited.NEVER)}, 0),
     "starting": (WITHOUT_IT, {}, {"added": NOW}, ANSWER_SECONDS),
     "turning to this coordinator": (WITH_IT, {}, {}, STRAGGLER),
 }
@@ -106,6 +112,13 @@ def test_how_long_a_trainer_is_awaited(newest, asking, absent, seconds):
     waited, group = closing([*pair(newest, asking, presence=presence(Awaited.AT_KEY)), standing(2, **absent)])
     assert waited == seconds
     assert len(group.absent) == (seconds > 0)  # one that wasn't awaited was named before
+
+
+@pytest.mark.parametrize("asking", [{}, RETRYING])
+def test_a_trainer_that_has_just_finished_is_not_awaited_and_has_left(asking):
+    finished = standing(2, presence=presence(Awaited.NEVER), applied=WITH_IT)
+    waited, group = closing([*pair(WITH_IT, asking, presence=presence(Awaited.AT_KEY)), finished])
+    assert (waited, [each.reason for each in group.absent]) == (0, ["left"])
 
 
 def test_one_that_has_long_been_silent_is_not_named_again():
@@ -125,6 +138,7 @@ def test_newcomers_prolong_a_wait_only_so_far(waited, seconds):
 
 def test_with_group_bits_a_group_that_isnt_full_waits_for_those_on_other_keys():
     assert [closing(pair(WITHOUT_IT), has_bits=bits)[0] for bits in (False, True)] == [0, MIN_TIME]
+    assert closing(pair(WITHOUT_IT, RETRYING), has_bits=True)[0] == 0
 
 
 def random_standings(rng):
