@@ -8,7 +8,7 @@ A group:
    Peers that have found no route to each other don't make one of several groups by themselves.
 3. Enough triggered joins for `target_size` close it at once.
 4. Otherwise the absent are awaited, and the roster must have been stable for `min_time`. The earliest deadline of a
-   join cuts both short. Newcomers can't prolong this beyond `straggler_timeout`, and among trainers not at all.
+   join cuts both short. Newcomers prolong the second for `straggler_timeout` at most, and among trainers neither.
 5. The group is then *assembled*. A missing trigger is awaited as a straggler, but for only one round.
    A retry awaits neither a stable roster nor the trigger of one that wasn't in the aborted round.
 
@@ -134,7 +134,7 @@ class Candidates:
     def viable_since(self) -> float:
         """When the join came that made a group possible at all."""
         enough = sorted(each.arrived for each in self.joined)[self.terms.min_size - 1]
-        return max(enough, min(each.arrived for each in self.current if each.join))
+        return max(enough, min((each.arrived for each in self.current if each.join), default=enough))
 
     @property
     def start(self) -> float:
@@ -313,11 +313,6 @@ def _straggler_limit(group: Candidates, seconds: float | None = None) -> float:
     return max(group.start + (terms.straggler_timeout if seconds is None else seconds), group.viable_since + grace)
 
 
-def _answer_limit(group: Candidates, absent: Standing) -> float:
-    began = group.start if group.ranked else group.viable_since  # so that newcomers can't prolong the wait
-    return min(absent.added, began) + max(group.terms.min_time, ANSWER_SECONDS)
-
-
 def _await_averager(group: Candidates, absent: Standing) -> float:
     # One that timed out is likely to step again. So is any, if others that gave up are already back.
     if absent.excuse and absent.excuse.reason is not Reason.STRAGGLER:
@@ -328,8 +323,8 @@ def _await_averager(group: Candidates, absent: Standing) -> float:
     if absent.silent:
         return NOT_AT_ALL
     scheduled = min((join.scheduled for join in group.joins if join.scheduled is not None), default=NOT_AT_ALL)
-    answered = NOT_AT_ALL if absent.schema else _answer_limit(group, absent)
-    return max(group.viable_since + group.terms.min_time, answered, scheduled)
+    answered = NOT_AT_ALL if absent.schema else absent.added + ANSWER_SECONDS
+    return max(max(group.viable_since, absent.added) + group.terms.min_time, answered, scheduled)
 
 
 def _await_trainer(group: Candidates, absent: Standing) -> float:
@@ -339,7 +334,8 @@ def _await_trainer(group: Candidates, absent: Standing) -> float:
     if is_deadlocked(group, absent):
         return group.start
     if presence is None:  # it is starting, or is still turning to this coordinator
-        return _straggler_limit(group) if seated else _answer_limit(group, absent)
+        answered = min(absent.added, group.start) + max(terms.min_time, ANSWER_SECONDS)
+        return _straggler_limit(group) if seated else answered
     match presence.awaited:
         case Awaited.ALWAYS:
             return _straggler_limit(group)

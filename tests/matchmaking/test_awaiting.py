@@ -136,6 +136,17 @@ def test_newcomers_prolong_a_wait_only_so_far(waited, seconds):
     assert closing([*pair(WITHOUT_IT, {"at": NOW - waited}), standing(2, added=NOW, join=join())])[0] == seconds
 
 
+def test_a_newcomer_has_its_time_to_step_however_long_the_others_have_waited():
+    assert closing([*pair(WITHOUT_IT, {"at": NOW - STRAGGLER}), standing(2, added=NOW)])[0] == MIN_TIME
+
+
+def test_trainers_that_ask_for_several_groups_do_not_break_their_coordinator():
+    """No optimizer does, but a join is another peer's input."""
+    behind = pair(WITHOUT_IT, {"terms": replace(TERMS, target_size=3)}, presence=BEHIND)
+    leading = [standing(index, presence=presence(Awaited.NEVER)) for index in (2, 3)]
+    assert len(closing([*behind, *leading])[1].members) == 2
+
+
 def test_with_group_bits_a_group_that_isnt_full_waits_for_those_on_other_keys():
     assert [closing(pair(WITHOUT_IT), has_bits=bits)[0] for bits in (False, True)] == [0, MIN_TIME]
     assert closing(pair(WITHOUT_IT, RETRYING), has_bits=True)[0] == 0
