@@ -12,7 +12,7 @@ import trio
 
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.averaging.control import StepControl
-from p2pavg.averaging.request import RoundRequest, Signals
+from p2pavg.averaging.request import Agenda, RoundRequest, Signals
 from p2pavg.averaging.rounds import Rounds, open_rounds
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.snapshots import State, allocate, restore
@@ -68,7 +68,11 @@ class Engine:
         request, signals, control = self._unstarted.popleft()
         try:
             if not self._closing:
-                resolve(control, (await self.rounds.run_round(request, signals)).gathered)
+                async with self.rounds.step(request, signals) as step:
+                    gathered = await step.find_group()
+                    while not await step.attempt(Agenda(request.payload)):
+                        gathered = await step.find_group()
+                resolve(control, gathered)
         except AllreduceException as error:
             if not (signals.withdrawn and control.cancel()):  # a cancel that came too late for a round holds now
                 reject(control, error)

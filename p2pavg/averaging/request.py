@@ -1,4 +1,4 @@
-"""What is asked of a round, what may change while that is pending, and what comes of it."""
+"""What is asked of a round, and what may change while that is pending."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.arguments import check_number
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.locks import SafeLock
-from p2pavg.matchmaking.report import Exclusion, RoundReport
-from p2pavg.net.identity import PeerID
+from p2pavg.matchmaking.report import Exclusion
 
 
 class Agenda(NamedTuple):
@@ -31,11 +30,6 @@ class RoundRequest:
     timeout: float = math.inf  # for finding a group, anew after each aborted round
     allow_retries: bool = True
     seat_key: bytes = b""  # sums are in the order of these keys
-
-
-class RoundResult(NamedTuple):
-    report: RoundReport
-    gathered: dict[PeerID, Any]
 
 
 class AveragingStage(Enum):

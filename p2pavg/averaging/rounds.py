@@ -12,7 +12,7 @@ import trio
 from p2pavg.allreduce.butterfly import Butterfly
 from p2pavg.allreduce.planner import plan_round
 from p2pavg.allreduce.tensors.payload import Payload
-from p2pavg.averaging.request import Agenda, RoundRequest, RoundResult, Signals
+from p2pavg.averaging.request import RoundRequest, Signals
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.status import StepHistory
 from p2pavg.averaging.step import Step
@@ -48,14 +48,6 @@ class Rounds:
                 self.last_round = step.report
                 self._note_breaks(step.report, trio.current_time() - step.started)
             self.wake()
-
-    async def run_round(self, request: RoundRequest, signals: Signals) -> RoundResult:
-        """A step that averages the request's payload, whoever is in the group."""
-        async with self.step(request, signals) as step:
-            while True:
-                gathered = await step.find_group()
-                if report := await step.attempt(Agenda(request.payload)):
-                    return RoundResult(report, gathered)
 
     def _note_breaks(self, report: RoundReport, seconds: float) -> None:
         if report.resets and report.attempts == 1:  # an abort also breaks lanes between members that did no wrong
