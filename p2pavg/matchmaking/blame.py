@@ -299,10 +299,8 @@ class FailedLanes:
         """`accused` is by this member. `silences` are of its lanes when the round ended, by their owner's mailbox."""
         if not (ends := cut_ends(named)):
             return
-        timeouts, mailboxes = (
-            self._timeouts,
-            {seat.member.contact.peer_id: seat.member.mailbox for seat in round_.seats},
-        )
+        timeouts = self._timeouts
+        mailboxes = {seat.member.contact.peer_id: seat.member.mailbox for seat in round_.seats}
         failed = [mailbox for mailbox, seconds in silences.items() if seconds > timeouts.reducer / 2]
         # One whose part didn't come may still be a fine owner, if the lane to it was lively.
         lively = min(3 * timeouts.keepalive, timeouts.sender / 2)

@@ -80,7 +80,7 @@ class Bulletin:
             self._board = self._slots.fill_in(alone, heard_all=not undecided)
         elif self._own:
             sent = followed.posted(Presence)
-            if self._is_due({0: sent} if isinstance(sent, Presence) else {}, {0: self._own}):
+            if self._is_due({0: sent} if sent else {}, {0: self._own}):
                 followed.post(self._own)
             self._board = followed.board.entries if followed.board else {}
         if self._own:

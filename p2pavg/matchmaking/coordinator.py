@@ -194,8 +194,7 @@ class Coordinator:
             if each.join and peer:
                 waiting = Waiting(each.nonce, reason, wait.assembled, missing, wait.settling and not missing)
                 last = peer.posted(Waiting)
-                gist = (last.nonce, last.assembled) if isinstance(last, Waiting) else None
-                urgent = gist != (waiting.nonce, waiting.assembled)
+                urgent = last is None or (last.nonce, last.assembled) != (waiting.nonce, waiting.assembled)
                 if waiting != last and (urgent or now - peer.told >= UPDATE_SECONDS):
                     peer.told = now
                     peer.post(waiting)

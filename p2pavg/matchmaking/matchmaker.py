@@ -59,11 +59,11 @@ class MatchConfig:
     prefix: str
     schema: Schema
     planner: Planner
-    bits: str = ""
-    client_mode: bool = False
-    straggler_timeout: float = 60.0
-    request_timeout: float = 3.0  # how long a senior member has to answer before a junior one coordinates
-    linger: float = 5.0
+    bits: str
+    client_mode: bool
+    straggler_timeout: float
+    request_timeout: float  # how long a senior member has to answer before a junior one coordinates
+    linger: float
 
 
 class Caller(NamedTuple):
@@ -283,7 +283,7 @@ class Matchmaker:
             following, last = peer is self.followed, peer.posted(Status)
             if peer is self._own:
                 peer.on_status(self.participant.status(self._coordinator.term, following, caller), 0.0)
-            elif following or (peer.lead and peer.lead.leading) or (isinstance(last, Status) and last.following):
+            elif following or (peer.lead and peer.lead.leading) or (last and last.following):
                 peer.post(self._unlisted(peer))
                 peer.post(self.participant.status(self._succession.term_of(peer), following, caller))
 
@@ -302,13 +302,10 @@ class Matchmaker:
             for entry in self.roster.entries.values():
                 self.roster.contact(entry)
         peers = self.roster.peers
-        told = [p for p in peers if leading or p.posted(Lead) or (p.status and p.status.following)]
-        if told := [peer for peer in told if peer is not self._own]:
+        if told := [peer for peer in peers if peer is not self._own and (leading or _takes_us_for_coordinator(peer))]:
             lead = Lead(self._coordinator.term, leading, tuple(p.member for p in peers if p.schema and not p.fault))
             for peer in told:
-                last = peer.posted(Lead)
-                if leading or (isinstance(last, Lead) and last.leading) or (peer.status and peer.status.following):
-                    peer.post(lead)
+                peer.post(lead)
 
     def _look_for_others(self) -> None:
         """A member with no coordinator keeps looking, since none could dial a client to say that it has come.
@@ -385,3 +382,8 @@ class Matchmaker:
                 peer.close()
         with trio.move_on_after(min(config.linger, config.request_timeout) / 3):
             await self._registration.withdraw()
+
+
+def _takes_us_for_coordinator(peer: Peer) -> bool:
+    told = peer.posted(Lead)
+    return bool((told and told.leading) or (peer.status and peer.status.following))

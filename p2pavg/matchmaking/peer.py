@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from typing import TypeVar, cast
 
 import msgspec
 import trio
@@ -18,6 +19,7 @@ from p2pavg.net import wire
 from p2pavg.net.connection import Connection, Notice
 from p2pavg.net.link import Fault, Link
 
+B = TypeVar("B", bound=Body)
 _sequence = itertools.count(1)
 
 
@@ -44,7 +46,7 @@ class Peer:
         self.spent = -1  # its last nonce that entered a round or was refused
         self.named = -1  # its nonce when a round last went without it
         self.told = -math.inf  # when it last heard why it waits
-        self._posted: dict[type[Body], tuple[Body, int]] = {}
+        self._posted: dict[type, tuple[Body, int]] = {}
 
     @property
     def fault(self) -> Fault | None:
@@ -63,8 +65,8 @@ class Peer:
             self.status_since = trio.current_time()
         self.status, self.to_our_clock = status, to_our_clock
 
-    def posted(self, kind: type[Body]) -> Body | None:
-        return self._posted[kind][0] if kind in self._posted else None
+    def posted(self, kind: type[B]) -> B | None:
+        return cast(B, self._posted[kind][0]) if kind in self._posted else None
 
     def post(self, body: Body) -> None:
         """Tell it `body`, unless that is what it was told last."""
@@ -123,8 +125,7 @@ class RemotePeer(Peer):
         # The introduction leads even when it was revised later than the rest. But it may be too large for the path of
         # a member that stands aside, whose `Known` says only that.
         intro = self.posted(Intro)
-        order: dict[type, int]
-        order = {Known: -2, Intro: -1} if isinstance(intro, Intro) and intro.member.aside else {Intro: -1}
+        order: dict[type, int] = {Known: -2, Intro: -1} if intro and intro.member.aside else {Intro: -1}
         for kind in sorted(self._posted, key=lambda kind: order.get(kind, 0)):
             self._send(*self._posted[kind])
 
