@@ -19,7 +19,7 @@ import functools
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -129,21 +129,19 @@ class _Lane:
             if self._pulse.now() > give_up:
                 raise NetworkError(f"it had no snapshot after {timeout:g} s")
 
-        with self._pulse.patience(self._silence, lambda: self._lane.heard):
+        with self._patience():
             answer = wire.decode(await read_answer(self._lane, MAX_FRAME, check_patience), FetchAnswer)
-            if answer.refusal is not None:
-                raise RemoteError(wire.printable(answer.refusal))
-            return answer.manifest
-        raise self._silent()
+        if answer.refusal is not None:
+            raise RemoteError(wire.printable(answer.refusal))
+        return answer.manifest
 
     async def ask_for(self, piece: range) -> None:
-        with self._pulse.patience(self._silence):
-            return await self._lane.send(wire.encode(PieceRequest(piece.start, piece.stop)))
-        raise self._silent()
+        with self._patience():
+            await self._lane.send(wire.encode(PieceRequest(piece.start, piece.stop)))
 
     async def fill(self, buffers: Iterable[memoryview], on_frame: Callable[[int], None]) -> None:
         lane = self._lane
-        with self._pulse.patience(self._silence, lambda: lane.heard):
+        with self._patience():
             for buffer in buffers:
                 rest = buffer
                 while rest:
@@ -155,22 +153,23 @@ class _Lane:
                     on_frame(size)
                     self._link.hear(lane.heard)  # on a slow link heartbeats queue behind these bytes
                     await trio.lowlevel.checkpoint()
-            return
-        raise self._silent()
 
     async def stand_by(self, signal: Signal) -> None:
         """Wait for `signal` or for a moment, while the donor keeps its snapshot. Callers loop."""
-        with self._pulse.patience(self._silence + 2 * self._pulse.interval):
-            return await wait_aloud(self._lane, signal, self._pulse.interval)
-        raise self._silent()
+        with self._patience(extra=2 * self._pulse.interval):
+            await wait_aloud(self._lane, signal, self._pulse.interval)
 
     async def dismiss(self) -> None:
         """Tell the donor that it may drop its snapshot."""
         with contextlib.suppress(ConnectionLostError), self._pulse.patience(self._silence):
             await self._lane.send(b"")
 
-    def _silent(self) -> NetworkError:
-        return NetworkError(f"it was silent for {self._silence:g} s: it is frozen, or its network is cut")
+    @contextlib.contextmanager
+    def _patience(self, extra: float = 0.0) -> Iterator[None]:
+        with self._pulse.patience(self._silence + extra, lambda: self._lane.heard):
+            yield
+            return
+        raise NetworkError(f"it was silent for {self._silence:g} s: it is frozen, or its network is cut")
 
 
 class _Copy:
