@@ -162,19 +162,40 @@ def step_both(learner, count):
         learner.opt.scheduler.step()
 
 
-@pytest.mark.parametrize("factory", [decay, chain])
+def one_cycle(optimizer):
+    """It raises when it is stepped past its end."""
+    return lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=9)
+
+
+@pytest.mark.parametrize("factory", [decay, chain, one_cycle])
 @simulated
-async def test_a_trainer_that_steps_the_scheduler_too_trains_as_without(world, caplog, factory):
+async def test_a_trainer_that_steps_the_scheduler_too_changes_nothing(world, caplog, factory):
     plain, eager = [await add_learner(world, index=0, run_id=name, scheduler=factory) for name in "ab"]
     await plain.do(take_steps, plain, 9)
-    scheduler, kind = eager.opt.scheduler, type(usual := factory(SGD([torch.zeros(1)])))
-    with mock.patch.object(kind, "step", autospec=True, side_effect=kind.step) as step:
-        await eager.do(lambda: (step_both(eager, 8), eager.step()))
+    eager.opt.scheduler.step()  # in the order of torch before 1.1
+    await eager.do(step_both, eager, 9)
     assert_identical([plain, eager])
-    assert step.call_count == 8 + 9 + 1  # it is replayed from the start only once
     assert caplog.text.count("scheduler.step() is ignored") == 1
-    assert (type(scheduler), scheduler.state_dict().keys()) == (kind, usual.state_dict().keys())
-    assert pickle.loads(pickle.dumps(scheduler)).state_dict() == plain.opt.scheduler.state_dict()
+
+
+@pytest.mark.parametrize("factory", [decay, chain, one_cycle])
+@simulated
+async def test_a_scheduler_is_saved_and_copied_as_a_plain_one(world, factory):
+    scheduler, plain = (await add_learner(world, scheduler=factory)).opt.scheduler, factory(INNER([torch.zeros(1)]))
+    assert (type(scheduler), scheduler.state_dict()) == (type(plain), plain.state_dict())
+    for copied in (pickle.loads(pickle.dumps(scheduler)), copy.deepcopy(scheduler)):
+        assert (type(copied), vars(copied).keys()) == (type(plain), vars(plain).keys())
+
+
+@simulated
+async def test_a_joiner_takes_a_rate_that_the_others_have_changed_by_hand(world):
+    donor = await add_learner(world, kind=Optimizer)
+    await donor.do(donor.train, 2)
+    donor.opt.param_groups[0]["lr"] /= 2
+    joiner = await add_learner(world, kind=Optimizer)
+    await joiner.do(joiner.opt.load_state_from_peers)
+    await together([donor, joiner], Learner.train, 4)
+    assert_identical([donor, joiner])
 
 
 @simulated

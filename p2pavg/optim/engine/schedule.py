@@ -5,10 +5,11 @@ Replaying one gives the same bits as stepping did, for any scheduler, so only th
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,32 +63,73 @@ class Rates:
             self._replay(step + 1)
 
 
-def _last_epoch(state: Mapping[str, Any]) -> int:
-    """From a scheduler's `state_dict`. A chain has none of its own, but a list of its members' states."""
-    members = (each[0] for each in state.values() if isinstance(each, list) and each and isinstance(each[0], dict))
-    return int(state["last_epoch"]) if "last_epoch" in state else next(map(_last_epoch, members), 0)
+def _last_epoch(scheduler: Any) -> int:
+    """A chain has none of its own, but its `state_dict` has a list of its members' states."""
+
+    def find(state: Mapping[str, Any]) -> int:
+        members = (each[0] for each in state.values() if isinstance(each, list) and each and isinstance(each[0], dict))
+        return int(state["last_epoch"]) if "last_epoch" in state else next(map(find, members), 0)
+
+    return int(scheduler.last_epoch) if hasattr(scheduler, "last_epoch") else find(scheduler.state_dict())
 
 
 class Schedule:
-    """An optimizer's own scheduler. What the trainer does to it shows in its `last_epoch`, and is undone."""
+    """It alone moves the optimizer's scheduler. A trainer's `step()` is ignored, and a state that it loads is noted."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, factory: SchedulerFactory | None) -> None:
         if factory is not None and not callable(factory):
             raise TypeError(f"scheduler must be a factory, such as lambda opt: StepLR(opt, 100), not {factory!r}")
         scheduler: Any = None if factory is None else factory(optimizer)
-        if factory is not None and not all(hasattr(scheduler, name) for name in _SCHEDULER_METHODS):
+        if factory is not None and not all(hasattr(type(scheduler), name) for name in _SCHEDULER_METHODS):
             raise TypeError(f"scheduler must return a learning-rate scheduler, not {type(scheduler).__name__}")
         if isinstance(scheduler, ReduceLROnPlateau):
             raise ValueError("ReduceLROnPlateau can't be the scheduler: peers would see different metrics and diverge")
         self.scheduler, self._optimizer, self._position = scheduler, optimizer, 0
         self.loaded: int | None = None  # the position in a state that the trainer has loaded since the last seek
         self._rates = Rates(optimizer, [] if scheduler is None else [scheduler], lambda _: scheduler.step())
-        self._first_epoch = self._left_at = 0 if scheduler is None else self._epoch()
-        self._latest: dict[str, Any] | None = None  # kept once the trainer has stepped it, to save a replay each time
+        self._moving = self._warned = False
+        if hasattr(scheduler, "__dict__"):
+            self._take_over(scheduler)
 
-    def _epoch(self) -> int:
-        epoch = getattr(self.scheduler, "last_epoch", None)
-        return _last_epoch(self.scheduler.state_dict()) if epoch is None else int(epoch)
+    def _take_over(self, scheduler: Any) -> None:
+        """Through attributes of the instance, which its `state_dict` and its copies leave out.
+
+        To undo a trainer's step afterwards wouldn't do, since OneCycleLR raises in one that goes past its end.
+        """
+        kind, first_epoch = type(scheduler), _last_epoch(scheduler)
+
+        def step(*args: Any, **options: Any) -> None:
+            if self._moving:
+                kind.step(scheduler, *args, **options)
+            elif not self._warned:
+                self._warned = True
+                logger.warning("The optimizer steps its scheduler itself, so the trainer's scheduler.step() is ignored")
+
+        def load_state_dict(*args: Any, **options: Any) -> None:
+            kind.load_state_dict(scheduler, *args, **options)
+            if not self._moving:
+                self.loaded = max(_last_epoch(scheduler) - first_epoch, 0)
+
+        def without_own(state: Any) -> Any:
+            if not isinstance(state, dict):
+                return state
+            return {key: value for key, value in state.items() if key not in own or value is not own[key]}
+
+        own: dict[str, object] = {
+            "step": step,
+            "load_state_dict": load_state_dict,
+            "state_dict": lambda: without_own(kind.state_dict(scheduler)),
+            "__getstate__": lambda: without_own(kind.__getstate__(scheduler)),
+        }
+        vars(scheduler).update(own)
+
+    @contextlib.contextmanager
+    def _move(self) -> Iterator[None]:
+        self._moving = True
+        try:
+            yield
+        finally:
+            self._moving = False
 
     def rates(self) -> tuple[float, ...]:
         """Of the groups that have a plain one."""
@@ -97,22 +139,18 @@ class Schedule:
 
     def rewind(self) -> None:
         if self.scheduler is not None:
-            if (epoch := self._epoch()) != self._left_at:
-                self.loaded = max(epoch - self._first_epoch, 0)
-            self._position, self._left_at = self._rates.restore(self._rates.origin), self._epoch()
+            with self._move():
+                self._position = self._rates.restore(self._rates.origin)
 
     def seek(self, position: int) -> None:
         if self.scheduler is None:
             return
-        if (stepped := self._epoch() - self._left_at) > 0:
-            if self._latest is None:
-                logger.warning("The optimizer steps its scheduler itself, so the trainer's scheduler.step() is ignored")
-            self._position = self._rates.restore(self._latest or self._rates.origin)
-        elif stepped < 0:
-            self.rewind()
         if self.loaded not in (None, position):
             logger.warning("The scheduler was loaded at step %d, and is moved to the run's, %d", self.loaded, position)
-        self._rates.move(self._position, position)
-        self._position, self._left_at, self.loaded = position, self._epoch(), None
-        if stepped > 0 or self._latest:
-            self._latest = self._rates.snapshot(position)
+        if self.loaded is not None or position < self._position:
+            self.loaded = None
+            self.rewind()
+        with self._move():
+            while self._position < position:  # one at a time, so that Ctrl-C in a long replay loses no count
+                self._rates.move(self._position, self._position + 1)
+                self._position += 1

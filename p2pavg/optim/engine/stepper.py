@@ -335,10 +335,8 @@ class Stepper:
             )
         with self.replica.lock:
             self.replica.show(None)
+            seek(state.header.lineage)  # first, so that the donor's rates count, which may have been set by hand
             shared_state.load(self.replica, state)
-            if not self.replica.has_copies:
-                self._schedule.rewind()  # the donor's trainer may have stepped its scheduler, and so changed the rates
-            seek(state.header.lineage)
             for each in missed:
                 self.replica.replay(each)
                 seek(each.advance.child)
