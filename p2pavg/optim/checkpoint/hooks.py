@@ -154,12 +154,8 @@ class Checkpoints:
     def _restore(self, loading: _Loading) -> None:
         replica, position, self._loaded = self._replica, loading.position, loading.record
         replica.restore_unused(loading.record.unused)
-        if (
-            self._is_first_rank
-            and loading.tensors is None
-            and loading.record.has_tensors
-            and not loading.record.at_rest
-        ):
+        lacks_tensors = self._is_first_rank and loading.tensors is None  # the later ranks never have any
+        if lacks_tensors and loading.record.has_tensors and not loading.record.at_rest:
             logger.warning(
                 "This checkpoint is from mid-epoch and has lost its %r, so %d samples count for nothing. Only "
                 "state_dict() and load_state_dict() keep those, and not torch's get_state_dict",
@@ -168,7 +164,7 @@ class Checkpoints:
             )
         for own, saved in zip(self._tensors, loading.tensors or (), strict=False):
             own.detach().copy_(saved)
-        if loading.tensors is None:
+        if lacks_tensors:
             position = position.cleaned()
         elif position.launched and loading.launched is not None and isinstance(replica, OuterReplica):
             replica.restore_launched(loading.record.fragment, loading.launched)

@@ -140,7 +140,7 @@ async def test_a_site_streams_finishes_and_resumes_with_a_fragment_in_flight(wor
     site, partner = await start_pair(world, sharded=sharded, **options)
     await together([*site, partner], functools.partial(Learner.train_to, finish=False), 11)
     assert site[0].position.launched
-    files, partners_files = save(site), save([partner])
+    files, partners_files, saved_progress = save(site), save([partner]), site[0].opt.tracker.local_progress
     await together([*site, partner], Learner.train_to, 17)
     assert_alike(site, partner)
     torch.testing.assert_close(site.parameters, reference(2, 17, 4, 2, 0.25), rtol=0, atol=1e-5)
@@ -149,6 +149,7 @@ async def test_a_site_streams_finishes_and_resumes_with_a_fragment_in_flight(wor
     await load(resumed, files if sharded else files[:1] * 2)  # with DDP, all load the first rank's
     await load([partner], partners_files)
     assert resumed.progress[:2] == (1, 11)
+    assert [each.opt.tracker.local_progress for each in resumed] == [saved_progress] * 2
     await together([*resumed, partner], Learner.train_to, 17)
     assert_alike(resumed, partner)
     assert torch.equal(resumed.parameters, site.parameters)
