@@ -173,10 +173,10 @@ class Runtime:
 
     @classmethod
     def get(cls) -> Runtime:
-        with cls._creating:
-            if cls._instance is None:
-                cls._instance = cls()
-            return cls._instance
+        if cls._instance is None:  # asked first without the lock, for which the network thread must never wait
+            with cls._creating:
+                cls._instance = cls._instance or cls()
+        return cls._instance
 
     @classmethod
     def is_own_thread(cls) -> bool:

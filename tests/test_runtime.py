@@ -11,7 +11,7 @@ import threading
 import pytest
 import trio
 
-from p2pavg.runtime import Future, Runtime
+from p2pavg.runtime import Future, Runtime, waker
 
 WAIT = 30
 
@@ -125,6 +125,16 @@ def test_a_callback_runs_off_the_network_thread_and_may_block_on_it():
     runtime.submit(gate.wait).add_done_callback(lambda _: seen.put((Runtime.is_own_thread(), runtime.run(double, 1))))
     runtime.call_soon(gate.set)
     assert seen.get(timeout=WAIT) == (False, 2)
+
+
+def test_the_network_thread_goes_on_while_a_signal_handler_blocks_inside_get():
+    async def wake_itself():
+        waker(event := trio.Event())()
+        await event.wait()
+
+    runtime = Runtime.get()
+    with Runtime._creating:
+        assert runtime.submit(wake_itself).exception(WAIT) is None
 
 
 def test_blocking_on_the_network_thread_raises():
