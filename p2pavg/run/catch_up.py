@@ -18,7 +18,16 @@ from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact
 from p2pavg.reminders import listed
 from p2pavg.run.attendance import Attendance
-from p2pavg.run.events import Action, Downloaded, DownloadEnded, Say, StartDownload, StartRound, StopDownload, Unapplied
+from p2pavg.run.events import (
+    Action,
+    DownloadEnded,
+    Say,
+    SharedState,
+    StartDownload,
+    StartRound,
+    StopDownload,
+    Unapplied,
+)
 from p2pavg.run.lineage import Lineage, outranks
 from p2pavg.run.messages import Contribution
 from p2pavg.run.peers import Peers
@@ -31,7 +40,7 @@ ANNOUNCE_SECONDS = 3.0  # for the members of a round that has just landed here t
 
 
 class Arrived(NamedTuple):
-    state: Downloaded
+    state: SharedState
     replay: list[Unapplied]
 
 
@@ -61,7 +70,7 @@ class CatchUp:
         self._target, self._heads = target, {target.head}
         self._missed: list[Unapplied] = []
         self._room = MAX_MEANS  # for so many of them
-        self._state: Downloaded | None = None
+        self._state: SharedState | None = None
         self._downloading = self._moved = False
         self._failing_since = self._next_try = now
         self._pause, self._fresh_starts = FIRST_PAUSE, 0
@@ -97,7 +106,7 @@ class CatchUp:
             if self._attendance.round:
                 return None
             self._aim_at(ahead, now)
-        if (theirs := self._state.lineage if self._state else self._target).is_unrelated_to(own):
+        if (theirs := self._state.header.lineage if self._state else self._target).is_unrelated_to(own):
             return Impossible(_unrelated(own, theirs, others))
         if self._state:
             self._attendance.withdraw()
@@ -157,9 +166,9 @@ class CatchUp:
             self._failing_since, self._fresh_starts = now, self._fresh_starts + self._moved
         self._failure, self._next_try, self._pause = why, now + self._pause, min(2 * self._pause, MAX_PAUSE)
 
-    def _replay(self, state: Downloaded, now: float) -> list[Unapplied] | None:
+    def _replay(self, state: SharedState, now: float) -> list[Unapplied] | None:
         """The rounds that bring a state up to date. If none do, it is dropped."""
-        lineage, chain = state.lineage, []
+        lineage, chain = state.header.lineage, []
         for each in (*state.held, *self._missed):
             if each.advance.parent == lineage.head:
                 lineage = each.advance.child

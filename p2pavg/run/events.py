@@ -9,8 +9,9 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from p2pavg.matchmaking.report import RoundReport
+from p2pavg.run.header import Header
 from p2pavg.run.lineage import Lineage
-from p2pavg.run.messages import Advance, Contribution, Norms, Setup, Trail
+from p2pavg.run.messages import Advance, Contribution, Setup
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Position
 from p2pavg.run.report import EpochReport
@@ -35,14 +36,14 @@ class Unapplied(NamedTuple):
     mean: Mean
 
 
-class Downloaded(NamedTuple):
-    """A donor's shared state."""
+class SharedState(NamedTuple):
+    """A donor's, as it was downloaded. A run reads only the first two."""
 
-    lineage: Lineage
-    norms: Norms
-    trail: Trail
+    header: Header
     held: Sequence[Unapplied]  # at most one
-    payload: Any  # all the rest, which only the trainer reads
+    parameters: Sequence[Any]
+    optimizer: Any  # its state and hyperparameters, packed
+    buffers: dict[str, Any] | None = None
 
 
 # Orders. The trainer carries one out, takes its position, and asks again, until it is told to proceed or to fail.
@@ -73,7 +74,7 @@ class Land:
 @dataclass(frozen=True)
 class Adopt:
     position: Position
-    state: Downloaded
+    state: SharedState
     missed: Sequence[Unapplied]
 
 
@@ -147,7 +148,7 @@ class DownloadMoved:
 
 @dataclass(frozen=True)
 class DownloadEnded:
-    state: Downloaded | None
+    state: SharedState | None
     why: str = ""
 
 

@@ -448,17 +448,14 @@ class Run:
         return None
 
     def _adopted(self, arrived: Arrived, *, late: bool) -> Position:
-        state = arrived.state
-        position = dataclasses.replace(
-            self.position, lineage=state.lineage, norms=state.norms, trail=state.trail
-        ).cleaned()
+        header = arrived.state.header
+        position = dataclasses.replace(self.position, lineage=header.lineage, norms=header.norms, trail=header.trail)
+        position = position.cleaned()
         for each in arrived.replay:
             position = position.following(each.advance)
-        lineage = position.current
-        # Peers that only settle on their initial parameters keep their count, and so end the epoch together.
-        step = (
-            self._cadence.entry_step(lineage, self._others.highest_step(lineage)) if lineage.rounds else position.step
-        )
+        lineage, step = position.current, position.step
+        if lineage.rounds:  # peers that only settle on initial parameters keep their count, to end the epoch together
+            step = self._cadence.entry_step(lineage, self._others.highest_step(lineage))
         return dataclasses.replace(position, step=step, joining=late and lineage.rounds > 0, doubtful=False)
 
     def _end_catch_up(self) -> None:

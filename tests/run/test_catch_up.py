@@ -9,7 +9,7 @@ from p2pavg.run.catch_up import ANNOUNCE_SECONDS, MAX_FRESH_STARTS, MAX_PAUSE, A
 from p2pavg.run.lineage import Lineage, Tally
 from p2pavg.run.messages import Activity, Advance, Contribution, Gauge
 from p2pavg.run.peers import Peer, Peers
-from tests.run.values import LATER, START, B, C
+from tests.run.values import LATER, START, B, C, arrival
 
 TIMEOUT = 60
 SECOND = LATER.after(b"second", Tally(8, 64), 1)
@@ -44,7 +44,7 @@ class Script:
         return self.hear(child)
 
     def arrive(self, lineage, *held):
-        self.catch_up.on_download(e.DownloadEnded(e.Downloaded(lineage, (), (), held, None)), self.now)
+        self.catch_up.on_download(arrival(lineage, *held), self.now)
         return self.advance()
 
     def fail(self, why="it was reset"):
@@ -67,7 +67,7 @@ def test_one_download_from_those_on_the_lineage_is_enough():
     assert (script.advance(), script.end) == ([], None)
     script.arrive(LATER)
     assert isinstance(script.end, Arrived)
-    assert (script.end.state.lineage, script.end.replay) == (LATER, [])
+    assert (script.end.state.header.lineage, script.end.replay) == (LATER, [])
 
 
 @pytest.mark.parametrize(("came", "held", "replayed"), [(LATER, 0, 2), (LATER, 1, 2), (SECOND, 0, 1), (THIRD, 0, 0)])

@@ -17,7 +17,7 @@ from p2pavg.run.peers import Peer, Peers
 from p2pavg.run.position import Cadence, Position
 from p2pavg.run.run import REPAIR_EPOCHS, Adopting, Fresh, Holding, InStep, Listening, Rules, Run
 from p2pavg.run.weighing import Weighing
-from tests.run.values import LATER, START, A, B, C, contribution
+from tests.run.values import LATER, START, A, B, C, arrival, contribution
 
 NEWS_TIMEOUT = 6
 
@@ -72,7 +72,7 @@ class Script:
         return self.send(e.Committed(RoundReport(), weighing, advance, 0.0, mean))
 
     def download(self, lineage):
-        return self.send(e.DownloadEnded(e.Downloaded(lineage, ((),), (), (), None)))
+        return self.send(arrival(lineage))
 
     @property
     def mode(self):

@@ -226,8 +226,7 @@ class Driver:
                 state = await download_state(
                     self._node, rules.run_id, holders, replica, rules.load_timeout, on_progress
                 )
-                header = state.header
-                ended = e.DownloadEnded(e.Downloaded(header.lineage, header.norms, header.trail, state.held, state))
+                ended = e.DownloadEnded(state)
             except NoStateError as error:
                 ended = e.DownloadEnded(None, str(error))
             if not scope.cancel_called:

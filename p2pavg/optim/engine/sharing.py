@@ -17,6 +17,7 @@ from p2pavg.net.wire import Contact
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.site.model import Model
+from p2pavg.run.events import SharedState
 from p2pavg.run.header import buffers_prefix
 from p2pavg.state.donor import Donor
 from p2pavg.state.download import NoStateError, OnProgress, StateRequest, download
@@ -63,7 +64,7 @@ async def download_state(
     replica: Replica | None,
     timeout: float,
     on_progress: OnProgress | None,
-) -> shared_state.SharedState:
+) -> SharedState:
     """For that replica, which can do without the buffers, or with None for a reader. Raises NoStateError."""
 
     async def ask_holders() -> Iterable[Contact]:
@@ -71,7 +72,7 @@ async def download_state(
 
     request = functools.partial(StateRequest, holders=ask_holders, allocate=allocate, timeout=timeout)
     read = functools.partial(shared_state.read, replica)
-    state: shared_state.SharedState = await download(node, request(prefix=run_id, decode=read, on_progress=on_progress))
+    state: SharedState = await download(node, request(prefix=run_id, decode=read, on_progress=on_progress))
     if not state.header.has_buffers:
         return state
     try:

@@ -310,9 +310,9 @@ class Stepper:
                     replica.write_model()
                 news = news._replace(reset_inner=news.reset_inner or spoiled)
             case e.Adopt(position, state, missed):
-                self._adopt(position, state.payload, missed)
+                self._adopt(position, state, missed)
                 reset = news.reset_inner or position.current.root != old.root
-                news = news._replace(adopted=True, reset_inner=reset, buffers=state.payload.buffers)
+                news = news._replace(adopted=True, reset_inner=reset, buffers=state.buffers)
             case e.Retreat():
                 replica.write_model()
         self.position = order.position
@@ -321,7 +321,7 @@ class Stepper:
             payload.mark()
         return news._replace(model_changed=True)
 
-    def _adopt(self, position: Position, state: shared_state.SharedState, missed: Sequence[e.Unapplied]) -> None:
+    def _adopt(self, position: Position, state: e.SharedState, missed: Sequence[e.Unapplied]) -> None:
         def seek(lineage: Lineage) -> None:
             if not self.replica.has_copies:  # the scheduler is then that of the optimizer which the mean steps
                 self._schedule.seek(lineage.epoch)

@@ -7,7 +7,7 @@ or taken.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -20,19 +20,11 @@ from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.torch_optimizers import set_mode
 from p2pavg.optim.site.model import Model
 from p2pavg.optim.site.tensors import are_finite
-from p2pavg.run.events import Unapplied
+from p2pavg.run.events import SharedState, Unapplied
 from p2pavg.run.header import Header, read_header
 from p2pavg.state.snapshot import Snapshot
 
 _NOT_FINITE = "its parameters or its optimizer's state have a NaN or an infinity"
-
-
-class SharedState(NamedTuple):
-    header: Header
-    parameters: list[torch.Tensor]
-    optimizer: optimizer_state.Packed
-    held: Sequence[Unapplied]  # at most one
-    buffers: dict[str, torch.Tensor] | None = None
 
 
 def take_snapshot(replica: Replica, model: Model) -> Snapshot:
@@ -78,7 +70,7 @@ def read(replica: Replica | None, snapshot: Snapshot) -> SharedState:
     try:
         _, plain, mean_starts = metadata
         held = [Unapplied(header.held, tensors[mean_starts:])] if header.held else []
-        state = SharedState(header, tensors[: header.count], optimizer_state.Packed(plain, tensors), held)
+        state = SharedState(header, held, tensors[: header.count], optimizer_state.Packed(plain, tensors))
         if replica:
             _check_fit(replica, state)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
