@@ -15,7 +15,7 @@ from p2pavg.internals import torch as internals
 from p2pavg.optim.arguments import check_run_id
 from p2pavg.optim.checkpoint.hooks import Checkpoints
 from p2pavg.optim.engine.bridge import Bridge
-from p2pavg.optim.engine.config import RunOptions, make_config
+from p2pavg.optim.engine.config import RunConfig, RunOptions
 from p2pavg.optim.engine.schedule import Schedule, SchedulerFactory
 from p2pavg.optim.engine.stepper import Stepper
 from p2pavg.optim.engine.warnings import SettingsWarnings
@@ -67,8 +67,8 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         if site.is_first_rank:
             if dht is None:
                 raise TypeError("dht must be a p2pavg.DHT; only the later ranks of a process_group may pass None")
-            config = make_config(options, replica, self._model)
-            self._warnings = SettingsWarnings(stepper, options, config.payloads, self._has_stray_scheduler)
+            config = RunConfig(options, replica, self._model)
+            self._warnings = SettingsWarnings(stepper, config, self._has_stray_scheduler)
             stepper.connect(Bridge(dht, config, replica), config.payloads)
 
     @property

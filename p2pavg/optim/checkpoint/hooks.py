@@ -63,10 +63,6 @@ class Checkpoints:
             optimizer.register_load_state_dict_post_hook(self._after_load),
         ]
 
-    @property
-    def _tensors(self) -> Sequence[torch.Tensor]:
-        return self._replica.shared if self._replica.has_copies else self._replica.buffers[0]
-
     def _describe_layout(self) -> str:
         own = map(local_part, self._stepper.site.parameters)
         return xxhash.xxh3_64_hexdigest(repr([(tuple(each.shape), each.dtype) for each in own]).encode())
@@ -93,7 +89,7 @@ class Checkpoints:
         if self._is_first_rank and (
             replica.position if replica.has_copies else position.unsent.samples and not position.launched
         ):
-            saved[TENSORS] = [tensor.detach() for tensor in self._tensors]
+            saved[TENSORS] = [tensor.detach() for tensor in replica.own_tensors]
             record.has_tensors, record.unused = True, tuple(sorted(replica.unused))
         saved["param_groups"][0][KEY] = msgspec.to_builtins(record)
         if self._is_first_rank and record.launched and isinstance(replica, OuterReplica):
@@ -127,7 +123,7 @@ class Checkpoints:
         if not loading.record.first_rank:
             raise ValueError("this checkpoint is from a site's later rank, which has no outer state; load the first's")
         if loading.tensors is not None:
-            check_shapes("this checkpoint", loading.tensors, self._tensors)
+            check_shapes("this checkpoint", loading.tensors, self._replica.own_tensors)
         if loading.launched is not None and loading.position.launched:
             own = self._replica.buffers[loading.record.fragment]
             check_shapes("this checkpoint's fragment in flight", loading.launched, own)
@@ -162,7 +158,7 @@ class Checkpoints:
                 TENSORS,
                 position.unsent.samples,
             )
-        for own, saved in zip(self._tensors, loading.tensors or (), strict=False):
+        for own, saved in zip(replica.own_tensors, loading.tensors or (), strict=False):
             own.detach().copy_(saved)
         if lacks_tensors:
             position = position.cleaned()

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from p2pavg.allreduce.tensors.payload import Payload, make_payload
+from p2pavg.allreduce.tensors.payload import make_payload
 from p2pavg.allreduce.tensors.tensor_list import TensorList, dtype_name
 from p2pavg.averaging.settings import Settings
 from p2pavg.compression import CompressionBase, PerTensorCompression
@@ -21,6 +21,7 @@ from p2pavg.run.position import Cadence
 from p2pavg.run.run import Rules
 
 _SETTINGS = {field.name for field in dataclasses.fields(Settings)}
+_OF_PAYLOADS = ("tensor_infos", "part_size_bytes", "reduce_device")
 _SWITCHES = ("client_mode", "auxiliary")
 
 
@@ -34,70 +35,48 @@ class RunOptions:
     compression: CompressionBase
     compression_name: str  # the argument that sets it
     schema: Sequence[SchemaEntry]  # what all peers must agree on, besides the tensors' shapes
-    round_timeout: float
+    round_timeout: float  # for finding a group, after which the peer warns and asks again
     load_timeout: float
     max_update_ratio: float | None
     verbose: bool
     averager_options: Mapping[str, Any]  # as a DecentralizedAverager takes them
 
 
-@dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """What the driver needs of the options. Only a site's first rank has one."""
+    """What follows from the options for the driver. Only a site's first rank has one."""
 
-    settings: Settings
-    schema: Sequence[SchemaEntry]
-    rules: Rules
-    payloads: Sequence[Payload]  # over the replica's buffers, for each fragment
-    round_timeout: float  # for finding a group, after which the peer warns and asks again
-    verbose: bool
-    model: Model
-
-
-def make_config(options: RunOptions, replica: Replica, model: Model) -> RunConfig:
-    given = dict(options.averager_options)
-    shares_state = bool(given.pop("allow_state_sharing"))
-    infos, chunk_bytes, device = (
-        given.pop(name, None) for name in ("tensor_infos", "part_size_bytes", "reduce_device")
-    )
-    check_options("DecentralizedAverager", {name: given.pop(name) for name in list(given) if name not in _SETTINGS})
-    given |= {name: bool(given.get(name)) for name in _SWITCHES}
-    settings = Settings(prefix=options.run_id, **given)
-
-    whole = TensorList(
-        map(as_real, replica.shared if replica.has_copies else replica.buffers[0]),
-        model.names if infos is None else infos,
-    )
-    codecs = [options.compression.choose(i, whole.names[i], each.numel()) for i, each in enumerate(whole.tensors)]
-    payloads: list[Payload] = [
-        make_payload(
-            map(as_real, buffers),
-            PerTensorCompression([codecs[piece.parameter] for piece in fragment]),
-            tensor_infos=[whole.names[piece.parameter] for piece in fragment],
-            chunk_bytes=chunk_bytes,
-            reduce_device=device,
+    def __init__(self, options: RunOptions, replica: Replica, model: Model) -> None:
+        self.options, self.model = options, model
+        given = dict(options.averager_options)
+        shares_state = bool(given.pop("allow_state_sharing"))
+        infos, chunk_bytes, device = (given.pop(name, None) for name in _OF_PAYLOADS)
+        check_options("DecentralizedAverager", {name: given.pop(name) for name in list(given) if name not in _SETTINGS})
+        given |= {name: bool(given.get(name)) for name in _SWITCHES}
+        self.settings = Settings(prefix=options.run_id, **given)
+        self.rules = Rules(
+            run_id=options.run_id,
+            cadence=options.cadence,
+            patience=self.settings.straggler_timeout,
+            news_timeout=2 * self.settings.request_timeout,
+            load_timeout=options.load_timeout,
+            max_update_ratio=options.max_update_ratio,
+            shares_state=shares_state,
         )
-        for fragment, buffers in zip(replica.fragments, replica.buffers, strict=True)
-    ]
-    schema = [*_describe_tensors(whole, codecs, model), *_describe_streaming(options.cadence)]
-    rules = Rules(
-        run_id=options.run_id,
-        cadence=options.cadence,
-        patience=settings.straggler_timeout,
-        news_timeout=2 * settings.request_timeout,
-        load_timeout=options.load_timeout,
-        max_update_ratio=options.max_update_ratio,
-        shares_state=shares_state,
-    )
-    return RunConfig(
-        settings=settings,
-        schema=[*schema, *options.schema, SchemaEntry("part_size_bytes", str(payloads[0].chunk_bytes))],
-        rules=rules,
-        payloads=payloads,
-        round_timeout=options.round_timeout,
-        verbose=options.verbose,
-        model=model,
-    )
+
+        whole = TensorList(map(as_real, replica.own_tensors), model.names if infos is None else infos)
+        codecs = [options.compression.choose(i, whole.names[i], each.numel()) for i, each in enumerate(whole.tensors)]
+        self.payloads = [  # over the replica's buffers, for each fragment
+            make_payload(
+                map(as_real, buffers),
+                PerTensorCompression([codecs[piece.parameter] for piece in fragment]),
+                tensor_infos=[whole.names[piece.parameter] for piece in fragment],
+                chunk_bytes=chunk_bytes,
+                reduce_device=device,
+            )
+            for fragment, buffers in zip(replica.fragments, replica.buffers, strict=True)
+        ]
+        self.schema = [*_describe_tensors(whole, codecs, model), *_describe_streaming(options.cadence), *options.schema]
+        self.schema.append(SchemaEntry("part_size_bytes", str(self.payloads[0].chunk_bytes)))
 
 
 def _describe_tensors(whole: TensorList, codecs: Sequence[Codec], model: Model) -> Iterator[SchemaEntry]:

@@ -173,7 +173,7 @@ class Driver:
             case e.StopDownload():
                 self._download.cancel()
             case e.Say(text, warning):
-                unseen = self._config.verbose and not logger.isEnabledFor(logging.INFO)
+                unseen = self._config.options.verbose and not logger.isEnabledFor(logging.INFO)
                 level = logging.WARNING if warning or unseen else logging.INFO
                 logger.log(level, "Run %r, %s", self._config.rules.run_id, text)
             case _ if self._question is not None:

@@ -61,7 +61,7 @@ class RoundRunner:
             payload=self._config.payloads[start.lineage.fragment],
             lock=TensorLock(),  # nothing else touches the buffers while a round is under way
             gather=values.pack(wire.encode(own)),
-            timeout=self._config.round_timeout,
+            timeout=self._config.options.round_timeout,
             # So that the same updates give the same bits, whichever peers bring them.
             seat_key=own.update.fingerprint if own.update else b"",
         )

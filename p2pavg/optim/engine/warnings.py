@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from p2pavg.allreduce.tensors.payload import Payload
-from p2pavg.optim.engine.config import RunOptions
+from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.engine.stepper import Stepper
 from p2pavg.optim.replica.shared_state import find_obstacle
 from p2pavg.run.position import Cadence
@@ -28,18 +27,12 @@ _CODECS = (  # with their bytes a value
 
 
 class SettingsWarnings:
-    def __init__(
-        self,
-        stepper: Stepper,
-        options: RunOptions,
-        payloads: Sequence[Payload],
-        has_stray_scheduler: Callable[[], bool],
-    ) -> None:
-        self._stepper, self._options, self._has_stray_scheduler = stepper, options, has_stray_scheduler
+    def __init__(self, stepper: Stepper, config: RunConfig, has_stray_scheduler: Callable[[], bool]) -> None:
+        self._stepper, self._options, self._has_stray_scheduler = stepper, config.options, has_stray_scheduler
         values = sum(each.numel() for each in stepper.replica.shared)
-        self._bytes_per_value = sum(each.offsets[-1] for each in payloads) / max(values, 1)
+        self._bytes_per_value = sum(each.offsets[-1] for each in config.payloads) / max(values, 1)
         # Whether this epoch's times will be worth advice. A stream's first has start-up costs, and a joiner's is short.
-        self._typical = not options.cadence.streams
+        self._typical = not stepper.cadence.streams
         self._advised = self._warned_of_scheduler = False
 
     @contextlib.contextmanager

@@ -43,6 +43,11 @@ class Replica(ABC):
         self.unused: set[int] = set()  # the parameters that have had no gradient in this peer's update
         self._measured: tuple[float | None, bytes] | None = None
 
+    @property
+    def own_tensors(self) -> Sequence[torch.Tensor]:
+        """One for each parameter, which the model lacks: the shared copies, or else the accumulated gradients."""
+        return self.shared if self.has_copies else self.buffers[0]
+
     @contextlib.contextmanager
     def transit(self) -> Iterator[None]:
         """Meanwhile the optimizer's `state_dict` and `load_state_dict` serve a download, and not a checkpoint."""
