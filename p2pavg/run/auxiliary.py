@@ -58,10 +58,8 @@ class AuxiliaryRun:
                 self._others = others
             case e.Committed(report, weighing, advance, seconds):
                 self._attendance.on_commit()
-                self._served, self.position = (
-                    advance.parent,
-                    dataclasses.replace(self.position, lineage=advance.child),
-                )
+                self.position = dataclasses.replace(self.position, lineage=advance.child)
+                self._served = advance.parent
                 self._served_until = now + self._news_timeout  # who still calls by then has dropped that round
                 self._watch.on_exchange(seconds, now)
                 self._watch.add(report, weighing, advance.child)

@@ -120,9 +120,8 @@ class Cadence:
     def rest_step(self, position: Position) -> int | None:
         """The global step, if what is in flight is the last thing that `finish` has to send."""
         following = position.current.after(b"", position.done, self.fragments)
-        if self.is_regular(position) or self.has_unsent(
-            following, self.rebase(position.step, position.current, following)
-        ):
+        step = self.rebase(position.step, position.current, following)
+        if self.is_regular(position) or self.has_unsent(following, step):
             return None
         return self.global_step(position.current, position.step)
 
@@ -142,13 +141,12 @@ class Cadence:
         return step > (self.launch_step(lineage.fragment) or 0) - self.steps + self.overlap
 
     def land(self, position: Position, advance: Advance) -> Position:
-        landed = tuple(
-            position.done if index == advance.fragment else each for index, each in enumerate(position.landed)
-        )
+        landed = list(position.landed)
+        landed[advance.fragment] = position.done
         return replace(
             position.following(advance),
             step=self.rebase(position.step, position.current, advance.child),
-            landed=landed,
+            landed=tuple(landed),
             counted=position.launched or position.counted,
             launched=None,
             joining=False,

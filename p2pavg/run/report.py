@@ -52,17 +52,15 @@ class Stopwatch:
 
     def __init__(self, now: float) -> None:
         self.report: EpochReport | None = None  # of the last epoch that was closed
-        self._doing, self._since = Doing.COMPUTING, now
-        self._seconds = dict.fromkeys(Doing, 0.0)
-        self._hidden = 0.0
-        self._rounds: list[RoundReport] = []
-        self._samples, self._metrics = 0, Means()
-        self._ended: tuple[int, int] | None = None  # an epoch that isn't closed yet, and its number of peers
+        self._doing = Doing.COMPUTING
+        self.restart(now)
 
     def restart(self, now: float) -> None:
         """Drop what has been added."""
         self._since, self._seconds, self._hidden = now, dict.fromkeys(Doing, 0.0), 0.0
-        self._rounds, self._samples, self._metrics, self._ended = [], 0, Means(), None
+        self._rounds: list[RoundReport] = []
+        self._samples, self._metrics = 0, Means()
+        self._ended: tuple[int, int] | None = None  # an epoch that isn't closed yet, and its number of peers
 
     def switch(self, doing: Doing, now: float) -> None:
         if doing is not self._doing:

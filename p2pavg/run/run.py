@@ -21,7 +21,7 @@ A run is in one `Mode` at a time, and only `InStep` sends an update:
     Holding    InStep     the trainer has landed that round
     InStep     CatchUp    rule 2 applies
     CatchUp    Adopting   the state has come, and the trainer is ordered to take it
-    CatchUp    InStep     nobody is left to take it from, it fails, or the trainer stops waiting
+    CatchUp    InStep     nobody is left to take it from, it fails, or the trainer stops waiting or loads a checkpoint
     Adopting   InStep     the trainer asks again, or stops waiting
     any        Fresh      the trainer is about to load a checkpoint, and no round is under way
 """

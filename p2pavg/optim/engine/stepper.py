@@ -127,9 +127,8 @@ class Stepper:
         return self._interrupted and self._lead(self._see_through).model_changed
 
     def step(self, samples: int) -> None:
-        if (
-            self.position.done in self.position.landed
-        ):  # all peers have a step after a landing, also those that are called in
+        # All peers have a step after a landing, also those that are called in.
+        if self.position.done in self.position.landed:
             self._setup = replace(self._setup, step=self.global_step, rates=self._schedule.rates()[:MAX_RATES])
         self.position = self.position.after_step(samples)
         self._lead(self._on_step)
@@ -301,10 +300,8 @@ class Stepper:
                     )
                 replica.launch(old.fragment)
             case e.Land(position, advance, spoiled):
-                values, self.position = (
-                    replica.land(position, advance),
-                    position,
-                )  # at once: a failed write must not repeat it
+                values = replica.land(position, advance)
+                self.position = position  # at once: a failed write must not repeat the landing
                 replica.write_fragment(advance.fragment, values)
                 if spoiled:
                     replica.write_model()

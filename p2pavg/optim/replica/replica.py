@@ -2,6 +2,11 @@
 
 The trainer's thread launches and lands, and a worker measures and holds. `Run` never lets two of those overlap. Only
 a snapshot and `settle` come at any time, and `lock` is for them.
+
+`settle` writes only what a landing has already decided, so it is the same whoever runs it, and whoever first needs the
+result does. Left to the trainer's thread it would cost every landing a step's time, and a hung trainer couldn't donate.
+Left to a worker, a checkpoint would wait for a thread that is gone after a shutdown, or that needs the lock which a
+signal handler's own thread holds.
 """
 
 from __future__ import annotations
