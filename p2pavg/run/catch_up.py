@@ -17,17 +17,8 @@ from typing import NamedTuple
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact
 from p2pavg.reminders import listed
+from p2pavg.run import events as e
 from p2pavg.run.attendance import Attendance
-from p2pavg.run.events import (
-    Action,
-    DownloadEnded,
-    Say,
-    SharedState,
-    StartDownload,
-    StartRound,
-    StopDownload,
-    Unapplied,
-)
 from p2pavg.run.lineage import Lineage, outranks
 from p2pavg.run.messages import Contribution
 from p2pavg.run.peers import Peers
@@ -40,8 +31,8 @@ ANNOUNCE_SECONDS = 3.0  # for the members of a round that has just landed here t
 
 
 class Arrived(NamedTuple):
-    state: SharedState
-    replay: list[Unapplied]
+    state: e.SharedState
+    replay: list[e.Unapplied]
 
 
 class Pointless:
@@ -60,7 +51,7 @@ class CatchUp:
         target: Lineage,
         among: Collection[PeerID] | None,
         attendance: Attendance,
-        emit: Callable[[Action], None],
+        emit: Callable[[e.Action], None],
         timeout: float,
         now: float,
     ) -> None:
@@ -68,15 +59,15 @@ class CatchUp:
         self.deadline = math.inf
         self._attendance, self._emit, self._timeout = attendance, emit, timeout
         self._target, self._heads = target, {target.head}
-        self._missed: list[Unapplied] = []
+        self._missed: list[e.Unapplied] = []
         self._room = MAX_MEANS  # for so many of them
-        self._state: SharedState | None = None
+        self._state: e.SharedState | None = None
         self._downloading = self._moved = False
         self._failing_since = self._next_try = now
         self._pause, self._fresh_starts = FIRST_PAUSE, 0
         self._failure: str | None = None
 
-    def on_round(self, parent: Lineage, missed: Unapplied, now: float) -> None:
+    def on_round(self, parent: Lineage, missed: e.Unapplied, now: float) -> None:
         if outranks(child := missed.advance.child, self._target):
             if parent.head != self._target.head:
                 self._aim_at(parent, now)
@@ -90,7 +81,7 @@ class CatchUp:
     def on_bytes(self) -> None:
         self._moved = True
 
-    def on_download(self, event: DownloadEnded, now: float) -> None:
+    def on_download(self, event: e.DownloadEnded, now: float) -> None:
         self._downloading, self._state = False, event.state
         if event.state is None:
             self._back_off(event.why, now)
@@ -119,7 +110,7 @@ class CatchUp:
         # A repair that fails must leave the peer as it was, and a round that it only attended would put it behind.
         attends = self.among is None or self._moved
         if attends and others.calling(self._target) and len(self._missed) < self._room:
-            self.deadline = min(self.deadline, self._attendance.start(StartRound(self._target, empty, False), now))
+            self.deadline = min(self.deadline, self._attendance.start(e.StartRound(self._target, empty, False), now))
         return None
 
     def _download(self, others: Peers, ahead: Lineage | None, now: float) -> Pointless | Impossible | None:
@@ -139,12 +130,12 @@ class CatchUp:
             self.deadline = min(self._next_try, self._failing_since + self._timeout)
         else:
             self._downloading, self._moved = True, False
-            self._emit(StartDownload())
+            self._emit(e.StartDownload())
         return None
 
     def _aim_at(self, target: Lineage, now: float) -> None:
         if self._downloading:
-            self._emit(Say("a round went by without this peer, so its download starts again"))
+            self._emit(e.Say("a round went by without this peer, so its download starts again"))
             if self._moved:
                 self._failing_since = now
             else:
@@ -155,7 +146,7 @@ class CatchUp:
     def _stop_download(self) -> None:
         if self._downloading:
             self._downloading = False
-            self._emit(StopDownload())
+            self._emit(e.StopDownload())
 
     def stop(self) -> None:
         self._stop_download()
@@ -166,7 +157,7 @@ class CatchUp:
             self._failing_since, self._fresh_starts = now, self._fresh_starts + self._moved
         self._failure, self._next_try, self._pause = why, now + self._pause, min(2 * self._pause, MAX_PAUSE)
 
-    def _replay(self, state: SharedState, now: float) -> list[Unapplied] | None:
+    def _replay(self, state: e.SharedState, now: float) -> list[e.Unapplied] | None:
         """The rounds that bring a state up to date. If none do, it is dropped."""
         lineage, chain = state.header.lineage, []
         for each in (*state.held, *self._missed):

@@ -96,7 +96,8 @@ class Schedule:
 
         To undo a trainer's step afterwards wouldn't do, since OneCycleLR raises in one that goes past its end.
         """
-        kind, first_epoch = type(scheduler), _last_epoch(scheduler)
+        kind: Any = type(scheduler)
+        first_epoch = _last_epoch(scheduler)
 
         def step(*args: Any, **options: Any) -> None:
             if self._moving:
