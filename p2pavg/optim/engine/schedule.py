@@ -39,27 +39,26 @@ class Rates:
         origin: dict[str, Any] | None = None,
     ) -> None:
         self._optimizer, self._schedulers, self._replay = optimizer, schedulers, replay
-        self.origin = origin if origin and len(origin["schedulers"]) == len(schedulers) else self.snapshot(step)
+        if not origin or len(origin["schedulers"]) != len(schedulers):
+            groups = [{key: group[key] for key in _SCHEDULED if key in group} for group in optimizer.param_groups]
+            states = [each.state_dict() for each in schedulers]
+            origin = copy.deepcopy({"step": step, "schedulers": states, "groups": groups})
+        self.origin: dict[str, Any] = origin
 
-    def snapshot(self, step: int) -> dict[str, Any]:
-        groups = [{key: group[key] for key in _SCHEDULED if key in group} for group in self._optimizer.param_groups]
-        states = [each.state_dict() for each in self._schedulers]
-        return copy.deepcopy({"step": step, "schedulers": states, "groups": groups})
-
-    def restore(self, snapshot: dict[str, Any]) -> int:
-        """Return its step."""
-        snapshot = copy.deepcopy(snapshot)
-        for scheduler, state in zip(self._schedulers, snapshot["schedulers"], strict=True):
+    def rewind(self) -> int:
+        """To the origin. Return its step."""
+        origin = copy.deepcopy(self.origin)
+        for scheduler, state in zip(self._schedulers, origin["schedulers"], strict=True):
             scheduler.load_state_dict(state)
-        for group, values in zip(self._optimizer.param_groups, snapshot["groups"], strict=True):
+        for group, values in zip(self._optimizer.param_groups, origin["groups"], strict=True):
             group.update(values)
-        return int(snapshot["step"])
+        return int(origin["step"])
 
     def move(self, old: int, new: int) -> None:
         """The run's step goes back where this peer was further on than the lineage that it has to take."""
         for each in self._schedulers:
             note_step(getattr(each, "optimizer", self._optimizer))  # which may be a framework's wrapper
-        for step in range(old if old <= new else self.restore(self.origin), new):
+        for step in range(old if old <= new else self.rewind(), new):
             self._replay(step + 1)
 
 
@@ -141,7 +140,7 @@ class Schedule:
     def rewind(self) -> None:
         if self.scheduler is not None:
             with self._move():
-                self._position = self._rates.restore(self._rates.origin)
+                self._position = self._rates.rewind()
 
     def seek(self, position: int) -> None:
         if self.scheduler is None:
