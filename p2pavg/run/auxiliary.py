@@ -8,9 +8,9 @@ import math
 from p2pavg.matchmaking.messages import Awaited
 from p2pavg.net.wire import Contact
 from p2pavg.run import events as e
-from p2pavg.run.attendance import Attendance
 from p2pavg.run.messages import Contribution, Gauge, Note
 from p2pavg.run.peers import Peers
+from p2pavg.run.pending_round import Attendance
 from p2pavg.run.position import Position
 from p2pavg.run.report import Doing, Stopwatch
 from p2pavg.run.run import Outlook, Rules

@@ -18,10 +18,10 @@ from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact
 from p2pavg.reminders import listed
 from p2pavg.run import events as e
-from p2pavg.run.attendance import Attendance
 from p2pavg.run.lineage import Lineage, outranks
 from p2pavg.run.messages import Contribution
 from p2pavg.run.peers import Peers
+from p2pavg.run.pending_round import Attendance
 
 FIRST_PAUSE = 0.05
 MAX_PAUSE = 5.0

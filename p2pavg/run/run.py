@@ -41,12 +41,12 @@ from p2pavg.matchmaking.report import AllreduceException, MatchmakingException
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact
 from p2pavg.run import events as e
-from p2pavg.run.attendance import Attendance
 from p2pavg.run.catch_up import Arrived, CatchUp, Impossible, Pointless
 from p2pavg.run.events import Intent
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Activity, Contribution, Gauge, Note, Setup
 from p2pavg.run.peers import Peers
+from p2pavg.run.pending_round import Attendance
 from p2pavg.run.position import Cadence, Position
 from p2pavg.run.report import Doing, Stopwatch
 from p2pavg.run.warnings import Warnings, find_absurdity

@@ -4,11 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from p2pavg.run import events as e
-from p2pavg.run.attendance import Attendance
 from p2pavg.run.catch_up import ANNOUNCE_SECONDS, MAX_FRESH_STARTS, MAX_PAUSE, Arrived, CatchUp, Impossible, Pointless
 from p2pavg.run.lineage import Lineage, Tally
 from p2pavg.run.messages import Activity, Advance, Contribution, Gauge
 from p2pavg.run.peers import Peer, Peers
+from p2pavg.run.pending_round import Attendance
 from tests.run.values import LATER, START, B, C, arrival
 
 TIMEOUT = 60

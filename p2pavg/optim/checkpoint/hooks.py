@@ -16,8 +16,8 @@ import msgspec
 import torch
 import xxhash
 
+from p2pavg.optim.checkpoint.formats import SavedPosition
 from p2pavg.optim.checkpoint.packing import OUTER
-from p2pavg.optim.checkpoint.saved_position import SavedPosition
 from p2pavg.optim.engine.stepper import Resumed, Stepper
 from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.optimizer_state import KEY
