@@ -10,7 +10,7 @@ from p2pavg.net.wire import Contact
 from p2pavg.run import events as e
 from p2pavg.run.messages import Contribution, Gauge, Note
 from p2pavg.run.peers import Peers
-from p2pavg.run.pending_round import Attendance
+from p2pavg.run.pending_round import PendingRound
 from p2pavg.run.position import Position
 from p2pavg.run.report import Doing, Stopwatch
 from p2pavg.run.run import Outlook, Rules
@@ -27,7 +27,7 @@ class AuxiliaryRun:
         self.deadline = math.inf
         self._name = own.name
         self._actions: list[e.Action] = []
-        self._attendance = Attendance(self._actions.append)
+        self._pending = PendingRound(self._actions.append)
         self.position, self._others = Position.first(1), Peers()
         self._served = b""  # the head whose round it attended last
         self._served_until, self._news_timeout = -math.inf, rules.news_timeout
@@ -57,7 +57,7 @@ class AuxiliaryRun:
             case e.Heard(others):
                 self._others = others
             case e.Committed(report, weighing, advance, seconds):
-                self._attendance.on_commit()
+                self._pending.on_commit()
                 self.position = dataclasses.replace(self.position, lineage=advance.child)
                 self._served = advance.parent
                 self._served_until = now + self._news_timeout  # who still calls by then has dropped that round
@@ -66,7 +66,7 @@ class AuxiliaryRun:
                 self._watch.close(now)
                 self._answer_at = now if self._answer_at < math.inf else math.inf
             case e.RoundFailed(fatal=fatal):
-                self._attendance.on_failure(event, now)
+                self._pending.on_failure(event, now)
                 self._failure = self._failure or (e.Fail(fatal) if fatal else None)
 
     def advance(self, now: float) -> list[e.Action]:
@@ -78,7 +78,7 @@ class AuxiliaryRun:
             self.deadline = min(self.deadline, self._served_until)
         elif leader and self._others.calling(leader) and not self._failure:
             round_ = e.StartRound(leader, Contribution(self._name, None), with_update=False)
-            self.deadline = min(self.deadline, self._attendance.start(round_, now))
+            self.deadline = min(self.deadline, self._pending.start(round_, now))
         actions = self._actions.copy()
         self._actions.clear()
         return actions

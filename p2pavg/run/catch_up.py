@@ -21,7 +21,7 @@ from p2pavg.run import events as e
 from p2pavg.run.lineage import Lineage, outranks
 from p2pavg.run.messages import Contribution
 from p2pavg.run.peers import Peers
-from p2pavg.run.pending_round import Attendance
+from p2pavg.run.pending_round import PendingRound
 
 FIRST_PAUSE = 0.05
 MAX_PAUSE = 5.0
@@ -50,14 +50,14 @@ class CatchUp:
         self,
         target: Lineage,
         among: Collection[PeerID] | None,
-        attendance: Attendance,
+        pending: PendingRound,
         emit: Callable[[e.Action], None],
         timeout: float,
         now: float,
     ) -> None:
         self.among = among
         self.deadline = math.inf
-        self._attendance, self._emit, self._timeout = attendance, emit, timeout
+        self._pending, self._emit, self._timeout = pending, emit, timeout
         self._target, self._heads = target, {target.head}
         self._missed: list[e.Unapplied] = []
         self._room = MAX_MEANS  # for so many of them
@@ -93,15 +93,15 @@ class CatchUp:
         self.deadline, ahead = math.inf, others.ahead_of(own)
         orphaned = not (self._downloading or self._state or self.holders(others))
         if ahead and ahead.head not in self._heads and (orphaned or outranks(ahead, self._target)):
-            self._attendance.withdraw()  # a round that has formed may be the very one that took the others ahead
-            if self._attendance.round:
+            self._pending.withdraw()  # a round that has formed may be the very one that took the others ahead
+            if self._pending.round:
                 return None
             self._aim_at(ahead, now)
         if (theirs := self._state.header.lineage if self._state else self._target).is_unrelated_to(own):
             return Impossible(_unrelated(own, theirs, others))
         if self._state:
-            self._attendance.withdraw()
-            if self._attendance.round:
+            self._pending.withdraw()
+            if self._pending.round:
                 return None
             if (replay := self._replay(self._state, now)) is not None:
                 return Arrived(self._state, replay)
@@ -110,7 +110,7 @@ class CatchUp:
         # A repair that fails must leave the peer as it was, and a round that it only attended would put it behind.
         attends = self.among is None or self._moved
         if attends and others.calling(self._target) and len(self._missed) < self._room:
-            self.deadline = min(self.deadline, self._attendance.start(e.StartRound(self._target, empty, False), now))
+            self.deadline = min(self.deadline, self._pending.start(e.StartRound(self._target, empty, False), now))
         return None
 
     def _download(self, others: Peers, ahead: Lineage | None, now: float) -> Pointless | Impossible | None:
@@ -150,7 +150,7 @@ class CatchUp:
 
     def stop(self) -> None:
         self._stop_download()
-        self._attendance.withdraw()
+        self._pending.withdraw()
 
     def _back_off(self, why: str, now: float) -> None:
         if self._failure is None or (self._moved and self._fresh_starts < MAX_FRESH_STARTS):

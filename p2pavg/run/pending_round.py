@@ -10,7 +10,7 @@ from p2pavg.run.events import Action, RoundFailed, Say, StartRound, Withdraw
 RETRY_SECONDS = 0.5
 
 
-class Attendance:
+class PendingRound:
     def __init__(self, emit: Callable[[Action], None]) -> None:
         self.round: StartRound | None = None
         self._emit = emit

@@ -46,7 +46,7 @@ from p2pavg.run.events import Intent
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Activity, Contribution, Gauge, Note, Setup
 from p2pavg.run.peers import Peers
-from p2pavg.run.pending_round import Attendance
+from p2pavg.run.pending_round import PendingRound
 from p2pavg.run.position import Cadence, Position
 from p2pavg.run.report import Doing, Stopwatch
 from p2pavg.run.warnings import Warnings, find_absurdity
@@ -107,7 +107,7 @@ class Run:
         self._asking: Intent | None = None
         self._activity = Activity.IDLE
         self._last_step: int | None = None  # the global step at which `finish` was called
-        self._attendance, self._bench = Attendance(self._emit), Bench(rules.patience)
+        self._pending, self._bench = PendingRound(self._emit), Bench(rules.patience)
         self._warnings, self._watch = Warnings(own.peer_id, rules.cadence.fragments, self._emit), Stopwatch(now)
         # What has gone wrong, in any mode
         self._overwritten = False  # another lineage's mean has replaced this peer's update
@@ -121,7 +121,7 @@ class Run:
     @property
     def note(self) -> Note:
         waiting = Activity.LAUNCHED if self._cadence.is_regular(self.position) else Activity.FINISHING
-        return Note(self._announced(), waiting if self._attendance.is_calling else self._activity)
+        return Note(self._announced(), waiting if self._pending.is_calling else self._activity)
 
     @property
     def gauge(self) -> Gauge:
@@ -172,7 +172,7 @@ class Run:
             case e.Committed():
                 self._on_commit(event, now)
             case e.RoundFailed(fatal=fatal):
-                self._attendance.on_failure(event, now)
+                self._pending.on_failure(event, now)
                 self._failure = self._failure or (e.Fail(fatal) if fatal else None)
             case e.DownloadBegan(room) if isinstance(self.mode, CatchUp):
                 self.mode.on_room(room)
@@ -235,7 +235,7 @@ class Run:
         self._warnings.on_news(others)
 
     def _on_commit(self, event: e.Committed, now: float) -> None:
-        self._attendance.on_commit()
+        self._pending.on_commit()
         if event.mean is None:
             self.mode = Holding(event)
             self._watch.on_exchange(event.seconds, now)
@@ -272,13 +272,13 @@ class Run:
         if isinstance(self.mode, Holding):
             if ahead or self._is_landing_due():
                 return self._land(self.mode.round)
-        elif self._attendance.has_update:
+        elif self._pending.has_update:
             if self._is_landing_due() or (ahead and self._asking is Intent.LOAD):
                 return None
         elif isinstance(self.mode, CatchUp) or ahead or self._repair:
             if (order := self._catch_up_with(ahead, now)) or isinstance(self.mode, CatchUp):
                 return order
-        return None if self._attendance.round and not self._attendance.has_update else self._next_in_step(now)
+        return None if self._pending.round and not self._pending.has_update else self._next_in_step(now)
 
     def _stop_listening(self, until: float, now: float) -> bool:
         """Without a coordinator it gives up, and its first round says why."""
@@ -324,8 +324,8 @@ class Run:
 
     def _reset(self) -> e.Order | None:
         self._end_catch_up()
-        self._attendance.withdraw()
-        if self._attendance.round:
+        self._pending.withdraw()
+        if self._pending.round:
             return None
         self._repair = self._disowned = None
         self.mode, self._activity, self._bench = Fresh(), Activity.IDLE, Bench(self._rules.patience)
@@ -389,10 +389,10 @@ class Run:
         if not (self.position.launched and isinstance(self.mode, InStep)):
             return
         if self._ahead() or self._disowned or self._is_overtaken():
-            self._attendance.withdraw()
+            self._pending.withdraw()
         elif self._activity is Activity.TRAINING and not (self._failure or self._overwritten):
             round_ = e.StartRound(self.position.current, self._contribution(), with_update=True)
-            self.deadline = min(self.deadline, self._attendance.start(round_, now))
+            self.deadline = min(self.deadline, self._pending.start(round_, now))
 
     def _contribution(self) -> Contribution:
         position = self.position
@@ -425,7 +425,7 @@ class Run:
         own = self._announced() or self.position.current
         if not isinstance(self.mode, CatchUp):
             among, self._repair = None if ahead else self._repair, None
-            self.mode = CatchUp(ahead or own, among, self._attendance, self._emit, self._rules.load_timeout, now)
+            self.mode = CatchUp(ahead or own, among, self._pending, self._emit, self._rules.load_timeout, now)
             if ahead and ahead.samples:
                 self._bench.on_fell_behind()
         catch_up = self.mode

@@ -8,7 +8,7 @@ from p2pavg.run.catch_up import ANNOUNCE_SECONDS, MAX_FRESH_STARTS, MAX_PAUSE, A
 from p2pavg.run.lineage import Lineage, Tally
 from p2pavg.run.messages import Activity, Advance, Contribution, Gauge
 from p2pavg.run.peers import Peer, Peers
-from p2pavg.run.pending_round import Attendance
+from p2pavg.run.pending_round import PendingRound
 from tests.run.values import LATER, START, B, C, arrival
 
 TIMEOUT = 60
@@ -25,8 +25,8 @@ class Script:
 
     def __init__(self, own=START, target=LATER, among=None):
         self.own, self.now, self.others, self.end, self.actions = own, 0.0, Peers(), None, []
-        self.attendance = Attendance(self.actions.append)
-        self.catch_up = CatchUp(target, among, self.attendance, self.actions.append, TIMEOUT, self.now)
+        self.pending = PendingRound(self.actions.append)
+        self.catch_up = CatchUp(target, among, self.pending, self.actions.append, TIMEOUT, self.now)
 
     def advance(self):
         self.actions.clear()
@@ -39,7 +39,7 @@ class Script:
         return self.advance()
 
     def commit(self, parent, child):
-        self.attendance.on_commit()
+        self.pending.on_commit()
         self.catch_up.on_round(parent, round_(parent, child), self.now)
         return self.hear(child)
 
@@ -74,7 +74,7 @@ def test_one_download_from_those_on_the_lineage_is_enough():
 def test_the_means_of_attended_rounds_bring_any_snapshot_up_to_date_once(came, held, replayed):
     script, rounds = Script(), [round_(LATER, SECOND), round_(SECOND, THIRD)]
     assert script.hear(LATER, activity=Activity.LAUNCHED) == [e.StartDownload, e.StartRound]
-    assert not script.attendance.has_update
+    assert not script.pending.has_update
     assert script.commit(LATER, SECOND) == script.commit(SECOND, THIRD) == []
     script.hear(THIRD, LATER)
     assert script.holders == [B, C]

@@ -1,4 +1,4 @@
-"""A peer's position in its run, as a checkpoint's plain values. It reads formats 1 and 2, and writes 2."""
+"""The versions of a checkpoint's record, a peer's position as plain values. It reads 1 and 2, and writes 2."""
 
 from __future__ import annotations
 
