@@ -18,6 +18,7 @@ from p2pavg.dht.messages import MAX_CONTACTS, MAX_SUBKEY, MAX_VALUE, Record
 from p2pavg.dht.records import PLAIN
 from p2pavg.errors import ProtocolError
 from p2pavg.net.address import Address, parse_addresses
+from p2pavg.net.host.platforms import require_posix
 from p2pavg.net.host.system import System
 from p2pavg.net.identity import Identity, PeerID, load_identity
 from p2pavg.net.node import NodeConfig
@@ -74,6 +75,7 @@ class DHT(Background[Kademlia]):
         proxy: str | None = None,
         **hivemind_options: object,
     ) -> None:
+        require_posix()
         check_options("DHT", hivemind_options)
         self.initial_peers = settings.read_initial_peers(initial_peers)
         self._bucket_size = check_count("bucket_size", bucket_size, MAX_CONTACTS)

@@ -20,7 +20,6 @@ from p2pavg.errors import DialError, DialFailure, ListenError
 from p2pavg.net.address import Address
 from p2pavg.net.host import sockets
 from p2pavg.net.host.machine import usable_cores
-from p2pavg.net.host.platforms import require_posix
 from p2pavg.net.host.sockets import SocketListener, SocketStream
 
 T = TypeVar("T")
@@ -60,7 +59,6 @@ class System:
     has_real_sockets = True
 
     def __init__(self) -> None:
-        require_posix()
         self.rng: random.Random = random.SystemRandom()
         self.yields_to_loss = not sockets.uses_bbr()
         # With few cores a thread adds no speed, so only work that would delay heartbeats goes there.
