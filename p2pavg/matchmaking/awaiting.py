@@ -16,7 +16,8 @@ An absent member, by the first rule that fits. A *straggler* has `straggler_time
 member, and at least `min_time` from the join that made a group possible. The lost aren't awaited (`blame`, rule 1).
 
 6. One that an abort has named isn't awaited. While enough of that round are left, only they are, and of them none that
-   is silent or has given up.
+   has given up. Nor is a silent one, unless the abort named nobody: a handover's new coordinator may just have been cut
+   off, and be about to hear it again.
 7. One that is silent, and has missed a round already, isn't awaited. A join doesn't count while its member is fading.
 8. An averager that has given up its step is excused from one round, unless it timed out or others that gave up are
    back. A member of the newest round, or of an expected first one, is a straggler. Any other has `min_time`, or until
@@ -296,7 +297,8 @@ def awaited_until(group: Candidates, absent: Standing) -> float:
         return NOT_AT_ALL
     if group.comeback:
         back = min(each.arrived for each in group.joined if each.join and each.join.comeback)
-        expected_back = absent.member.mailbox in group.comeback and not (absent.silent or absent.excuse)
+        suspect = absent.silent and any(join.comeback and join.excluded for join in group.joins)
+        expected_back = absent.member.mailbox in group.comeback and not (suspect or absent.excuse)
         return back + group.terms.straggler_timeout if expected_back else NOT_AT_ALL
     if _is_long_silent(group, absent):
         return NOT_AT_ALL

@@ -324,6 +324,26 @@ async def test_both_sides_of_a_partition_rejoin_and_one_learns_that_it_is_stale(
 
 
 @simulated
+async def test_a_returning_coordinator_awaits_a_member_whose_path_to_it_mends_last(world):
+    a, b, c, d = trainers = await start_trainers(world, 4, straggler_timeout=20)
+    await average(trainers)
+    world.block([a.host], [each.host for each in (world.seed_peer, b, c, d)])
+    await average([b, c, d], within=45)
+    world.delays[b.host.ip, c.host.ip] = 0.5  # so c turns back to a before it hears of b's round, which b then aborts
+    controls = [each.step() for each in trainers]
+    await until(lambda: b.participant.round, 5, step=0.001)
+    for still_cut in ([b, d], [d], []):
+        world.blocked.clear()
+        world.block([a.host], [each.host for each in still_cut])
+        world.retransmit()
+        await trio.sleep(1)
+    await finish(controls)
+    assert b.report.attempts == 2
+    assert [len(each.report.members) for each in trainers] == [4] * 4
+    assert named(b.report) == {}
+
+
+@simulated
 async def test_clocks_may_be_apart_and_jump(world):
     hosts = [world.add_host() for _ in range(3)]
     hosts[0].clock_skew, hosts[2].clock_skew = 600, -600

@@ -31,6 +31,7 @@ WITH_IT, WITHOUT_IT = mark(0, 1, 2), mark(0, 1)  # the newest round, and member 
 BEHIND = presence(Awaited.AT_KEY, b"behind")
 STARTING = {"schema": None, "added": NOW}
 RETRYING = {"comeback": (0, 1)}
+AFTER_A_LOSS = {"comeback": (0, 1, 2, 3), "excluded": (named(3, "disconnected"),)}
 EXPECTING = {"terms": replace(TERMS, expected=3)}
 
 
@@ -70,7 +71,8 @@ AVERAGERS = {
     "timed out": (WITH_IT, {}, gave_up("straggler"), STRAGGLER),
     "joined, and fading": (WITHOUT_IT, {}, {"join": join(), "fading": True}, MIN_TIME),
     "in the aborted round": (WITHOUT_IT, {"comeback": (0, 1, 2)}, {}, STRAGGLER),
-    "in the aborted round, and silent": (WITH_IT, {"comeback": (0, 1, 2)}, {"silent": True}, 0),
+    "in the aborted round, and silent": (WITH_IT, AFTER_A_LOSS, {"silent": True}, 0),
+    "in a round that a handover aborted, and silent": (WITH_IT, {"comeback": (0, 1, 2)}, {"silent": True}, STRAGGLER),
     "in the aborted round, and gave up": (WITH_IT, {"comeback": (0, 1, 2)}, gave_up("cancelled"), 0),
     "not in the aborted round": (WITH_IT, RETRYING, {}, 0),
     "not in the aborted round, and new": (WITHOUT_IT, RETRYING, STARTING, 0),
