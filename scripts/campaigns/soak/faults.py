@@ -1,6 +1,7 @@
 """The campaign: one fault at a time against four peers. Break, check who is named and why, heal, converge."""
 
 import itertools
+import math
 import os
 import random
 import signal
@@ -10,6 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from p2pavg import Exclusion
+from p2pavg.net.link import HEARTBEATS_PER_TIMEOUT
 from scripts.campaigns.soak.fuse import Moment
 from scripts.campaigns.soak.swarm import Peer, Swarm, open_swarm
 from scripts.campaigns.soak.worker import Result
@@ -48,6 +50,7 @@ class Episode:
     partner: Peer  # shares the victim's side of a split, or is the other end of a cut link
     moment: Moment
     delays: list[float]
+    cut_at: float = math.inf
 
     def run(self) -> tuple[list[Result], float]:
         """Return the survivors' last results under the fault, and the seconds from the heal to a full round."""
@@ -100,6 +103,7 @@ class Episode:
         if victim.order.moment:
             swarm.wait_until(lambda: victim.fired, "the fault")
         if self.kind in NEED_ROOT:  # the victim has stopped itself, to hold the moment
+            self.cut_at = time.monotonic()
             self._set_cut(True)
             resume(victim)
         if self.kind in ("kill", "restart"):
@@ -145,9 +149,17 @@ class Episode:
         require(absent or self.kind not in ("nan", "late trigger"), "the victim wasn't left out")
 
     def _explains(self, exclusion: Exclusion) -> bool:
-        """Across a cut, a peer whose idle connection had been closed can't be redialled. It is never called dead."""
-        undialled = exclusion.reason == "disconnected" and exclusion.detail.startswith("no connection to it")
-        return exclusion.reason in REASONS[self.kind] or (undialled and self.kind in ("isolate", "split"))
+        """Across a cut a peer may be `disconnected`, but is never called dead.
+
+        Either its idle connection had been closed and can't be redialled, or its host has been silent for two
+        timeouts, which may count from a heartbeat before the cut.
+        """
+        if exclusion.reason != "disconnected" or self.kind not in ("isolate", "split"):
+            return exclusion.reason in REASONS[self.kind]
+        timeouts = (time.monotonic() - self.cut_at) / self.swarm.dht_options["peer_timeout"]
+        if exclusion.detail.startswith("its host has acknowledged nothing"):
+            return timeouts >= 2 - 1 / HEARTBEATS_PER_TIMEOUT
+        return exclusion.detail.startswith("no connection to it")
 
     def _heal(self) -> None:
         if self.kind == "kill":
