@@ -42,6 +42,25 @@ ON_RETURN = {"straggler", "stale"}
 
 
 @dataclass
+class Outage:
+    """Cuts that follow each other within a timeout are one, since TCP may send nothing in between."""
+
+    timeout: float
+    began: float = math.inf
+    healed: float = -math.inf
+
+    def note(self, cut: bool) -> None:
+        now = time.monotonic()
+        if not cut:
+            self.healed = now
+        elif now - self.healed > self.timeout:
+            self.began = now
+
+    def timeouts(self) -> float:
+        return (time.monotonic() - self.began) / self.timeout
+
+
+@dataclass
 class Episode:
     swarm: Swarm
     network: netns.Network | None
@@ -50,7 +69,7 @@ class Episode:
     partner: Peer  # shares the victim's side of a split, or is the other end of a cut link
     moment: Moment
     delays: list[float]
-    cut_at: float = math.inf
+    outage: Outage
 
     def run(self) -> tuple[list[Result], float]:
         """Return the survivors' last results under the fault, and the seconds from the heal to a full round."""
@@ -91,6 +110,7 @@ class Episode:
         return {"moment": self.moment, "injury": "kill" if self.kind in ("kill", "restart") else "stop"}
 
     def _set_cut(self, cut: bool) -> None:
+        self.outage.note(cut)
         if self.kind == "isolate":
             self.network.set_isolated(self.victim.host, cut)
             return
@@ -103,7 +123,6 @@ class Episode:
         if victim.order.moment:
             swarm.wait_until(lambda: victim.fired, "the fault")
         if self.kind in NEED_ROOT:  # the victim has stopped itself, to hold the moment
-            self.cut_at = time.monotonic()
             self._set_cut(True)
             resume(victim)
         if self.kind in ("kill", "restart"):
@@ -156,9 +175,8 @@ class Episode:
         """
         if exclusion.reason != "disconnected" or self.kind not in ("isolate", "split"):
             return exclusion.reason in REASONS[self.kind]
-        timeouts = (time.monotonic() - self.cut_at) / self.swarm.dht_options["peer_timeout"]
         if exclusion.detail.startswith("its host has acknowledged nothing"):
-            return timeouts >= 2 - 1 / HEARTBEATS_PER_TIMEOUT
+            return self.outage.timeouts() >= 2 - 1 / HEARTBEATS_PER_TIMEOUT
         return exclusion.detail.startswith("no connection to it")
 
     def _heal(self) -> None:
@@ -187,7 +205,7 @@ def resume(peer: Peer) -> None:
     peer.process.send_signal(signal.SIGCONT)
 
 
-def draw(rng: random.Random, swarm: Swarm, network: netns.Network | None, kind: str) -> Episode:
+def draw(rng: random.Random, swarm: Swarm, network: netns.Network | None, kind: str, outage: Outage) -> Episode:
     """Four in ten faults strike the coordinator."""
     others = [peer for peer in swarm.peers if peer is not swarm.coordinator]
     victim, partner = rng.sample(others, 2)
@@ -195,7 +213,8 @@ def draw(rng: random.Random, swarm: Swarm, network: netns.Network | None, kind: 
         victim = swarm.coordinator
     anchor = rng.choice([*["idle"] * (kind != "cancel"), "stepped", "entered", "entered", "ready", "ready"])
     moment = Moment(anchor, rng.randint(0, MOST_WRITES[anchor]))
-    return Episode(swarm, network, kind, victim, partner, moment, [rng.uniform(0, 0.01) for _ in swarm.peers])
+    delays = [rng.uniform(0, 0.01) for _ in swarm.peers]
+    return Episode(swarm, network, kind, victim, partner, moment, delays, outage)
 
 
 def run_campaign(options, folder) -> None:
@@ -207,13 +226,13 @@ def run_campaign(options, folder) -> None:
     timeout, count = options.peer_timeout or 5.0, options.count or 216
     timing = {"peer_timeout": timeout, "straggler_timeout": 1.5 * timeout, "min_matchmaking_time": timeout / 4}
     schedule = [kind for _ in range(0, count, len(kinds)) for kind in rng.sample(kinds, len(kinds))][:count]
-    tally, against_coordinator, slowest = Counter(), 0, 0
+    tally, against_coordinator, slowest, outage = Counter(), 0, 0, Outage(timeout)
     with nullcontext() if lacking else netns.Network() as network:
         hosts = [network and network.add_host() for _ in range(5)]
         with open_swarm(folder, hosts, size=SIZE, **timing) as swarm:
             swarm.converge()
             for number, kind in enumerate(schedule, 1):
-                episode = draw(rng, swarm, network, kind)
+                episode = draw(rng, swarm, network, kind, outage)
                 role = "coordinator" if episode.victim is swarm.coordinator else "member"
                 print(
                     f"{time.strftime('%X')} {number:3} {kind}, {role} {episode.victim.name} at {episode.moment}: ",
