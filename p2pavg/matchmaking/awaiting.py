@@ -4,6 +4,7 @@ A group:
 
 1. A roster that fits in one group has one sequence of rounds. No group closes while another is at work, or without a
    *current* member while one is left: one of the newest round or, among trainers, one with the leading key.
+   Of two rounds with one number, as after a cut, the newest is the one that more members have applied.
 2. A group needs `min_size` members and one that can own a share, and the first one `expected` members in the roster.
    Peers that have found no route to each other don't make one of several groups by themselves.
 3. Enough triggered joins for `target_size` close it at once.
@@ -40,6 +41,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -102,7 +104,7 @@ class Candidates:
         self.comeback = {mailbox for join in self.joins for mailbox in join.comeback}
         if self.shortfall([each for each in counted if each.member.mailbox in self.comeback]):
             self.comeback = set()  # too few are left of that round, so this is a search like any other
-        self.newest = max((each.applied for each in live if each.applied), key=lambda m: m.recency, default=None)
+        self.newest = _newest([each.applied for each in live if each.applied])
         self.first_round = self.newest is None and not self.comeback and self.terms.expected is not None
         self.ranked = any(each.presence for each in self.joined)  # they are trainers
         heard = [each.presence for each in counted if each.presence and not each.silent]
@@ -145,6 +147,11 @@ class Candidates:
             arrivals = sorted(each.added for each in self.live)
             return max(first, *arrivals[: self.terms.expected if self.ranked else None])
         return first
+
+
+def _newest(applied: Sequence[RoundMark]) -> RoundMark | None:
+    votes = Counter(mark.id for mark in applied)
+    return max(applied, key=lambda mark: (mark.number, votes[mark.id], len(mark.nonces), mark.id), default=None)
 
 
 def _joins(members: Iterable[Standing]) -> list[Join]:

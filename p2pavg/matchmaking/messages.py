@@ -127,10 +127,6 @@ class RoundMark(Message, frozen=True):
     number: Count
     nonces: Annotated[dict[Count, Count], msgspec.Meta(max_length=MAX_MEMBERS)]  # by mailbox
 
-    @property
-    def recency(self) -> tuple[int, int, bytes]:
-        return self.number, len(self.nonces), self.id
-
 
 # Between any two members
 

@@ -344,6 +344,24 @@ async def test_a_returning_coordinator_awaits_a_member_whose_path_to_it_mends_la
 
 
 @simulated
+async def test_a_coordinator_whose_commit_reached_nobody_is_the_one_that_is_stale(world):
+    a, *others = trainers = await start_trainers(world, 4)
+    await average(trainers)
+    rest = [each.host for each in (world.seed_peer, *others)]
+    when(
+        world,
+        lambda: all(each.participant.ready for each in others),
+        lambda: world.block([a.host], rest, both_ways=False),
+    )
+    await average(trainers, within=45)
+    assert [len(each.report.members) for each in trainers] == [4, 3, 3, 3]
+    world.heal()
+    await trio.sleep(5)
+    await average(trainers)
+    assert [each.report.missed_rounds for each in trainers] == [1, 0, 0, 0]
+
+
+@simulated
 async def test_clocks_may_be_apart_and_jump(world):
     hosts = [world.add_host() for _ in range(3)]
     hosts[0].clock_skew, hosts[2].clock_skew = 600, -600
