@@ -15,6 +15,7 @@ class Reason(StrEnum):
     UNREACHABLE = "unreachable"
     SCHEMA_MISMATCH = "schema_mismatch"
     NON_FINITE = "non_finite"
+    OPPOSED = "opposed"
     CANCELLED = "cancelled"
     STALE = "stale"
 

@@ -1,6 +1,8 @@
 import gc
 import os
 
+import pytest
+
 # No test, nor any process that one starts, may join the developer's own swarm or colour its output.
 for name in ("P2PAVG_INITIAL_PEERS", "P2PAVG_SWARM_KEY", "P2PAVG_SAME_HOST_LANES", "FORCE_COLOR", "TTY_COMPATIBLE"):
     os.environ.pop(name, None)
@@ -15,3 +17,14 @@ def pytest_collection_finish():
     """Simulations make many objects, and each full collection would walk all of torch and of the suite."""
     gc.freeze()
     gc.set_threshold(100_000)
+
+
+@pytest.fixture
+def one_thread():
+    """Beside another busy process, torch's threads spin for longer than a small model's work takes."""
+    import torch  # a seed's tests run without it
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -251,7 +251,7 @@ def test_enums():
         return {member.name: member.value for member in enum}
 
     stages = ["IDLE", "LOOKING_FOR_GROUP", "AWAITING_TRIGGER", "RUNNING_ALLREDUCE", "FINISHED"]
-    reasons = "left disconnected unresponsive straggler unreachable schema_mismatch non_finite cancelled stale"
+    reasons = "left disconnected unresponsive straggler unreachable schema_mismatch non_finite opposed cancelled stale"
     assert values(p2pavg.AveragingMode) == {"NODE": 0, "CLIENT": 1, "AUX": 2}
     assert values(p2pavg.AveragingStage) == {name: number for number, name in enumerate(stages)}
     assert values(p2pavg.AllReduceStrategy) == {"WAIT_FOR_ALL": "WAIT_FOR_ALL", "NO_WAIT": "NO_WAIT"}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from types import MappingProxyType
 from typing import NamedTuple
 
 from p2pavg.allreduce.tensors.payload import Payload
@@ -13,6 +14,7 @@ from p2pavg.arguments import check_number
 from p2pavg.averaging.tensor_lock import TensorLock
 from p2pavg.locks import SafeLock
 from p2pavg.matchmaking.report import Exclusion
+from p2pavg.net.identity import PeerID
 
 
 class Agenda(NamedTuple):
@@ -20,6 +22,7 @@ class Agenda(NamedTuple):
 
     payload: Payload
     unweighted: Sequence[Exclusion] = ()  # members whose weight becomes 0
+    factors: Mapping[PeerID, float] = MappingProxyType({})  # by which other members' weights shrink
 
 
 @dataclass(frozen=True, kw_only=True)

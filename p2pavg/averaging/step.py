@@ -447,6 +447,6 @@ def _read_gathered(round_: Round) -> dict[PeerID, Any]:
 
 
 def _with_agenda(round_: Round, agenda: Agenda) -> Round:
-    unweighted = {each.peer_id for each in agenda.unweighted}
-    seats = [replace(s, weight=0.0) if s.member.contact.peer_id in unweighted else s for s in round_.seats]
+    factors = {**agenda.factors, **{each.peer_id: 0.0 for each in agenda.unweighted}}
+    seats = [replace(each, weight=each.weight * factors.get(each.member.contact.peer_id, 1)) for each in round_.seats]
     return replace(round_, seats=tuple(seats), excluded=(*round_.excluded, *agenda.unweighted))

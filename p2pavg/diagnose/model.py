@@ -55,6 +55,7 @@ class Kind(StrEnum):
     SCHEMA_MISMATCH = "schema_mismatch"
     STOPPED_TRAINER = "stopped_trainer"
     UPDATES_DROPPED = "updates_dropped"
+    UPDATES_CLIPPED = "updates_clipped"
     NON_FINITE = "non_finite"
     BENCHED = "benched"
     SAME_DATA = "same_data"

@@ -129,7 +129,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     def load_state_from_peers(self) -> bool:
         """Take the run's state now if others are ahead, and return whether they were. `step` does the same."""
         self._stepper.prepare()
-        with self._warning_of_settings():
+        with self._warning_of_settings(steps=False):
             return self._stepper.ask(Intent.LOAD)
 
     def finish(self) -> None:
@@ -173,7 +173,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         if outdated and before not in (None, self.global_step):
             return None  # the end of a broken-off call has moved it on, and one more step could pass the run's last
         loss = self._use_gradients(closure, samples) if counts else None
-        with self._warning_of_settings():
+        with self._warning_of_settings(steps=True):
             self._stepper.step(samples if counts else 0)
         return loss
 
@@ -190,5 +190,5 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         """Whether a scheduler was made outside this optimizer, and so doesn't follow the run."""
         return self.scheduler is None and "initial_lr" in self.param_groups[0]
 
-    def _warning_of_settings(self) -> contextlib.AbstractContextManager[None]:
-        return self._warnings.around_call() if self._warnings else contextlib.nullcontext()
+    def _warning_of_settings(self, *, steps: bool) -> contextlib.AbstractContextManager[None]:
+        return self._warnings.around_call(steps=steps) if self._warnings else contextlib.nullcontext()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -19,6 +18,7 @@ from p2pavg.optim.checkpoint import packing
 from p2pavg.optim.checkpoint.hooks import group_sizes
 from p2pavg.optim.engine.config import RunOptions
 from p2pavg.optim.engine.schedule import SchedulerFactory
+from p2pavg.optim.replica.outer_rule import default_optimizer
 from p2pavg.optim.replica.replica import OuterReplica
 from p2pavg.optim.replica.torch_optimizers import Factory, describe_optimizer, given_optimizer
 from p2pavg.optim.site.site import make_site
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 WAIT_SECONDS = 600.0
 _NO_COMPRESSION = NoCompression()
-_USUAL_OUTER = functools.partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)
 
 
 class AllReduceStrategy(Enum):
@@ -108,7 +107,7 @@ class DiLoCoOptimizer(SwarmOptimizer):
         }
         super().__init__(given_optimizer("inner_optimizer", inner_optimizer, params, model), model, scheduler)
         site = make_site(self._model, process_group)
-        replica = OuterReplica(site, _USUAL_OUTER if outer_optimizer is None else outer_optimizer, cadence)
+        replica = OuterReplica(site, default_optimizer if outer_optimizer is None else outer_optimizer, cadence)
         options = RunOptions(
             run_id=run_id,
             cadence=cadence,

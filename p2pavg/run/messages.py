@@ -20,6 +20,8 @@ Metrics = Annotated[
 TRAIL_KEPT = 256
 Trail = Annotated[tuple[tuple[Hash, Count], ...], msgspec.Meta(max_length=TRAIL_KEPT)]  # earlier heads, with samples
 Step = Annotated[int, msgspec.Meta(gt=-(2**62), lt=2**62)]
+Cosine = Annotated[float, msgspec.Meta(ge=-1, le=1)]
+Momentum = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
 
 class Activity(IntEnum):
@@ -44,6 +46,15 @@ class Gauge(Message, frozen=True):
     metrics: Metrics = msgspec.field(default_factory=dict)  # the latest of each
 
 
+class Signs(Message, frozen=True):
+    """Which way a peer's updates point. It measures that itself, so it costs no traffic."""
+
+    values: Annotated[int, msgspec.Meta(ge=1)]  # in the sample that shows them
+    agreement: Cosine = 0.0  # of its earlier updates with the others' means
+    response: Cosine | None = None  # of the changes in its updates with the changes in the shared parameters
+    ban: Count = 0  # the rounds that are left of one, with this
+
+
 class Update(Message, frozen=True):
     """What is known of the values that a peer brings to a round."""
 
@@ -51,6 +62,7 @@ class Update(Message, frozen=True):
     digest: Hash = b""  # of that fragment's shared parameters, if it took one
     fingerprint: Hash = b""  # of the values themselves
     unused: bytes = b""  # a mask of the parameters that had no gradient
+    signs: Signs | None = None  # gradients have none, and are never clipped
 
 
 class Setup(Message, frozen=True):
@@ -72,7 +84,7 @@ class Contribution(Message, frozen=True):
     unsent: Tally = Tally()  # its weight is these samples
     uncounted: Tally = Tally()
     max_ratio: NonNegative | None = None
-    largest_norm: NonNegative = 0.0  # that this fragment's last rounds accepted
+    recent_norm: NonNegative = 0.0  # the largest usual one of this fragment's last rounds
     rest_step: Count | None = None  # where this round is the last of `finish`
     joining: bool = False
     doubtful: bool = False
@@ -86,5 +98,6 @@ class Advance(Message, frozen=True):
     parent: Hash
     fragment: Count
     child: Lineage
-    norm: NonNegative | None  # of the largest update that counted; None if none did, and there is no mean
+    norm: NonNegative | None  # the usual one; None if no update counted, and there is no mean
     unused: bytes = b""  # a mask of the parameters for which no counted peer had a gradient
+    momentum: Momentum = 0.0  # for the default outer optimizer

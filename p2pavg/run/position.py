@@ -23,7 +23,7 @@ class Position:
     landed: tuple[Tally, ...]  # when each fragment last landed
     counted: Tally = _NO_WORK  # what the lineage already includes
     launched: Tally | None = None  # when the fragment that is in flight left
-    norms: Norms  # of the largest update that each fragment's last rounds accepted
+    norms: Norms  # the usual one, in each fragment's last rounds
     trail: Trail = ()  # tells where two lineages parted
     joining: bool = False  # it came late, and launches when the others do
     finished: bool = False  # it hasn't stepped since `finish`

@@ -402,7 +402,7 @@ class Run:
             unsent=position.unsent,
             uncounted=(position.launched or position.done) - position.counted,
             max_ratio=self._rules.max_update_ratio,
-            largest_norm=max(position.norms[position.current.fragment], default=0.0),
+            recent_norm=max(position.norms[position.current.fragment], default=0.0),
             rest_step=self._cadence.rest_step(position),
             joining=position.joining,
             doubtful=position.doubtful,

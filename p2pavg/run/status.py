@@ -20,6 +20,7 @@ from p2pavg.run import events as e
 from p2pavg.run.position import Position
 from p2pavg.run.report import EpochReport
 from p2pavg.run.run import Rules
+from p2pavg.run.warnings import Conduct
 from p2pavg.status.messages import MAX_AMOUNT, MAX_LISTED, Card, StepStatus, TrainerStatus
 
 STEPS_KEPT = 16  # for the usual pace
@@ -63,6 +64,7 @@ class Progress:
         self._marks: deque[_Mark] = deque(maxlen=2)
         self._rounds: deque[tuple[str, int, int]] = deque(maxlen=ROUNDS_KEPT)  # id, number and epoch
         self._open, self._last, self._dropped_epochs = _Epoch(), _Epoch(), 0
+        self._conduct = Conduct(rules.cadence.fragments)
         self._report: EpochReport | None = None
 
     def on_event(self, event: e.Event, before: Position, now: float) -> None:
@@ -116,7 +118,8 @@ class Progress:
         self._rounds.append((event.report.round_id or "", child.rounds, child.epoch + bool(child.fragment)))
         if event.mean is not None:  # it only attended
             return
-        counted, fault = weighing.counted.get(own), weighing.spoiled.get(own, "")
+        self._conduct.add(weighing)
+        counted, fault = weighing.counted.get(own), (weighing.spoiled | weighing.opposed).get(own, "")
         if not counted and not fault and weighing.counted:
             fault = "none of its steps counted, as when a GradScaler finds a NaN or an infinity in all its gradients"
         self._open = _Epoch(
@@ -178,6 +181,7 @@ class Progress:
             computing=report.compute_seconds / spent if report and spent else None,
             dropped_epochs=self._dropped_epochs,
             drop_reason=last.fault,
+            clipped=self._conduct.describe(self._own),
             outweighs=last.outweighs,
             twins=tuple(map(str, last.twins[:MAX_LISTED])),
             metrics={printable(name): value if math.isfinite(value) else None for name, value in metrics.items()},

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 from p2pavg.net.identity import PeerID
 from p2pavg.reminders import listed
+from p2pavg.run.clipping import Cut
 from p2pavg.run.events import Action, Say
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Setup
@@ -18,6 +19,8 @@ from p2pavg.run.weighing import Weighing
 BARREN_EPOCHS = 3
 RATE_TOLERANCE = 1e-3
 WARNINGS_KEPT = 256
+SEVERAL_EPOCHS, EPOCHS_KEPT = 3, 8
+LOST_EPOCHS = 2.0  # of a peer's weight, in those
 
 
 def find_absurdity(own: Lineage | None, others: Peers) -> str | None:
@@ -31,11 +34,36 @@ def find_absurdity(own: Lineage | None, others: Peers) -> str | None:
     return None
 
 
+class Conduct:
+    """Whose updates were cut lately. Chance takes a little from anybody, so it also has to add up."""
+
+    def __init__(self, fragments: int) -> None:
+        self._fragments = fragments
+        self._epochs: deque[dict[int, Mapping[PeerID, Cut]]] = deque(maxlen=EPOCHS_KEPT)  # by fragment
+        self._epoch: int | None = None
+
+    def add(self, weighing: Weighing) -> None:
+        if weighing.parent:
+            if weighing.parent.epoch != self._epoch:
+                self._epoch = weighing.parent.epoch
+                self._epochs.append({})
+            self._epochs[-1][weighing.parent.fragment] = weighing.cuts
+
+    def describe(self, peer_id: PeerID) -> str:
+        """Nothing, unless there is enough against it."""
+        epochs = [cuts for each in self._epochs if (cuts := [it[peer_id] for it in each.values() if peer_id in it])]
+        lost = sum(1 - cut.factor for cuts in epochs for cut in cuts) / self._fragments
+        if len(epochs) < SEVERAL_EPOCHS or lost < LOST_EPOCHS:
+            return ""
+        return f"clipped or dropped in {len(epochs)} of the last {len(self._epochs)} epochs: {epochs[-1][-1].why}"
+
+
 class Warnings:
     def __init__(self, own: PeerID, fragments: int, emit: Callable[[Action], None]) -> None:
         self._own, self._fragments, self._emit = own, fragments, emit
         self._said: deque[object] = deque(maxlen=WARNINGS_KEPT)
         self._barren = 0  # rounds in a row
+        self._conduct = Conduct(fragments)
 
     def on_adoption(self, old: Position, adopted: Position) -> None:
         """Joining is ordinary. Giving up work, or the weights that the user chose, is not."""
@@ -63,7 +91,8 @@ class Warnings:
         self._emit(Say("this peer keeps its drifted parameters, since nobody who has the right ones could give them"))
 
     def on_round(self, weighing: Weighing) -> None:
-        for key, text in _find_oddities(weighing, self._own).items():
+        self._conduct.add(weighing)
+        for key, text in _find_oddities(weighing, self._own, self._conduct).items():
             if key not in self._said:
                 self._said.append(key)
                 self._emit(Say(text))
@@ -93,21 +122,26 @@ class Warnings:
         )
 
 
-def _find_oddities(weighing: Weighing, own: PeerID) -> dict[object, str]:
+def _find_oddities(weighing: Weighing, own: PeerID, conduct: Conduct) -> dict[object, str]:
     """Warnings, each under a key for which it needs saying only once."""
     warnings: dict[object, str] = {}
-    total = sum(each.unsent.samples for each in weighing.counted.values())
+    for peer_id in weighing.cuts:
+        if record := conduct.describe(peer_id):
+            warnings["cut", peer_id] = (
+                f"{weighing.label(peer_id)} was {record}. Check its learning rate, the sign of its loss and its data"
+            )
     for peer_id, each in weighing.counted.items():
         if others := weighing.outweighed_by(peer_id):
             warnings["weight", peer_id] = (
-                f"{weighing.label(peer_id)} has {each.unsent.samples / total:.1%} of the weight, with "
-                f"{each.unsent.batch:,.0f} samples a step against {others[0].unsent.batch:,.0f}, so the others' work "
-                "counts for almost nothing. Check its batch size"
+                f"{weighing.label(peer_id)} has {weighing.share(peer_id):.1%} of the weight, with "
+                f"{each.unsent.batch:,.0f} samples a step against {others[0].unsent.batch:,.0f} and "
+                f"{each.unsent.steps:,} steps against {others[0].unsent.steps:,}, so the others' work counts for "
+                "little. Unless it is that much faster, check its batch size"
             )
     for peer_id, norm in weighing.wild_but_alone().items():
         warnings["norm", weighing.parent] = (
-            f"the update of {weighing.label(peer_id)} has a norm of {norm:.3g}, and none lately was over "
-            f"{weighing.largest_norm:.3g}. It counts, since there is no other to compare it to"
+            f"the update of {weighing.label(peer_id)} has a norm of {norm:.3g}, and the usual one lately was at most "
+            f"{weighing.recent_norm:.3g}. It counts, since there is no other to compare it to"
         )
     if twins := weighing.twins_with(own):
         warnings["twins", *twins] = (

@@ -2,15 +2,23 @@
 
 1. The round belongs to the leading lineage. A member on another is *stale*, and has weight 0.
 2. So has an update with a NaN or an infinity, and a *wild* one. That is one whose norm is over `max_update_ratio` times
-   each of: the lower median of the others', the same for one step, and the largest that was accepted lately.
+   each of: the lower median of the others', the same for one step, and the last rounds' *usual* norms.
+   Only a round's lower median raises the usual norm, so nobody raises their own limit. But any update that counts keeps
+   it from falling, or a peer that has stopped learning would put its only partner out.
 3. A wild update with no other to compare it to counts, and is only reported.
+4. The others weigh their samples, less what `clipping.py` cuts.
+5. The default outer optimizer's momentum in epoch e, from 1, is 0.9 (1 - 1/n) e / (e + 5). There n is how many equal
+   peers the weights amount to. So it grows with the noise that averaging removes, and is 0 for a lone peer. With
+   under 16 steps in an update it shrinks by their square root, since the inner optimizer's own momentum then spans
+   epochs, and the two would swing.
 """
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from p2pavg.errors import ProtocolError, Reason
@@ -18,10 +26,12 @@ from p2pavg.matchmaking.report import ExchangeError, Exclusion, Phase
 from p2pavg.net import wire
 from p2pavg.net.identity import PeerID
 from p2pavg.run import masks
+from p2pavg.run.clipping import MAJORITY, Claim, find_cuts
 from p2pavg.run.lineage import Lineage, Tally, leading
 from p2pavg.run.messages import Advance, Contribution
 
-NEARLY_ALL = 0.99  # of a round's weight
+NEARLY_ALL, MOST = 0.99, 0.8  # of a round's weight: beside one other peer, and beside more
+TOP_MOMENTUM, WARM_UP_EPOCHS, ENOUGH_STEPS = 0.9, 5, 16
 _REMEDY = "so its weight is 0 and it takes the shared parameters"
 
 
@@ -40,6 +50,13 @@ def read_contributions(gathered: Mapping[PeerID, Any], fragments: int) -> dict[P
     return contributions
 
 
+def _momentum(shares: Collection[float], epoch: int, steps: int) -> float:
+    """With the same bits everywhere, which `sum` doesn't give across releases of Python."""
+    concentration = math.fsum(each * each for each in shares) if shares else 1.0
+    top = TOP_MOMENTUM * math.sqrt(min(steps / ENOUGH_STEPS, 1.0))
+    return top * max(1 - concentration, 0.0) * epoch / (epoch + WARM_UP_EPOCHS)
+
+
 class Weighing:
     def __init__(self, contributions: Mapping[PeerID, Contribution]) -> None:
         self.contributions = dict(sorted(contributions.items(), key=lambda item: item[0]))
@@ -50,11 +67,22 @@ class Weighing:
             for id_, each in self.current.items()
             if each.update and each.update.norm is not None and each.unsent.samples
         }
-        self.largest_norm = max((each.largest_norm for each in self.current.values()), default=0.0)
+        self.recent_norm = max((each.recent_norm for each in self.current.values()), default=0.0)
         # Where members disagree, the strictest wins: the check is there to protect the others.
         self._ratio = min((each.max_ratio for each in self.current.values() if each.max_ratio), default=None)
         self.spoiled = {id_: why for id_ in self.current if (why := self._find_fault(id_))}
-        self.counted = {id_: self.current[id_] for id_ in self._norms if id_ not in self.spoiled}
+        sound = {id_: self.current[id_] for id_ in self._norms if id_ not in self.spoiled}
+        claims = {
+            id_: Claim(self._norms[id_], each.unsent, each.update.signs)
+            for id_, each in sound.items()
+            if each.update and each.update.signs and self._norms[id_]
+        }
+        self.cuts = find_cuts(claims) if self._ratio else {}
+        self.opposed = {id_: cut.why for id_, cut in self.cuts.items() if not cut.factor}
+        self.counted = {id_: each for id_, each in sound.items() if id_ not in self.opposed}
+        self.factors = {id_: cut.factor for id_, cut in self.cuts.items()}
+        self._weights = {id_: each.unsent.samples * self.factors.get(id_, 1.0) for id_, each in self.counted.items()}
+        self._total = math.fsum(self._weights.values())
 
     def _is_current(self, lineage: Lineage | None) -> bool:
         return lineage is not None and self.parent is not None and lineage.head == self.parent.head
@@ -67,7 +95,7 @@ class Weighing:
             return None
         usual = statistics.median_low(others.values())
         usual_step = statistics.median_low(each / self._steps(id_) for id_, each in others.items())
-        if norm <= self._ratio * max(usual, usual_step * self._steps(peer_id), self.largest_norm):
+        if norm <= self._ratio * max(usual, usual_step * self._steps(peer_id), self.recent_norm):
             return None
         sizes = f"its update has a norm of {norm:.3g} beside the others' {usual:.3g}"
         return f"{sizes}, which is over max_update_ratio={self._ratio:g}, {_REMEDY}"
@@ -83,7 +111,8 @@ class Weighing:
             if (parent := self.parent) and each.lineage and id_ not in self.current
         ]
         spoiled = [self._exclude(id_, Phase.ALLREDUCE, Reason.NON_FINITE, why) for id_, why in self.spoiled.items()]
-        return [*stale, *spoiled]
+        opposed = [self._exclude(id_, Phase.ALLREDUCE, Reason.OPPOSED, why) for id_, why in self.opposed.items()]
+        return [*stale, *spoiled, *opposed]
 
     def _exclude(self, peer_id: PeerID, phase: Phase, reason: Reason, detail: str) -> Exclusion:
         ending = ", so its weight is 0" if reason is Reason.STALE else ""
@@ -104,9 +133,19 @@ class Weighing:
         rests = {each.rest_step for each in self.current.values() if each.update}
         if len(rests) == 1 and (rest_step := rests.pop()) is not None:
             child = child.at_rest(rest_step)
-        norm = max((self._norms[id_] for id_ in self.counted), default=None)
+        norm = self._usual_norm([self._norms[id_] for id_ in self.counted]) if self.counted else None
         unused = masks.common(each.update.unused for each in self.counted.values() if each.update)
-        return Advance(self.parent.head, self.parent.fragment, child, norm, unused)
+        steps = max(map(self._steps, self.counted), default=0)
+        momentum = _momentum([self.share(id_) for id_ in self.counted], self.parent.epoch + 1, steps)
+        return Advance(self.parent.head, self.parent.fragment, child, norm, unused, momentum)
+
+    def _usual_norm(self, norms: Collection[float]) -> float:
+        median = statistics.median_low([each for each in norms if each] or [0.0])
+        return max(median, min(max(norms), self.recent_norm))
+
+    def share(self, peer_id: PeerID) -> float:
+        """Its part in the mean."""
+        return self._weights[peer_id] / self._total if peer_id in self._weights else 0.0
 
     def camps(self) -> list[list[PeerID]]:
         """Members of one lineage by the bits of their parameters. The first camp's bits are the run's."""
@@ -128,15 +167,15 @@ class Weighing:
         return alike if len(alike) > 1 else []
 
     def outweighed_by(self, peer_id: PeerID) -> list[Contribution]:
-        """The others, if that member has nearly all the weight. A joiner's first update is small anyway."""
-        total = sum(each.unsent.samples for each in self.counted.values())
-        if peer_id in self.counted and self.counted[peer_id].unsent.samples >= NEARLY_ALL * total:
-            return [each for id_, each in self.counted.items() if id_ != peer_id and not each.joining]
-        return []
+        """The others, if that member has most of the weight. A joiner's first update is small anyway."""
+        if peer_id not in self.counted or (share := self.share(peer_id)) <= MOST:
+            return []
+        others = [each for id_, each in self.counted.items() if id_ != peer_id and not each.joining]
+        return others if share >= NEARLY_ALL or len(others) + 1 >= MAJORITY else []
 
     def wild_but_alone(self) -> dict[PeerID, float]:
         """The norm of an update that counts only because there is no other."""
-        limit = (self._ratio or 0.0) * self.largest_norm
+        limit = (self._ratio or 0.0) * self.recent_norm
         return {id_: norm for id_, norm in self._norms.items() if len(self._norms) == 1 and norm > limit > 0}
 
     def label(self, peer_id: PeerID) -> str:

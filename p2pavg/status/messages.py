@@ -112,7 +112,8 @@ class TrainerStatus(Fields, frozen=True):
     computing: Fraction | None = None  # of that epoch's time
     dropped_epochs: Count = 0  # the last ones in a row, in which an update of its had no weight
     drop_reason: Text = ""
-    outweighs: bool = False  # it had nearly all the weight
+    clipped: Text = ""  # how often lately, and why, if that was in several epochs
+    outweighs: bool = False  # it had most of the weight
     twins: Some[Id] = ()  # whose updates were the same as its own
     metrics: Metrics = {}
 

@@ -18,7 +18,7 @@ import torch._dynamo  # torch's optimizers import it on first use, which would b
 from p2pavg import DHT, DecentralizedAverager, DiLoCoOptimizer
 from p2pavg.cli.demo.data import load_corpus
 from p2pavg.cli.demo.model import Transformer, Windows
-from p2pavg.cli.demo.trainer import BATCH_SIZE, INNER, OUTER, streaming
+from p2pavg.cli.demo.trainer import BATCH_SIZE, INNER, streaming
 from scripts.rig import netns
 from scripts.rig.arguments import make_parser
 from scripts.rig.processes import run_on_each, unwind_on_sigterm
@@ -66,7 +66,6 @@ class DiLoCo:
             batch_size=BATCH_SIZE,
             num_inner_steps=inner_steps,
             inner_optimizer=INNER,
-            outer_optimizer=OUTER,
             matchmaking_time=0.5,
             min_peers=peers,
             **streaming(inner_steps) if streams else {},

@@ -229,6 +229,21 @@ async def test_so_is_one_whose_every_step_a_grad_scaler_skips(world):
     assert "GradScaler" in text_of(diagnosis.findings[0])
 
 
+@simulated
+async def test_a_peer_that_is_clipped_in_several_epochs_is_named_until_it_mends(world):
+    learners = await start_learners(world, 3, scheduler=None, outer_optimizer=None, **CALM)
+    learners[1].opt.param_groups[0]["lr"] *= 8
+    await together(learners, Learner.train, 2)
+    assert summary(await diagnose(world)) == []
+    await together(learners, Learner.train, 4)
+    diagnosis = await diagnose(world)
+    assert summary(diagnosis) == [("warning", "updates_clipped", ["t1"])]
+    assert "in 4 of the last 4 epochs: its update is" in text_of(diagnosis.findings[0])
+    learners[1].opt.param_groups[0]["lr"] /= 8
+    await together(learners, Learner.train, 11)
+    assert summary(await diagnose(world)) == []
+
+
 @pytest.mark.parametrize("streams", [False, True])
 @simulated
 async def test_a_run_bound_by_communication_is_told_to_stream_and_then_is_not(world, streams):

@@ -1,14 +1,10 @@
 import pytest
-import torch
 
 from tests.optim.trainers import Run
 
 
 @pytest.fixture
-def run():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+def run(one_thread):
     run = Run()
     with run.stack:
         yield run
-    torch.set_num_threads(threads)

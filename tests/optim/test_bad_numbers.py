@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from p2pavg import AllreduceException, MatchmakingException
+from p2pavg.run.messages import NORMS_KEPT
 from tests.optim.trainers import BATCH, STEPS, assert_identical
 from tests.sim.learners import add_learner, named, resume, save, start_learners, train
 from tests.sim.world import simulated
@@ -57,7 +58,7 @@ async def test_a_usual_update_is_not_wild_beside_a_peer_that_has_stopped_learnin
     sound, stuck = learners = await start_learners(world, 2)
     await train(learners, 1)
     stuck.opt.inner_optimizer.step = lambda: stuck.model[0].bias.data.add_(1e-6)
-    await train(learners, 2)
+    await train(learners, 2 + NORMS_KEPT)
     assert named(sound.opt.last_round) == []
 
 

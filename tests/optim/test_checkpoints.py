@@ -127,7 +127,7 @@ def test_a_bad_checkpoint_changes_nothing(run, damage):
     trainer.train(2)
     before, outer = trainer.bits, saved["state_dict_outer"]
     if damage == "version":
-        outer["param_groups"][0]["p2pavg"]["version"] = 3
+        outer["param_groups"][0]["p2pavg"]["version"] = 4, {}
     elif damage == "record":
         outer["param_groups"][0]["p2pavg"]["head"] = "not hex"
     elif damage == "rank":
@@ -146,7 +146,7 @@ def test_an_optimizer_refuses_the_other_kinds_checkpoint(run):
 
 def test_a_peer_whose_preloaded_checkpoint_is_refused_leaves_the_run(run):
     model = make_model()
-    (loaded := INNER(model.parameters())).param_groups[0]["p2pavg"] = {"version": 3}
+    (loaded := INNER(model.parameters())).param_groups[0]["p2pavg"] = {"version": (4, {})}
     with pytest.raises(ValueError, match="format 1"):
         run.add(kind=Optimizer, model=model, optimizer=loaded)
     assert [peer.averagers for peer in Survey(run.address, timeout=30).diagnose().peers] == [(), ()]

@@ -10,7 +10,7 @@ from p2pavg.matchmaking.report import ExchangeError
 from p2pavg.net import wire
 from p2pavg.run import masks
 from p2pavg.run.lineage import Tally
-from p2pavg.run.messages import Contribution, Update
+from p2pavg.run.messages import Contribution, Signs, Update
 from p2pavg.run.weighing import Weighing, read_contributions
 from tests.run.values import LATER, START, A, B, C, contribution
 
@@ -31,7 +31,19 @@ def test_a_round_belongs_to_the_leading_lineage_even_if_most_are_on_another():
 
 def test_the_next_lineage_has_only_the_work_that_counted():
     advance = weigh(contribution(norm=2), contribution(norm=None), contribution(norm=3)).advance("round", 1)
-    assert (advance.parent, advance.norm, advance.child.epoch, advance.child.work) == (START.head, 3, 1, Tally(8, 64))
+    assert (advance.parent, advance.norm, advance.child.epoch, advance.child.work) == (START.head, 2, 1, Tally(8, 64))
+
+
+@pytest.mark.parametrize(("recent", "usual"), [(0, 1), (3, 3), (9, 5)])
+def test_the_larger_of_two_updates_keeps_the_usual_norm_up_but_never_raises_it(recent, usual):
+    assert weigh(contribution(norm=1, recent_norm=recent), contribution(norm=5)).advance("round", 1).norm == usual
+
+
+@pytest.mark.parametrize(("steps", "top"), [(100, 0.9), (16, 0.9), (4, 0.45)])
+def test_the_momentum_is_that_of_the_weights_after_clipping_and_less_for_few_steps(steps, top):
+    weighing = weigh(*(replace(contribution(steps=steps), update=Update(n, signs=Signs(10**9))) for n in (1, 1, 3)))
+    assert [weighing.share(each.peer_id) for each in (A, B, C)] == pytest.approx([4 / 9, 4 / 9, 1 / 9])
+    assert weighing.advance("round", 1).momentum == pytest.approx(top * (1 - 33 / 81) / 6)
 
 
 def test_a_round_in_which_nothing_counted_has_no_mean_but_moves_on():
@@ -50,7 +62,7 @@ def test_auxiliary_peers_alone_have_no_round():
         ({"norm": 21}, False),
         ({"norm": 40, "steps": 8}, True),
         ({"norm": 41, "steps": 8}, False),
-        ({"norm": 100, "largest_norm": 5}, True),
+        ({"norm": 100, "recent_norm": 5}, True),
         ({"norm": 21, "max_ratio": None}, False),
         ({"norm": 3, "max_ratio": 2}, False),
     ],
@@ -61,7 +73,7 @@ def test_an_update_is_wild_only_beyond_every_measure_and_the_strictest_ratio_hol
 
 
 def test_a_wild_update_with_no_other_counts_and_is_reported():
-    weighing = weigh(contribution(norm=100, largest_norm=1))
+    weighing = weigh(contribution(norm=100, recent_norm=1))
     assert (list(weighing.counted), weighing.wild_but_alone()) == ([A.peer_id], {A.peer_id: 100})
 
 

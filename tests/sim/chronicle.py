@@ -27,6 +27,7 @@ class Chronicle(logging.Handler):
         self.commits = defaultdict(list)  # pupil -> the time and the meeting of each round that it committed
         self.warnings = defaultdict(list)  # by process
         self.poisoned = set()  # the peers that were ever given a bad number
+        self.diverging = set()  # those of them whose gradients have the wrong sign, and grow with every step
         self.may_drift = False  # a peer had no way to get its lineage's parameters back
         self._ruined = set()  # heads that took a wild update which had no sound one to be compared to
         self._bits, self._checked = {}, set()
@@ -56,7 +57,10 @@ class Chronicle(logging.Handler):
         head = advance.child.head
         require(self.advances.setdefault(head, advance) == advance, BITS, f"{pupil} read its round differently")
         sound = [id_ for id_, each in weighing.counted.items() if 0 < each.update.norm < SANE]
-        if advance.parent in self._ruined or ((advance.norm or 0) > 0 and len(sound) * 2 < len(weighing.counted)):
+        outnumbered = (advance.norm or 0) > 0 and len(sound) * 2 < len(weighing.counted)
+        if self.diverging & weighing.counted.keys():  # then it takes a majority, and clipping
+            outnumbered |= len(set(sound) - self.diverging) < 2 or not pupil.opt._stepper.replica.has_copies
+        if advance.parent in self._ruined or outnumbered:
             self._ruined.add(head)
         elif not self.may_drift:
             wronged = [weighing.label(id_) for id_ in weighing.spoiled if id_ not in self.poisoned]

@@ -16,7 +16,7 @@ from p2pavg.net.link import Link
 from p2pavg.optim.checkpoint.hooks import Checkpoints
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.site import tensors
-from p2pavg.run import warnings, weighing
+from p2pavg.run import clipping, warnings, weighing
 from p2pavg.run.catch_up import CatchUp
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.position import Position
@@ -80,7 +80,7 @@ MUTATIONS = {
     "unrelated-runs": (Lineage, "is_unrelated_to", nothing),
     "absurd-batch": (Lineage, "is_absurd_beside", nothing),
     "say-what-is-dropped": (Warnings, "on_adoption", nothing),
-    "nearly-all-the-weight": (weighing, "NEARLY_ALL", math.inf),
+    "most-of-the-weight": (weighing, "MOST", math.inf),
     "stake": (blame, "_strength", lambda camp: _strength(camp)[1:]),
     "model-digest": (Checkpoints, "_is_model_loaded", nothing),
     # A broken peer costs one timeout, once.
@@ -98,6 +98,9 @@ MUTATIONS = {
     "wild": (Weighing, "_find_fault", overlook(nans=False)),
     "norm-for-each-step": (Weighing, "_steps", lambda *_: 1),
     "recent-norms": (Position, "following", forget_the_norms),
+    "median-norms": (Weighing, "_usual_norm", lambda self, norms: max(norms)),
+    "clip": (weighing, "find_cuts", lambda _: {}),
+    "yielding": (clipping, "YIELDS", 1),
     "dead-end": (warnings, "BARREN_EPOCHS", math.inf),
     "finite-checkpoint": (tensors, "are_finite", lambda _: True),
     "finite-download": (shared_state, "are_finite", lambda _: True),

@@ -21,7 +21,7 @@ from tests.sim.ledger import require
 from tests.sim.ranks import IN_STEP, Group, put_together, set_gradient
 
 BATCH = 4
-WILD = 1e7
+WILD, GROWTH = 1e7, 2.0
 STRIDE_SECONDS = 3.0  # of computing between two rounds, at most
 
 
@@ -44,7 +44,7 @@ def pick_recipe(rng, size, timeout):
         most = steps // max(fragments, 2)
         usual |= {"num_fragments": fragments, "overlap_steps": rng.choice([most, rng.randint(0, most)])}
         usual |= {"fragment_update_alpha": rng.choice([0, 0, 0.5])}
-    outers = [functools.partial(torch.optim.SGD, lr=0.7, momentum=0.5, nesterov=True)] * 6
+    outers = [functools.partial(torch.optim.SGD, lr=0.7, momentum=0.5, nesterov=True)] * 2 + [None] * 4
     outers += [functools.partial(torch.optim.Adam, lr=0.1), functools.partial(torch.optim.NAdam, lr=0.1)]
     usual |= {"outer_optimizer": rng.choice(outers[: 8 if fragments <= 2 else 7])}
     if rng.random() < 0.35:
@@ -69,6 +69,7 @@ class Pupil(Learner):
     broken: bool = False  # for good
     mishaps: deque = field(default_factory=deque)  # methods to call before its next step
     batch: int = BATCH
+    gain: float = 1.0  # of its gradients; a negative one grows
     _bad: float | None = None
 
     @property
@@ -117,7 +118,9 @@ class Pupil(Learner):
     def _gradients(self, parameters):
         arrays, bad, self._bad = [each.detach().numpy() for each in parameters], self._bad, None
         gradients = [torch.from_numpy(each - 3 * self.run.numbers.random(len(each), np.float32)) for each in arrays]
-        return [each.fill_(bad) for each in gradients] if bad else gradients
+        if self.gain < 0:
+            self.gain = max(GROWTH * self.gain, -WILD)
+        return [each.fill_(bad) if bad else each.mul_(self.gain) for each in gradients]
 
     def train_and_finish(self):
         while self.agreed(lambda: self.opt.global_step < self.run.goal):
@@ -136,6 +139,11 @@ class Pupil(Learner):
     def poison(self, value):
         self.run.ledger.poisoned.add(self.id)
         self._bad = value
+
+    def diverge(self):
+        self.run.ledger.poisoned.add(self.id)
+        self.run.ledger.diverging.add(self.id)
+        self.gain = -1.0
 
     def save(self):
         if self.run.keeps_checkpoints:

@@ -9,17 +9,20 @@ import pytest
 from p2pavg import AllreduceException
 from tests.optim import test_bad_numbers as numbers
 from tests.optim import test_broken_peers as peers
+from tests.optim import test_guards as guards
 from tests.optim import test_lost_work as work
 from tests.sim.mutations import MUTATIONS
 
 BAD_VALUE = numbers.test_a_nan_or_a_huge_value_is_named_and_its_peer_takes_the_shared_parameters
+BROKEN = guards.test_a_broken_trainer_costs_little_and_is_named_on_all_peers
+DIFFERENT = guards.test_an_honest_trainer_that_differs_is_left_alone
 SCENARIOS = {
     "samples-first": work.test_a_long_solo_checkpoint_resumes_just_after_fresh_peers_have_an_epoch,
     "stepped-first": work.test_a_process_that_only_loads_and_saves_starts_first,
     "unrelated-runs": work.test_unrelated_runs_overwrite_nothing,
     "absurd-batch": work.test_a_checkpoint_that_leads_only_through_its_batch_size_raises,
     "say-what-is-dropped": work.test_a_peer_that_resumes_an_earlier_epoch_of_the_run_drops_nothing,
-    "nearly-all-the-weight": work.test_a_peer_with_nearly_all_the_weight_is_named_once,
+    "most-of-the-weight": work.test_a_peer_with_nearly_all_the_weight_is_named_once,
     "stake": work.test_three_misconfigured_newcomers_raise_and_two_trainers_go_on,
     "model-digest": work.test_a_resume_in_mid_epoch_that_forgets_the_model_takes_the_shared_parameters,
     "idle-once": peers.test_an_idle_peer_is_awaited_once,
@@ -35,6 +38,9 @@ SCENARIOS = {
     "wild": partial(BAD_VALUE, value=1e30),
     "norm-for-each-step": numbers.test_an_update_is_not_wild_for_having_many_more_steps,
     "recent-norms": numbers.test_a_usual_update_is_not_wild_beside_a_peer_that_has_stopped_learning,
+    "median-norms": guards.test_one_of_two_that_diverges_slowly_cant_raise_its_own_limit,
+    "clip": partial(BROKEN, flaw=guards.diverges_slowly, inner="SGD"),
+    "yielding": partial(DIFFERENT, difference=guards.other_labels, inner="SGD"),
     "dead-end": numbers.test_a_run_with_no_finite_update_raises_after_three_epochs,
     "finite-checkpoint": numbers.test_a_checkpoint_with_a_nan_in_its_outer_momentum_is_refused,
     "finite-download": numbers.test_a_state_with_a_nan_is_never_taken,
@@ -42,7 +48,7 @@ SCENARIOS = {
 
 
 @pytest.mark.parametrize("rule", SCENARIOS)
-def test_a_scenario_fails_without_its_rule(monkeypatch, caplog, rule):
+def test_a_scenario_fails_without_its_rule(monkeypatch, caplog, one_thread, rule):
     scenario = SCENARIOS[rule]
     fixtures = {"caplog": caplog} if "caplog" in inspect.signature(scenario).parameters else {}
     monkeypatch.setattr(*MUTATIONS[rule])

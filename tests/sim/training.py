@@ -55,6 +55,8 @@ class Training(Faults):
         # A generator of its own, so that a seed's other choices don't depend on whether it has sites.
         self._site_rng = random.Random(f"sites {world.seed}")
         self._has_sites = self.kind is not Optimizer and self._site_rng.random() < 0.35
+        if not faults and random.Random(f"divergence {world.seed}").random() < 0.15:  # likewise
+            self.faults.insert(0, "diverge")
         self.layouts = {}  # for a machine that has several ranks, how many, and whether they are sharded
         self.machines = []
         for _ in range(self.size):
@@ -235,6 +237,9 @@ class Training(Faults):
 
     def _wild(self, machine):
         machine.trainer.poison(WILD)
+
+    def _diverge(self, machine):
+        machine.trainer.diverge()
 
     def _absurd(self, machine):
         machine.trainer.batch = 10**9

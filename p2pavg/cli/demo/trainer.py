@@ -19,7 +19,6 @@ from p2pavg.optim import DiLoCoOptimizer
 BATCH_SIZE = 16
 FRAGMENTS = 8
 INNER = partial(torch.optim.AdamW, lr=5e-3)
-OUTER = partial(torch.optim.SGD, lr=0.7, momentum=0.6, nesterov=True)
 
 
 def streaming(inner_steps: int) -> dict[str, Any]:
@@ -45,7 +44,6 @@ def train(job: Job, seed_address: str, report: Callable[[Event], None]) -> None:
             batch_size=BATCH_SIZE,
             num_inner_steps=job.inner_steps,
             inner_optimizer=INNER,
-            outer_optimizer=OUTER,
             matchmaking_time=0.5,
             expected_peers=job.trainers,
             **streaming(job.inner_steps),

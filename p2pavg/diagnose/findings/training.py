@@ -119,8 +119,18 @@ def dropped_updates(swarm: Swarm) -> Iterator[Finding]:
                     message=f"'{run.run_id}' has dropped the updates of {swarm.name(peer.peer_id)} in each of its last "
                     f"{count(trainer.dropped_epochs, 'epoch')}",
                     evidence=(trainer.drop_reason,),
-                    advice="The others are unharmed, but this peer's work is wasted. Check its data, its learning rate "
-                    "and its precision, and its GPU's memory if nothing else sets it apart.",
+                    advice="The others are unharmed, but this peer's work is wasted. Check its data, its learning "
+                    "rate, the sign of its loss and its precision, and its GPU's memory if nothing else is odd.",
+                )
+            elif trainer.clipped:
+                yield Finding(
+                    kind=Kind.UPDATES_CLIPPED,
+                    severity=Severity.WARNING,
+                    peers=(peer.peer_id,),
+                    message=f"'{run.run_id}' keeps clipping the updates of {swarm.name(peer.peer_id)}",
+                    evidence=(trainer.clipped,),
+                    advice="Check its learning rate, the sign of its loss and its data. If it is meant to differ that "
+                    "much, give every peer `DiLoCoOptimizer(max_update_ratio=None)`, which leaves the run unguarded.",
                 )
 
 
@@ -158,7 +168,7 @@ def weights(swarm: Swarm) -> Iterator[Finding]:
                 evidence=(
                     f"it counts {figure(peer.samples_per_second)} samples a second, and the next {figure(best)}",
                 ),
-                advice="The others' work counts for almost nothing. Check that every peer gives "
+                advice="The others' work counts for little. Unless it is that much faster, check that every peer gives "
                 f"{options_of(swarm.averagers_of(run.run_id)).batch} in one unit, such as sequences and not tokens.",
                 affected=tuple(each.peer_id for each in others),
             )

@@ -1,4 +1,8 @@
-"""The versions of a checkpoint's record, a peer's position as plain values. It reads 1 and 2, and writes 2."""
+"""The versions of a checkpoint's record, a peer's position as plain values. It reads 1 to 3, and writes 3.
+
+`torch.distributed.checkpoint` stores a record key by key, and refuses a checkpoint that lacks a key of the record which
+it loads into. So format 3 has the keys of format 2, and keeps its own with its number, in the one item `version`.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +14,13 @@ import msgspec
 
 from p2pavg.net.wire import Count
 from p2pavg.optim.replica.optimizer_state import KEY
+from p2pavg.optim.replica.signs import Memory
 from p2pavg.run.lineage import IMPORTED, Lineage, Tally
 from p2pavg.run.messages import Norms, Step
 from p2pavg.run.position import Cadence, Position
 
-VERSION = 2
+VERSION = 3
+_WITH_THE_VERSION = ("default_rule", "signs")
 
 
 class SavedPosition(msgspec.Struct):
@@ -50,6 +56,9 @@ class SavedPosition(msgspec.Struct):
     model_layout: str = ""  # digests of the rank's own parameters: of their shapes and dtypes,
     model_values: str = ""  # and of their values
     frozen: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{32})?$")] = ""  # of the frozen ones, under `model=`
+    # Since format 3. In earlier ones `norms` are each round's largest, and not its usual one.
+    default_rule: bool = False  # whether each round sets the outer optimizer's momentum
+    signs: Memory = Memory()
 
     @classmethod
     def of(cls, position: Position, cadence: Cadence) -> SavedPosition:
@@ -75,20 +84,31 @@ class SavedPosition(msgspec.Struct):
             record.rounds, record.rest = own.rounds, (own.rest_epoch, own.rest_step)
         return record
 
+    def plain(self) -> dict[str, Any]:
+        record: dict[str, Any] = msgspec.to_builtins(self)
+        record["version"] = self.version, {key: record.pop(key) for key in _WITH_THE_VERSION}
+        return record
+
     @classmethod
     def read(cls, saved: object, state: dict[Any, Any], cadence: Cadence, batch: int) -> SavedPosition:
         """A checkpoint of plain torch, Hivemind or OpenDiLoCo has no record. Its epochs count as this peer's would."""
-        if saved is None:
-            epoch = state.pop("local_epoch", 0)
-            samples = max(epoch * int(cadence.samples if cadence.steps is None else cadence.steps * batch), 1)
-            work = {"root": IMPORTED.hex(), "epoch": epoch, "samples": samples} if epoch or state else {}
-            saved = {"version": 1, **work}
-        elif not isinstance(saved, dict) or saved.get("version") not in (1, VERSION):
-            raise ValueError(
-                f"this checkpoint is not in p2pavg's format 1 or {VERSION}; a later p2pavg may have written it"
-            )
+        fields: Any
+        match saved:
+            case None:
+                epoch = state.pop("local_epoch", 0)
+                samples = max(epoch * int(cadence.samples if cadence.steps is None else cadence.steps * batch), 1)
+                work = {"root": IMPORTED.hex(), "epoch": epoch, "samples": samples} if epoch or state else {}
+                fields = {"version": 1, **work}
+            case {"version": 1 | 2}:
+                fields = saved
+            case {"version": [3, dict(later)], **earlier}:
+                fields = {**earlier, **later, "version": 3}
+            case _:
+                raise ValueError(
+                    f"this checkpoint is not in p2pavg's format 1 to {VERSION}; a later p2pavg may have written it"
+                )
         try:
-            record = msgspec.convert(saved, cls)
+            record = msgspec.convert(fields, cls)
             if record.version == 1:
                 record.done, record.at_rest = Tally(record.epoch_steps, record.epoch_samples), not record.epoch_steps
                 record.steps, record.rounds = -(-record.samples // batch), record.epoch

@@ -12,7 +12,6 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import torch
 import xxhash
 
@@ -21,6 +20,7 @@ from p2pavg.optim.checkpoint.packing import OUTER
 from p2pavg.optim.engine.stepper import Resumed, Stepper
 from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.optimizer_state import KEY
+from p2pavg.optim.replica.outer_rule import RULE
 from p2pavg.optim.replica.replica import OuterReplica
 from p2pavg.optim.replica.shared_state import check_shapes
 from p2pavg.optim.site import tensors
@@ -91,7 +91,10 @@ class Checkpoints:
         ):
             saved[TENSORS] = [tensor.detach() for tensor in replica.own_tensors]
             record.has_tensors, record.unused = True, tuple(sorted(replica.unused))
-        saved["param_groups"][0][KEY] = msgspec.to_builtins(record)
+        record.signs, record.default_rule = replica.signs.memory, saved["param_groups"][0].get(RULE, False)
+        for group in saved["param_groups"]:
+            group.pop(RULE, None)
+        saved["param_groups"][0][KEY] = record.plain()
         if self._is_first_rank and record.launched and isinstance(replica, OuterReplica):
             saved[LAUNCHED] = replica.copy_launched(record.fragment)
 
@@ -108,6 +111,8 @@ class Checkpoints:
         record = SavedPosition.read(groups[0].pop(KEY, None), state, self._cadence, self._batch)
         if group_sizes(groups) != group_sizes(optimizer.param_groups):
             raise ValueError("this checkpoint has other parameter groups, or another number of parameters")
+        if RULE in optimizer.param_groups[0]:
+            groups = [group | {RULE: record.default_rule} for group in groups]
         # A site's other ranks hold no outer state, and may be given the first one's checkpoint all the same.
         plain = {key: value for key, value in saved.items() if key not in (TENSORS, LAUNCHED)}
         plain |= {"state": state if self._is_first_rank else {}, "param_groups": groups}
@@ -150,6 +155,7 @@ class Checkpoints:
     def _restore(self, loading: _Loading) -> None:
         replica, position, self._loaded = self._replica, loading.position, loading.record
         replica.restore_unused(loading.record.unused)
+        replica.signs.memory = loading.record.signs
         lacks_tensors = self._is_first_rank and loading.tensors is None  # the later ranks never have any
         if lacks_tensors and loading.record.has_tensors and not loading.record.at_rest:
             logger.warning(

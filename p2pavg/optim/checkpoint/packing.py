@@ -56,4 +56,4 @@ def unpack(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _position(outer: dict[str, Any]) -> object:
     record = outer["param_groups"][0].get(KEY) if outer.get("param_groups") else None
-    return isinstance(record, dict) and [record.get(key) for key in ("version", "root", "head", "global_step")]
+    return isinstance(record, dict) and [record.get(key) for key in ("root", "head", "global_step")]

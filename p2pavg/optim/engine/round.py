@@ -70,7 +70,7 @@ class RoundRunner:
             return RoundFailed("only auxiliary peers met")
         mean: list[torch.Tensor] | None = []
         if start.with_update and advance.parent == start.lineage.head:
-            await self._compute(self._replica.hold, advance)
+            await self._compute(self._replica.hold, advance, weighing, self._node.peer_id)
             mean, self.brought = None, _describe(own)
             self._metric_log.on_commit()
         elif advance.norm is not None and not self._config.settings.auxiliary:
@@ -89,7 +89,7 @@ class RoundRunner:
                     await step.reject(error.exclusion)
                     continue
                 payload = self._config.payloads[weighing.parent.fragment if weighing.parent else 0]
-                if report := await step.attempt(Agenda(payload, weighing.unweighted)):
+                if report := await step.attempt(Agenda(payload, weighing.unweighted, weighing.factors)):
                     return report, weighing
 
     async def _compute(self, function: Callable[..., T], *args: object) -> T:
@@ -97,12 +97,11 @@ class RoundRunner:
 
     def _measure(self, start: StartRound, has_company: bool) -> Contribution:
         fragment, replica, own = start.lineage.fragment, self._replica, start.contribution
-        norm, fingerprint = replica.measure(fragment)
+        update = replica.measure(fragment, own.unsent.steps)
         if not (own.unsent.samples or replica.has_copies):
-            norm, fingerprint = 0.0, b""  # the buffers have an old mean
+            update = Update(0.0)  # the buffers have an old mean
         digest = replica.digest(fragment) if has_company and start.lineage.rounds else b""  # the root is one already
-        update = Update(norm, digest, fingerprint, masks.of(replica.unused))
-        return replace(own, update=update)
+        return replace(own, update=replace(update, digest=digest, unused=masks.of(replica.unused)))
 
     def _copy_mean(self, fragment: int) -> list[torch.Tensor]:
         return [each.to("cpu", copy=True) for each in self._replica.buffers[fragment]]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.engine.stepper import Stepper
+from p2pavg.optim.replica.outer_settings import OuterSettings
 from p2pavg.optim.replica.shared_state import find_obstacle
 from p2pavg.run.position import Cadence
 from p2pavg.run.report import EpochReport
@@ -34,12 +35,15 @@ class SettingsWarnings:
         # Whether this epoch's times will be worth advice. A stream's first has start-up costs, and a joiner's is short.
         self._typical = not stepper.cadence.streams
         self._advised = self._warned_of_scheduler = False
+        self._outer = OuterSettings(stepper.replica) if stepper.cadence.steps else None
 
     @contextlib.contextmanager
-    def around_call(self) -> Iterator[None]:
+    def around_call(self, *, steps: bool) -> Iterator[None]:
         stepper = self._stepper
         adoptions, report = stepper.adoptions, stepper.report
         yield
+        if steps and self._outer and (warning := self._outer.take_warning()):
+            logger.warning("Run %r: %s", self._options.run_id, warning)
         if stepper.adoptions != adoptions and stepper.position.epoch:
             self._on_joined(stepper.position.epoch)
         if stepper.report and stepper.report is not report:

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from p2pavg.internals.torch import note_step
-from p2pavg.optim.replica import exact_sgd
+from p2pavg.optim.replica import outer_rule
 from p2pavg.optim.replica.fragments import lay_out
 from p2pavg.optim.site.site import Fragment, Piece
 from p2pavg.run import masks
+from p2pavg.run.messages import Advance
 
 # Each value's step depends on that value's own state and the count of steps alone, and no state is the same as zeros.
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "RAdam", "RMSprop", "Adagrad", "Adadelta")
@@ -52,17 +53,18 @@ class DirectStep:
     def read_settings(self) -> None:
         """The optimizer reads them as it steps."""
 
-    def prepare(self, fragment: int, mean: Sequence[torch.Tensor]) -> None:
+    def prepare(self, advance: Advance, mean: Sequence[torch.Tensor]) -> None:
         """Any optimizer's step may change its attributes, so it can't be taken ahead of time."""
 
-    def land(self, fragment: int, mean: Sequence[torch.Tensor], unused: bytes) -> Sequence[torch.Tensor]:
-        """The parameters in the mask `unused` get no gradient, as in torch, so weight decay leaves them alone."""
-        parameters = [self._shared[piece.parameter] for piece in self._fragments[fragment]]
+    def land(self, advance: Advance, mean: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """The unused parameters get no gradient, as in torch, so weight decay leaves them alone."""
+        outer_rule.set_momentum(self._optimizer.param_groups, advance.momentum)
+        parameters = [self._shared[piece.parameter] for piece in self._fragments[advance.fragment]]
         own = [parameter.grad for parameter in parameters]
         try:
             for index, (parameter, gradient) in enumerate(zip(parameters, mean, strict=True)):
-                parameter.grad = None if masks.has(unused, index) else _like(parameter, gradient)
-            exact_sgd.step(self._optimizer)
+                parameter.grad = None if masks.has(advance.unused, index) else _like(parameter, gradient)
+            outer_rule.step(self._optimizer)
         finally:
             for parameter, kept in zip(parameters, own, strict=True):
                 parameter.grad = kept
@@ -101,15 +103,18 @@ class AheadStep(DirectStep):
         self._settings = {id(parameter): group for group in copies for parameter in group["params"]}
         note_step(self._optimizer)
 
-    def prepare(self, fragment: int, mean: Sequence[torch.Tensor]) -> None:
+    def prepare(self, advance: Advance, mean: Sequence[torch.Tensor]) -> None:
+        outer_rule.set_momentum(self._settings.values(), advance.momentum)
+        fragment = advance.fragment
         for piece, gradient, new in zip(self._fragments[fragment], mean, self._values[fragment], strict=True):
             for part, values, _ in self._step(piece, gradient, self._settings):
                 new.view(-1)[part.start - piece.start : part.stop - piece.start] = values
 
-    def land(self, fragment: int, mean: Sequence[torch.Tensor], unused: bytes) -> Sequence[torch.Tensor]:
+    def land(self, advance: Advance, mean: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """`mean` must stay as it is until `settle`."""
-        self._landed = fragment, mean, self._settings
-        return self._values[fragment]
+        outer_rule.set_momentum(self._optimizer.param_groups, advance.momentum)
+        self._landed = advance.fragment, mean, self._settings
+        return self._values[advance.fragment]
 
     def settle(self) -> None:
         if self._landed:
@@ -134,7 +139,7 @@ class AheadStep(DirectStep):
             values.grad = gradient.reshape(-1)[start - piece.start : stop - piece.start]
             state = {key: (each if key == _COUNT else each[start:stop]).clone() for key, each in old.items()}
             group["params"], stand_in.state = [values], defaultdict(dict, {values: state})
-            exact_sgd.step(stand_in)
+            outer_rule.step(stand_in)
             yield piece._replace(start=start, stop=stop), values.detach(), state
 
     def _keep(self, part: Piece, values: torch.Tensor, new_state: dict[str, torch.Tensor]) -> None:

@@ -18,14 +18,18 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from p2pavg.locks import SafeLock, signals_deferred
+from p2pavg.net.identity import PeerID
 from p2pavg.optim.replica.fragments import cut, lay_out, whole
+from p2pavg.optim.replica.outer_rule import RULE
 from p2pavg.optim.replica.outer_step import AheadStep, DirectStep, is_elementwise
+from p2pavg.optim.replica.signs import SignMeter
 from p2pavg.optim.replica.torch_optimizers import Factory, build_optimizer, check_steps_on_mean, parameters_of, set_mode
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.site import Fragment, Site
 from p2pavg.run.events import Unapplied
-from p2pavg.run.messages import Advance
+from p2pavg.run.messages import Advance, Update
 from p2pavg.run.position import Cadence, Position
+from p2pavg.run.weighing import Weighing
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -40,13 +44,14 @@ class Replica(ABC):
     has_copies: bool  # whether `shared` is other than the model's own parameters
     _step: DirectStep
 
-    def __init__(self) -> None:
+    def __init__(self, fragments: int) -> None:
+        self.signs = SignMeter(fragments)  # of moves; gradients have none
         self.lock = SafeLock()
         self.position: Position | None = None  # whose lineage and norms `shared` has; None while others mustn't take it
         self.held: Unapplied | None = None  # a committed round that hasn't landed
         self.in_transit = False
         self.unused: set[int] = set()  # the parameters that have had no gradient in this peer's update
-        self._measured: tuple[float | None, bytes] | None = None
+        self._measured: Update | None = None
 
     @property
     def own_tensors(self) -> Sequence[torch.Tensor]:
@@ -84,11 +89,13 @@ class Replica(ABC):
     @abstractmethod
     def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None: ...
 
-    def measure(self, fragment: int) -> tuple[float | None, bytes]:
-        """Make the launched update ready for rounds. Return its norm, and a key that orders it among the others."""
+    def measure(self, fragment: int, steps: int) -> Update:
+        """Make the launched update ready for rounds, and describe it."""
         if self._measured is None:
             self._fill_buffers(fragment)
-            self._measured = tensors.norm(self.buffers[fragment]), tensors.fingerprint(self.buffers[fragment])
+            update, shared = self.buffers[fragment], self._shared_values(fragment)
+            signs = self.signs.measure(fragment, update, shared, steps) if self.has_copies else None
+            self._measured = Update(tensors.norm(update), fingerprint=tensors.fingerprint(update), signs=signs)
         return self._measured
 
     def restore_unused(self, indices: Iterable[int]) -> None:
@@ -100,11 +107,12 @@ class Replica(ABC):
     def _shared_values(self, fragment: int) -> list[torch.Tensor]:
         return [piece.of(self.shared[piece.parameter].detach()) for piece in self.fragments[fragment]]
 
-    def hold(self, advance: Advance) -> None:
+    def hold(self, advance: Advance, weighing: Weighing, own: PeerID) -> None:
         """Keep the mean, which a round has left in the buffers, until its fragment lands."""
         mean = () if advance.norm is None else self.buffers[advance.fragment]
         if mean:
-            self._step.prepare(advance.fragment, mean)
+            self.signs.on_mean(mean, weighing, own)
+            self._step.prepare(advance, mean)
         with self.lock:
             self.held = Unapplied(advance, mean)
 
@@ -115,7 +123,8 @@ class Replica(ABC):
             if advance.norm is None:
                 values: Sequence[torch.Tensor] = self._shared_values(fragment)
             else:
-                values = self._step.land(fragment, self.buffers[fragment], advance.unused)
+                values = self._step.land(advance, self.buffers[fragment])
+            self.signs.land()
             self.position, self.held = position, None
         return values
 
@@ -123,8 +132,8 @@ class Replica(ABC):
         """Apply a round that the others applied while this peer downloaded their state."""
         if missed.advance.norm is not None:
             self._step.read_settings()
-            self._step.prepare(missed.advance.fragment, missed.mean)
-            self._step.land(missed.advance.fragment, missed.mean, missed.advance.unused)
+            self._step.prepare(*missed)
+            self._step.land(*missed)
             self.settle()
 
     @property
@@ -154,7 +163,7 @@ class OuterReplica(Replica):
     has_copies = True
 
     def __init__(self, site: Site, factory: Factory, cadence: Cadence) -> None:
-        super().__init__()
+        super().__init__(cadence.fragments)
         self._site, self._keep = site, cadence.keep
         shapes = [(each.shape if site.is_first_rank else (0,), _wide(each.dtype)) for each in site.parameters]
         self.shared = [torch.zeros(shape, dtype=dtype, device="cpu", requires_grad=True) for shape, dtype in shapes]
@@ -162,6 +171,8 @@ class OuterReplica(Replica):
         if set(map(id, parameters_of(self.optimizer))) != set(map(id, self.shared)):
             raise ValueError("outer_optimizer must optimize all the parameters that it is given, and no others")
         check_steps_on_mean("outer_optimizer", self.optimizer, "as inner_optimizer")
+        for group in self.optimizer.param_groups:
+            group.setdefault(RULE, False)  # a download replaces only the settings that its donor has
         set_mode(self.optimizer, "train")  # the shared parameters are always those that training goes on from
         sizes, ahead = [each.numel() for each in site.parameters], cadence.streams and is_elementwise(self.optimizer)
         self._everything, fragments = whole(sizes), cut(sizes, cadence.fragments, through_tensors=ahead)
@@ -224,7 +235,7 @@ class GradientReplica(Replica):
     has_copies = False
 
     def __init__(self, parameters: Sequence[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
-        super().__init__()
+        super().__init__(fragments=1)
         check_steps_on_mean("optimizer", optimizer, "with use_local_updates=True")
         self.optimizer, self.shared = optimizer, parameters
         self.fragments = [whole([each.numel() for each in parameters])]
@@ -256,7 +267,7 @@ class GradientReplica(Replica):
 
     def launch(self, fragment: int) -> None:
         self._measured = None
-        self.measure(fragment)  # here, since the buffers may be on a device and this thread's stream wrote them
+        self.measure(fragment, steps=0)  # here, since the buffers may be on a device, this thread's stream wrote them
 
     def _fill_buffers(self, fragment: int) -> None:
         """`accumulate` has done it."""

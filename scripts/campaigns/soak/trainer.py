@@ -59,7 +59,6 @@ def _train(setup: Setup, dht: DHT, pipe: Connection) -> None:
         batch_size=32,
         num_inner_steps=STEPS,
         inner_optimizer=partial(torch.optim.SGD, lr=0.01),
-        outer_optimizer=partial(torch.optim.SGD, lr=0.7, momentum=0.5, nesterov=True),
         **setup.optimizer,
     ) as optimizer:
         if setup.checkpoint:
