@@ -23,7 +23,8 @@ def test_a_checkpoint_goes_on_to_the_bits_that_its_release_gave(name, caplog):
     for folder, expected in fixtures(name):
         assert LOOPS[name].resume(folder) == expected
     warnings = [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
-    assert [each for each in warnings if "checkpoint" in each or "scheduler" in each] == []
+    said = [each for each in warnings if "checkpoint" in each or "scheduler" in each]
+    assert ["lr=0.7, momentum=0.9 from its checkpoint" in each for each in said] == [True] * ("default" in name)
 
 
 def test_a_pull_of_the_same_run_gives_the_same_file():

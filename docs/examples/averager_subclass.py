@@ -19,7 +19,7 @@ class DiLoCoAverager(DecentralizedAverager):
     def __init__(self, parameters, dht, **options):
         self.local = list(parameters)
         self.shared = [each.detach().clone() for each in self.local]
-        self.outer = torch.optim.SGD(self.shared, lr=0.7, momentum=0.6, nesterov=True)
+        self.outer = torch.optim.SGD(self.shared, lr=1, momentum=0.9, nesterov=True)
         self.epoch = 0
         for shared in self.shared:
             shared.grad = torch.zeros_like(shared)
@@ -38,8 +38,10 @@ class DiLoCoAverager(DecentralizedAverager):
         control.allow_allreduce()
         control.result()
         with self.get_tensors():  # so that a download sees all of the step or none of it
+            peers, epoch = len(self.last_round.members), self.epoch + 1  # for DiLoCoOptimizer's default momentum
+            self.outer.param_groups[0]["momentum"] = 0.9 * (1 - 1 / peers) * epoch / (epoch + 5)
             self.outer.step()
-            self._start_epoch(self.epoch + 1)
+            self._start_epoch(epoch)
 
     def get_current_state(self):
         momentum = [self.outer.state[shared]["momentum_buffer"] for shared in self.shared]

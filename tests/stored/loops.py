@@ -95,6 +95,21 @@ class Distributed:
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
 
+class DistributedWhole:
+    """Of the optimizer's own `state_dict`, all of whose keys the checkpoint must then have."""
+
+    def save(self, model, optimizer, folder):
+        dcp.save(self._state(model, optimizer), checkpoint_id=folder)
+
+    def load(self, model, optimizer, folder):
+        get_state_dict(model, optimizer)  # which makes the inner optimizer's state, to load into
+        dcp.load(state := self._state(model, optimizer), checkpoint_id=folder)
+        optimizer.load_state_dict(state["optimizer"])
+
+    def _state(self, model, optimizer):
+        return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+
 @dataclass
 class Loop:
     kind: type
@@ -157,6 +172,8 @@ LOOPS = {
     "optimizer-local-updates": Loop(p2pavg.Optimizer, OneFile(), 11, {"use_local_updates": True}),
     "optimizer-dcp": Loop(p2pavg.Optimizer, Distributed(), 12, {"batch_size_per_step": 2}),
     "diloco-finished": Loop(p2pavg.DiLoCoOptimizer, OneFile(), 11, STREAMING, finishes=True),
+    "diloco-default": Loop(p2pavg.DiLoCoOptimizer, OneFile(), 11, STREAMING | {"outer_optimizer": None}),
+    "diloco-default-dcp": Loop(p2pavg.DiLoCoOptimizer, DistributedWhole(), 10, {"outer_optimizer": None}),
     "diloco-parts": Loop(p2pavg.DiLoCoOptimizer, Parts(), 10),
     # With no inner state, the outer state is stored among the parameter groups.
     "diloco-dcp": Loop(
