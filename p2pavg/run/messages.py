@@ -52,6 +52,7 @@ class Signs(Message, frozen=True):
     values: Annotated[int, msgspec.Meta(ge=1)]  # in the sample that shows them
     agreement: Cosine = 0.0  # of its earlier updates with the others' means
     response: Cosine | None = None  # of the changes in its updates with the changes in the shared parameters
+    peak: NonNegative | None = None  # the largest size of this fragment's updates lately
     ban: Count = 0  # the rounds that are left of one, with this
 
 

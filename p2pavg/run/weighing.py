@@ -26,7 +26,7 @@ from p2pavg.matchmaking.report import ExchangeError, Exclusion, Phase
 from p2pavg.net import wire
 from p2pavg.net.identity import PeerID
 from p2pavg.run import masks
-from p2pavg.run.clipping import MAJORITY, Claim, find_cuts
+from p2pavg.run.clipping import MAJORITY, Claim, find_cuts, size_of
 from p2pavg.run.lineage import Lineage, Tally, leading
 from p2pavg.run.messages import Advance, Contribution
 
@@ -72,12 +72,12 @@ class Weighing:
         self._ratio = min((each.max_ratio for each in self.current.values() if each.max_ratio), default=None)
         self.spoiled = {id_: why for id_ in self.current if (why := self._find_fault(id_))}
         sound = {id_: self.current[id_] for id_ in self._norms if id_ not in self.spoiled}
-        claims = {
+        self._claims = {
             id_: Claim(self._norms[id_], each.unsent, each.update.signs)
             for id_, each in sound.items()
             if each.update and each.update.signs and self._norms[id_]
         }
-        self.cuts = find_cuts(claims) if self._ratio else {}
+        self.cuts = find_cuts(self._claims) if self._ratio else {}
         self.opposed = {id_: cut.why for id_, cut in self.cuts.items() if not cut.factor}
         self.counted = {id_: each for id_, each in sound.items() if id_ not in self.opposed}
         self.factors = {id_: cut.factor for id_, cut in self.cuts.items()}
@@ -142,6 +142,11 @@ class Weighing:
     def _usual_norm(self, norms: Collection[float]) -> float:
         median = statistics.median_low([each for each in norms if each] or [0.0])
         return max(median, min(max(norms), self.recent_norm))
+
+    def size(self, peer_id: PeerID) -> float | None:
+        """As clipping sees it. None where there is no majority."""
+        claims = self._claims
+        return size_of(claims[peer_id], claims.values()) if peer_id in claims and len(claims) >= MAJORITY else None
 
     def share(self, peer_id: PeerID) -> float:
         """Its part in the mean."""

@@ -141,6 +141,13 @@ def test_an_honest_trainer_that_differs_is_left_alone(caplog, difference, inner)
 
 
 @simulated
+async def test_nor_is_it_dropped_when_everybodys_learning_rate_restarts(world, caplog):
+    restarts = functools.partial(torch.optim.lr_scheduler.CosineAnnealingWarmRestarts, T_0=4 * STEPS)
+    await train(await start(world, 4, "AdamW", scheduler=restarts), other_labels, 14)
+    assert warned_of(caplog, "t3") == []
+
+
+@simulated
 async def test_an_opposed_trainer_keeps_its_inner_optimizer_and_counts_again_once_it_is_mended(world):
     *_, odd = learners = await start(world, inner="AdamW")
     await train(learners, climbs, 6)
@@ -149,7 +156,7 @@ async def test_an_opposed_trainer_keeps_its_inner_optimizer_and_counts_again_onc
     assert next(iter(odd.opt.state.values()))["step"] == 6 * STEPS
     diagnosis = await diagnose(world)
     assert summary(diagnosis) == [("error", "updates_dropped", ["t3"])]
-    assert "works against them" in text_of(diagnosis.findings[0])
+    assert "works against the others" in text_of(diagnosis.findings[0])
     await train(learners, honest, 8)
     assert named(learners[0].opt.last_round) == []
 

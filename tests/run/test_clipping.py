@@ -31,6 +31,8 @@ def factors(*claims):
         (claim(5, response=0.3), 1 / 4),
         (claim(3, response=0.3, agreement=0.5), 1 / 4),
         (claim(4, response=0.3, agreement=-0.5), 1),
+        (claim(4, response=0.3, agreement=-0.5, peak=2), 1),
+        (claim(4, response=0.3, agreement=-0.5, peak=1.9), 0),
         (claim(3, agreement=-0.9), 1 / 4),
         (claim(3, response=0, agreement=-0.2), 0),
         (claim(1.5, response=-0.9, agreement=-0.9, ban=1), 1),
@@ -51,6 +53,11 @@ def test_a_ban_lasts_an_epoch_from_the_last_large_update():
         signs["ban"] = next_ban(cut, signs["ban"], fragments=3)
         found.append(cut.factor if cut else 1)
     assert found == [1, 0, 0, 0, 0, 0, 1, 1]
+
+
+def test_bans_dont_hold_against_a_majority():
+    banned = claim(response=0, ban=3)
+    assert [factors(claim(), other, banned) for other in (claim(), banned)] == [[1, 1, 0], [1, 1, 1]]
 
 
 def test_two_updates_have_no_majority():

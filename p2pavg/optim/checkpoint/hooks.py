@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from p2pavg.net import wire
 from p2pavg.optim.checkpoint.formats import SavedPosition
 from p2pavg.optim.checkpoint.packing import OUTER
 from p2pavg.optim.engine.stepper import Resumed, Stepper
@@ -23,6 +24,7 @@ from p2pavg.optim.replica.optimizer_state import KEY
 from p2pavg.optim.replica.outer_rule import RULE
 from p2pavg.optim.replica.replica import OuterReplica
 from p2pavg.optim.replica.shared_state import check_shapes
+from p2pavg.optim.replica.torch_optimizers import describe_groups
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.site import local_part
 from p2pavg.run.position import Position
@@ -113,6 +115,10 @@ class Checkpoints:
             raise ValueError("this checkpoint has other parameter groups, or another number of parameters")
         if RULE in optimizer.param_groups[0]:
             groups = [group | {RULE: record.default_rule} for group in groups]
+            theirs = describe_groups("", groups)
+            if record.head == record.root and theirs != describe_groups("", optimizer.param_groups):
+                # Before its first round a fresh peer has the same head, and would download no settings.
+                record.head = tensors.root_digest((), wire.encode((record.head, theirs))).hex()
         # A site's other ranks hold no outer state, and may be given the first one's checkpoint all the same.
         plain = {key: value for key, value in saved.items() if key not in (TENSORS, LAUNCHED)}
         plain |= {"state": state if self._is_first_rank else {}, "param_groups": groups}

@@ -75,6 +75,7 @@ class Stepper:
         self._bridge: Bridge | None = None
         self._payloads: Sequence[Payload] = ()
         self._closed = self._interrupted = False
+        self._may_change_settings = False  # from a checkpoint's load until the first step, before which no round starts
         site.answer = self._describe_rank
 
     def connect(self, bridge: Bridge, payloads: Sequence[Payload]) -> None:
@@ -146,6 +147,7 @@ class Stepper:
 
     def after_load(self, position: Position, resumed: Resumed, *, has_shared: bool) -> None:
         self.position, self._resumed, self.site.model.frozen_digest = position, resumed, resumed.frozen_digest
+        self._may_change_settings = True
         if has_shared:
             self._show()
 
@@ -271,6 +273,9 @@ class Stepper:
     def _converse(self, intent: Intent) -> _News:
         """Ask the `Run`, and obey its orders until it says to proceed or to fail."""
         bridge, news = self._connected(), _News(self.position, self.report)
+        if self._may_change_settings and intent is not Intent.LOAD:
+            self._may_change_settings = False
+            self.replica.read_settings()
         try:
             while True:
                 match order := self.site.wait(bridge.ask(e.Asked(self.position, intent, self._setup))):

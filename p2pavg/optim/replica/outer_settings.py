@@ -33,8 +33,8 @@ class OuterSettings:
     def _settings(self, group: Mapping[str, Any]) -> _Settings:
         """Without what a scheduler or the default rule has made of them."""
         found = hyperparameters({**group, "lr": group.get("initial_lr", group.get("lr"))})
-        names = self._names - {"momentum"} if group.get(RULE) else self._names
-        return {key: _plain(value) for key, value in found.items() if key in names}
+        moving = {"momentum", "betas"} if group.get(RULE) or "max_momentum" in group else set()
+        return {key: _plain(value) for key, value in found.items() if key in self._names - moving}
 
     def _before_load(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
         self._before = self._read()
@@ -59,6 +59,8 @@ class OuterSettings:
         for index, (own, theirs) in enumerate(zip(self._own, self._loaded, strict=True)):
             if lost := {key: value for key, value in own.items() if theirs.get(key) != value}:
                 taken = {key: value for key, value in theirs.items() if own.get(key) != value}
+                if "lr" in lost and "initial_lr" in self._optimizer.param_groups[index]:
+                    lost["initial_lr"] = lost["lr"]
                 whose = "default outer optimizer" if own[RULE] else "outer_optimizer"
                 return (
                     f"this peer has taken {_arguments(taken)} from {source}, in place of the settings of its {whose}. "

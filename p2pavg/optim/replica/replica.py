@@ -98,6 +98,10 @@ class Replica(ABC):
             self._measured = Update(tensors.norm(update), fingerprint=tensors.fingerprint(update), signs=signs)
         return self._measured
 
+    def read_settings(self) -> None:
+        """For a fragment that was in flight in a checkpoint. A launch reads them by itself."""
+        self._step.read_settings()
+
     def restore_unused(self, indices: Iterable[int]) -> None:
         self.unused = {index for index in indices if index < len(self.shared)}
 
@@ -111,7 +115,7 @@ class Replica(ABC):
         """Keep the mean, which a round has left in the buffers, until its fragment lands."""
         mean = () if advance.norm is None else self.buffers[advance.fragment]
         if mean:
-            self.signs.on_mean(mean, weighing, own)
+            self.signs.on_mean(advance.fragment, mean, weighing, own)
             self._step.prepare(advance, mean)
         with self.lock:
             self.held = Unapplied(advance, mean)
@@ -208,7 +212,6 @@ class OuterReplica(Replica):
         for own, saved in zip(self.launched[fragment], values, strict=True):
             own.copy_(saved)
         self._measured = None
-        self._step.read_settings()
 
     def copy_launched(self, fragment: int) -> list[torch.Tensor]:
         self._site.copier.wait()

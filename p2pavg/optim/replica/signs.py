@@ -1,8 +1,7 @@
 """Measures the `Signs` of this peer's updates, on a fixed sample of each fragment's values.
 
 One fragment says little, so the agreement is a mean over about an epoch's rounds, and the response over about three
-epochs'. An update that has doubled wipes a good response out, which then recovers slowly. That is how a trainer begins
-to climb its loss, and one that still counted would settle where it can't be told from an honest peer with other data.
+epochs'. After a surge, a good response has to be earned again at that pace.
 
 A worker looks at the update and then at the round's mean. Only a landing keeps what they showed, so a round that is
 tried again, or resumed from a checkpoint, declares the same.
@@ -21,8 +20,8 @@ from msgspec.structs import replace
 
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Count, NonNegative
-from p2pavg.optim.site.tensors import as_real
-from p2pavg.run.clipping import next_ban
+from p2pavg.optim.site.tensors import LARGEST_NORM, as_real
+from p2pavg.run.clipping import has_surged, next_ban
 from p2pavg.run.messages import Cosine, Signs
 from p2pavg.run.weighing import Weighing
 
@@ -46,7 +45,7 @@ class Mean(msgspec.Struct, frozen=True):
 class Sample(msgspec.Struct, frozen=True):
     steps: Count = 0
     values: bytes = b""  # of a fragment's update, for one step, and then of the shared values that it set out from
-    peak: NonNegative = 0.0  # the largest norm of such an update lately
+    peak: NonNegative | None = None  # the largest size of such an update lately
 
     def read(self) -> _Values:
         return np.frombuffer(self.values, _STORED).astype(np.float64).reshape(2, -1)
@@ -74,38 +73,40 @@ class SignMeter:
     def measure(
         self, fragment: int, update: Sequence[torch.Tensor], shared: Sequence[torch.Tensor], steps: int
     ) -> Signs:
-        memory, values = self.memory, self._sample(update)
-        self._update = values if steps and values.any() and np.isfinite(values).all() else None
+        memory, values, peak = self.memory, np.stack([self._sample(update), self._sample(shared)]), None
+        self._update = values[0] if steps and values[0].any() and np.isfinite(values).all() else None
         if self._update is not None:
-            samples = list(memory.samples if len(memory.samples) == self._fragments else [Sample()] * self._fragments)
-            before, norm = samples[fragment], math.sqrt(_dot(values, values)) / steps
-            now = Sample(steps, np.stack([values / steps, self._sample(shared)]).astype(_STORED).tobytes(), norm)
+            now = Sample(steps, (values / [[steps], [1]]).astype(_STORED).tobytes())
+            before = memory.samples[fragment] if len(memory.samples) == self._fragments else Sample()
             if now.compares_with(before):
-                memory = replace(memory, response=self._respond(before, now))
-                now = replace(now, peak=max(norm, FADING * before.peak))
-            samples[fragment] = now
-            memory = replace(memory, samples=tuple(samples))
-        self._next = memory
-        response = memory.response.cosine if memory.response.weight else None
-        return Signs(max(len(values), 1), memory.agreement.cosine, response, memory.ban)
+                memory, peak = replace(memory, response=self._respond(before, now)), before.peak
+            memory = self._with_sample(memory, fragment, replace(now, peak=peak))
+        self._next, response = memory, memory.response.cosine if memory.response.weight else None
+        return Signs(max(values.shape[1], 1), memory.agreement.cosine, response, peak, memory.ban)
 
     def _respond(self, before: Sample, now: Sample) -> Mean:
         """An update points away from where its peer wants to be, so one that yields changes as the parameters do."""
-        mean, fading = self.memory.response, FADING ** (1 / self._fragments)
-        if now.peak > 2 * before.peak:
-            return Mean(min(mean.cosine, 0.0), 1.0)
-        cosine = _cosine(*(now.read() - before.read()))
-        return mean if cosine is None else mean.after(cosine, 1 - fading, fading)
+        cosine, fading = _cosine(*(now.read() - before.read())), FADING ** (1 / self._fragments)
+        return self.memory.response if cosine is None else self.memory.response.after(cosine, 1 - fading, fading)
 
-    def on_mean(self, mean: Sequence[torch.Tensor], weighing: Weighing, own: PeerID) -> None:
+    def _with_sample(self, memory: Memory, fragment: int, sample: Sample) -> Memory:
+        samples = memory.samples if len(memory.samples) == self._fragments else (Sample(),) * self._fragments
+        return replace(memory, samples=(*samples[:fragment], sample, *samples[fragment + 1 :]))
+
+    def on_mean(self, fragment: int, mean: Sequence[torch.Tensor], weighing: Weighing, own: PeerID) -> None:
         """A wild update is forgotten, or it would outweigh all later ones."""
-        if own in weighing.spoiled:
+        if (update := self._update) is None or own in weighing.spoiled:
             self._next = self.memory
-        elif (update := self._update) is not None:
-            share, ban = weighing.share(own), next_ban(weighing.cuts.get(own), self.memory.ban, self._fragments)
-            cosine = _cosine(update, self._sample(mean) - share * update) if share < 1 else None
-            agreement = self.memory.agreement.after(cosine or 0.0, _dot(update, update), 1 - 1 / self._fragments)
-            self._next = replace(self._next, agreement=agreement, ban=ban)
+            return
+        memory, share, size = self._next, weighing.share(own), weighing.size(own)
+        cosine = _cosine(update, self._sample(mean) - share * update) if share < 1 else None
+        agreement = memory.agreement.after(cosine or 0.0, _dot(update, update), 1 - 1 / self._fragments)
+        memory = replace(memory, agreement=agreement, ban=next_ban(weighing.cuts.get(own), memory.ban, self._fragments))
+        sample = memory.samples[fragment]
+        if size is not None and has_surged(size, sample.peak):
+            memory = replace(memory, response=Mean(min(memory.response.cosine, 0.0), 1.0))
+        peak = None if size is None else min(max(size, FADING * (sample.peak or 0.0)), LARGEST_NORM)
+        self._next = self._with_sample(memory, fragment, replace(sample, peak=peak))
 
     def land(self) -> None:
         self.memory = self._next

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -68,9 +68,13 @@ def set_mode(optimizer: torch.optim.Optimizer, mode: Literal["train", "eval"]) -
 
 
 def describe_optimizer(title: str, optimizer: torch.optim.Optimizer) -> list[SchemaEntry]:
+    return [SchemaEntry(title, type(optimizer).__name__), *describe_groups(title, optimizer.param_groups)]
+
+
+def describe_groups(title: str, groups: Iterable[Mapping[str, Any]]) -> list[SchemaEntry]:
     """Releases of torch differ in the options that they have, so those that are off are left out."""
-    entries = [SchemaEntry(title, type(optimizer).__name__)]
-    for index, group in enumerate(optimizer.param_groups):
+    entries = []
+    for index, group in enumerate(groups):
         given = optimizer_state.hyperparameters(group)
         given["lr"] = given.pop("initial_lr", given.get("lr"))
         where = f" in group {index}" if index else ""

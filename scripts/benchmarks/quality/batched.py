@@ -130,7 +130,7 @@ class _Swarm:
         weighing = Weighing(contributions)
         self._average(fragment, updates, [weighing.share(each) for each in self._ids])
         for peer_id, meter in zip(self._ids, self._meters, strict=True):
-            meter.on_mean([mean], weighing, peer_id)
+            meter.on_mean(fragment, [mean], weighing, peer_id)
         self._flight = weighing, weighing.advance("", self._cadence.fragments)
 
     def _average(self, fragment: int, updates: torch.Tensor, shares: Sequence[float]) -> None:

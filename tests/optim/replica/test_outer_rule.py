@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import trio
+from torch.optim.lr_scheduler import CyclicLR
 
 from p2pavg import AllreduceException, Blockwise4BitQuantization
 from tests.optim.trainers import (
@@ -169,17 +170,43 @@ async def test_peers_whose_settings_lose_say_so_and_their_advice_works(world, ca
 
 
 @simulated
-async def test_a_rate_that_a_scheduler_has_moved_is_no_other_setting(world, caplog):
+async def test_a_checkpoint_from_before_the_first_round_gives_its_settings_to_a_fresh_peer(world, caplog):
+    first = await add_learner(world, run_id="earlier")
+    await first.do(first.step)
+    resumed = await resume(world, save(first), **DEFAULT)
+    await resumed.do(resumed.step)
+    await train(learners := [resumed, await add_learner(world, **DEFAULT)], 2)
+    assert_identical(learners)
+    assert ([group_of(each)["lr"] for each in learners], "drifted" in caplog.text) == ([0.7, 0.7], False)
+
+
+@simulated
+async def test_new_settings_hold_for_a_fragment_that_was_in_flight_too(world, caplog):
+    options = {"num_inner_steps": 4, "overlap_steps": 2}
+    first, second = await start_learners(world, 2, **options)
+    await together([first, second], lambda each: each.train_to(3 + each.index, finish=False))
+    learners = [await resume(world, save(each), run_id="resumed", **options) for each in (first, second)]
+    for each in learners:
+        await each.do(each.opt.load_state_from_peers)
+        group_of(each).update(lr=0.1)
+    await together(learners, Learner.train_to, 12)
+    assert_identical(learners)
+    assert "drifted" not in caplog.text
+
+
+@pytest.mark.parametrize("schedule", [decay, functools.partial(CyclicLR, base_lr=0.7, max_lr=1, step_size_up=4)])
+@simulated
+async def test_what_a_scheduler_has_moved_is_no_other_setting(world, caplog, schedule):
     async def add():
         learner = await add_learner(world)
-        return learner, decay(learner.opt.state_averager.optimizer)
+        return learner, schedule(learner.opt.state_averager.optimizer)
 
     first, scheduler = await add()
     await train([first], 1)
     scheduler.step()
     joiner, _ = await add()
     await train([first, joiner], 3)
-    assert (group_of(joiner)["lr"], said(caplog)) == (0.7 * 0.97, [])
+    assert (group_of(joiner)["lr"], said(caplog)) == (scheduler.get_last_lr()[0], [])
 
 
 @pytest.mark.parametrize(("earlier", "later"), [(None, torch.optim.Adam), (torch.optim.Adam, None)])
