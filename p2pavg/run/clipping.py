@@ -1,8 +1,8 @@
 """How much of its weight an update keeps, where three or more peers have moved their own models. Pure functions.
 
 An update's *size* is its norm over the lower median of all. Beside each other peer it is allowed more in proportion to
-its steps, and by the square root of a smaller batch. So is one of very few values, whose norm is a matter of chance.
-Each member also declares two cosines, in its `Signs`.
+its steps, and by the square root of a smaller batch. An update of very few values is allowed more too, since its norm
+is a matter of chance. Each member also declares two cosines, in its `Signs`.
 
 1. An update of at most `LIMIT` counts in full.
 2. One that *yields* may have `YIELDING_LIMIT`: more as far as it only cancels the others, and less as far as it repeats

@@ -38,9 +38,10 @@ def _train(task: str, batch: int, **diloco: object) -> float:
     callbacks = [DiLoCoCallback(run_id=task, num_inner_steps=INNER_STEPS, **diloco)] if diloco else []
     with tempfile.TemporaryDirectory() as folder:
         settings = {"max_steps": STEPS, "learning_rate": RATES[task], "per_device_train_batch_size": batch}
-        arguments = transformers.TrainingArguments(folder, use_cpu=True, save_strategy="no", **settings)
+        settings |= {"save_strategy": "no"}
+        arguments = transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **settings)
         trainer = transformers.Trainer(model, arguments, train_dataset=windows(corpus.train), callbacks=callbacks)
-        trainer.remove_callback(transformers.ProgressCallback)
+        trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
         return trainer.evaluate(windows(corpus.held_out))["eval_loss"]
 
