@@ -29,7 +29,7 @@ class Chronicle(logging.Handler):
         self.poisoned = set()  # the peers that were ever given a bad number
         self.diverging = set()  # those of them whose gradients have the wrong sign, and grow with every step
         self.may_drift = False  # a peer had no way to get its lineage's parameters back
-        self._ruined = set()  # heads that took a wild update which had no sound one to be compared to
+        self.ruined = set()  # heads that took a wild update which had no sound one to be compared to
         self._bits, self._checked = {}, set()
         self._quiet_since = {}  # by the process of a trainer that is in a call
         self._callers = {}  # those trainers, likewise
@@ -60,11 +60,11 @@ class Chronicle(logging.Handler):
         outnumbered = (advance.norm or 0) > 0 and len(sound) * 2 < len(weighing.counted)
         if self.diverging & weighing.counted.keys():  # then it takes a majority, and clipping
             outnumbered |= len(set(sound) - self.diverging) < 2 or not pupil.opt._stepper.replica.has_copies
-        if advance.parent in self._ruined or outnumbered:
-            self._ruined.add(head)
+        if advance.parent in self.ruined or outnumbered:
+            self.ruined.add(head)
         elif not self.may_drift:
             wronged = [weighing.label(id_) for id_ in weighing.spoiled if id_ not in self.poisoned]
-            require(not wronged or self._ruined, HOME, f"the sound update of {wronged} was thrown away")
+            require(not wronged or self.ruined, HOME, f"the sound update of {wronged} was thrown away")
 
     @contextmanager
     def call(self, pupil):
@@ -104,7 +104,7 @@ class Chronicle(logging.Handler):
         state = [replica.optimizer.state.get(each, {}) for each in replica.shared]
         values = [*replica.shared, *tensors.tensors_in([[each[key] for key in sorted(each)] for each in state])]
         require(tensors.are_finite(values), HOME, f"{pupil}'s shared state isn't finite")
-        if lineage.head not in self._ruined:
+        if lineage.head not in self.ruined:
             require(
                 tensors.norm(map(torch.detach, replica.shared)) < SANE, HOME, f"{pupil}'s shared parameters are wild"
             )

@@ -106,6 +106,8 @@ class Training(Faults):
                 await trio.sleep(rng.choice([0, 0, 0.3, 1.5]) * rng.uniform(0, TIMEOUT))
             await trio.sleep(rng.uniform(0, (3.5 if self.ledger.network_cut else 0.5) * TIMEOUT))
             await self._heal()
+            for each in self.healthy if len(self.healthy) == 1 else ():
+                each.gain = 1.0  # a lone trainer that diverges rightly ends by raising, and nobody would finish
             if "narrow" in self.faults:
                 await self._come_together(1)  # or it might hold the only copy of the run's work
                 self._narrow_for_good()
@@ -199,6 +201,8 @@ class Training(Faults):
         known = [each.child for each in self.ledger.advances.values()]
         if "two different runs" in message:
             return any(each.root != own.root and each.samples >= own.samples for each in known)
+        if "no peer has had a finite update" in message:  # it has diverged with nobody beside it
+            return pupil.gain < 0 and pupil.position.current.head in self.ledger.ruined
         if "schema_mismatch" in message:
             misfits = [each.position.lineage for each in self._pupils if each.name.startswith("misfit")]
             return (own.samples if own else 0) <= max(each.samples if each else 0 for each in misfits)
