@@ -81,8 +81,9 @@ class Weighing:
         self.opposed = {id_: cut.why for id_, cut in self.cuts.items() if not cut.factor}
         self.counted = {id_: each for id_, each in sound.items() if id_ not in self.opposed}
         self.factors = {id_: cut.factor for id_, cut in self.cuts.items()}
-        self._weights = {id_: each.unsent.samples * self.factors.get(id_, 1.0) for id_, each in self.counted.items()}
-        self._total = math.fsum(self._weights.values())
+        weights = {id_: each.unsent.samples * self.factors.get(id_, 1.0) for id_, each in self.counted.items()}
+        total = math.fsum(weights.values())
+        self._shares = {id_: weight / total for id_, weight in weights.items()}
 
     def _is_current(self, lineage: Lineage | None) -> bool:
         return lineage is not None and self.parent is not None and lineage.head == self.parent.head
@@ -136,7 +137,7 @@ class Weighing:
         norm = self._usual_norm([self._norms[id_] for id_ in self.counted]) if self.counted else None
         unused = masks.common(each.update.unused for each in self.counted.values() if each.update)
         steps = max(map(self._steps, self.counted), default=0)
-        momentum = _momentum([self.share(id_) for id_ in self.counted], self.parent.epoch + 1, steps)
+        momentum = _momentum(self._shares.values(), self.parent.epoch + 1, steps)
         return Advance(self.parent.head, self.parent.fragment, child, norm, unused, momentum)
 
     def _usual_norm(self, norms: Collection[float]) -> float:
@@ -150,7 +151,7 @@ class Weighing:
 
     def share(self, peer_id: PeerID) -> float:
         """Its part in the mean."""
-        return self._weights[peer_id] / self._total if peer_id in self._weights else 0.0
+        return self._shares.get(peer_id, 0.0)
 
     def camps(self) -> list[list[PeerID]]:
         """Members of one lineage by the bits of their parameters. The first camp's bits are the run's."""
@@ -173,7 +174,7 @@ class Weighing:
 
     def outweighed_by(self, peer_id: PeerID) -> list[Contribution]:
         """The others, if that member has most of the weight. A joiner's first update is small anyway."""
-        if peer_id not in self.counted or (share := self.share(peer_id)) <= MOST:
+        if (share := self.share(peer_id)) <= MOST:
             return []
         others = [each for id_, each in self.counted.items() if id_ != peer_id and not each.joining]
         return others if share >= NEARLY_ALL or len(others) + 1 >= MAJORITY else []

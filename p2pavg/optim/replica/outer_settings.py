@@ -12,6 +12,7 @@ from p2pavg.net.wire import printable
 from p2pavg.optim.replica.optimizer_state import hyperparameters
 from p2pavg.optim.replica.outer_rule import RULE
 from p2pavg.optim.replica.replica import Replica
+from p2pavg.optim.replica.torch_optimizers import given_settings
 
 _Settings = dict[str, Any]  # of one group
 
@@ -32,9 +33,9 @@ class OuterSettings:
 
     def _settings(self, group: Mapping[str, Any]) -> _Settings:
         """Without what a scheduler or the default rule has made of them."""
-        found = hyperparameters({**group, "lr": group.get("initial_lr", group.get("lr"))})
         moving = {"momentum", "betas"} if group.get(RULE) or "max_momentum" in group else set()
-        return {key: _plain(value) for key, value in found.items() if key in self._names - moving}
+        names = self._names - moving
+        return {key: _plain(value) for key, value in given_settings(group).items() if key in names}
 
     def _before_load(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
         self._before = self._read()

@@ -270,7 +270,7 @@ class GradientReplica(Replica):
 
     def launch(self, fragment: int) -> None:
         self._measured = None
-        self.measure(fragment, steps=0)  # here, since the buffers may be on a device, this thread's stream wrote them
+        self.measure(fragment, steps=0)  # here, since this thread's stream wrote the buffers if they are on a device
 
     def _fill_buffers(self, fragment: int) -> None:
         """`accumulate` has done it."""

@@ -67,6 +67,13 @@ def set_mode(optimizer: torch.optim.Optimizer, mode: Literal["train", "eval"]) -
         switch()
 
 
+def given_settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """With the learning rate that it had before a scheduler moved it."""
+    given = optimizer_state.hyperparameters(group)
+    given["lr"] = given.pop("initial_lr", given.get("lr"))
+    return given
+
+
 def describe_optimizer(title: str, optimizer: torch.optim.Optimizer) -> list[SchemaEntry]:
     return [SchemaEntry(title, type(optimizer).__name__), *describe_groups(title, optimizer.param_groups)]
 
@@ -75,10 +82,8 @@ def describe_groups(title: str, groups: Iterable[Mapping[str, Any]]) -> list[Sch
     """Releases of torch differ in the options that they have, so those that are off are left out."""
     entries = []
     for index, group in enumerate(groups):
-        given = optimizer_state.hyperparameters(group)
-        given["lr"] = given.pop("initial_lr", given.get("lr"))
         where = f" in group {index}" if index else ""
-        for key, value in sorted(given.items()):
+        for key, value in sorted(given_settings(group).items()):
             if text := _describe(value):
                 entries.append(SchemaEntry(f"{title}'s {key}{where}", text))
     return entries
