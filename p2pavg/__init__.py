@@ -47,6 +47,7 @@ _EXPORTS: dict[str, str] = {
     "DiLoCoOptimizer": "p2pavg.optim",
     "ModelSnapshot": "p2pavg.optim",
     "Optimizer": "p2pavg.optim",
+    "SlotSampler": "p2pavg.optim",
     "fetch_model": "p2pavg.optim",
 }
 

@@ -39,13 +39,13 @@ def check_between(name: str, value: object, least: float, most: float) -> float:
     return number
 
 
-def check_count(name: str, value: object, most: int = 10**15) -> int:
+def check_count(name: str, value: object, most: int = 10**15, *, least: int = 1) -> int:
     """A tensor of one element counts as a number."""
     if hasattr(value, "item"):
         with contextlib.suppress(ValueError, RuntimeError):
             value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if not 1 <= int(value) <= most:
-        raise ValueError(f"{name} must be between 1 and {most:,}, not {value}")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} must be between {least} and {most:,}, not {value}")
     return int(value)

@@ -26,6 +26,8 @@ class Service(Generic[T]):
 
     An error in one of its tasks or callbacks ends it and its children, and nothing else. Every later use raises a
     ShutdownError with that cause.
+
+    `before_stop` is called once, on the thread that stops it while it is running. It must be bounded.
     """
 
     _value: T  # once it has started
@@ -37,7 +39,9 @@ class Service(Generic[T]):
         *,
         stop_timeout: float,
         parent: Service[Any] | None = None,
+        before_stop: Callable[[], None] | None = None,
     ) -> None:
+        self._before_stop = before_stop
         self._what, self._opener, self._stop_timeout, self._parent = what, opener, stop_timeout, parent
         self._runtime = Runtime.get()
         self._lock = SafeLock()  # a signal handler may call `stop` while it is held
@@ -115,6 +119,14 @@ class Service(Generic[T]):
         """Bounded, and harmless twice. In a forked child it does nothing, and on the network thread it doesn't wait."""
         if self._runtime.inherited:
             return
+        before, self._before_stop = self._before_stop, None
+        try:
+            if before and self.alive and self.value is not None and not Runtime.is_own_thread():
+                before()
+        finally:
+            self._stop_now()
+
+    def _stop_now(self) -> None:
         for child in reversed(list(self._children)):
             child.stop()
         with self._lock:

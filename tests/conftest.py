@@ -6,6 +6,13 @@ import pytest
 # No test, nor any process that one starts, may join the developer's own swarm or colour its output.
 for name in ("P2PAVG_INITIAL_PEERS", "P2PAVG_SWARM_KEY", "P2PAVG_SAME_HOST_LANES", "FORCE_COLOR", "TTY_COMPATIBLE"):
     os.environ.pop(name, None)
+os.environ.pop("STATE_DIRECTORY", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """A seed on a fixed port keeps its runs there."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -18,7 +18,7 @@ import p2pavg
 
 ROOT = Path(__file__).parents[1]
 NATIVE_MODULE = "_native" + EXTENSION_SUFFIXES[0]
-SEED_PACKAGES = ["net", "status", "dht", "matchmaking", "state", "run", "diagnose"]
+SEED_PACKAGES = ["net", "status", "dht", "matchmaking", "state", "run", "diagnose", "seed"]
 JUNK = {"swarm.key", "p2pavg/stale.so", "p2pavg/__pycache__/stale.pyc"}
 # The cheapest build that still compiles and links every source.
 CHEAP_BUILD = {

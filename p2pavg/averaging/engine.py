@@ -22,7 +22,7 @@ from p2pavg.matchmaking.schema import SchemaEntry
 from p2pavg.net.tasks import open_tasks
 from p2pavg.net.wire import Contact
 from p2pavg.runtime import reject, resolve
-from p2pavg.state.donor import Donor
+from p2pavg.state.donor import Donor, copy_on_worker
 from p2pavg.state.download import NoStateError, StateRequest, download
 from p2pavg.state.messages import Offer
 from p2pavg.state.snapshot import Snapshot
@@ -110,7 +110,7 @@ async def open_engine(
         donor = Donor(
             dht.node,
             settings.prefix,
-            take_snapshot=sharing.take_snapshot,
+            take_snapshot=lambda _: copy_on_worker(dht.node, settings.prefix, sharing.take_snapshot),
             offer=lambda: sharing.offer(by_default=matchmaker.member.serves and not settings.auxiliary),
             version=lambda: (sharing.priority, sharing.writes, rounds.last_round and rounds.last_round.round_id),
         )

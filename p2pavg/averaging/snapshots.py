@@ -63,7 +63,7 @@ def _encode(tensor: torch.Tensor, codec: Codec) -> tuple[Codec, memoryview]:
     return NoCompression(), bytes_of(copy)
 
 
-def allocate(manifest: Manifest) -> Snapshot:
+async def allocate(manifest: Manifest) -> Snapshot:
     """Empty buffers for a download. Raises ProtocolError."""
     for layout in manifest.layouts:
         if layout.dtype not in _DTYPES or layout.codec not in _CODECS:

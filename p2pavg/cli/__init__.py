@@ -23,10 +23,11 @@ logger = logging.getLogger(__name__)
 
 COMMANDS = {
     "demo": "train a small model on four local peers",
-    "dht": "run a seed that other peers can join",
+    "dht": "run a seed that other peers can join, and that keeps their runs",
     "diagnose": "show a swarm's peers and links, and name what is wrong",
     "keygen": "make a swarm key",
-    "pull": "write a run's model to a safetensors file",
+    "pull": "write a run's model to a safetensors file, or a folder",
+    "runs": "list a swarm's runs, live or not, and their snapshots",
 }
 FAILED, BAD_USAGE, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 

@@ -5,19 +5,24 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
+import os
 import signal
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from p2pavg.cli import options
 from p2pavg.cli.options import STOP_SIGNALS, UsageError, usage_errors
 from p2pavg.errors import ShutdownError
+from p2pavg.net.files import expand
 
 if TYPE_CHECKING:
     from p2pavg.dht import DHT
     from p2pavg.net.node import NodeConfig
+    from p2pavg.seed.folder import Folder
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +36,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_swarm_options(parser)
     options.add_addresses(parser, "--host-maddrs", f"where to listen (default: {ALL_INTERFACES}, any free port)")
     options.add_addresses(parser, "--announce-maddrs", "where others reach this peer, if not where it listens")
-    parser.add_argument("--identity-path", metavar="FILE", help="keeps the peer id across restarts; made if missing")
+    parser.add_argument(
+        "--data-dir", metavar="DIR", help="keeps its runs and its identity (default: ~/.local/state/p2pavg/seed-PORT)"
+    )
+    parser.add_argument(
+        "--keep-gb",
+        type=_room,
+        metavar="N",
+        help="the room for snapshots; 0 keeps only records (default: half the free)",
+    )
+    parser.add_argument("--identity-path", metavar="FILE", help="keeps the peer id elsewhere; made if missing")
     parser.add_argument("--name", help="what other peers' logs call this one (default: HOSTNAME:PID)")
     parser.add_argument(
         "--relay",
@@ -54,6 +68,14 @@ def _rate(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a number of Mbit/s, {SLOWEST_RELAY} or more, not {text!r}")
 
 
+def _room(text: str) -> int:
+    """In bytes."""
+    with contextlib.suppress(ValueError):
+        if 0 <= (gigabytes := float(text)) < 1e9:
+            return math.ceil(gigabytes * 1e9)
+    raise argparse.ArgumentTypeError(f"expected a number of GB, 0 or more, not {text!r}")
+
+
 def run(arguments: argparse.Namespace) -> int:
     with contextlib.suppress(KeyboardInterrupt):
         for number in STOP_SIGNALS:
@@ -70,6 +92,8 @@ def _stop(*_: object) -> None:
 
 def _serve(arguments: argparse.Namespace) -> None:
     from p2pavg.dht import DHT, log_visible_maddrs  # after the signal handlers, since this is most of start-up
+    from p2pavg.net.identity import load_identity
+    from p2pavg.seed.keeper import open_keeper
 
     with usage_errors():
         dht = DHT(
@@ -85,14 +109,57 @@ def _serve(arguments: argparse.Namespace) -> None:
             proxy=arguments.proxy,
             use_ipfs=arguments.use_ipfs,
         )
-    dht._revise(lambda config: _with_relay(config, arguments))
-    with dht, contextlib.ExitStack() as stack:
+    config = _with_relay(dht._config, arguments)
+    with contextlib.ExitStack() as stack:
+        if (folder := _open_folder(config, arguments, stack)) and arguments.identity_path is None:
+            with usage_errors():
+                config = dataclasses.replace(config, identity=load_identity(folder.path / "identity.pem"))
+        dht._make_seed(config, functools.partial(open_keeper, folder=folder, room=arguments.keep_gb))
+        stack.enter_context(dht)
         if arguments.http:
             stack.enter_context(_serving_http(dht, arguments))
         log_visible_maddrs(dht.get_visible_maddrs())
         while dht.is_alive():
             time.sleep(1)
     raise ShutdownError("the DHT stopped, for the reason logged above")
+
+
+def _default_folder(port: int) -> Path:
+    """Under systemd's `StateDirectory=`, a service may have no home."""
+    name = f"seed-{port}"
+    if given := os.environ.get("STATE_DIRECTORY"):
+        return Path(given.split(":")[0], name)
+    state = Path(os.environ.get("XDG_STATE_HOME", ""))
+    if not (state := state if state.is_absolute() else expand("~/.local/state")).is_absolute():
+        raise OSError(None, "this user has no home folder")
+    return state / "p2pavg" / name
+
+
+def _open_folder(config: NodeConfig, arguments: argparse.Namespace, stack: contextlib.ExitStack) -> Folder | None:
+    """A seed that wasn't asked to keep anything still starts where it can't, as on a read-only file system."""
+    from p2pavg.seed.folder import FolderRefusedError, open_folder
+
+    given, port = arguments.data_dir, next((each.port for each in config.listen if each.port), None)
+    path: Path | None = None
+    if given == "":
+        raise UsageError("--data-dir is empty")
+    try:
+        if given is None and port is None:
+            raise OSError(None, "it listens on a random port")
+        folder = stack.enter_context(open_folder(path := expand(given) if given else _default_folder(port or 0)))
+    except FolderRefusedError as error:
+        raise UsageError(str(error)) from None
+    except OSError as error:
+        why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        why = f"{path} can't be used: {why}" if path else why
+        if given or arguments.keep_gb:
+            raise UsageError(why if given else f"--keep-gb needs --data-dir, since {why}") from None
+        advice = "Pass --data-dir" + ("" if port else ", or a port in --host-maddrs")
+        logger.warning("This seed keeps nothing on disk, since %s. %s, and runs outlive their trainers", why, advice)
+        return None
+    runs, what = len(folder.records), "only the records of " * (arguments.keep_gb == 0)
+    logger.info("Keeping %sruns in %s, which has %d so far", what, folder.path, runs)
+    return folder
 
 
 def _with_relay(config: NodeConfig, arguments: argparse.Namespace) -> NodeConfig:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from p2pavg.net.files import expand
 
 if TYPE_CHECKING:
+    from p2pavg.dht import DHT
     from p2pavg.net.address import Address
 
 MAX_KEY_FILE = 64 << 10
@@ -55,6 +56,37 @@ def swarm_key(arguments: argparse.Namespace) -> bytes | None:
     return key
 
 
+def client(arguments: argparse.Namespace) -> DHT:
+    """For a command that only asks the swarm. It isn't started."""
+    from p2pavg.dht import DHT
+    from p2pavg.dht.settings import read_initial_peers
+
+    with usage_errors():
+        if not read_initial_peers(arguments.initial_peers):
+            raise UsageError("give --initial-peers or $P2PAVG_INITIAL_PEERS")
+        return DHT(
+            arguments.initial_peers,
+            start=False,
+            client_mode=True,
+            name=f"p2pavg {arguments.command}",  # so that nobody takes it for a trainer that has left
+            swarm_key=swarm_key(arguments),
+            proxy=arguments.proxy,
+            startup_timeout=arguments.timeout,
+        )
+
+
+def run_id(text: str) -> str:
+    from p2pavg.run.record import MAX_RUN_ID
+
+    if not 0 < len(text) <= MAX_RUN_ID:
+        raise argparse.ArgumentTypeError(f"expected 1 to {MAX_RUN_ID} characters, not {len(text):,}")
+    try:
+        text.encode()
+    except UnicodeError:
+        raise argparse.ArgumentTypeError("expected UTF-8 text") from None
+    return text
+
+
 def add_seconds(parser: argparse.ArgumentParser, flag: str, default: float, meaning: str) -> None:
     parser.add_argument(
         flag, type=_seconds, default=default, metavar="SECONDS", help=f"{meaning} (default: {default:g})"
@@ -68,11 +100,11 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected between 0.05 and 86400 seconds, not {text!r}")
 
 
-def count(text: str) -> int:
+def count(text: str, least: int = 1) -> int:
     with contextlib.suppress(ValueError):
-        if int(text) > 0:
+        if int(text) >= least:
             return int(text)
-    raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
+    raise argparse.ArgumentTypeError(f"expected a whole number, {least} or more, not {text!r}")
 
 
 def add_http(add_argument: Callable[..., object]) -> None:

@@ -1,4 +1,4 @@
-"""`p2pavg pull`: write a run's shared weights to a safetensors file, once or as the run goes on."""
+"""`p2pavg pull`: write a run's shared weights to a file or a folder, once or as the run goes on."""
 
 from __future__ import annotations
 
@@ -6,124 +6,104 @@ import argparse
 import contextlib
 import functools
 import logging
+import os
 import signal
-from pathlib import Path
-from time import sleep
 from typing import TYPE_CHECKING
 
-from rich import progress
-from rich.console import Console
-
 from p2pavg.cli import options
-from p2pavg.cli.options import UsageError, check_writable, replacing, usage_errors
+from p2pavg.cli.model_files import Destination
+from p2pavg.cli.options import UsageError
 from p2pavg.dht import DHT
-from p2pavg.dht.settings import read_initial_peers
-from p2pavg.errors import P2PAvgError, ShutdownError
+from p2pavg.net.files import expand
+from p2pavg.progress import transfer_bar
+from p2pavg.run.keeping.follower import Follower
+from p2pavg.run.keeping.reader import NotServedError
+from p2pavg.state.download import NoStateError, OnProgress
 
 if TYPE_CHECKING:
-    from p2pavg.optim.reading import ModelSnapshot
+    from p2pavg.optim.reading import Reader, Reading
     from p2pavg.run.lineage import Lineage
 
 logger = logging.getLogger(__name__)
 
 TIMEOUT = 60.0
-POLL_SECONDS = 1.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", metavar="FILE", help="the .safetensors file to write or replace")
+    explanation = "a .safetensors file to write or replace; or a folder/, for what from_pretrained loads"
+    parser.add_argument("path", nargs="?", metavar="PATH", help=explanation)
     options.add_swarm_options(parser)
-    parser.add_argument("--run-id", required=True, metavar="RUN", help="the run_id that the trainers were given")
     parser.add_argument(
-        "--every", type=options.count, metavar="EPOCHS", help="write it again after so many epochs, until interrupted"
+        "--run-id", type=options.run_id, required=True, metavar="RUN", help="the run_id that the trainers were given"
+    )
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument(
+        "--every", type=options.count, metavar="EPOCHS", help="write it again after so many epochs, until the run ends"
+    )
+    which.add_argument(
+        "--epoch",
+        type=functools.partial(options.count, least=0),
+        metavar="N",
+        help="a seed's snapshot of that epoch, as `p2pavg runs --run-id RUN` lists them",
     )
     options.add_seconds(parser, "--timeout", TIMEOUT, "how long to wait for a peer that serves the run")
 
 
 def run(arguments: argparse.Namespace) -> int:
     peers = arguments.initial_peers
-    if arguments.file is None and peers and peers[-1].endswith(".safetensors"):  # that option takes all that follows
-        arguments.file = peers.pop()
-    if not arguments.file:
-        raise UsageError("give the FILE to write, such as model.safetensors")
-    if not arguments.run_id:
-        raise UsageError("--run-id is empty")
-    check_writable(arguments.file, as_draft=True)
-    with usage_errors():
-        if not read_initial_peers(peers):
-            raise UsageError("give --initial-peers or $P2PAVG_INITIAL_PEERS")
-        dht = DHT(
-            peers,
-            start=False,
-            client_mode=True,
-            name="p2pavg pull",  # so that nobody takes it for a trainer that has left
-            swarm_key=options.swarm_key(arguments),
-            proxy=arguments.proxy,
-            startup_timeout=arguments.timeout,
-        )
+    if arguments.path is None and peers and _is_path(peers[-1]):  # that option takes all that follows
+        arguments.path = peers.pop()
+    if not arguments.path:
+        raise UsageError("give the PATH to write, such as model.safetensors or model/")
+    destination, dht = Destination(arguments.path, arguments.run_id), options.client(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no draft is left behind
     with contextlib.suppress(*([KeyboardInterrupt] if arguments.every else [])):
-        puller = _Puller(dht, arguments)
-        with dht:
-            puller.pull()
-            if arguments.every:
-                puller.follow(arguments.every)
-    return 0
-
-
-class _Puller:
-    def __init__(self, dht: DHT, arguments: argparse.Namespace) -> None:
         try:
             from p2pavg.optim.reading import Reader
         except ImportError as error:
             raise UsageError(f"this needs all of p2pavg, and not a seed's install: {error}") from None
-        self._service, self._file, self._run_id = dht._service, arguments.file, arguments.run_id
-        self._reader = functools.partial(Reader, run_id=arguments.run_id, timeout=arguments.timeout)
-        self._epoch = 0  # of the file
-
-    def pull(self) -> None:
-        console = Console(stderr=True)
-        columns = "{task.description}", progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
-        with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-            task = bar.add_task("Downloading", total=None, visible=False)
-
-            def show(arrived: int, total: int) -> None:
-                bar.update(task, completed=arrived, total=total, visible=True)
-
-            snapshot = self._service.run(lambda kademlia: self._reader(kademlia).fetch(show))
-        with replacing(self._file) as draft:
-            size = _save(snapshot, self._run_id, draft)
-        self._epoch = snapshot.epoch
-        logger.info("Wrote epoch %d of %r to %s: %.1f MB", snapshot.epoch, self._run_id, self._file, size / 1e6)
-
-    def follow(self, every: int) -> None:
-        """It outlasts the run, which may be started again."""
-        last: Lineage | None = None
-        while True:
-            sleep(POLL_SECONDS)
-            try:
-                now = self._service.run(lambda kademlia: self._reader(kademlia).find())
-                begun_anew = last is not None and (now.root != last.root or now.epoch < self._epoch - 1)
-                if begun_anew or now.epoch >= self._epoch + every:
-                    self.pull()
-                last = now
-            except ShutdownError:
-                raise
-            except P2PAvgError as error:
-                logger.warning("%s stays at epoch %d: %s", self._file, self._epoch, error)
+        with dht:
+            reader = Reader(dht._service.wait(), arguments.run_id, arguments.timeout, arguments.epoch)
+            if arguments.every:
+                _follow(dht, reader, destination, arguments.every)
+            else:
+                destination.write(_fetch(dht, reader))
+    return 0
 
 
-def _save(snapshot: ModelSnapshot, run_id: str, path: Path) -> int:
-    """Return the file's size."""
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
+def _is_path(word: str) -> bool:
+    """Hivemind's addresses look like paths too, and may end in a slash."""
+    is_folder = word.endswith(os.sep) and not word.startswith(("/ip4/", "/ip6/", "/dns"))
+    return word.endswith(".safetensors") or is_folder or expand(word).is_dir()
 
-    metadata = {"format": "pt", "run_id": run_id, "epoch": str(snapshot.epoch), "samples": str(snapshot.samples)}
-    path.touch()
-    mode = path.stat().st_mode  # safetensors would let only the owner read it
-    try:
-        save_file({name: each.contiguous() for name, each in snapshot.tensors.items()}, path, metadata)
-    except (SafetensorError, KeyError, ValueError) as error:  # a full disk, or a dtype that the format lacks
-        raise OSError(None, f"safetensors says {error}") from None
-    path.chmod(mode)
-    return path.stat().st_size
+
+def _fetch(dht: DHT, reader: Reader, also: OnProgress = lambda arrived, total: None) -> Reading:
+    with transfer_bar("Downloading") as show:
+
+        def on_progress(arrived: int, total: int) -> None:
+            show(arrived, total)
+            also(arrived, total)
+
+        return dht._service.run(lambda _: reader.fetch(on_progress))
+
+
+def _follow(dht: DHT, reader: Reader, destination: Destination, every: int) -> None:
+    follower = Follower(reader, every, destination.count_samples())
+    dht._service.submit(lambda _: follower.poll())  # it ends with the DHT
+
+    def wait(taken: Lineage | None) -> bool:
+        return dht._service.run(lambda _: follower.wait(taken))
+
+    taken: Lineage | None = None
+    while wait(taken):
+        taken = None
+        try:
+            reading = _fetch(dht, reader, follower.on_progress)
+        except (NotServedError, NoStateError) as error:
+            logger.warning("%s stays as it is: %s", destination.name, error)
+            continue
+        if not follower.is_lesser(reading.lineage):  # those who had a better one may have gone meanwhile
+            destination.write(reading)
+            taken = reading.lineage
+        del reading  # so that its memory is free for the next
+    logger.info("Run %r has finished, and %s has its final model", reader.run_id, destination.name)

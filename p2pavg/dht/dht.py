@@ -7,7 +7,7 @@ import math
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from p2pavg.arguments import check_between, check_count
@@ -88,6 +88,7 @@ class DHT(Background[Kademlia]):
         listen = settings.read_listen(host_maddrs, [*self.initial_peers, *announce])
         self._config = NodeConfig(
             name=settings.read_name(name),
+            owner=name or settings.host_name(),
             listen=() if client_mode else listen,
             announce=announce,
             psk=settings.read_psk(swarm_key),
@@ -99,6 +100,7 @@ class DHT(Background[Kademlia]):
             # Last, so that no file is created until all else has passed.
             identity=Identity() if identity_path is None else load_identity(identity_path),
         )
+        self._companion: Callable[[Kademlia], AbstractAsyncContextManager[object]] = lambda _: nullcontext()
         self._service = Service("DHT", self._open, stop_timeout=STOP_SECONDS)
         if start:
             self.run_in_background(await_ready)
@@ -117,9 +119,14 @@ class DHT(Background[Kademlia]):
     def _listens(self) -> bool:
         return bool(self._config.listen)
 
-    def _revise(self, change: Callable[[NodeConfig], NodeConfig]) -> None:
-        """Before the start, for settings that only `p2pavg dht` has."""
-        self._config = change(self._config)
+    @property
+    def _can_be_found(self) -> bool:
+        """Whether it has been told of a peer, or has an address that others could have been told of."""
+        return bool(self.initial_peers or self._config.announce or any(each.port for each in self._config.listen))
+
+    def _make_seed(self, config: NodeConfig, keeper: Callable[[Kademlia], AbstractAsyncContextManager[object]]) -> None:
+        """Before the start, for what only `p2pavg dht` has."""
+        self._config, self._companion = config, keeper
 
     @overload
     def store(
@@ -200,6 +207,7 @@ class DHT(Background[Kademlia]):
             num_replicas=self._num_replicas,
             startup_timeout=self._startup_timeout,
             ensure_bootstrap_success=self._insist,
+            companion=self._companion,
         ) as kademlia:
             settings.report_exposure(self._config, kademlia.node.listening)
             yield kademlia

@@ -6,7 +6,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
 import trio
 
@@ -227,13 +227,15 @@ async def open_kademlia(
     num_replicas: int = 5,
     startup_timeout: float = 60.0,
     ensure_bootstrap_success: bool = True,
+    companion: Callable[[Kademlia], AbstractAsyncContextManager[object]] = lambda _: nullcontext(),
 ) -> AsyncIterator[Kademlia]:
     """Open a node and join the network, with a first dial-back if anybody was reached.
 
-    Raises ListenError and JoinError.
+    `companion` is open from before the node answers anybody. Raises ListenError and JoinError.
     """
     async with open_node(config, env, Routes) as node, open_tasks() as nursery:
         kademlia = Kademlia(node, nursery, initial_peers, bucket_size, num_replicas)
-        await kademlia._start(nursery, startup_timeout, ensure_bootstrap_success)
-        yield kademlia
+        async with companion(kademlia):
+            await kademlia._start(nursery, startup_timeout, ensure_bootstrap_success)
+            yield kademlia
         await kademlia.holder.leave()

@@ -102,9 +102,13 @@ def read_listen(given: object, known: Sequence[Address]) -> tuple[Address, ...]:
     return (Address.of("::", 0),) if all(address.kind.endswith("6") for address in remote) else (ALL_INTERFACES,)
 
 
+def host_name() -> str:
+    return socket.gethostname()[: MAX_NAME - 16]
+
+
 def read_name(name: object) -> str:
     if name is None:
-        return f"{socket.gethostname()[: MAX_NAME - 16]}:{os.getpid()}"
+        return f"{host_name()}:{os.getpid()}"
     if not isinstance(name, str):
         raise TypeError(f"name must be a str, not {type(name).__name__}")
     if not 0 < len(name) <= MAX_NAME or not name.isprintable():

@@ -58,6 +58,8 @@ class Kind(StrEnum):
     UPDATES_CLIPPED = "updates_clipped"
     NON_FINITE = "non_finite"
     BENCHED = "benched"
+    SEPARATE_RUNS = "separate_runs"
+    NOT_KEPT = "not_kept"
     SAME_DATA = "same_data"
     DOMINANT_PEER = "dominant_peer"
     REPLICAS_DIFFER = "replicas_differ"

@@ -16,8 +16,12 @@ from p2pavg.arguments import check_count
 from p2pavg.dht import DHT
 from p2pavg.dht.hivemind_options import check_options
 from p2pavg.integrations import shuffling
+from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.engine.schedule import Rates
+from p2pavg.optim.site.model import Model
+from p2pavg.run.header import Pretrained
+from p2pavg.run.record import pull_command
 
 logger = logging.getLogger(__name__)
 
@@ -66,9 +70,22 @@ class _Counter(DiLoCoOptimizer):
         """The model is from a checkpoint that was saved without the callback. Its steps count as this peer's."""
         self._stepper.begin_at(step, batch)
 
+    def describe_for_readers(self, describe: Callable[[Model], Pretrained | None]) -> None:
+        if self._stepper.site.is_first_rank:
+            self._model.pretrained = describe(self._model)
 
-def _is_isolated(dht: DHT) -> bool:
-    return not dht.initial_peers and all(address.is_loopback for address in dht.get_visible_maddrs())
+    def refuse_if_over(self, last_step: float, *, resumed: bool) -> None:
+        """The trainer would go on to save a model. Its user may have meant a new run, or have a better one there."""
+        stepper, reached = self._stepper, self.global_step
+        if (end := stepper.finished) and end.head != stepper.position.current.head and not resumed:
+            reached = max(reached, stepper.cadence.global_step(end, 0))  # a seed had only an earlier state
+        if reached >= last_step:
+            state = "has finished, at" if end else "is already at"
+            raise MatchmakingException(
+                f"run {self.run_id!r} {state} step {reached}, and this trainer would end at step {last_step:.0f}. "
+                f"Nothing was overwritten. To get the model, run {pull_command(self.run_id)}. To train it further, "
+                "raise the number of steps. For a new run, choose another run_id"
+            )
 
 
 class Attachment:
@@ -93,10 +110,11 @@ class Attachment:
             earlier.close()
         with contextlib.ExitStack() as stack:
             own = None if not self._is_first_rank else stack.enter_context(dht()) if callable(dht) else dht
-            if own and callable(dht) and _is_isolated(own):
-                logger.warning(
-                    "This trainer has no initial peers and listens only on loopback, so no other machine can train "
-                    "with it. To join a swarm, set P2PAVG_INITIAL_PEERS and P2PAVG_SWARM_KEY"
+            if isinstance(own, DHT) and callable(dht) and not own._can_be_found:
+                raise ValueError(
+                    "this trainer would train alone: its DHT has no initial peer, and no address that another machine "
+                    "could know. To join a swarm, set P2PAVG_INITIAL_PEERS and P2PAVG_SWARM_KEY. To start one, listen "
+                    "on a fixed port with host_maddrs. To train alone on purpose, pass dht=DHT([])"
                 )
             self.optimizer = stack.enter_context(_Counter(dht=own, model=model, inner_optimizer=inner, **options))
             stack.enter_context(inner.register_step_post_hook(self._on_inner_step))
@@ -106,7 +124,7 @@ class Attachment:
     def _on_inner_step(self, *_: object) -> None:
         self._stepped = True
 
-    def join(self, saved: Mapping[str, Any] | None, step: int) -> int:
+    def join(self, saved: Mapping[str, Any] | None, step: int, last_step: float) -> int:
         """`saved` is from the checkpoint that the framework resumed at `step`. Return the run's step."""
         if saved is not None:
             if saved.get("version") != VERSION:
@@ -115,6 +133,8 @@ class Attachment:
         elif step:
             self.optimizer.begin_at(step, self._batch_size)
         self.optimizer.load_state_from_peers()
+        if step < last_step:
+            self.optimizer.refuse_if_over(last_step, resumed=saved is not None)
         self._entry_step = self.optimizer.global_step if saved is None else saved["entry_step"]
         return self.optimizer.global_step
 

@@ -117,7 +117,7 @@ class DiLoCoCallback(CallbackBase, Callback):
             ranks=trainer.world_size,
         )
         self.optimizer = attachment.optimizer
-        step, self._loaded = attachment.join(saved, self._step), None
+        step, self._loaded = attachment.join(saved, self._step, self._plan.total), None
         if saved and saved["shifted"]:
             self._shift(trainer)
         self._jump(trainer, step)

@@ -7,6 +7,7 @@ step and, at the end, the run's model.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from p2pavg.integrations.attachment import Attachment, CallbackBase
+from p2pavg.integrations.pretrained import describe_folder
 from p2pavg.internals import transformers as internals
 from p2pavg.optim.engine.schedule import Rates
 
@@ -62,7 +64,8 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         )
         self._trainer, self.optimizer = trainer, attachment.optimizer
         try:
-            step = attachment.join(saved, state.global_step)
+            attachment.optimizer.describe_for_readers(functools.partial(describe_folder, given["model"]))
+            step = attachment.join(saved, state.global_step, state.max_steps)
             self._rates = self._find_rates(inner, given["lr_scheduler"], state.global_step, saved and saved["rates"])
             self._jump(state, step)
             attachment.vary_data([given["train_dataloader"]], _HOW_TO_SHUFFLE)

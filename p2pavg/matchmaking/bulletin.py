@@ -48,6 +48,7 @@ class View(NamedTuple):
     entries: tuple[tuple[Member, Presence], ...] = ()  # of the live members with this one's schema
     coordinator: Member | None = None
     complete: bool = False  # nobody who could be asked is still to answer
+    outstaked: bool = False  # a live member with another schema has more at stake than this one
 
 
 def _gist(presence: Presence) -> Presence:
@@ -116,7 +117,8 @@ class Bulletin:
             (roster[m].member, each) for m, each in self._board.items() if m in roster and each.schema == own.schema
         ]
         complete = not undecided and self._roster.own.member.mailbox in self._board and not self._awaits_word(followed)
-        if (view := View(tuple(entries), followed.member if followed else None, complete)) != self._view:
+        outstaked = any(each.schema != own.schema and each.stake > own.stake for each in self._board.values())
+        if (view := View(tuple(entries), followed.member if followed else None, complete, outstaked)) != self._view:
             self._view = view
             self.listener(view)
 

@@ -55,6 +55,7 @@ class NodeConfig:
 
     identity: Identity
     name: str
+    owner: str = ""  # whom a run credits with this peer's work, if not `name`
     listen: tuple[Address, ...] = ()  # none makes a client
     announce: tuple[Address, ...] = ()  # by default, those listened on
     psk: bytes | None = None

@@ -3,5 +3,6 @@
 from p2pavg.optim.diloco import AllReduceStrategy, DiLoCoOptimizer
 from p2pavg.optim.optimizer import Optimizer
 from p2pavg.optim.reading import ModelSnapshot, fetch_model
+from p2pavg.optim.sampler import SlotSampler
 
-__all__ = ["AllReduceStrategy", "DiLoCoOptimizer", "ModelSnapshot", "Optimizer", "fetch_model"]
+__all__ = ["AllReduceStrategy", "DiLoCoOptimizer", "ModelSnapshot", "Optimizer", "SlotSampler", "fetch_model"]

@@ -9,6 +9,7 @@ from typing import Any
 
 from p2pavg.arguments import check_between, check_count
 from p2pavg.run.position import Cadence
+from p2pavg.run.record import MAX_RUN_ID
 
 MAX_FRAGMENTS = 4096
 _ONE_GROUP = "all peers of a run average in one group, or their models would part"
@@ -62,3 +63,5 @@ def check_cadence(steps: int, fragments: int, overlap: int, alpha: float, *, cal
 def check_run_id(run_id: object) -> None:
     if not isinstance(run_id, str) or not run_id:
         raise ValueError(f"run_id must be a string that names the run, not {run_id!r}")
+    if len(run_id) > MAX_RUN_ID:
+        raise ValueError(f"run_id has {len(run_id):,} characters, and the limit is {MAX_RUN_ID}")

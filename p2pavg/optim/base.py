@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Self, SupportsFloat
 
 import torch
@@ -63,7 +64,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self.auxiliary = bool(options.averager_options.get("auxiliary"))
         self._stepper = stepper = Stepper(site, replica, options.cadence, self.inner_optimizer, self._schedule)
         self.state_averager, self.tracker = StateAverager(saved, self.inner_optimizer), Tracker(stepper)
-        self._checkpoints = Checkpoints(saved, stepper, options.batch)
+        self._checkpoints = Checkpoints(saved, stepper, options.run_id, options.batch)
         if site.is_first_rank:
             if dht is None:
                 raise TypeError("dht must be a p2pavg.DHT; only the later ranks of a process_group may pass None")
@@ -96,6 +97,11 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     @property
     def last_round(self) -> EpochReport | None:
         return self._stepper.report
+
+    @property
+    def ledger(self) -> Mapping[str, int]:
+        """The samples that the whole run has counted, by the name of whoever trained on them."""
+        return MappingProxyType(dict(self._stepper.position.ledger.names))
 
     @property
     def slot(self) -> int:
@@ -141,7 +147,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         return self._stepper.is_alive()
 
     def shutdown(self) -> None:
-        """Leave the run, so that the others don't wait for this peer. The DHT keeps running."""
+        """Leave the run. If no trainer stays, it first hands its state over to the seeds. The DHT keeps running."""
         self._stepper.shutdown()
 
     def __enter__(self) -> Self:

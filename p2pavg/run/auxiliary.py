@@ -21,7 +21,7 @@ STEP_SECONDS = 0.1  # for which a call of `step` waits for a round to end
 class AuxiliaryRun:
     """The driver uses it in place of a `Run`."""
 
-    note, gauge = Note(), Gauge()
+    note, gauge, stake = Note(), Gauge(), 0
 
     def __init__(self, rules: Rules, own: Contact, now: float) -> None:
         self.deadline = math.inf

@@ -66,6 +66,7 @@ class CatchUp:
         self._failing_since = self._next_try = now
         self._pause, self._fresh_starts = FIRST_PAUSE, 0
         self._failure: str | None = None
+        self._misfit: str | None = None
 
     def on_round(self, parent: Lineage, missed: e.Unapplied, now: float) -> None:
         if outranks(child := missed.advance.child, self._target):
@@ -83,6 +84,7 @@ class CatchUp:
 
     def on_download(self, event: e.DownloadEnded, now: float) -> None:
         self._downloading, self._state = False, event.state
+        self._misfit = event.why if event.fatal else None
         if event.state is None:
             self._back_off(event.why, now)
 
@@ -99,6 +101,8 @@ class CatchUp:
             self._aim_at(ahead, now)
         if (theirs := self._state.header.lineage if self._state else self._target).is_unrelated_to(own):
             return Impossible(_unrelated(own, theirs, others))
+        if self._misfit and self.among is None:
+            return Impossible(self._misfit)
         if self._state:
             self._pending.withdraw()
             if self._pending.round:
@@ -172,14 +176,14 @@ class CatchUp:
 
     def holders(self, others: Peers) -> list[Contact]:
         """Those whose state the kept means would bring up to date."""
-        contacts = (each.contact for each in others.on(self._heads))
+        contacts = (each.contact for each in others.holding(self._heads))
         return [each for each in contacts if self.among is None or each.peer_id in self.among]
 
     def explain(self, others: Peers) -> str:
         if not (holders := self.holders(others)):
             return f"all who held {self._target} have gone"
         held = f"{self._target} is held by {listed(holders)}"
-        if not any(each.lineage.has_donor for each in others.on(self._heads)):
+        if not any(each.lineage.has_donor for each in others.holding(self._heads)):
             return f"{held}, and none of them shares its state (allow_state_sharing)"
         if self._failure and not any(each.dialable for each in holders):
             return (
@@ -190,7 +194,7 @@ class CatchUp:
 
 
 def _unrelated(own: Lineage, theirs: Lineage, others: Peers) -> str:
-    holders = listed(each.contact for each in others.on([theirs.head])) or "the others"
+    holders = listed(each.contact for each in others.holding([theirs.head])) or "the others"
     return (
         f"two different runs use this run_id: this peer is at {own} and {holders} at {theirs}, from other initial "
         "parameters. Nothing was overwritten. Give this run a run_id of its own, or start this peer without its "

@@ -12,8 +12,9 @@ from p2pavg.matchmaking.report import RoundReport
 from p2pavg.run.header import Header
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Advance, Contribution, Setup
-from p2pavg.run.peers import Peers
+from p2pavg.run.peers import Kept, Peers
 from p2pavg.run.position import Position
+from p2pavg.run.record import Record
 from p2pavg.run.report import EpochReport
 from p2pavg.run.weighing import Weighing
 
@@ -53,6 +54,7 @@ class SharedState(NamedTuple):
 class Proceed:
     position: Position
     report: EpochReport | None  # of the last epoch
+    finished: Lineage | None = None  # at which the run has, by its record
 
 
 @dataclass(frozen=True)
@@ -117,8 +119,21 @@ class Interrupted:
 
 
 @dataclass(frozen=True)
+class Leaving:
+    """The optimizer shuts down, once it has handed its state over."""
+
+
+@dataclass(frozen=True)
 class Heard:
     others: Peers
+
+
+@dataclass(frozen=True)
+class Recalled:
+    """What the DHT and the seeds have of the run."""
+
+    record: Record | None
+    kept: tuple[Kept, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -150,9 +165,11 @@ class DownloadMoved:
 class DownloadEnded:
     state: SharedState | None
     why: str = ""
+    fatal: bool = False  # the state doesn't fit this peer, so another try can't mend it
 
 
-Event = Asked | Moved | Interrupted | Heard | Committed | RoundFailed | DownloadBegan | DownloadMoved | DownloadEnded
+_OfTrainer = Asked | Moved | Interrupted | Leaving
+Event = _OfTrainer | Heard | Recalled | Committed | RoundFailed | DownloadBegan | DownloadMoved | DownloadEnded
 
 
 # Actions
@@ -181,9 +198,14 @@ class StopDownload:
 
 
 @dataclass(frozen=True)
+class Recall:
+    """`Recalled` answers it."""
+
+
+@dataclass(frozen=True)
 class Say:
     text: str
     warning: bool = True
 
 
-Action = StartRound | Withdraw | StartDownload | StopDownload | Say | Order
+Action = StartRound | Withdraw | StartDownload | StopDownload | Recall | Say | Order

@@ -1,10 +1,12 @@
 """Which history a peer's shared state has, and which of two histories gives way. Pure functions.
 
 1. A lineage is a hash chain over the initial parameters and the rounds applied since. Equal heads mean equal state.
-2. The one with more samples leads, and then the one with more epochs.
-3. Before any work, one whose peer has stepped leads, and then the oldest.
-4. One that nobody can download gives way to one that has a donor, but work never gives way to none.
-5. One that leads only through an absurd batch size doesn't count.
+2. The later generation leads. Within one, a *fork*, which is work from under another run_id, gives way to any work
+   that was done under this one, whatever its root.
+3. Then the one with more samples leads, and then the one with more epochs.
+4. Before any work, one whose peer has stepped leads, and then the oldest.
+5. One that nobody can download gives way to one that has a donor, but work never gives way to none.
+6. One that has more samples, but under a tenth of another's steps, has them through its batch size, and doesn't lead.
 """
 
 from __future__ import annotations
@@ -23,8 +25,7 @@ HASH_BYTES = 16
 Hash = Annotated[bytes, msgspec.Meta(max_length=HASH_BYTES)]
 MAX_COUNT = 2**63 - 2
 IMPORTED = b"imported"  # the root of all runs that come from another library's checkpoint
-ABSURD_BATCH = 1000  # times the other's samples a step
-FEW_EPOCHS = 0.1  # of the other's
+FEW_STEPS = 0.1  # of the other's
 
 
 class Tally(Message, frozen=True):
@@ -56,6 +57,9 @@ class Lineage(Message, frozen=True):
     born: Finite = 0.0  # the time of day, before the first round
     stepped: bool = True
     has_donor: bool = True  # whether the peer that says this shares its state
+    birth: Hash = b""  # the head of its first round with work under this run_id, which is as random as that round's id
+    forked: bool = False  # until that round
+    generation: Count = 0
 
     @property
     def samples(self) -> int:
@@ -65,14 +69,24 @@ class Lineage(Message, frozen=True):
     def rank(self) -> bytes:
         """Ranks compare as bytes, so that a coordinator can order lineages without knowing what they are."""
         youth = int(min(max(self.born, 0), 2**40) * 1e6)
-        order = (self.samples > 0, self.has_donor, self.samples, self.epoch, self.rounds, self.stepped, 2**63 - youth)
-        return struct.pack(">??QQQ?Q", *order) + self.head
+        order = (self.has_donor, self.samples, self.epoch, self.rounds, self.stepped, 2**63 - youth)
+        return struct.pack(">QB?QQQ?Q", *self._standing, *order) + self.head
+
+    @property
+    def _standing(self) -> tuple[int, int]:
+        """Only among equals in this does the amount of work decide."""
+        return self.generation, 0 if not self.samples else 1 if self.forked else 2
 
     def after(self, round_id: bytes, work: Tally, fragments: int) -> Lineage:
         ended, fragment = divmod(self.fragment + 1, fragments)
         head = hashlib.sha256(self.head + round_id).digest()[:HASH_BYTES]
         epoch, rounds = min(self.epoch + ended, MAX_COUNT), min(self.rounds + 1, MAX_COUNT)
-        return Lineage(self.root, head, epoch, fragment, rounds, self.work + work, self.rest_epoch, self.rest_step)
+        work += self.work
+        birth, rest = self.birth or (head if work.samples else b""), (self.rest_epoch, self.rest_step)
+        return Lineage(self.root, head, epoch, fragment, rounds, work, *rest, birth=birth, generation=self.generation)
+
+    def as_fork(self) -> Lineage:
+        return replace(self, birth=b"", forked=self.samples > 0, generation=0)
 
     def at_rest(self, global_step: int) -> Lineage:
         """Nothing is unsent, so a whole epoch begins at this step."""
@@ -80,13 +94,14 @@ class Lineage(Message, frozen=True):
 
     def is_unrelated_to(self, other: Lineage) -> bool:
         """Whether the two are separate runs, of which neither may overwrite the other."""
-        return self.root != other.root and self.samples > 0 and other.samples > 0
+        return self.root != other.root and self.samples > 0 and self._standing == other._standing
 
-    def is_absurd_beside(self, other: Lineage) -> bool:
+    def is_inflated_beside(self, other: Lineage) -> bool:
         return (
             self.samples > other.samples > 0
-            and self.work.batch >= ABSURD_BATCH * other.work.batch
-            and self.epoch < FEW_EPOCHS * other.epoch
+            and self.work.steps < FEW_STEPS * other.work.steps
+            and (self.epoch, self.rounds) < (other.epoch, other.rounds)  # old checkpoints only estimate their steps
+            and self._standing == other._standing
         )
 
     def __str__(self) -> str:
@@ -95,7 +110,7 @@ class Lineage(Message, frozen=True):
 
 def leading(lineages: Iterable[Lineage | None]) -> Lineage | None:
     ranked = sorted(set(filter(None, lineages)), key=lambda each: each.rank, reverse=True)
-    return next((each for each in ranked if not any(map(each.is_absurd_beside, ranked))), None)
+    return next((each for each in ranked if not any(map(each.is_inflated_beside, ranked))), None)
 
 
 def outranks(one: Lineage, other: Lineage) -> bool:

@@ -8,6 +8,7 @@ from typing import Annotated
 import msgspec
 
 from p2pavg.net.wire import Count, Finite, Message, Name, NonNegative
+from p2pavg.run.ledger import Ledger, Slot
 from p2pavg.run.lineage import Hash, Lineage, Tally
 from p2pavg.run.metrics import MAX_METRICS, MAX_NAME_BYTES
 
@@ -91,6 +92,8 @@ class Contribution(Message, frozen=True):
     doubtful: bool = False
     setup: Setup = Setup()
     metrics: Metrics = msgspec.field(default_factory=dict)  # means since its last round
+    owner: Name = ""  # to whom the ledger credits its samples
+    slot: Slot | None = None
 
 
 class Advance(Message, frozen=True):
@@ -102,3 +105,4 @@ class Advance(Message, frozen=True):
     norm: NonNegative | None  # the usual one; None if no update counted, and there is no mean
     unused: bytes = b""  # a mask of the parameters for which no counted peer had a gradient
     momentum: Momentum = 0.0  # for the default outer optimizer
+    credits: Ledger = Ledger()

@@ -7,12 +7,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from p2pavg.errors import ProtocolError
 from p2pavg.matchmaking.bulletin import View
 from p2pavg.net import wire
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact
-from p2pavg.run.lineage import Lineage, leading
+from p2pavg.run.lineage import Lineage, leading, outranks
 from p2pavg.run.messages import Activity, Gauge, Note
 
 
@@ -23,6 +25,13 @@ class Peer(NamedTuple):
     gauge: Gauge
 
 
+class Kept(NamedTuple):
+    """The best state that a seed has."""
+
+    contact: Contact
+    lineage: Lineage
+
+
 @dataclass(frozen=True)
 class Peers:
     peers: tuple[Peer, ...] = ()  # those that have a lineage
@@ -30,6 +39,8 @@ class Peers:
     complete: bool = False  # nobody who could be asked is still to answer
     slot: int | None = None  # this peer's
     same_slot: tuple[Contact, ...] = ()
+    outstaked: bool = False  # the run is others', whose model or settings differ
+    kept: tuple[Kept, ...] = ()  # by seeds, which are in no round
 
     @classmethod
     def read(cls, view: View, own: PeerID, fragments: int) -> Peers:
@@ -42,10 +53,15 @@ class Peers:
         echo = next((presence for member, presence in view.entries if member.contact.peer_id == own), None)
         slot = echo.slot if echo else None
         same_slot = tuple(member.contact for member, each in others if slot is not None and each.slot == slot)
-        return cls(tuple(peers), len(others), view.complete, slot, same_slot)
+        return cls(tuple(peers), len(others), view.complete, slot, same_slot, view.outstaked)
 
     def leader(self, own: Lineage | None = None) -> Lineage | None:
-        return leading([own, *(each.lineage for each in self.peers)])
+        """A seed's state has a donor, but doesn't lead for that alone: the trainers would go back to it forever."""
+        live = [own, *(each.lineage for each in self.peers)]
+        kept = leading(each.lineage for each in self.kept)
+        if kept and all(outranks(kept, replace(each, has_donor=True)) for each in live if each):
+            return kept
+        return leading(live)
 
     def ahead_of(self, own: Lineage) -> Lineage | None:
         """The lineage that a peer on `own` has to take."""
@@ -54,6 +70,9 @@ class Peers:
 
     def on(self, heads: Collection[bytes]) -> list[Peer]:
         return [each for each in self.peers if each.lineage.head in heads]
+
+    def holding(self, heads: Collection[bytes]) -> list[Peer | Kept]:
+        return [*self.on(heads), *(each for each in self.kept if each.lineage.head in heads)]
 
     def calling(self, lineage: Lineage, *activities: Activity) -> list[Peer]:
         """Those that wait for this lineage's next round."""

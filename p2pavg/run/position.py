@@ -9,10 +9,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from p2pavg.run.ledger import Ledger
 from p2pavg.run.lineage import Lineage, Tally
 from p2pavg.run.messages import NORMS_KEPT, TRAIL_KEPT, Advance, Norms, Trail
 
-_NO_WORK = Tally()
+_NO_WORK, _NO_CREDITS = Tally(), Ledger()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class Position:
     launched: Tally | None = None  # when the fragment that is in flight left
     norms: Norms  # the usual one, in each fragment's last rounds
     trail: Trail = ()  # tells where two lineages parted
+    ledger: Ledger = _NO_CREDITS
     joining: bool = False  # it came late, and launches when the others do
     finished: bool = False  # it hasn't stepped since `finish`
     doubtful: bool = False  # its parameters may not be its lineage's
@@ -68,7 +70,8 @@ class Position:
         if advance.norm is not None:
             norms[advance.fragment] = (*norms[advance.fragment], advance.norm)[-NORMS_KEPT:]
         trail = (*self.trail, (self.current.head, self.current.samples))[-TRAIL_KEPT:]
-        return replace(self, lineage=advance.child, norms=tuple(norms), trail=trail)
+        ledger = self.ledger + advance.credits
+        return replace(self, lineage=advance.child, norms=tuple(norms), trail=trail, ledger=ledger)
 
     def samples_shared_with(self, other: Position) -> int | None:
         """Of the lineage. None if the two parted too long ago to tell."""

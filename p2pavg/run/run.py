@@ -6,9 +6,10 @@ these that applies, and asks again:
 1. A result that is held lands, once its step has come or the peer has to move on.
 2. If another lineage is ahead, the peer catches up, and says how many samples it drops. So does one whose parameters
    have drifted from those of its own lineage's majority, at most once in `REPAIR_EPOCHS`.
-3. A fragment whose landing is due is awaited.
-4. The next fragment is launched, if its step has come or the others call.
-5. The trainer proceeds.
+3. A peer that would start again a run which has work waits for somebody to serve that, as `memory.py` says.
+4. A fragment whose landing is due is awaited.
+5. The next fragment is launched, if its step has come or the others call.
+6. The trainer proceeds.
 
 At most one round is under way. One that fails is tried again from the same copy, whether or not the trainer waits.
 
@@ -16,13 +17,15 @@ A run is in one `Mode` at a time, and only `InStep` sends an update:
 
     from       to         when
     Fresh      Listening  the trainer first asks
-    Listening  InStep     it has heard of all the others, or `news_timeout` has passed
+    Listening  InStep     it has heard of all the others, or `news_timeout` has passed, and it has the record
     InStep     Holding    the round with its update is committed
     Holding    InStep     the trainer has landed that round
     InStep     CatchUp    rule 2 applies
     CatchUp    Adopting   the state has come, and the trainer is ordered to take it
     CatchUp    InStep     nobody is left to take it from, it fails, or the trainer stops waiting or loads a checkpoint
     Adopting   InStep     the trainer asks again, or stops waiting
+    InStep     Stranded   rule 3 applies
+    Stranded   InStep     it no longer does, the wait fails, or the trainer stops waiting or loads a checkpoint
     any        Fresh      the trainer is about to load a checkpoint, and no round is under way
 """
 
@@ -44,10 +47,12 @@ from p2pavg.run import events as e
 from p2pavg.run.catch_up import Arrived, CatchUp, Impossible, Pointless
 from p2pavg.run.events import Intent
 from p2pavg.run.lineage import Lineage
+from p2pavg.run.memory import Memory, Stranded
 from p2pavg.run.messages import Activity, Contribution, Gauge, Note, Setup
 from p2pavg.run.peers import Peers
 from p2pavg.run.pending_round import PendingRound
 from p2pavg.run.position import Cadence, Position
+from p2pavg.run.record import Record
 from p2pavg.run.report import Doing, Stopwatch
 from p2pavg.run.warnings import Warnings, find_absurdity
 from p2pavg.run.weighing import Weighing
@@ -93,7 +98,7 @@ class Adopting(NamedTuple):
     lineage: Lineage
 
 
-Mode = Fresh | Listening | InStep | Holding | CatchUp | Adopting
+Mode = Fresh | Listening | InStep | Holding | CatchUp | Adopting | Stranded
 
 
 class Run:
@@ -109,6 +114,7 @@ class Run:
         self._last_step: int | None = None  # the global step at which `finish` was called
         self._pending, self._bench = PendingRound(self._emit), Bench(rules.patience)
         self._warnings, self._watch = Warnings(own.peer_id, rules.cadence.fragments, self._emit), Stopwatch(now)
+        self._memory, self._leaving = Memory(rules.run_id, self._emit), False
         # What has gone wrong, in any mode
         self._overwritten = False  # another lineage's mean has replaced this peer's update
         self._repair: list[PeerID] | None = None  # whose state to take, though they are on this lineage
@@ -136,8 +142,8 @@ class Run:
         """One that is catching up attends by itself at once, or has yet to miss a round while it loads."""
         loading = isinstance(self.mode, Adopting) and not self._others.ahead_of(self.mode.lineage)
         return self._bench.declare(
-            catching_up=isinstance(self.mode, CatchUp) or loading,
-            failed=bool(self._failure or self._disowned),
+            catching_up=isinstance(self.mode, CatchUp | Stranded) or loading,
+            failed=bool(self._failure or self._disowned or self._leaving),
             idle=self._activity is Activity.IDLE,
         )
 
@@ -146,20 +152,41 @@ class Run:
         own = self._announced()
         trouble = self._failure or self._repair or self._overwritten or self._activity is Activity.IDLE
         urgent = bool(trouble) or own is None or self._others.ahead_of(own) is not None or self._is_called()
-        return Outlook(urgent or self._jump() is not None, self._others)
+        return Outlook(urgent or self._is_stranded() or self._jump() is not None, self._others)
+
+    @property
+    def stake(self) -> int:
+        """Where settings differ, the highest stays. A fork, or a peer with a seed's state, must not oust the run."""
+        own = self._announced()
+        return min(own.samples, 1 if own.forked else 2 if self.position.joining else own.samples) if own else 0
+
+    @property
+    def others(self) -> Peers:
+        return self._others
+
+    @property
+    def record(self) -> Record | None:
+        return self._memory.record
+
+    @property
+    def is_finishing(self) -> bool:
+        """Whether its trainer has finished, and the run will have unless another trains on."""
+        return self._memory.is_finishing
 
     def holders(self) -> list[Contact]:
         return self.mode.holders(self._others) if isinstance(self.mode, CatchUp) else []
 
     def explain(self) -> str | None:
-        """Why the trainer waits, if it is catching up."""
+        """Why the trainer waits, if it is for a state."""
+        if isinstance(self.mode, Stranded):
+            return self._memory.explain()
         return self.mode.explain(self._others) if isinstance(self.mode, CatchUp) else None
 
     # Events
 
     def handle(self, event: e.Event, now: float) -> None:
         match event:
-            case e.Asked(position, intent, setup):
+            case e.Asked(position, intent, setup) if not self._leaving:
                 self._setup = setup
                 self._on_question(position, intent, now)
             case e.Moved(position):
@@ -167,8 +194,16 @@ class Run:
             case e.Interrupted():
                 self._asking = None
                 self._end_catch_up()
+            case e.Leaving():
+                self._leaving, self._asking, self._activity = True, None, Activity.IDLE
+                self._end_catch_up()
+                self._pending.withdraw()
             case e.Heard(others):
-                self._on_news(others)
+                self._on_news(dataclasses.replace(others, kept=self._others.kept))
+            case e.Recalled(record, kept):
+                self._memory.on_recall(record, now)
+                kept = tuple(each for each in kept if each.lineage.birth)
+                self._others = dataclasses.replace(self._others, kept=kept)
             case e.Committed():
                 self._on_commit(event, now)
             case e.RoundFailed(fatal=fatal):
@@ -180,11 +215,14 @@ class Run:
                 self.mode.on_bytes()
             case e.DownloadEnded() if isinstance(self.mode, CatchUp):
                 self.mode.on_download(event, now)
+                if event.state is None:  # a seed may have gone, or have another state by now
+                    self._memory.recall()
 
     def _on_question(self, position: Position, intent: Intent, now: float) -> None:
         if isinstance(self.mode, Fresh) and intent is not Intent.RESET:
             self.mode = Listening(now + self._rules.news_timeout)
             self._watch.restart(now)
+            self._memory.recall()
         elif isinstance(self.mode, Adopting):
             self.mode = InStep()
         if intent is Intent.STEP and not self._bench.has_stepped:
@@ -250,6 +288,7 @@ class Run:
     def advance(self, now: float) -> list[e.Action]:
         self.deadline = math.inf
         self._disowned = self._disowned or find_absurdity(self._announced(), self._others)
+        self._memory.observe(self._announced(), self._others)
         if self._asking:
             if order := self._next_order(now):
                 self._asking = None
@@ -257,6 +296,7 @@ class Run:
             copying = isinstance(order, e.Launch | e.Land)
             free = isinstance(order, e.Proceed | e.Fail)
             self._watch.switch(Doing.COMPUTING if free else Doing.EXCHANGING if copying else Doing.WAITING, now)
+            self._memory.observe(self._announced(), self._others)  # the order may have ended the run
         self._tend_flight(now)
         actions, self._actions = self._actions, []
         return actions
@@ -275,19 +315,43 @@ class Run:
         elif self._pending.has_update:
             if self._is_landing_due() or (ahead and self._asking is Intent.LOAD):
                 return None
-        elif isinstance(self.mode, CatchUp) or ahead or self._repair:
+        elif isinstance(self.mode, CatchUp) or ((ahead or self._repair) and not self._is_stranded()):
             if (order := self._catch_up_with(ahead, now)) or isinstance(self.mode, CatchUp):
                 return order
+        if self._is_stranded():
+            return self._await_run(now)
+        if isinstance(self.mode, Stranded):
+            self._end_catch_up()
         return None if self._pending.round and not self._pending.has_update else self._next_in_step(now)
+
+    def _is_stranded(self) -> bool:
+        own = self._announced()
+        if own is None or own.birth or isinstance(self.mode, Holding):
+            return False
+        return self._memory.bars(self._ahead() or own)
+
+    def _await_run(self, now: float) -> e.Fail | None:
+        if not isinstance(self.mode, Stranded):
+            self.mode = Stranded(now, self._rules.load_timeout)
+        why, self.deadline = self._memory.wait(self.mode, now)
+        if self._others.outstaked and not (why or self._pending.has_update):  # a round's refusal says what differs
+            empty = e.StartRound(self.position.current, Contribution(self._own.name, None), with_update=False)
+            self.deadline = min(self.deadline, self._pending.start(empty, now))
+        else:
+            self._pending.withdraw()
+        return self._fail(self._refusal(why)) if why else None
 
     def _stop_listening(self, until: float, now: float) -> bool:
         """Without a coordinator it gives up, and its first round says why."""
         if not self._others.complete and now < until:
             self.deadline = until
             return False
+        if self._memory.is_recalling and not any(each.lineage.birth for each in self._others.peers):
+            return False  # those who have the run's work say as much as its record would
         self.mode = InStep()
+        self._memory.on_entry()
         if self.position.doubtful:
-            self._repair = [each.contact.peer_id for each in self._others.on([self.position.current.head])]
+            self._repair = [each.contact.peer_id for each in self._others.holding([self.position.current.head])]
         return True
 
     def _next_in_step(self, now: float) -> e.Order | None:
@@ -304,6 +368,7 @@ class Run:
             return launch
         if self._asking is Intent.FINISH:
             self._activity = Activity.IDLE
+            self._memory.on_finish(position.current)
             return self._proceed(position.cleaned(), now)
         return self._proceed(dataclasses.replace(position, step=self._jump() or position.step), now)
 
@@ -312,7 +377,8 @@ class Run:
         self._bench.on_proceed(now)
         if self._watch.close(now):
             self._emit(e.Say(str(self._watch.report), warning=False))
-        return e.Proceed(position, self._watch.report)
+        self._memory.on_proceed(position, steps=self._asking is Intent.STEP)
+        return e.Proceed(position, self._watch.report, self.record.finished if self.record else None)
 
     def _refusal(self, why: str | None) -> e.Fail:
         return e.Fail(MatchmakingException(f"run {self._rules.run_id!r}: {why}"))
@@ -328,6 +394,7 @@ class Run:
         if self._pending.round:
             return None
         self._repair = self._disowned = None
+        self._memory.on_reset()
         self.mode, self._activity, self._bench = Fresh(), Activity.IDLE, Bench(self._rules.patience)
         return e.Proceed(self.position, self._watch.report)
 
@@ -388,7 +455,7 @@ class Run:
     def _tend_flight(self, now: float) -> None:
         if not (self.position.launched and isinstance(self.mode, InStep)):
             return
-        if self._ahead() or self._disowned or self._is_overtaken():
+        if self._ahead() or self._disowned or self._is_overtaken() or self._is_stranded():
             self._pending.withdraw()
         elif self._activity is Activity.TRAINING and not (self._failure or self._overwritten):
             round_ = e.StartRound(self.position.current, self._contribution(), with_update=True)
@@ -426,6 +493,7 @@ class Run:
         if not isinstance(self.mode, CatchUp):
             among, self._repair = None if ahead else self._repair, None
             self.mode = CatchUp(ahead or own, among, self._pending, self._emit, self._rules.load_timeout, now)
+            self._memory.on_catch_up()
             if ahead and ahead.samples:
                 self._bench.on_fell_behind()
         catch_up = self.mode
@@ -450,9 +518,12 @@ class Run:
     def _adopted(self, arrived: Arrived, *, late: bool) -> Position:
         header = arrived.state.header
         position = dataclasses.replace(self.position, lineage=header.lineage, norms=header.norms, trail=header.trail)
-        position = position.cleaned()
+        position = dataclasses.replace(position, ledger=header.ledger).cleaned()
         for each in arrived.replay:
             position = position.following(each.advance)
+        theirs, own = dataclasses.replace(self._cadence, steps=header.inner_steps), position.current
+        if header.inner_steps and self._cadence.steps != header.inner_steps and not self._others.on([own.head]):
+            position = dataclasses.replace(position, lineage=own.at_rest(theirs.global_step(own, 0)))  # from a seed
         lineage, step = position.current, position.step
         if lineage.rounds:  # peers that only settle on initial parameters keep their count, to end the epoch together
             step = self._cadence.entry_step(lineage, self._others.highest_step(lineage))
@@ -461,7 +532,9 @@ class Run:
     def _end_catch_up(self) -> None:
         if isinstance(self.mode, CatchUp):
             self.mode.stop()
-        if isinstance(self.mode, CatchUp | Adopting):
+        if isinstance(self.mode, Stranded):
+            self._pending.withdraw()
+        if isinstance(self.mode, CatchUp | Adopting | Stranded):
             self.mode = InStep()
 
     def _emit(self, action: e.Action) -> None:

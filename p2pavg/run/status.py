@@ -143,6 +143,11 @@ class Progress:
             start, end = end, _Mark(now, self._samples)
         return min((end.samples - start.samples) / max(end.time - start.time, 1e-3), MAX_AMOUNT)
 
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The means of the last epoch that this peer took part in."""
+        return dict(self._report.metrics) if self._report else {}
+
     def card(self, position: Position) -> Card:
         lineage = position.lineage
         return Card(self._run_id, position.epoch, lineage.samples if lineage else 0, self._finished)

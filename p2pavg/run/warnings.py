@@ -16,6 +16,7 @@ from p2pavg.run.peers import Peers
 from p2pavg.run.position import Position
 from p2pavg.run.weighing import Weighing
 
+ABSURD_BATCH = 1000  # times another side's samples a step, which no real machine has
 BARREN_EPOCHS = 3
 RATE_TOLERANCE = 1e-3
 WARNINGS_KEPT = 256
@@ -25,7 +26,7 @@ LOST_EPOCHS = 2.0  # of a peer's weight, in those
 
 def find_absurdity(own: Lineage | None, others: Peers) -> str | None:
     for each in others.peers:
-        if own and own.is_absurd_beside(each.lineage):
+        if own and own.is_inflated_beside(each.lineage) and own.work.batch >= ABSURD_BATCH * each.lineage.work.batch:
             return (
                 f"this peer is at {own}, and {each.contact} at {each.lineage}. It would lead only through its batch "
                 f"size, of {own.work.batch:,.0f} samples a step against {each.lineage.work.batch:,.0f}. Nothing was "
@@ -69,7 +70,14 @@ class Warnings:
         """Joining is ordinary. Giving up work, or the weights that the user chose, is not."""
         own, new, unsent = old.current, adopted.current, old.uncounted.samples
         dropped = f". It drops {unsent} samples" if old.done.steps > 1 else ""  # any joiner has taken one step
-        if own.samples:
+        if own.forked and not new.forked:
+            self._emit(
+                Say(
+                    f"this peer's checkpoint, of {own}, is from another run_id, and this run has begun without it. "
+                    f"It takes the state of those at {new}"
+                )
+            )
+        elif own.samples:
             shared = old.samples_shared_with(adopted)
             count = f"up to {own.samples + unsent}" if shared is None else own.samples - shared + unsent
             self._emit(

@@ -27,6 +27,7 @@ from p2pavg.net import wire
 from p2pavg.net.identity import PeerID
 from p2pavg.run import masks
 from p2pavg.run.clipping import MAJORITY, Claim, find_cuts, size_of
+from p2pavg.run.ledger import Ledger
 from p2pavg.run.lineage import Lineage, Tally, leading
 from p2pavg.run.messages import Advance, Contribution
 
@@ -138,7 +139,8 @@ class Weighing:
         unused = masks.common(each.update.unused for each in self.counted.values() if each.update)
         steps = max(map(self._steps, self.counted), default=0)
         momentum = _momentum(self._shares.values(), self.parent.epoch + 1, steps)
-        return Advance(self.parent.head, self.parent.fragment, child, norm, unused, momentum)
+        credits_ = Ledger.of((each.owner, each.slot, each.uncounted.samples) for each in self.counted.values())
+        return Advance(self.parent.head, self.parent.fragment, child, norm, unused, momentum, credits_)
 
     def _usual_norm(self, norms: Collection[float]) -> float:
         median = statistics.median_low([each for each in norms if each] or [0.0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.transport.channel import Channel
 from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, read_answer, wait_aloud
 from p2pavg.state.messages import Fetch, FetchAnswer, Offer, PieceRequest, mailbox, offer_method
-from p2pavg.state.snapshot import Snapshot
+from p2pavg.state.snapshot import Content, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -27,22 +27,39 @@ MAX_SNAPSHOTS = 2  # each is a copy of the state; a download that needs another 
 MAX_DOWNLOADS = 256
 FRESH_SECONDS = 30.0  # a subclass's state may change without our knowing
 STALL_TIMEOUTS = 4  # how many `peer_timeout`s a joiner may take no bytes for
+MAX_SENT_FRAME = 1 << 20
 
 
 @dataclass(eq=False)
 class _KeptSnapshot:
+    which: bytes
     version: object
     taken: float
-    snapshot: Snapshot | None = None
+    snapshot: Content | None = None
     failure: str | None = None
     downloads: int = 0
     kept_until: float = -math.inf  # for a joiner whose lane broke, and that may resume
 
 
-class Donor:
-    """`take_snapshot` runs on a worker thread, and refuses by raising RemoteError with its reason.
+async def copy_on_worker(node: Node, prefix: str, copy: Callable[[], Snapshot]) -> Snapshot:
+    """For a `take_snapshot` whose copying may run the user's code. Raises RemoteError."""
 
-    The others run on the network thread. Downloads share a snapshot while `version` gives an equal value.
+    def guarded() -> Snapshot:
+        try:
+            return copy()
+        except RemoteError:
+            raise
+        except BaseException as error:  # not even its sys.exit() may end the averager
+            logger.exception("Taking a snapshot of %r failed", prefix)
+            raise RemoteError(f"it failed to take a snapshot: {error!r}") from None
+
+    return await node.env.compute(math.inf, guarded)
+
+
+class Donor:
+    """`take_snapshot` is given a fetch's `which`, and refuses by raising RemoteError with its reason.
+
+    Downloads share a snapshot while `version` gives an equal value.
     """
 
     _tasks: trio.Nursery
@@ -52,7 +69,7 @@ class Donor:
         node: Node,
         prefix: str,
         *,
-        take_snapshot: Callable[[], Snapshot],
+        take_snapshot: Callable[[bytes], Awaitable[Content]],
         offer: Callable[[], Offer],
         version: Callable[[], object],
     ) -> None:
@@ -69,22 +86,30 @@ class Donor:
         handler = node.lanes.handlers.get(mailbox(prefix))
         return handler if isinstance(handler, Donor) else None
 
+    @property
+    def load(self) -> int:
+        """The downloads that it is serving."""
+        return len(self._drawn_on)
+
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         node, method = self._node, offer_method(self._prefix)
-        async with open_tasks() as self._tasks:
-            node.rpc.serve(method, self.answer)
-            node.lanes.handlers[mailbox(self._prefix)] = self
-            node.pulse.add(self._forget)
-            try:
-                yield
-            finally:
-                node.rpc.withdraw(method)
-                node.lanes.handlers.pop(mailbox(self._prefix), None)
-                node.pulse.remove(self._forget)
+        try:
+            async with open_tasks() as self._tasks:
+                node.rpc.serve(method, self.answer)
+                node.lanes.handlers[mailbox(self._prefix)] = self
+                node.pulse.add(self._forget)
+                try:
+                    yield
+                finally:
+                    node.rpc.withdraw(method)
+                    node.lanes.handlers.pop(mailbox(self._prefix), None)
+                    node.pulse.remove(self._forget)
+        finally:
+            self._keep_only([])
 
     async def answer(self, *_: object) -> Offer:
-        return msgspec.structs.replace(self._offer(), load=len(self._drawn_on))
+        return msgspec.structs.replace(self._offer(), load=self.load)
 
     async def __call__(self, link: Link, lane: Channel, request: msgspec.Raw) -> bool:
         done = trio.Event()  # it is served by a task of the averager, so that it ends with the averager
@@ -93,7 +118,7 @@ class Donor:
         return False
 
     async def _serve(self, link: Link, lane: Channel, fetch: Fetch, done: trio.Event) -> None:
-        others, self._lanes, load = self._lanes, self._lanes + 1, len(self._drawn_on)
+        others, self._lanes, load = self._lanes, self._lanes + 1, self.load
         if not fetch.helper:
             self._drawn_on.add(lane)
         try:
@@ -113,7 +138,7 @@ class Donor:
             done.set()
 
     async def _serve_snapshot(self, link: Link, lane: Channel, fetch: Fetch) -> None:
-        while (held := self._find(fetch) or self._begin_snapshot()) is None:
+        while (held := self._find(fetch) or self._begin_snapshot(fetch.which)) is None:
             await wait_aloud(lane, self._changed, self._node.pulse.interval)
         held.downloads += 1
         finished = False
@@ -131,17 +156,17 @@ class Donor:
                 held.kept_until = self._node.pulse.now() + self._node.peer_timeout
             self._forget(self._node.pulse.now())
 
-    async def _send(self, lane: Channel, snapshot: Snapshot, fetch: Fetch) -> bool:
-        pulse, size = self._node.pulse, snapshot.manifest.size
+    async def _send(self, lane: Channel, snapshot: Content, fetch: Fetch) -> bool:
+        pulse, size, frame = self._node.pulse, snapshot.manifest.size, min(fetch.frame_bytes, MAX_SENT_FRAME)
         with pulse.patience(STALL_TIMEOUTS * self._node.peer_timeout, lambda: max(lane.moved, lane.heard)):
             await lane.send(wire.encode(FetchAnswer(snapshot.manifest)))
             while request := await read_answer(lane, MIN_FRAME_BYTES):
                 if not (piece := wire.decode(request, PieceRequest)).start < piece.stop <= size:
                     raise ProtocolError(f"it asked for the bytes {piece.start} to {piece.stop} of {size}")
                 self._drawn_on.add(lane)
-                for buffer in snapshot.between(piece.start, piece.stop):
-                    for offset in range(0, len(buffer), fetch.frame_bytes):
-                        await lane.send_bulk(buffer[offset : offset + fetch.frame_bytes], DATA)
+                for span in snapshot.spans(range(piece.start, piece.stop)):
+                    for offset in range(0, len(span), frame):
+                        await lane.send_bulk(await snapshot.read(span[offset : offset + frame]), DATA)
                         lane.moved = pulse.now()
             return True
         return False
@@ -153,32 +178,37 @@ class Donor:
                 return held
         since = self._node.pulse.now() - FRESH_SECONDS if len(self._held) < MAX_SNAPSHOTS else -math.inf
         current = (held for held in reversed(self._held) if held.version == self._version() and held.taken >= since)
-        return next((held for held in current if held.downloads and held.failure is None), None)
+        return next(
+            (held for held in current if held.which == fetch.which and held.downloads and not held.failure), None
+        )
 
-    def _begin_snapshot(self) -> _KeptSnapshot | None:
+    def _begin_snapshot(self, which: bytes) -> _KeptSnapshot | None:
         if len(self._held) >= MAX_SNAPSHOTS:
             return None
-        self._held.append(held := _KeptSnapshot(self._version(), self._node.pulse.now()))
+        self._held.append(held := _KeptSnapshot(which, self._version(), self._node.pulse.now()))
         self._tasks.start_soon(self._take, held)
         return held
 
     async def _take(self, held: _KeptSnapshot) -> None:
         held.downloads += 1
-        held.snapshot, held.failure = await self._node.env.compute(math.inf, self.try_snapshot)
+        held.snapshot, held.failure = await self.try_snapshot(held.which)
         held.downloads -= 1
         self._changed.notify()
 
-    def try_snapshot(self) -> tuple[Snapshot | None, str | None]:
-        """A snapshot, or why there is none. For a worker thread."""
+    async def try_snapshot(self, which: bytes) -> tuple[Content | None, str | None]:
+        """A snapshot, or why there is none."""
         try:
-            return self._take_snapshot(), None
-        except RemoteError as refusal:
+            return await self._take_snapshot(which), None
+        except (RemoteError, ProtocolError) as refusal:
             return None, wire.printable(str(refusal))
-        except BaseException as error:  # the user's own code, whose sys.exit() must not end the averager either
-            logger.exception("Taking a snapshot of %r failed", self._prefix)
-            return None, wire.printable(f"it failed to take a snapshot: {error!r}")
 
     def _forget(self, now: float) -> None:
         if len(kept := [held for held in self._held if held.downloads or held.kept_until > now]) < len(self._held):
-            self._held = kept
-            self._changed.notify()
+            self._keep_only(kept)
+
+    def _keep_only(self, kept: list[_KeptSnapshot]) -> None:
+        for held in self._held:
+            if held.snapshot and held not in kept:
+                held.snapshot.close()
+        self._held = kept
+        self._changed.notify()

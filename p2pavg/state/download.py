@@ -21,7 +21,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import trio
 
@@ -40,8 +40,9 @@ from p2pavg.state import choice
 from p2pavg.state.choice import Candidate, Choice, Distance
 from p2pavg.state.donor import Donor
 from p2pavg.state.messages import Ask, Fetch, FetchAnswer, Offer, PieceRequest, mailbox, offer_method
-from p2pavg.state.snapshot import Manifest, Snapshot
+from p2pavg.state.snapshot import Content, Manifest
 
+C = TypeVar("C", bound=Content)
 T = TypeVar("T")
 OnProgress = Callable[[int, int], None]  # the bytes that have arrived, and their total. Both may begin anew
 logger = logging.getLogger(__name__)
@@ -58,17 +59,19 @@ RETRY_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
-class StateRequest(Generic[T]):
+class StateRequest(Generic[C, T]):
     """`allocate` and `decode` refuse a state by raising ProtocolError. Only `decode` runs on a worker thread."""
 
     prefix: str
     holders: Callable[[], Awaitable[Iterable[Contact]]]  # who may have the state, asked anew for each try
-    allocate: Callable[[Manifest], Snapshot]  # the buffers for the bytes
-    decode: Callable[[Snapshot], T]  # the result, from bytes that match their checksum
+    allocate: Callable[[Manifest], Awaitable[C]]  # the place for the bytes
+    decode: Callable[[C], T]  # the result, from bytes that match their checksum
+    which: bytes = b""  # for donors that have several states
     by_priority: bool = False  # whether some holders may have a better state than others
     # Bounds a stall of one donor, and not the download: its wait for a snapshot, and its silence if under peer_timeout.
     timeout: float | None = None
     on_progress: OnProgress | None = None
+    is_awaited: bool = True  # by a caller who is blocked, and is told of its progress
 
 
 class NoStateError(P2PAvgError):
@@ -85,12 +88,12 @@ class NoStateError(P2PAvgError):
         return f"Nobody offers the state of {self.prefix!r}" + (causes and f"; these couldn't be asked: {causes}")
 
 
-async def download(node: Node, request: StateRequest[T]) -> T:
+async def download(node: Node, request: StateRequest[C, T]) -> T:
     """Raises NoStateError, or what one of the request's callbacks raised."""
     return await _Download(node, request).run()
 
 
-async def gather_offers(
+async def _gather_offers(
     node: Node, prefix: str, contacts: Iterable[Contact], timeout: float, wait_after: Callable[[Offer], float]
 ) -> tuple[dict[Contact, Offer], dict[Contact, str]]:
     """The answers, and why others couldn't be asked. `wait_after` says how long the rest have, once one has come."""
@@ -139,16 +142,16 @@ class _Lane:
         with self._patience():
             await self._lane.send(wire.encode(PieceRequest(piece.start, piece.stop)))
 
-    async def fill(self, buffers: Iterable[memoryview], on_frame: Callable[[int], None]) -> None:
+    async def fill(self, content: Content, piece: range, on_frame: Callable[[int], None]) -> None:
         lane = self._lane
         with self._patience():
-            for buffer in buffers:
-                rest = buffer
+            for span in content.spans(piece):
+                rest = span
                 while rest:
                     kind, size = await lane.next_frame(min(len(rest), FRAME_BYTES))
                     if kind != DATA or not size:
                         raise ProtocolError(f"it sent a frame of kind {kind} and {size} bytes where state was due")
-                    await lane.read_body_into(rest[:size])
+                    await content.write(rest[:size], lane.read_body_into)
                     rest = rest[size:]
                     on_frame(size)
                     self._link.hear(lane.heard)  # on a slow link heartbeats queue behind these bytes
@@ -172,10 +175,10 @@ class _Lane:
         raise NetworkError(f"it was silent for {self._silence:g} s: it is frozen, or its network is cut")
 
 
-class _Copy:
+class _Copy(Generic[C]):
     """A snapshot as it arrives. Each missing byte is asked of one donor at a time, and comes back if that fails."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: C) -> None:
         self.snapshot, self.size, self.arrived = snapshot, snapshot.manifest.size, 0
         self.holders: dict[Contact, None] = {}  # who said that they have it
         self.senders: Counter[Contact] = Counter()  # bytes, by whom they came from
@@ -210,14 +213,14 @@ def _next_piece_bytes(piece_bytes: int, seconds: float) -> int:
     return max(piece_bytes // 2, SMALLEST_PIECE) if seconds > PIECE_SECONDS else piece_bytes
 
 
-class _Download(Generic[T]):
-    def __init__(self, node: Node, request: StateRequest[T]) -> None:
+class _Download(Generic[C, T]):
+    def __init__(self, node: Node, request: StateRequest[C, T]) -> None:
         self._node, self._prefix, self._request = node, request.prefix, request
         self._timeout = SNAPSHOT_SECONDS if request.timeout is None else request.timeout
         self._silence = min(self._timeout, node.peer_timeout)  # for which a donor may say nothing
         self._on_progress: OnProgress = request.on_progress or (lambda arrived, total: None)
         self._one_at_a_time = False
-        self._copy: _Copy | None = None
+        self._copy: _Copy[C] | None = None
         self._chosen = False  # whether this try's first donor has said which snapshot it is about
         self._drawing: dict[Contact, None] = {}
         self._changed = Signal()
@@ -230,7 +233,8 @@ class _Download(Generic[T]):
 
     async def run(self) -> T:
         async with open_tasks() as tasks:
-            tasks.start_soon(remind, self._tell_progress)
+            if self._request.is_awaited:
+                tasks.start_soon(remind, self._tell_progress)
             for _ in range(MAX_ATTEMPTS):
                 if not (donors := await self._find_donors()):
                     break
@@ -248,7 +252,7 @@ class _Download(Generic[T]):
         node, request, self._doing = self._node, self._request, "asking the others what state they have"
         holders = [each for each in await request.holders() if not choice.is_given_up(each, self._failures)]
         wait_after = functools.partial(choice.wait_after, moment=node.pulse.interval, by_priority=request.by_priority)
-        offers, self._unasked = await gather_offers(node, self._prefix, holders, self._silence, wait_after)
+        offers, self._unasked = await _gather_offers(node, self._prefix, holders, self._silence, wait_after)
         candidates = [Candidate(contact, offer, self._distance(contact)) for contact, offer in offers.items()]
         return choice.choose(candidates, self._failures, node.env.rng)
 
@@ -257,17 +261,17 @@ class _Download(Generic[T]):
             return Distance.OWN
         return Distance.RELAYED if self._node.link(contact).route is Route.RELAYED else Distance.DIRECT
 
-    async def _copy_own(self, contact: Contact) -> _Copy | None:
+    async def _copy_own(self, contact: Contact) -> _Copy[C] | None:
         donor = Donor.on(self._node, self._prefix)
-        snapshot, why = await self._node.env.compute(math.inf, donor.try_snapshot) if donor else (None, None)
+        snapshot, why = await donor.try_snapshot(self._request.which) if donor else (None, None)
         if snapshot is None:
             self._blame(contact, why or "it has shut down")
             return None
-        copy = _Copy(snapshot)
+        copy = _Copy(cast("C", snapshot))
         copy.holders[contact] = None
         return copy
 
-    async def _draw_on(self, donors: Choice) -> _Copy | None:
+    async def _draw_on(self, donors: Choice) -> _Copy[C] | None:
         """The copy, if it is whole and matches its checksum. One that is cut short is kept for the next try."""
         first = donors.first
         self._doing, self._chosen = f"waiting for {first.contact} to take a snapshot", False
@@ -314,7 +318,8 @@ class _Download(Generic[T]):
         # A frame counts only when whole, so it must fit between two resets.
         frame_bytes = max(FRAME_BYTES >> 2 * self._failures[contact.peer_id], MIN_FRAME_BYTES)
         with contextlib.closing(await self._node.lanes.dial(link := self._node.link(contact))) as channel:
-            await send_request(channel, mailbox(self._prefix), Fetch(checksum, frame_bytes, max_load, not chooses))
+            fetch = Fetch(checksum, frame_bytes, max_load, not chooses, self._request.which)
+            await send_request(channel, mailbox(self._prefix), fetch)
             lane = _Lane(self._node, link, channel, self._silence)
             if (manifest := await lane.read_manifest(self._timeout)) is None:
                 return None
@@ -322,7 +327,7 @@ class _Download(Generic[T]):
                 self._blame(contact, why)
                 return await lane.dismiss()
             if chooses:
-                self._choose(manifest)
+                await self._choose(manifest)
             while not self._chosen:
                 await lane.stand_by(self._changed)
             if not (copy := self._copy) or copy.snapshot.manifest != manifest:
@@ -334,15 +339,15 @@ class _Download(Generic[T]):
             finally:
                 del self._drawing[contact]
 
-    def _choose(self, manifest: Manifest) -> None:
+    async def _choose(self, manifest: Manifest) -> None:
         if self._copy is None or self._copy.snapshot.manifest != manifest:
             self._copy = None  # so that its memory is free for the next
-            self._copy = _Copy(self._request.allocate(manifest))
+            self._copy = _Copy(await self._request.allocate(manifest))
         self._chosen = True
         self._changed.notify()
         self._on_progress(self._copy.arrived, manifest.size)
 
-    async def _read(self, contact: Contact, lane: _Lane, copy: _Copy) -> None:
+    async def _read(self, contact: Contact, lane: _Lane, copy: _Copy[C]) -> None:
         now, piece_bytes = self._node.pulse.now, FIRST_PIECE
         asked: deque[tuple[range, float]] = deque()
 
@@ -357,7 +362,7 @@ class _Download(Generic[T]):
                     asked.append((piece, now()))
                     await lane.ask_for(piece)
                 elif asked:
-                    await lane.fill(copy.snapshot.between(asked[0][0].start, asked[0][0].stop), on_frame)
+                    await lane.fill(copy.snapshot, asked[0][0], on_frame)
                     piece_bytes = _next_piece_bytes(piece_bytes, now() - asked.popleft()[1])
                 else:
                     await lane.stand_by(self._changed)
@@ -366,10 +371,11 @@ class _Download(Generic[T]):
                 copy.release(piece)
             self._changed.notify()
 
-    async def _is_intact(self, copy: _Copy) -> bool:
+    async def _is_intact(self, copy: _Copy[C]) -> bool:
         senders = list(copy.senders or copy.holders)
         if await self._node.env.compute(math.inf, copy.snapshot.compute_checksum) == copy.snapshot.manifest.checksum:
-            logger.info("Downloaded the state of %r from %s: %.1f MB", self._prefix, listed(senders), copy.size / 1e6)
+            level, what = logging.INFO if self._request.is_awaited else logging.DEBUG, f"the state of {self._prefix!r}"
+            logger.log(level, "Downloaded %s from %s: %.1f MB", what, listed(senders), copy.size / 1e6)
             return True
         if len(senders) == 1:
             self._blame(senders[0], "its state doesn't match its checksum")
@@ -378,7 +384,7 @@ class _Download(Generic[T]):
             logger.warning("Trying %s one at a time: %r doesn't match its checksum", listed(senders), self._prefix)
         return False
 
-    def _refuse(self, copy: _Copy, why: str) -> None:
+    def _refuse(self, copy: _Copy[C], why: str) -> None:
         self._refused[copy.snapshot.manifest.checksum] = why
         for holder in copy.holders:
             self._blame(holder, why)

@@ -16,7 +16,7 @@ from p2pavg.net.transport.frames import FrameBytes
 from p2pavg.net.wire import Count, Finite, Message, Method, Text
 from p2pavg.state.snapshot import Checksum, Manifest
 
-MAX_NOTE = 1024
+MAX_WHICH = 256
 
 
 class Ask(Message, frozen=True):
@@ -25,7 +25,6 @@ class Ask(Message, frozen=True):
 
 class Offer(Message, frozen=True):
     priority: Finite | None = None  # None if it shares nothing
-    note: Annotated[bytes, msgspec.Meta(max_length=MAX_NOTE)] = b""  # which state it is, in the words of its owner
     load: Count = 0  # the downloads that it is serving
 
 
@@ -34,6 +33,7 @@ class Fetch(Message, frozen=True):
     frame_bytes: FrameBytes
     max_load: Count | None  # above it, an equal donor is less busy
     helper: bool  # it will be asked for pieces only if its snapshot is the same as another donor's
+    which: Annotated[bytes, msgspec.Meta(max_length=MAX_WHICH)] = b""  # of the donor's states, in its owner's words
 
 
 class PieceRequest(Message, frozen=True):

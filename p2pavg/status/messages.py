@@ -183,6 +183,13 @@ class Refused(Fields, frozen=True):
     detail: Text
 
 
+class Unkept(Fields, frozen=True):
+    """A run of which a seed has refused a snapshot."""
+
+    run_id: Text
+    why: Text
+
+
 class ProcessStatus(Fields, frozen=True, kw_only=True):
     """What a diagnosis repeats of a peer's status. The defaults are for one that didn't answer."""
 
@@ -196,6 +203,7 @@ class ProcessStatus(Fields, frozen=True, kw_only=True):
     initial_peers: Some[Seed] = ()
     other_releases: Some[Refused] = ()
     averagers: Some[AveragerStatus] = ()
+    unkept: Some[Unkept] = ()
 
 
 class Neighbour(Message, frozen=True):

@@ -45,6 +45,7 @@ from p2pavg.status.messages import (
     Seed,
     Stalled,
     StatusAnswer,
+    Unkept,
     Usage,
 )
 
@@ -90,6 +91,7 @@ class Reporter:
         self._node, self._dial_back = node, dial_back
         self._contacts, self._lost, self._initial_peers = contacts, lost, initial_peers
         self._averagers: list[Callable[[], AveragerStatus]] = []
+        self.unkept: Callable[[], Mapping[str, str]] = dict  # a seed's keeper sets it
         self.departures = Departures(node, lambda: [each.link for each in initial_peers if each.link])
         self._observers, self._floods = 0, 0
         self._started = trio.current_time()
@@ -196,6 +198,7 @@ class Reporter:
             ),
             other_releases=tuple(each for each in refused.values() if each.ago < REFUSAL_MEMORY)[:MAX_LISTED],
             averagers=tuple(averager() for averager in self._averagers[:MAX_LISTED]),
+            unkept=tuple(Unkept(*map(wire.printable, each)) for each in self.unkept().items())[:MAX_LISTED],
         )
 
     def _known(self) -> dict[PeerID, tuple[Contact, Link | None]]:

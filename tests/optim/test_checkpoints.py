@@ -10,8 +10,8 @@ from p2pavg import Optimizer
 from p2pavg.diagnose.diagnosis import Survey
 from tests.optim.trainers import INNER, STEPS, assert_identical, make_model
 from tests.sim import learners
-from tests.sim.learners import Learner, add_learner, save, start_learners, together, train
-from tests.sim.world import simulated
+from tests.sim.learners import add_learner, save, start_learners, train
+from tests.sim.world import simulated, until
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "diloco-checkpoint-v1.pt"
 
@@ -74,7 +74,9 @@ async def test_fresh_peers_never_overwrite_a_resumed_run(world, source):
     saved = save(original)
     await original.do(original.opt.shutdown)
     fresh, resumed = await start_learners(world, 2, seed=9), await add_learner(world, seed=8)
-    await together(fresh, Learner.step)
+    for each in fresh:
+        each.begin(each.step)
+    await trio.sleep(5)
     outer = saved["optimizer"]["state_dict_outer"]
     if source == "OpenDiLoCo":
         del outer["p2pavg_tensors"], outer["param_groups"][0]["p2pavg"]
@@ -83,7 +85,7 @@ async def test_fresh_peers_never_overwrite_a_resumed_run(world, source):
     if source != "outer without the model":
         resumed.model.load_state_dict(saved["model"])
     await resumed.do(resumed.opt.load_state_from_peers)
-    await train(fresh, 1)
+    await until(lambda: not any(each.busy for each in fresh), 10)
     assert_identical([original, resumed, *fresh])
 
 

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from p2pavg import MatchmakingException
-from p2pavg.optim.engine.sharing import download_state
+from p2pavg.optim.engine.sharing import Source
 from p2pavg.run.lineage import Lineage, Tally, leading
 from p2pavg.state.download import NoStateError
 from tests.optim.trainers import BATCH, OUTER, STEPS, assert_identical, batch, loss_of, make_model, make_wide_model
@@ -84,14 +84,14 @@ async def test_a_download_that_breaks_off_after_the_timeout_is_tried_again_a_few
     await train([first := await add_learner(world)], 1)
     joiner, tries = await add_learner(world, seed=9, load_state_timeout=3), itertools.count()
 
-    async def download(*arguments):
+    async def download(source, *arguments, real=Source.state):
         if next(tries) >= breaks:
-            return await download_state(*arguments)
-        arguments[-1](1, 2)  # on_progress
+            return await real(source, *arguments)
+        source._on_progress(1, 2)
         await trio.sleep(5)
         raise NoStateError("run", {first.node.contact: "it was reset"}, {})
 
-    with mock.patch("p2pavg.optim.engine.driver.download_state", download):
+    with mock.patch.object(Source, "state", download):
         if succeeds:
             await joiner.do(joiner.opt.load_state_from_peers)
             assert_identical([first, joiner])

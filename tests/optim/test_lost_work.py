@@ -5,6 +5,7 @@ import torch
 import trio
 
 from p2pavg import MatchmakingException, Optimizer
+from tests.dht import swarm
 from tests.optim.trainers import BATCH, STEPS, assert_identical, flat, make_model
 from tests.sim.learners import Learner, add_learner, cut_off, resume, save, start_learners, together, train
 from tests.sim.trainers import when
@@ -14,7 +15,7 @@ EPOCH = STEPS * BATCH  # samples of one peer
 
 
 async def checkpoint_of_a_loner(world, epochs, **options):
-    loner = await add_learner(world, run_id="alone", pace=0.01, **options)
+    loner = await add_learner(world, peer=await swarm.start(world), pace=0.01, **options)
     await train([loner], epochs)
     loner.process.kill()
     return save(loner)
@@ -77,16 +78,16 @@ async def test_three_misconfigured_newcomers_raise_and_two_trainers_go_on(world)
 
 
 @simulated
-async def test_refused_newcomers_that_stay_alive_dont_outvote_a_fresh_start(world):
+async def test_refused_newcomers_that_stay_alive_dont_outvote_a_resumed_trainer(world):
     (first,) = await start_learners(world, 1)
     await train([first], 1)
     for each in await start_learners(world, 2, num_fragments=2):
         each.begin(each.train, 1)
     await train([first], 3)
     first.process.kill()
-    (fresh,) = await start_learners(world, 1)
-    await train([fresh], 1)
-    assert fresh.opt.last_round.global_batch == EPOCH
+    resumed = await resume(world, save(first))
+    await train([resumed], 4)
+    assert resumed.opt.last_round.global_batch == EPOCH
 
 
 @simulated

@@ -8,7 +8,7 @@ import trio
 
 import p2pavg
 from p2pavg.optim.reading import Reader
-from p2pavg.run.reader import NotServedError
+from p2pavg.run.keeping.reader import NotServedError
 from tests.dht import swarm
 from tests.optim.trainers import BATCH, INNER, STEPS, flat
 from tests.sim.learners import Learner, add_learner, start_learners, together
@@ -20,7 +20,7 @@ async def add_reader(world, **options):
 
 
 async def fetch(peer, run_id="run", timeout=60):
-    return await peer.process.run(Reader(peer.dht, run_id, timeout).fetch)
+    return (await peer.process.run(Reader(peer.dht, run_id, timeout).fetch)).snapshot
 
 
 def has(snapshot, learner):
@@ -118,7 +118,7 @@ async def test_when_the_only_leader_dies_in_mid_download_the_next_best_is_read(w
     await started.wait()
     b.process.vanish()
     await until(lambda: got, 90)
-    assert has(got[0], a)
+    assert has(got[0].snapshot, a)
 
 
 @simulated

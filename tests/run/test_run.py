@@ -31,6 +31,7 @@ class Script:
         self.run = Run(Rules(run_id="run", cadence=cadence, max_update_ratio=20, shares_state=True, **times), A, 0)
         self.position = dataclasses.replace(Position.first(cadence.fragments), lineage=START)
         self.now, self.said, self.last = 0.0, [], {}
+        self.recalled = e.Recalled(None)  # the answer that comes at once, if any
         if heard:
             self.hear()
 
@@ -38,6 +39,9 @@ class Script:
         if event:
             self.run.handle(event, self.now)
         actions = self.run.advance(self.now)
+        if e.Recall() in actions and self.recalled:
+            self.run.handle(self.recalled, self.now)
+            actions = [each for each in actions if each != e.Recall()] + self.run.advance(self.now)
         self.said += [each.text for each in actions if isinstance(each, e.Say) and each.warning]
         for each in actions:
             self.last[type(each)] = each

@@ -53,7 +53,7 @@ class Bridge:
         self._peer, self._opener = peer, open_driver(peer.dht, membership, replica)
         self._ready, self._stop, self._stopped = trio.Event(), trio.Event(), trio.Event()
         self._asking = trio.CancelScope()
-        self.is_asking = False
+        self.is_asking = self._leaving = False
 
     async def open(self):
         self._peer.process.start_soon(self._hold)
@@ -101,6 +101,9 @@ class Bridge:
             raise ShutdownError("the optimizer was shut down")
 
     def shutdown(self):
+        if self.is_alive() and not self._leaving:
+            self._leaving = True
+            block(self.driver.hand_over)
         self._stop.set()
         block(self._stopped.wait)
 

@@ -78,7 +78,7 @@ MUTATIONS = {
     "samples-first": (Lineage, "rank", property(lambda self: struct.pack(">Q", self.epoch) + _rank(self))),
     "stepped-first": (Lineage, "rank", property(lambda self: _rank(replace(self, stepped=True)))),
     "unrelated-runs": (Lineage, "is_unrelated_to", nothing),
-    "absurd-batch": (Lineage, "is_absurd_beside", nothing),
+    "absurd-batch": (Lineage, "is_inflated_beside", nothing),
     "say-what-is-dropped": (Warnings, "on_adoption", nothing),
     "most-of-the-weight": (weighing, "MOST", math.inf),
     "stake": (blame, "_strength", lambda camp: _strength(camp)[1:]),

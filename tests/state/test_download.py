@@ -1,8 +1,6 @@
 """Downloads between bare nodes on the simulated network, where donors die, freeze and crawl."""
 
-import itertools
 import logging
-import mmap
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -28,7 +26,7 @@ def make_snapshot(label, *parts):
     return Snapshot(Manifest(b"", label.encode(), layouts), [memoryview(bytearray(part)) for part in parts]).seal()
 
 
-def allocate(manifest):
+async def allocate(manifest):
     return Snapshot(manifest, [memoryview(bytearray(layout.size)) for layout in manifest.layouts])
 
 
@@ -53,7 +51,7 @@ class Holder:
     def host(self):
         return self.process.host
 
-    def serve(self):
+    async def serve(self, which):
         return self.take_snapshot()  # which a test may replace
 
     def take_snapshot(self):
@@ -301,24 +299,7 @@ async def test_a_donor_may_refuse_and_its_own_node_needs_no_network(world, caplo
     assert "Traceback" not in caplog.text
 
 
-@simulated
-async def test_a_state_goes_into_the_callers_file_and_is_served_from_it(world, tmp_path):
-    def allocate_file(manifest):
-        with (tmp_path / "state").open("w+b") as file:
-            file.truncate(manifest.size)
-            whole = memoryview(mmap.mmap(file.fileno(), 0))
-        offsets = itertools.accumulate((layout.size for layout in manifest.layouts), initial=0)
-        return Snapshot(manifest, [whole[start:stop] for start, stop in itertools.pairwise(offsets)])
-
-    first, keeper = await (peers := Swarm(world)).donor("first"), await peers.donor("keeper", priority=None)
-    kept = await peers.download(keeper.peer, allocate=allocate_file, decode=lambda snapshot: snapshot)
-    assert (tmp_path / "state").read_bytes() == NOISE
-    first.process.kill()
-    keeper.take_snapshot, keeper.priority = lambda: kept, 0.0
-    assert await peers.download() == "first"
-
-
 def test_serving_finding_and_downloading_load_no_torch():
-    modules = "p2pavg.state.donor, p2pavg.state.download, p2pavg.run.header, p2pavg.run.reader"
+    modules = "p2pavg.run.keeping.follower, p2pavg.seed.keeper, p2pavg.cli.runs"
     code = f"import sys, {modules}; print(sorted({{'torch', 'numpy', 'p2pavg._native'}} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

@@ -26,6 +26,8 @@ _CHECKS = (
     training.benched,
     training.weights,
     training.same_data,
+    training.separate_runs,
+    training.unkept_runs,
     rounds.waiting,
     rounds.stragglers,
     rounds.dropped,

@@ -188,3 +188,36 @@ def same_data(swarm: Swarm) -> Iterator[Finding]:
                 evidence=capped(f"the last updates of {swarm.name.of(group)} were identical" for group in groups),
                 advice="Choose each peer's shard or seed by `optimizer.slot`.",
             )
+
+
+def separate_runs(swarm: Swarm) -> Iterator[Finding]:
+    """Runs with one model, of which some have a lone trainer, as after a slip in an id."""
+    working = [
+        run for run in swarm.diagnosis.runs if any(it.activity is not ObservedActivity.FINISHED for it in run.peers)
+    ]
+    for alike in camps(working, lambda run: min(each.schema for each in swarm.averagers_of(run.run_id))):
+        if len(alike) > 1 and (lone := [run for run in alike if len(run.peers) == 1]):
+            first, others = lone[-1], [f"'{run.run_id}'" for run in alike if run is not lone[-1]]
+            yield Finding(
+                kind=Kind.SEPARATE_RUNS,
+                severity=Severity.WARNING,
+                peers=swarm.name.sorted({run.peers[0].peer_id for run in lone}),
+                message=f"{swarm.name(first.peers[0].peer_id)} is alone in '{first.run_id}', and the same model is "
+                f"being trained in {listed(others)}",
+                evidence=capped(f"'{run.run_id}' has {count(len(run.peers), 'trainer')}" for run in alike),
+                advice="If they are meant to train together, give them the same run_id. Otherwise nothing.",
+            )
+
+
+def unkept_runs(swarm: Swarm) -> Iterator[Finding]:
+    for seed in (each for each in swarm.live if each.unkept):
+        runs = listed([f"'{each.run_id}'" for each in seed.unkept])
+        yield Finding(
+            kind=Kind.NOT_KEPT,
+            severity=Severity.WARNING,
+            peers=(seed.peer_id,),
+            message=f"The seed {swarm.name(seed.peer_id)} can't keep new snapshots of {runs}",
+            evidence=capped(f"'{each.run_id}': {each.why}" for each in seed.unkept),
+            advice="What it has kept is safe, but later work is lost if all trainers stop without checkpoints. Free "
+            "its disk, and restart it with more room, such as `p2pavg dht --keep-gb 100`.",
+        )

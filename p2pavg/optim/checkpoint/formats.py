@@ -11,16 +11,18 @@ import time
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from p2pavg.net.wire import Count
 from p2pavg.optim.replica.optimizer_state import KEY
 from p2pavg.optim.replica.signs import Memory
+from p2pavg.run.ledger import Ledger
 from p2pavg.run.lineage import IMPORTED, Lineage, Tally
 from p2pavg.run.messages import Norms, Step
 from p2pavg.run.position import Cadence, Position
 
 VERSION = 3
-_WITH_THE_VERSION = ("default_rule", "signs")
+_WITH_THE_VERSION = ("default_rule", "signs", "run_id", "birth", "forked", "generation", "ledger")
 
 
 class SavedPosition(msgspec.Struct):
@@ -59,10 +61,17 @@ class SavedPosition(msgspec.Struct):
     # Since format 3. In earlier ones `norms` are each round's largest, and not its usual one.
     default_rule: bool = False  # whether each round sets the outer optimizer's momentum
     signs: Memory = Memory()
+    run_id: str | None = None  # without one, it counts as that of the run which loads it
+    birth: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{32})?$")] = ""
+    forked: bool = False
+    generation: Count = 0
+    ledger: Ledger = Ledger()
 
     @classmethod
-    def of(cls, position: Position, cadence: Cadence) -> SavedPosition:
+    def of(cls, position: Position, cadence: Cadence, run_id: str) -> SavedPosition:
         record = cls(
+            run_id=run_id,
+            ledger=position.ledger,
             epoch_steps=position.step,
             epoch_samples=position.unsent.samples,
             joining=position.joining,
@@ -82,6 +91,7 @@ class SavedPosition(msgspec.Struct):
             record.root, record.head, record.epoch = own.root.hex(), own.head.hex(), own.epoch
             record.samples, record.steps, record.fragment = own.samples, own.work.steps, own.fragment
             record.rounds, record.rest = own.rounds, (own.rest_epoch, own.rest_step)
+            record.birth, record.forked, record.generation = own.birth.hex(), own.forked, own.generation
         return record
 
     def plain(self) -> dict[str, Any]:
@@ -130,11 +140,16 @@ class SavedPosition(msgspec.Struct):
             return None
         chain = (bytes.fromhex(self.root), bytes.fromhex(self.head), self.epoch, self.fragment, self.rounds)
         born = 0.0 if self.rounds else time.time()
-        return msgspec.convert((*chain, (self.steps, self.samples), *self.rest, born), Lineage)
+        lineage = msgspec.convert((*chain, (self.steps, self.samples), *self.rest, born), Lineage)
+        if self.run_id is None:
+            return replace(lineage, birth=lineage.root if self.head and self.rounds and self.samples else b"")
+        return replace(lineage, birth=bytes.fromhex(self.birth), forked=self.forked, generation=self.generation)
 
-    def position(self, cadence: Cadence) -> Position:
+    def position(self, cadence: Cadence, run_id: str) -> Position:
         """Raises ValueError if the streaming settings have changed while something was unsent."""
         lineage = self._lineage()
+        if lineage and self.run_id not in (None, run_id):
+            lineage = lineage.as_fork()
         if self._streaming() == (cadence.fragments, cadence.overlap, cadence.keep):
             if not cadence.streams or self.num_inner_steps == cadence.steps:
                 return Position(
@@ -145,6 +160,7 @@ class SavedPosition(msgspec.Struct):
                     counted=self.counted,
                     launched=self.launched,
                     norms=self.norms,
+                    ledger=self.ledger,
                     joining=self.joining,
                     finished=self.finished,
                 )
@@ -157,9 +173,8 @@ class SavedPosition(msgspec.Struct):
                 "finish() and then save"
             )
         step = cadence.global_step(lineage, 0) if self.global_step is None else self.global_step
-        return dataclasses.replace(
-            Position.first(cadence.fragments), lineage=lineage and lineage.at_rest(step), finished=True
-        )
+        first = Position.first(cadence.fragments)
+        return dataclasses.replace(first, lineage=lineage and lineage.at_rest(step), ledger=self.ledger, finished=True)
 
     def _streaming(self) -> tuple[int, int, float]:
         return len(self.landed), self.overlap_steps, self.fragment_update_alpha

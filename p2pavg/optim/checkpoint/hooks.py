@@ -47,14 +47,14 @@ class _Loading(NamedTuple):
 class Checkpoints:
     """`batch` is this peer's usual batch size, for checkpoints that don't count their steps."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, stepper: Stepper, batch: int) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, stepper: Stepper, run_id: str, batch: int) -> None:
         self._stepper, self._replica, self._cadence, self._batch = stepper, stepper.replica, stepper.cadence, batch
-        self._is_first_rank = stepper.site.is_first_rank
+        self._is_first_rank, self._run_id = stepper.site.is_first_rank, run_id
         self._loading: _Loading | None = None
         self._loaded = SavedPosition()
         if KEY in optimizer.param_groups[0]:  # it was loaded before it was handed to us
             record = SavedPosition.read(optimizer.param_groups[0].pop(KEY), {}, self._cadence, batch)
-            self._restore(_Loading(record, record.position(self._cadence)))
+            self._restore(_Loading(record, record.position(self._cadence, run_id)))
         # They outlive a shutdown, so that a finished run can be saved, but not a later run around the same optimizer.
         for hook in vars(optimizer).get(_HOOKS, ()):
             hook.remove()
@@ -83,7 +83,7 @@ class Checkpoints:
         with replica.lock:
             if replica.in_transit:
                 return
-        record = SavedPosition.of(position, self._cadence)
+        record = SavedPosition.of(position, self._cadence, self._run_id)
         record.first_rank, record.frozen = self._is_first_rank, self._stepper.site.model.required_digest.hex()
         unread = self._loaded.model_layout, self._loaded.model_values
         record.model_layout, record.model_values = self._describe_model() if self._stepper.begun else unread
@@ -122,7 +122,7 @@ class Checkpoints:
         # A site's other ranks hold no outer state, and may be given the first one's checkpoint all the same.
         plain = {key: value for key, value in saved.items() if key not in (TENSORS, LAUNCHED)}
         plain |= {"state": state if self._is_first_rank else {}, "param_groups": groups}
-        loading = _Loading(record, record.position(self._cadence), saved=plain)
+        loading = _Loading(record, record.position(self._cadence, self._run_id), saved=plain)
         if self._is_first_rank:
             loading = loading._replace(tensors=saved.get(TENSORS), launched=saved.get(LAUNCHED))
             self._check(loading, state if optimizer is self._replica.optimizer else {})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable
 
 from p2pavg.dht import DHT
@@ -11,20 +12,27 @@ from p2pavg.errors import ShutdownError
 from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.engine.driver import Driver, open_driver
 from p2pavg.optim.replica.replica import Replica
+from p2pavg.progress import transfer_bar
 from p2pavg.run.events import Asked, Order
 from p2pavg.run.run import Outlook
-from p2pavg.runtime import Future
+from p2pavg.runtime import Future, wait_until_done
 from p2pavg.service import Background, Service
+
+logger = logging.getLogger(__name__)
+
+BAR_SECONDS = 0.25
 
 
 class Bridge(Background[Driver]):
     def __init__(self, dht: DHT, config: RunConfig, replica: Replica) -> None:
         check_dht(dht)
+        self._run_id = config.rules.run_id
         self._service = Service(
             "optimizer",
             lambda: open_driver(dht._service.wait(), config, replica),
             stop_timeout=config.settings.shutdown_timeout,
             parent=dht._service,
+            before_stop=self._hand_over,
         )
         self.run_in_background()
         self._driver = self._service.wait()
@@ -44,3 +52,20 @@ class Bridge(Background[Driver]):
 
     def take_slot(self) -> Future[int]:
         return self._service.submit(Driver.take_slot)
+
+    def _hand_over(self) -> None:
+        """Ctrl-C skips only this, since what follows in the trainer's program may be to save the model."""
+        with contextlib.suppress(ShutdownError):
+            done = self._service.submit(Driver.hand_over)
+            try:
+                with transfer_bar("Handing the model over; Ctrl-C skips that") as show:
+                    while not wait_until_done(done, BAR_SECONDS):
+                        if (driver := self._service.value) and (recipients := driver.recipients):
+                            show(recipients.transfer.arrived, recipients.transfer.total)
+                done.result()
+            except KeyboardInterrupt:
+                logger.warning(
+                    "Run %r, the handover was skipped. `p2pavg runs` shows what the seeds have", self._run_id
+                )
+            finally:
+                done.cancel()

@@ -13,11 +13,13 @@ from p2pavg.averaging.settings import Settings
 from p2pavg.compression import CompressionBase, PerTensorCompression
 from p2pavg.compression.codecs import Codec
 from p2pavg.dht.hivemind_options import check_options
-from p2pavg.matchmaking.schema import SchemaEntry
+from p2pavg.matchmaking.schema import Schema, SchemaEntry
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.site.model import Model
 from p2pavg.optim.site.tensors import as_real
-from p2pavg.run.position import Cadence
+from p2pavg.run.header import Header
+from p2pavg.run.messages import Advance
+from p2pavg.run.position import Cadence, Position
 from p2pavg.run.run import Rules
 
 _SETTINGS = {field.name for field in dataclasses.fields(Settings)}
@@ -75,16 +77,25 @@ class RunConfig:
             )
             for fragment, buffers in zip(replica.fragments, replica.buffers, strict=True)
         ]
-        self.schema = [*_describe_tensors(whole, codecs, model), *_describe_streaming(options.cadence), *options.schema]
+        settings = [*_describe_streaming(options.cadence), *options.schema]
+        self.schema = [*_describe_tensors(whole, codecs, model), *settings]
         self.schema.append(SchemaEntry("part_size_bytes", str(self.payloads[0].chunk_bytes)))
+        self.state_schema = Schema.of([*_describe_tensors(whole, None, model), *settings])  # a state has no codec
+
+    def describe_state(self, position: Position, held: Advance | None) -> Header:
+        model = self.model
+        about_model = len(model.trainable), model.names, model.required_digest, model.has_buffers
+        later = position.ledger, self.state_schema, self.options.cadence.steps or 0
+        return Header(position.current, position.norms, held, position.trail, *about_model, *later)
 
 
-def _describe_tensors(whole: TensorList, codecs: Sequence[Codec], model: Model) -> Iterator[SchemaEntry]:
+def _describe_tensors(whole: TensorList, codecs: Sequence[Codec] | None, model: Model) -> Iterator[SchemaEntry]:
     """With `model=` the names have to agree too."""
-    for index, (tensor, codec) in enumerate(zip(whole.tensors, codecs, strict=True)):
-        key, value = f"tensor {index}", f"{dtype_name(tensor.dtype)}{list(tensor.shape)} with {codec.wire_name}"
+    for index, tensor in enumerate(whole.tensors):
+        key, value = f"tensor {index}", f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+        value += f" with {codecs[index].wire_name}" if codecs else ""
         if model.names is None:
-            yield SchemaEntry(key, value, whole.label(index))
+            yield SchemaEntry(key, value, whole.label(index) if codecs else "")
         else:
             yield SchemaEntry(key, f"{model.names[index]}, {value}")
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, nullcontext
 
 import trio
 from msgspec.structs import replace
@@ -22,15 +23,18 @@ from p2pavg.net.host.machine import available_memory
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.engine.round import RoundRunner
-from p2pavg.optim.engine.sharing import download_state, serve_state
+from p2pavg.optim.engine.sharing import MisfitError, Source, serve_state
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.reminders import Silence, remind
 from p2pavg.run import events as e
 from p2pavg.run.auxiliary import AuxiliaryRun
+from p2pavg.run.keeping.handover import Recipients
+from p2pavg.run.keeping.messages import Served
+from p2pavg.run.keeping.scribe import OwnState, Scribe
+from p2pavg.run.ledger import MAX_SLOTS
 from p2pavg.run.messages import Activity
 from p2pavg.run.metrics import MetricLog
 from p2pavg.run.peers import Peers
-from p2pavg.run.reader import make_offer
 from p2pavg.run.run import Outlook, Run
 from p2pavg.run.status import Progress
 from p2pavg.state.download import NoStateError
@@ -44,14 +48,21 @@ MEMORY_MARGIN = 4  # a mean is kept only while so many would fit
 
 
 class Driver:
-    """The trainer's thread may read `outlook`. All else belongs to the network thread."""
+    """The trainer's thread may read `outlook` and `recipients`. All else belongs to the network thread."""
 
-    def __init__(self, rounds: Rounds, config: RunConfig, replica: Replica, tasks: trio.Nursery) -> None:
+    count_downloads: Callable[[], int]  # that it serves
+
+    def __init__(self, dht: Kademlia, rounds: Rounds, config: RunConfig, replica: Replica, tasks: trio.Nursery) -> None:
         self.outlook = Outlook()
         self._rounds, self._config, self._replica, self._tasks = rounds, config, replica, tasks
         self._node, self._fragments = rounds.matchmaker.node, config.rules.cadence.fragments
         kind = AuxiliaryRun if config.settings.auxiliary else Run
         self._run = kind(config.rules, self._node.contact, trio.current_time())
+        self.scribe: Scribe | None = None
+        if isinstance(self._run, Run):
+            self.scribe = Scribe(
+                dht, self._run, config.rules, config.state_schema.digest, self._own_state, self.send, self._perform
+            )
         self._heard = Peers()
         self._events: deque[e.Event] = deque()
         self._wake, self._answered = Signal(), Signal()
@@ -114,8 +125,23 @@ class Driver:
         return self._slot
 
     def offer(self) -> Offer:
-        position = self._replica.position
-        return make_offer(position.lineage if position else None, self._run.note.lineage, self.outlook.others)
+        return Offer(0.0 if self._own_state() else None)
+
+    def _own_state(self) -> OwnState | None:
+        position, held, announced = self._replica.position, self._replica.held, self._run.note.lineage
+        if not (position and position.lineage and announced and announced.has_donor):
+            return None
+        child = held.advance.child if held and held.advance.parent == position.lineage.head else None
+        return OwnState(Served(position.lineage, child, self._progress.metrics), position.ledger)
+
+    @property
+    def recipients(self) -> Recipients | None:
+        return self.scribe.recipients if self.scribe else None
+
+    async def hand_over(self) -> None:
+        """Before a shutdown."""
+        if self.scribe:
+            await self.scribe.hand_over(self.count_downloads)
 
     async def drive(self) -> None:
         run = self._run
@@ -131,6 +157,8 @@ class Driver:
             self._publish()
             for action in actions:
                 self._perform(action)
+            if self.scribe:
+                self.scribe.poke()
             with trio.move_on_at(run.deadline):
                 await self._wake.wait()
 
@@ -147,7 +175,9 @@ class Driver:
             slot=self._slot,
         )
         if own := note.lineage:
-            presence = replace(presence, key=own.head, rank=own.rank, stake=own.samples)
+            ahead = self.outlook.others.ahead_of(own)  # which may have the lower rank, if this one is inflated
+            rank = b"" if ahead and ahead.rank < own.rank else own.rank
+            presence = replace(presence, key=own.head, rank=rank, stake=self._run.stake)
         matchmaker.bulletin.publish(presence)
 
     def _on_view(self, view: View) -> None:
@@ -172,6 +202,9 @@ class Driver:
                 self._tasks.start_soon(self._fetch, self._download)
             case e.StopDownload():
                 self._download.cancel()
+            case e.Recall():
+                if self.scribe:
+                    self._tasks.start_soon(self.scribe.recall)
             case e.Say(text, warning):
                 unseen = self._config.options.verbose and not logger.isEnabledFor(logging.INFO)
                 level = logging.WARNING if warning or unseen else logging.INFO
@@ -191,6 +224,9 @@ class Driver:
             self._signals.remind()
 
     async def _attend(self, start: e.StartRound, signals: Signals) -> None:
+        config, slot = self._node.config, self._slot if (self._slot or 0) < MAX_SLOTS else None
+        own = replace(start.contribution, owner=config.owner or config.name, slot=slot)
+        start = dataclasses.replace(start, contribution=own)
         self.send(await self._runner.attend(start, signals, has_company=self.outlook.others.count > 0))
 
     def _describe(self, averager: status.AveragerStatus) -> status.AveragerStatus:
@@ -222,13 +258,11 @@ class Driver:
         size = max(sum(buffer.nbytes for buffer in buffers) for buffers in replica.buffers)
         self.send(e.DownloadBegan(room=available_memory() // (MEMORY_MARGIN * max(size, 1))))
         with scope:
+            source = Source(self._node, rules.run_id, holders, rules.load_timeout, on_progress)
             try:
-                state = await download_state(
-                    self._node, rules.run_id, holders, replica, rules.load_timeout, on_progress
-                )
-                ended = e.DownloadEnded(state)
-            except NoStateError as error:
-                ended = e.DownloadEnded(None, str(error))
+                ended = e.DownloadEnded(await source.state(replica, self._config.state_schema))
+            except (NoStateError, MisfitError) as error:
+                ended = e.DownloadEnded(None, str(error), fatal=isinstance(error, MisfitError))
             if not scope.cancel_called:
                 self.send(ended)
 
@@ -237,9 +271,9 @@ class Driver:
 async def open_driver(dht: Kademlia, config: RunConfig, replica: Replica) -> AsyncIterator[Driver]:
     opening = open_rounds(dht, config.settings, config.schema, config.payloads)
     async with opening as rounds, open_tasks() as tasks:
-        driver = Driver(rounds, config, replica, tasks)
-        async with serve_state(dht.node, config.rules.run_id, replica, config.model, driver.offer):
-            async with open_tasks() as driving:
+        driver = Driver(dht, rounds, config, replica, tasks)
+        async with serve_state(dht.node, config, replica, driver.offer) as driver.count_downloads:
+            async with open_tasks() as driving, driver.scribe.running() if driver.scribe else nullcontext():
                 driving.start_soon(driver.drive)
                 with dht.reporter.departures.training(driver.card):
                     yield driver

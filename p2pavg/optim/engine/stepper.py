@@ -47,6 +47,7 @@ class _News(NamedTuple):
     reset_inner: bool = False  # the inner optimizer's state has become useless
     buffers: dict[str, torch.Tensor] | None = None  # a donor's
     slot: int | None = None
+    finished: Lineage | None = None  # at which the run has
 
 
 class Resumed(NamedTuple):
@@ -63,7 +64,8 @@ class Stepper:
     ) -> None:
         self.position = Position.first(cadence.fragments)
         self.report: EpochReport | None = None
-        self.adoptions = 0
+        self.adoptions = self.loads = 0  # of others' states, and of checkpoints
+        self.finished: Lineage | None = None  # at which the run had, when the trainer last asked for a state
         self._slot: int | None = None  # once every rank knows it
         self._metrics: set[str] = set()
         self.begun = False  # the model has been read since the optimizer was made, or a checkpoint loaded
@@ -136,7 +138,9 @@ class Stepper:
 
     def ask(self, intent: Intent) -> bool:
         """Return whether another peer's state was taken."""
-        return self._lead(lambda: self._converse(intent)).adopted
+        news = self._lead(lambda: self._converse(intent))
+        self.finished = news.finished
+        return news.adopted
 
     def before_load(self) -> None:
         """Nothing is under way when it returns, and others are offered no state until `after_load`."""
@@ -147,7 +151,7 @@ class Stepper:
 
     def after_load(self, position: Position, resumed: Resumed, *, has_shared: bool) -> None:
         self.position, self._resumed, self.site.model.frozen_digest = position, resumed, resumed.frozen_digest
-        self._may_change_settings = True
+        self._may_change_settings, self.loads = True, self.loads + 1
         if has_shared:
             self._show()
 
@@ -279,9 +283,10 @@ class Stepper:
         try:
             while True:
                 match order := self.site.wait(bridge.ask(e.Asked(self.position, intent, self._setup))):
-                    case e.Proceed(position, report):
+                    case e.Proceed(position, report, finished):
                         self.position = self._finish(position) if intent is Intent.FINISH else position
-                        return news._replace(position=self.position, report=report, slot=self.others.slot)
+                        news = news._replace(position=self.position, report=report, finished=finished)
+                        return news._replace(slot=self.others.slot)
                     case e.Fail(error):
                         raise error
                     case _:
@@ -313,7 +318,7 @@ class Stepper:
                 news = news._replace(reset_inner=news.reset_inner or spoiled)
             case e.Adopt(position, state, missed):
                 self._adopt(position, state, missed)
-                reset = news.reset_inner or position.current.root != old.root
+                reset = news.reset_inner or position.current.root != old.root or old.forked
                 news = news._replace(adopted=True, reset_inner=reset, buffers=state.buffers)
             case e.Retreat():
                 replica.write_model()
@@ -329,7 +334,7 @@ class Stepper:
                 self._schedule.seek(lineage.epoch)
 
         if state.header.frozen_digest not in (b"", self.site.model.required_digest):
-            holders = listed(each.contact for each in self.others.on([position.current.head])) or "the others"
+            holders = listed(each.contact for each in self.others.holding([position.current.head])) or "the others"
             self.shutdown()
             raise MatchmakingException(
                 f"the frozen parameters here differ from those of {holders}, at {position.current}. They are never "

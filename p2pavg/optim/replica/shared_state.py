@@ -6,7 +6,7 @@ or taken.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,21 +15,34 @@ from p2pavg.averaging.snapshots import State, copy_state, restore
 from p2pavg.compression import NoCompression
 from p2pavg.errors import ProtocolError, RemoteError
 from p2pavg.net import wire
+from p2pavg.net.host.machine import available_memory
 from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.torch_optimizers import set_mode
-from p2pavg.optim.site.model import Model
 from p2pavg.optim.site.tensors import are_finite
 from p2pavg.run.events import SharedState, Unapplied
-from p2pavg.run.header import Header, read_header
+from p2pavg.run.header import Header, Wanted, read_header
+from p2pavg.run.messages import Advance
+from p2pavg.run.position import Position
 from p2pavg.state.snapshot import Snapshot
 
 _NOT_FINITE = "its parameters or its optimizer's state have a NaN or an infinity"
+MEMORY_MARGIN = 2  # a copy that can be spared is made only if so many would fit
 
 
-def take_snapshot(replica: Replica, model: Model) -> Snapshot:
+def take_snapshot(replica: Replica, describe: Callable[[Position, Advance | None], Header], wanted: Wanted) -> Snapshot:
+    """`describe` is given the held round. Raises RemoteError."""
     with replica.transit():
-        state = _export(replica, model)
+        if (position := replica.position) is None:
+            raise RemoteError("it hasn't taken its first step, or is loading a checkpoint")
+        tensors, (held, mean) = list(replica.shared), replica.held or (None, ())
+        if wanted.weights_only:
+            state: State = (wire.encode(describe(position, None)),), tensors
+        else:
+            optimizer = _pack_optimizer(replica, tensors)
+            state = (wire.encode(describe(position, held)), optimizer, len(tensors)), [*tensors, *mean]
+        if wanted.spare and MEMORY_MARGIN * (size := sum(each.nbytes for each in state[1])) > available_memory():
+            raise RemoteError(f"it has too little free memory to copy its state, of {size / 1e6:.0f} MB")
         if not are_finite(state[1]):
             raise RemoteError(_NOT_FINITE)
         snapshot = copy_state(state, NoCompression())
@@ -53,26 +66,22 @@ def find_obstacle(replica: Replica) -> str | None:
     return None
 
 
-def _export(replica: Replica, model: Model) -> State:
-    if (position := replica.position) is None:
-        raise RemoteError("it hasn't taken its first step, or is loading a checkpoint")
-    tensors = list(replica.shared)
-    optimizer = _pack_optimizer(replica, tensors)
-    held, mean = replica.held or (None, ())
-    about_model = len(replica.shared), model.names, model.required_digest, model.has_buffers
-    header = wire.encode(Header(position.current, position.norms, held, position.trail, *about_model))
-    return (header, optimizer, len(tensors)), [*tensors, *mean]
+def read_weights(snapshot: Snapshot) -> tuple[Header, list[torch.Tensor]]:
+    """For a reader. Raises ProtocolError."""
+    header, (_, tensors) = read_header(snapshot.manifest), restore(snapshot)
+    if not are_finite(tensors):
+        raise ProtocolError(_NOT_FINITE)
+    return header, tensors[: header.count]
 
 
-def read(replica: Replica | None, snapshot: Snapshot) -> SharedState:
-    """Raises ProtocolError if it is of no use to that replica, or with None to a reader."""
+def read(replica: Replica, snapshot: Snapshot) -> SharedState:
+    """Raises ProtocolError if it is of no use to that replica."""
     header, (metadata, tensors) = read_header(snapshot.manifest), restore(snapshot)
     try:
         _, plain, mean_starts = metadata
         held = [Unapplied(header.held, tensors[mean_starts:])] if header.held else []
         state = SharedState(header, held, tensors[: header.count], optimizer_state.Packed(plain, tensors))
-        if replica:
-            _check_fit(replica, state)
+        _check_fit(replica, state)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ProtocolError(f"the state is not this run's: {wire.printable(str(error))}") from None
     if not are_finite(tensors):

@@ -12,6 +12,7 @@ from torch import nn
 from p2pavg.internals.torch import WRAPPED, saved_buffers
 from p2pavg.optim.site.tensors import is_plain
 from p2pavg.reminders import listed
+from p2pavg.run.header import Pretrained
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class Model:
         known = [*(each for _, each in named.values()), *(each for each in parameters if id(each) not in named)]
         self.frozen = [each for each in known if not each.requires_grad]
         self.frozen_digest = b""  # the stepper sets it, once the trainer has had time to load the model
+        self.pretrained: Pretrained | None = None  # a callback sets it, before the first step
         names = (named[id(each)][0] if id(each) in named else str(index) for index, each in enumerate(self.trainable))
         self.names = None if module is None else tuple(names)
         # A module may replace its buffers, so they are looked up at each use.

@@ -59,6 +59,7 @@ class Site:
     """A peer of one process."""
 
     is_first_rank = True
+    rank, size = 0, 1  # in its group
 
     def __init__(self, model: Model) -> None:
         self.model, self.parameters = model, model.trainable
@@ -169,6 +170,7 @@ class GroupSite(Site):
     def __init__(self, model: Model, group: Group) -> None:
         super().__init__(model)
         self._group, self._first_rank, self.is_first_rank = group, group.ranks[0], group.rank == group.ranks[0]
+        self.rank, self.size = group.ranks.index(group.rank), len(group.ranks)
         self._sharded = any(map(is_sharded, self.parameters))
         self._ordered, self._idle = group.now(), False
 

@@ -11,6 +11,7 @@ from p2pavg import AllreduceException, DiLoCoOptimizer, MatchmakingException, Op
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.model import Model
+from p2pavg.run.header import Wanted
 from tests.devices import DEVICE
 from tests.optim.trainers import INNER, assert_identical, make_model
 from tests.sim.learners import Learner, add_learner, start_learners, together
@@ -57,7 +58,10 @@ async def test_a_joiner_gets_one_donors_buffers_and_the_donors_still_share_one_s
     donors = await start_learners(world, 2, normalized, named=True, kind=kind)
     await together(donors, Learner.train, 2)
     assert not torch.equal(donors[0].model[1].running_mean, donors[1].model[1].running_mean)
-    snapshots = [shared_state.take_snapshot(each.opt._stepper.replica, each.opt._model) for each in donors]
+    snapshots = [
+        shared_state.take_snapshot(each.opt._stepper.replica, each.driver._config.describe_state, Wanted())
+        for each in donors
+    ]
     assert snapshots[0].manifest == snapshots[1].manifest
 
     donors[0].model[1].running_var[0] = donors[1].model[1].running_var[0] = torch.inf  # buffers may hold anything

@@ -1,0 +1,64 @@
+"""What a reader needs, beside a run's weights, to write a folder that `from_pretrained` loads."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from accelerate.utils import extract_model_from_parallel
+from transformers import PreTrainedModel
+
+from p2pavg.net.wire import printable
+from p2pavg.optim.site.model import Model
+from p2pavg.reminders import listed
+from p2pavg.run.header import FileName, Pretrained
+
+
+def describe_folder(module: torch.nn.Module, model: Model) -> Pretrained | None:
+    """None for a model of the user's own class, which has no `from_pretrained`."""
+    module = extract_model_from_parallel(module, keep_torch_compile=False)
+    if getattr(module, "peft_config", None):
+        return _describe_adapter(module, model)
+    if not isinstance(module, PreTrainedModel):
+        return None
+    config = copy.deepcopy(module.config)
+    config.architectures, config.dtype = [type(module).__name__], module.dtype
+    files: dict[FileName, bytes] = {"config.json": config.to_json_string().encode()}
+    if module.can_generate() and (generation := getattr(module, "generation_config", None)):
+        files["generation_config.json"] = generation.to_json_string().encode()
+    return Pretrained(files, "model.safetensors", *_match(module.state_dict(), model))
+
+
+def _describe_adapter(module: Any, model: Model) -> Pretrained:
+    import peft
+
+    (adapter, config), *others = module.peft_config.items()
+    saved = peft.get_peft_model_state_dict(module, adapter_name=adapter, save_embedding_layers=False)
+    if not isinstance(module, peft.PeftModel):  # Transformers' own add_adapter
+        saved = {f"base_model.model.{name}": each for name, each in saved.items()}
+    settings = {key: sorted(value) if isinstance(value, set) else value for key, value in config.to_dict().items()}
+    text = json.dumps({**settings, "inference_mode": True}, indent=2, sort_keys=True, default=str)
+    files: dict[FileName, bytes] = {"adapter_config.json": text.encode()}
+    names, obstacle = _match(saved, model)
+    if unsaved := [name for name in model.names or () if name not in names.values()]:
+        obstacle = printable(f"it trains {listed(unsaved)}, which an adapter doesn't have")
+    obstacle = "its model has several adapters" if others else obstacle
+    return Pretrained(files, "adapter_model.safetensors", names, obstacle)
+
+
+def _match(saved: Mapping[str, Any], model: Model) -> tuple[dict[str, str], str]:
+    """The run's name of each tensor that the folder needs, of a tied one once, and what is wrong with that."""
+
+    def identity(tensor: torch.Tensor) -> object:
+        return tensor.device, tensor.data_ptr(), tensor.shape
+
+    shared = {**model.buffers(), **dict(zip(model.names or (), model.trainable, strict=False))}
+    known = {identity(each): name for name, each in shared.items()}
+    found = {name: known.get(identity(each)) for name, each in saved.items() if isinstance(each, torch.Tensor)}
+    first = {own: name for name, own in reversed(found.items()) if own}
+    lacking = [name for name, own in found.items() if own is None]
+    obstacle = printable(f"it doesn't train {listed(lacking)}, and what is frozen never travels") if lacking else ""
+    return {name: own for own, name in sorted(first.items())}, obstacle
