@@ -1,36 +1,33 @@
-"""The README's last step, on a tiny model: its command pulls a live run's adapter, and its program loads the file.
+"""The README's last step, on a tiny model: its command pulls a run's adapter from a seed, and its program loads that.
 
 It has a process of its own, since importing Transformers is slow and changes the interpreter's state.
 """
 
 import contextlib
+import os
 import sys
 from pathlib import Path
-
-import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from unittest import mock
 
 import p2pavg
 from p2pavg import cli
-from tests.examples.frameworks_program import make_tiny_model
+from tests.examples.frameworks_program import is_alike, make_tiny_model, run_example
+from tests.seed.loopback import keeping_seed
 
 
 def main(folder, code, *pull):
     make_tiny_model(Path(folder))
-    trained = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), LoraConfig(task_type="CAUSAL_LM"))
-    adapter = {name: torch.nn.init.normal_(each) for name, each in trained.named_parameters() if each.requires_grad}
-    settings = {"run_id": "lora", "batch_size": 1, "num_inner_steps": 1, "inner_optimizer": torch.optim.AdamW}
+    options = [f"--model={folder}", "--data=text", "--output-dir=out", "--context=8", "--use-cpu", "--max-steps=2"]
     with (
         contextlib.chdir(folder),
-        p2pavg.DHT() as dht,
-        p2pavg.DiLoCoOptimizer(dht=dht, model=trained, matchmaking_time=0, **settings) as optimizer,
+        keeping_seed(Path("seed")) as os.environ["P2PAVG_INITIAL_PEERS"],
+        mock.patch.dict(p2pavg.DiLoCoOptimizer.__init__.__kwdefaults__, matchmaking_time=0),
     ):
-        optimizer.load_state_from_peers()
+        trained = run_example("lora.py", *options)["model"]
         assert cli.main(pull) == 0
         exec(code.replace("distilbert/distilgpt2", folder), readme := {})
-    assert adapter
-    assert all(torch.equal(readme["model"].get_parameter(name), each) for name, each in adapter.items())
+    assert any(each.any() for name, each in trained.named_parameters() if "lora_B" in name)
+    assert is_alike(readme["model"], trained)
 
 
 if __name__ == "__main__":

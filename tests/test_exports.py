@@ -21,7 +21,7 @@ EXPORTS = {
     "p2pavg.compression": "BFloat16Compression Blockwise4BitQuantization BlockwiseQuantization CompressionBase "
     "Float16Compression NoCompression PerTensorCompression Quantile8BitQuantization ScaledFloat16Compression "
     "SizeAdaptiveCompression Uniform8BitQuantization",
-    "p2pavg.optim": "AllReduceStrategy DiLoCoOptimizer ModelSnapshot Optimizer fetch_model",
+    "p2pavg.optim": "AllReduceStrategy DiLoCoOptimizer ModelSnapshot Optimizer SlotSampler fetch_model",
 }
 TOP_LEVEL_ONLY = "P2PAvgError ShutdownError"
 CODECS = (
@@ -84,7 +84,8 @@ SIGNATURES = {
     "grad_compression=NoCompression(), state_averaging_compression=NoCompression(), client_mode=None, "
     "auxiliary=False, averager_opts=None, verbose=False, max_update_ratio=20.0, model=None, **hivemind_options)",
     "Optimizer.step": "(closure=None, batch_size=None, scaler=None, **aliases)",
-    "fetch_model": "(dht, run_id, timeout=60)",
+    "fetch_model": "(dht, run_id, timeout=60, epoch=None)",
+    "SlotSampler": "(optimizer, length, seed=0, shards=1)",
     "ModelSnapshot": "(tensors, epoch, samples)",
     **dict.fromkeys(CODECS, "()"),
     **{
@@ -116,7 +117,7 @@ SIGNATURES = {
 }
 
 _OPTIMIZER = (
-    "defaults global_step inner_optimizer last_round local_epoch param_groups "
+    "defaults global_step inner_optimizer last_round ledger local_epoch param_groups "
     "scheduler slot state state_averager tracker"
 )
 _SETTINGS = "auxiliary averaging_timeout batch_size_per_step client_mode dht matchmaking_time run_id "
@@ -158,12 +159,13 @@ LEFT_TO_SUBCLASSES = (
 FLAGS = {
     "demo": "--data --html --inner-steps --rounds",
     "dht": "--announce-maddrs --host-maddrs --http --identity-path --initial-peers --name --swarm-key-file "
-    "--relay --no-relay --relay-rate --proxy",
+    "--relay --no-relay --relay-rate --proxy --data-dir --keep-gb",
     "diagnose": "--dot --from --html --http --initial-peers --interval --json --probe --swarm-key-file --time-limit "
     "--proxy "
     "--timeout --watch",
     "keygen": "",
-    "pull": "--every --initial-peers --proxy --run-id --swarm-key-file --timeout",
+    "runs": "--initial-peers --json --proxy --run-id --swarm-key-file --timeout",
+    "pull": "--epoch --every --initial-peers --proxy --run-id --swarm-key-file --timeout",
 }
 
 

@@ -14,6 +14,7 @@ from p2pavg import DHT
 from p2pavg.integrations.transformers import DiLoCoCallback
 
 parser = HfArgumentParser(TrainingArguments)
+parser.add_argument("--run-id", default="causal-lm", help="the same on all sites, and new for each experiment")
 parser.add_argument("--model", default="distilbert/distilgpt2")
 parser.add_argument("--data", type=Path, required=True, help="a text file")
 parser.add_argument("--context", type=int, default=128)
@@ -28,7 +29,7 @@ if len(tokens) < own.context:
 data = [{"input_ids": each, "labels": each} for each in torch.tensor(tokens).unfold(0, own.context, own.context)]
 
 diloco = DiLoCoCallback(
-    dht=lambda: DHT(host_maddrs=own.host_maddrs), run_id="causal-lm", num_inner_steps=own.inner_steps, verbose=True
+    dht=lambda: DHT(host_maddrs=own.host_maddrs), run_id=own.run_id, num_inner_steps=own.inner_steps, verbose=True
 )
 trainer = Trainer(model, training, train_dataset=data, callbacks=[diloco])
 trainer.train(training.resume_from_checkpoint)

@@ -3,12 +3,18 @@
 P2PAVG_INITIAL_PEERS=SEED python lightning_sine.py
 """
 
+import argparse
+
 import lightning
 import torch
 from torch import nn
 
 from p2pavg import DHT
 from p2pavg.integrations.lightning import DiLoCoCallback
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--run-id", default="sine", help="the same on all sites, and new for each experiment")
+own = parser.parse_args()
 
 
 class Sine(lightning.LightningModule):
@@ -24,5 +30,5 @@ class Sine(lightning.LightningModule):
 
 
 model, loader = Sine(), torch.utils.data.DataLoader(torch.linspace(-3, 3, 1600).unsqueeze(1), 32, shuffle=True)
-diloco = DiLoCoCallback(dht=DHT, run_id="sine", num_inner_steps=10, verbose=True)
+diloco = DiLoCoCallback(dht=DHT, run_id=own.run_id, num_inner_steps=10, verbose=True)
 lightning.Trainer(max_epochs=3, callbacks=[diloco]).fit(model, loader)

@@ -13,6 +13,7 @@ from p2pavg import DHT
 from p2pavg.integrations.transformers import DiLoCoCallback
 
 parser = HfArgumentParser(TrainingArguments)
+parser.add_argument("--run-id", default="lora", help="the same on all sites, and new for each experiment")
 parser.add_argument("--model", default="distilbert/distilgpt2")
 parser.add_argument("--data", type=Path, required=True, help="a text file")
 parser.add_argument("--context", type=int, default=128)
@@ -25,7 +26,7 @@ if len(tokens) < own.context:
     parser.error(f"{own.data} has {len(tokens)} tokens, and one sample needs {own.context}")
 data = [{"input_ids": each, "labels": each} for each in torch.tensor(tokens).unfold(0, own.context, own.context)]
 
-diloco = DiLoCoCallback(dht=DHT, run_id="lora", num_inner_steps=own.inner_steps, verbose=True)
+diloco = DiLoCoCallback(dht=DHT, run_id=own.run_id, num_inner_steps=own.inner_steps, verbose=True)
 trainer = Trainer(model, training, train_dataset=data, callbacks=[diloco])
 trainer.train(training.resume_from_checkpoint)
 trainer.save_model()

@@ -155,7 +155,8 @@ def _open_folder(config: NodeConfig, arguments: argparse.Namespace, stack: conte
         if given or arguments.keep_gb:
             raise UsageError(why if given else f"--keep-gb needs --data-dir, since {why}") from None
         advice = "Pass --data-dir" + ("" if port else ", or a port in --host-maddrs")
-        logger.warning("This seed keeps nothing on disk, since %s. %s, and runs outlive their trainers", why, advice)
+        level = logging.WARNING if port else logging.INFO
+        logger.log(level, "This seed keeps nothing on disk, since %s. %s, and runs outlive their trainers", why, advice)
         return None
     runs, what = len(folder.records), "only the records of " * (arguments.keep_gb == 0)
     logger.info("Keeping %sruns in %s, which has %d so far", what, folder.path, runs)

@@ -20,22 +20,6 @@ LOOPBACK = ("--host_maddr", "/ip4/127.0.0.1/tcp/0")
 SAVED = Path(__file__).parents[1] / "fixtures" / "diagnosis-v1.json"
 
 
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """Runs a command in this process, whose logging and signal handlers it leaves alone."""
-    monkeypatch.setattr(cli, "configure_logging", lambda verbose: None)
-    monkeypatch.setattr("p2pavg.cli.dht.STOP_SIGNALS", ())
-
-    def run(*argv):
-        try:
-            status = cli.main([str(word) for word in argv])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
-
-
 @contextmanager
 def daemon(*argv, python_options=()):
     """Yields the process, its address as awk would cut it out, and the lines before."""
@@ -141,6 +125,12 @@ def test_initial_peers_may_be_typed_in_many_ways(monkeypatch):
         (["--swarm-key-file", "~no-such-user/key"], "No such file"),
         (["--name", "n" * 129], "1 to 128 printable"),
         (["--use_ipfs"], "no public network"),
+        (["--data-dir", "corrupt"], "corrupt can't be used: it is not a folder"),
+        (["--data-dir", "corrupt/dir"], "Not a directory"),
+        (["--data-dir", ""], "--data-dir is empty"),
+        (["--keep-gb", "1"], "--keep-gb needs --data-dir, since it listens on a random port"),
+        (["--keep-gb", "-1"], "0 or more"),
+        (["--keep-gb", "10GB"], "expected a number of GB"),
         (["--frobnicate"], "unrecognized arguments"),
     ],
 )

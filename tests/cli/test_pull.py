@@ -1,16 +1,17 @@
 """`p2pavg pull`."""
 
+import concurrent.futures
 import os
 import signal
 
 import pytest
-import safetensors
+import safetensors.torch
 import torch
 
 import p2pavg
 from p2pavg import cli
-from p2pavg.cli import pull
-from tests.optim.trainers import INNER
+from p2pavg.run.header import Pretrained
+from tests.optim.trainers import INNER, until
 
 
 @pytest.fixture
@@ -32,9 +33,6 @@ def run(monkeypatch, capsys):
 class Trainer:
     def __init__(self, dht):
         self.dht, self.address = dht, str(dht.get_visible_maddrs()[0])
-        self.restart()
-
-    def restart(self):
         self.model = torch.nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last)
         options = {"batch_size": 4, "num_inner_steps": 1, "inner_optimizer": INNER, "matchmaking_time": 0}
         self.optimizer = p2pavg.DiLoCoOptimizer(dht=self.dht, run_id="run", model=self.model, **options)
@@ -67,18 +65,58 @@ def test_it_writes_the_model_with_its_epoch_also_with_the_file_right_after_the_p
     assert path.stat().st_mode == usual.stat().st_mode
 
 
-def test_every_follows_the_run_through_its_end_and_a_new_start(run, trainer, tmp_path, monkeypatch, caplog):
-    path, epochs = tmp_path / "model.safetensors", []
-    events = iter([trainer.step] * 4 + [trainer.optimizer.shutdown, trainer.restart, lambda: None])
+def in_background(run, *argv):
+    """The command sets a signal's handler, so it is the test that goes on in another thread."""
 
-    def pause(_):
-        epochs.append(int(read(path)[0]["epoch"]))
-        next(events, lambda: os.kill(os.getpid(), signal.SIGTERM))()
+    def start(test):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            done = pool.submit(test)
+            done.add_done_callback(lambda _: done.exception() and os.kill(os.getpid(), signal.SIGTERM))
+            status = run(*argv)
+            done.result()
+        return status
 
-    monkeypatch.setattr(pull, "sleep", pause)
-    assert run("--initial-peers", trainer.address, "--run-id", "run", "--every", 2, "--timeout", 2, path)[0] == 0
-    assert epochs == [1, 1, 3, 3, 5, 5, 1, 1]
-    assert "stays at epoch 5: nobody has served the run 'run'" in caplog.text
+    return start
+
+
+def test_every_ends_with_the_final_model_for_which_the_trainer_waits(run, trainer, tmp_path, monkeypatch):
+    monkeypatch.setattr("p2pavg.run.keeping.follower.POLL_SECONDS", 0.1)
+    path = tmp_path / "model.safetensors"
+
+    def train():
+        until(path.exists)
+        trainer.step()
+        trainer.optimizer.finish()
+        trainer.optimizer.shutdown()
+
+    start = in_background(run, "--initial-peers", trainer.address, "--run-id", "run", "--every", 10, path)
+    assert start(train)[0] == 0
+    torch.testing.assert_close(read(path)[1], dict(trainer.model.state_dict()), rtol=0, atol=0)
+
+
+def test_every_keeps_a_file_that_is_better_than_the_final_model_and_fails(run, trainer, tmp_path):
+    path = tmp_path / "model.safetensors"
+    safetensors.torch.save_file({}, path, metadata := {"run_id": "run", "epoch": "9", "samples": "36"})
+    trainer.optimizer.finish()
+    status, error = run("--initial-peers", trainer.address, "--run-id", "run", "--every", 1, path)
+    assert (status, "pull the final model to another path" in error, read(path)[0]) == (1, True, metadata)
+
+
+def test_a_folder_gets_the_weights_of_a_run_that_isnt_a_callbacks(run, trainer, tmp_path):
+    assert run("--run-id", "run", "--initial-peers", trainer.address, f"{tmp_path}/new/out/")[0] == 0
+    assert [each.name for each in (tmp_path / "new/out").iterdir()] == ["model.safetensors"]
+
+
+def test_a_folder_that_would_lack_weights_is_not_written(run, trainer, tmp_path):
+    trainer.optimizer._model.pretrained = Pretrained({"config.json": b"{}"}, "model.safetensors", {}, "it froze \x1b")
+    status, error = run("--run-id", "run", "--initial-peers", trainer.address, tmp_path)
+    assert (status, "since it froze \\x1b. Pull to a file" in error, list(tmp_path.iterdir())) == (1, True, [])
+
+
+def test_a_peer_cant_name_the_files_of_a_folder(run, trainer, tmp_path):
+    trainer.optimizer._model.pretrained = Pretrained({"../evil": b"{}"}, "model.safetensors", {})
+    status, error = run("--run-id", "run", "--initial-peers", trainer.address, "--timeout", 0.05, f"{tmp_path}/out/")
+    assert (status, "malformed" in error, list(tmp_path.iterdir())) == (1, True, [])
 
 
 def test_a_failure_leaves_the_old_file(run, trainer, tmp_path, monkeypatch):
@@ -101,8 +139,11 @@ def test_a_failure_leaves_the_old_file(run, trainer, tmp_path, monkeypatch):
     [
         ("--run-id run out", "give --initial-peers"),
         ("--initial-peers 127.0.0.1:1 out", "--run-id"),
-        ("--initial-peers 127.0.0.1:1 --run-id run", "give the FILE"),
-        ("--initial-peers 127.0.0.1:1 --run-id run .", "it is a directory"),
+        ("--initial-peers 127.0.0.1:1 --run-id run", "give the PATH"),
+        ("--initial-peers 127.0.0.1:1 --run-id run pipe/out/", "pipe is a file"),
+        ("--initial-peers 127.0.0.1:1 --run-id run --epoch -1 out", "0 or more"),
+        ("--initial-peers 127.0.0.1:1 --run-id run --epoch 1 --every 1 out", "not allowed with"),
+        (f"--initial-peers 127.0.0.1:1 --run-id {'r' * 513} out", "1 to 512 characters, not 513"),
         ("--initial-peers 127.0.0.1:1 --run-id run no/out", "no such directory"),
         ("--initial-peers 127.0.0.1:1 --run-id run pipe", "not a regular file"),
         ("--initial-peers 127.0.0.1:1 --run-id run --every 0 out", "1 or more"),

@@ -15,7 +15,8 @@ from p2pavg.diagnose.words import verdict
 from tests.dht import swarm
 from tests.diagnose.scenes import diagnose, look, peer_named, summary, text_of
 from tests.net import homes
-from tests.optim.trainers import BATCH, STEPS, batch, loss_of
+from tests.optim.trainers import BATCH, STEPS, batch, loss_of, make_wide_model
+from tests.seed.seeds import Seed
 from tests.sim.learners import Learner, add_learner, start_learners, together
 from tests.sim.world import simulate, simulated
 
@@ -281,6 +282,29 @@ async def test_one_peer_with_nearly_all_the_weight_and_peers_with_the_same_data(
         ("warning", "same_data", ["t0", "t1"]),
         ("warning", "dominant_peer", ["t2"]),
     ]
+
+
+@simulated
+async def test_a_lone_trainer_beside_a_run_with_its_model(world):
+    learners = [await add_learner(world, run_id=each) for each in ("lora", "lora", "Lora")]
+    learners.append(await add_learner(world, run_id="wide", model=make_wide_model()))
+    await together(learners, Learner.train, 2)
+    diagnosis = await diagnose(world)
+    assert summary(diagnosis) == [("warning", "separate_runs", ["t2"])]
+    assert diagnosis.findings[0].message == "t2 is alone in 'Lora', and the same model is being trained in 'lora'"
+
+
+@simulated
+async def test_a_seed_that_has_no_room_until_it_is_given_more(world, tmp_path):
+    seed = await Seed(world, tmp_path, room=100).start()
+    keep_training([await add_learner(world)])
+    await trio.sleep(10)
+    diagnosis = await diagnose(world)
+    assert summary(diagnosis) == [("warning", "not_kept", ["seed"])]
+    assert "doesn't fit in its room" in diagnosis.findings[0].evidence[0]
+    seed.keeper.store.room = 10**6
+    await trio.sleep(40)
+    assert summary(await diagnose(world)) == []
 
 
 @simulated

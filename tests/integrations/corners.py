@@ -1,5 +1,6 @@
 """Refusals, interruptions and odd settings, each on a lone peer. `matrix.py` calls this."""
 
+import itertools
 import logging
 import warnings
 from pathlib import Path
@@ -15,6 +16,12 @@ from tests.integrations.trainers import BATCH, Net, digest, make_data
 
 DATA = make_data(SimpleNamespace(accumulation=1, ranks=1))
 OPTIONS = {"run_id": "run", "num_inner_steps": 4, "matchmaking_time": 0}
+_runs = itertools.count()
+
+
+def options(run_id=None):
+    """Of a new run, unless it is named."""
+    return OPTIONS | {"run_id": run_id or f"run {next(_runs)}"}
 
 
 def check_arguments(kind, dht):
@@ -38,18 +45,23 @@ def check_transformers(dht, folder):
             if state.global_step == 6:
                 raise KeyboardInterrupt
 
-    def make(*others, **settings):
+    def make(*others, run_id=None, dht=dht, **settings):
         torch.manual_seed(0)
         settings = {"max_steps": 11, "save_steps": 5, "per_device_train_batch_size": BATCH, **settings}
         arguments = transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **settings)
-        callbacks = [DiLoCoCallback(dht=dht, num_fragments=2, overlap_steps=2, **OPTIONS), *others]
+        callbacks = [DiLoCoCallback(dht=dht, num_fragments=2, overlap_steps=2, **options(run_id)), *others]
         return transformers.Trainer(Net(), arguments, train_dataset=DATA, eval_dataset=DATA, callbacks=callbacks)
 
-    (unbroken := make()).train()
+    (unbroken := make(run_id="over")).train()
+    with pytest.raises(p2pavg.MatchmakingException, match=r"it has finished, .* no trainer or seed serves it"):
+        make(run_id="over").train()
+    lone = make(dht=lambda: p2pavg.DHT([]))
+    with pytest.raises(ValueError, match=r"would train alone.* P2PAVG_INITIAL_PEERS"):
+        lone.train()
     with pytest.raises(KeyboardInterrupt):
-        make(Interrupt).train()
+        make(Interrupt, run_id="resumed").train()
     for step in (5, 11):  # with a fragment in flight, and after the end
-        (resumed := make()).train(str(folder / f"checkpoint-{step}"))
+        (resumed := make(run_id="resumed")).train(str(folder / f"checkpoint-{step}"))
         assert (resumed.state.global_step, digest(resumed.model.parameters())) == (
             11,
             digest(unbroken.model.parameters()),
@@ -101,6 +113,7 @@ def check_lightning(dht, folder):
             return torch.utils.data.DataLoader(DATA, BATCH, shuffle=True, generator=torch.Generator().manual_seed(0))
 
     def fit(module, *others, loader=None, **settings):
+        diloco._options |= options()
         quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
         trainer = pl.Trainer(accelerator="cpu", max_steps=8, callbacks=[diloco, *others], **quiet, **settings)
         trainer.fit(module, loader)

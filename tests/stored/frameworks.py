@@ -51,7 +51,8 @@ class Framework:
             return self._run(dht, leave, folder, resumes=False)
 
     def resume(self, folder):
-        return self._run(lambda: p2pavg.DHT([]), lambda: None, folder, resumes=True)
+        with p2pavg.DHT([]) as dht:
+            return self._run(dht, lambda: None, folder, resumes=True)
 
     def _run(self, dht, leave, folder, *, resumes):
         model, diloco, seen = self.make_model(), self.callback(dht=dht, **OPTIONS), {"rates": []}

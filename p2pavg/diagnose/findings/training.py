@@ -37,8 +37,8 @@ def gone_runs(swarm: Swarm) -> Iterator[Finding]:
         else:
             severity, end = (Severity.ERROR, "lost its last trainer") if killed else (Severity.WARNING, "shut down")
             advice = (
-                "Read the end of the trainers' logs, and `dmesg` for an out-of-memory kill. Then start them again from "
-                "their checkpoints. A run that ends on purpose should call `optimizer.finish()`."
+                "Read the end of the trainers' logs, and `dmesg` for an out-of-memory kill. Then start them again: they "
+                "go on from a seed's snapshot, or from their checkpoints. A run that ends on purpose should call `optimizer.finish()`."
             )
             if replaced:
                 severity = Severity.WARNING if killed and ago < NEWS_SECONDS else Severity.INFO
@@ -205,7 +205,7 @@ def separate_runs(swarm: Swarm) -> Iterator[Finding]:
                 message=f"{swarm.name(first.peers[0].peer_id)} is alone in '{first.run_id}', and the same model is "
                 f"being trained in {listed(others)}",
                 evidence=capped(f"'{run.run_id}' has {count(len(run.peers), 'trainer')}" for run in alike),
-                advice="If they are meant to train together, give them the same run_id. Otherwise nothing.",
+                advice="If they are meant to train together, give them the same run id. Otherwise nothing.",
             )
 
 
