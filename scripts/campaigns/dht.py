@@ -11,7 +11,6 @@ Run it as `scripts/campaign dht CAMPAIGN`:
 import gc
 import logging
 import random
-import socket
 import statistics
 import sys
 import tempfile
@@ -25,7 +24,7 @@ import trio
 from p2pavg import DHT, get_dht_time
 from p2pavg.dht.merge import Merger
 from scripts.rig.arguments import make_parser
-from scripts.rig.processes import listen_address, open_seed
+from scripts.rig.processes import listen_address, open_seed, reserve_port
 from tests.dht.swarm import introduce, start_island, strangers, together
 from tests.sim.world import simulate
 
@@ -52,14 +51,6 @@ def ready(arguments):
     times = [time_to_ready() for _ in range(arguments.runs or 10)]
     print(f"seconds until ready, in {len(times)} runs: median {statistics.median(times):.2f}, most {max(times):.2f}")
     return max(times) < 1
-
-
-def reserve_port(stack):
-    """The socket stays bound, or one node's outgoing connection could take another's port before it listens."""
-    sock = stack.enter_context(socket.socket())
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    sock.bind(("127.0.0.1", 0))
-    return f"127.0.0.1:{sock.getsockname()[1]}"
 
 
 def start_at_once(size, layout, rng):

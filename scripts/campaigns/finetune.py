@@ -149,9 +149,7 @@ class Director:
             return
         if status := process.exit_status():
             sys.exit(f"FAILED: {name} ended with status {status}")
-        if name.startswith("site") and not any(each.startswith("site") for each in self._processes.live):
-            self._processes.live["pull"].send_signal(signal.SIGTERM)
-        elif name == "pull":
+        if name == "pull":  # it ends by itself, with the final model
             (self._folder / "ended").touch()
 
     def _on_epoch(self, epoch: int, now: float) -> None:

@@ -1,4 +1,8 @@
-"""How a benchmark or a campaign fails."""
+"""How a benchmark or a campaign fails, and compares bits."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
 
 
 class CheckError(Exception):
@@ -8,3 +12,10 @@ class CheckError(Exception):
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise CheckError(problem)
+
+
+def digest(tensors: Iterable[Any]) -> str:
+    hashed = hashlib.sha256()
+    for each in tensors:
+        hashed.update(each.detach().numpy())
+    return hashed.hexdigest()

@@ -2,7 +2,7 @@
 
     with Network() as network:
         slow = network.add_host(mbit=50)
-        subprocess.run(slow.command("p2pavg", "dht", "--host-maddrs", f"/ip4/{slow.ip}/tcp/7000"))
+        subprocess.run(slow.command("p2pavg", "dht", "--host-maddrs", f"{slow.ip}:7000", "--data-dir", folder))
 
     with long_links(3, mbit=100, rtt_ms=80) as hosts:
         ...  # a peer's process calls enter(hosts[rank].namespace), and listens on hosts[rank].ip

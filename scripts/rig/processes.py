@@ -10,8 +10,10 @@ import multiprocessing
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
@@ -35,6 +37,19 @@ def unwind_on_sigterm() -> None:
 
 def listen_address(host: netns.Host | None) -> str:
     return f"{host.ip if host else '127.0.0.1'}:0"
+
+
+def reserve_port(stack: contextlib.ExitStack) -> str:
+    """A loopback address. The socket stays bound, or an outgoing connection could take the port while none listens."""
+    sock = stack.enter_context(socket.socket())
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{sock.getsockname()[1]}"
+
+
+def resident(field: str, pid: int | str = "self") -> int:
+    """VmRSS, or its peak VmHWM, in bytes."""
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
 def cpu_seconds(pid: int) -> float:
@@ -152,14 +167,21 @@ class Seed(NamedTuple):
 def open_seed(
     log: Path,
     *options: object,
+    data_dir: Path | None = None,
     host: netns.Host | None = None,
     python: Sequence[str] = (sys.executable,),
     environment: dict[str, str] | None = None,
 ) -> Iterator[Seed]:
-    """A plain `p2pavg dht`, once it has logged its address."""
+    """A plain `p2pavg dht`, once it has logged its address. It is killed after the block.
+
+    Without a `data_dir` it keeps no snapshots, and its identity and records are in a folder that goes with it.
+    """
     log.touch()
     start, deadline = log.stat().st_size, time.monotonic() + HANG_SECONDS
-    with open_command([*python, "-m", "p2pavg", "dht", *options], log, host=host, environment=environment) as process:
+    with contextlib.ExitStack() as stack:
+        folder = data_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="seed-", dir=log.parent))
+        command = [*python, "-m", "p2pavg", "dht", "--data-dir", folder, *([] if data_dir else ["--keep-gb", 0])]
+        process = stack.enter_context(open_command([*command, *options], log, host=host, environment=environment))
         while not (found := re.search(rb"Running a DHT instance.* (\S+)\n", log.read_bytes()[start:])):
             require(process.poll() is None and time.monotonic() < deadline, f"the seed didn't start: see {log}")
             time.sleep(0.01)

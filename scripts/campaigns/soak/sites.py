@@ -24,7 +24,7 @@ class Sites(ExitStack):
         self._log_start = self.log.stat().st_size
 
     def seed(self, host: netns.Host) -> subprocess.Popen:
-        """A plain `p2pavg dht`."""
+        """A `p2pavg dht` that keeps no snapshots, so that its traffic and memory are those of a relay."""
         options = ["--host-maddrs", f"0.0.0.0:{PORT}", "--swarm-key-file", self._key_file]
         seed = self.enter_context(open_seed(self.log, *options, "--initial-peers", *self._seeds, host=host))
         self._seeds.append(f"{host.ip}:{PORT}")
