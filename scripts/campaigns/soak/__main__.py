@@ -10,6 +10,7 @@
     homes      trainers in three homes, which know only a seed: punched, then relayed, and the death of the seeds
     circuits   a relay's rate, bytes and memory, the time to a route at 100 ms, and a router that forgets (5 minutes)
     leaks      memory and descriptors must stay flat over 1,000 rounds, half of them aborted
+    keeper     100 kills of a seed while it writes a snapshot: it must then serve all that it had listed, bit for bit
 
 `nat`, `homes` and `circuits` need root and nftables.
 As root, `faults` and `training` give each peer a network namespace and also make partitions. Nothing else is
@@ -26,7 +27,7 @@ from pathlib import Path
 
 import torch
 
-from scripts.campaigns.soak import circuits, faults, homes, modes, training
+from scripts.campaigns.soak import circuits, faults, homes, keeper, modes, training
 from scripts.rig.arguments import make_parser
 from scripts.rig.checks import CheckError
 from scripts.rig.processes import unwind_on_sigterm
@@ -41,6 +42,7 @@ MODES = {
     "homes": homes.run,
     "circuits": circuits.run,
     "leaks": modes.run_leaks,
+    "keeper": keeper.run,
 }
 
 
