@@ -5,13 +5,25 @@
 Each peer has a network namespace, on links from longlink.cpp. A sleep stands in for a GPU's step, and the model is in
 host memory. The share is the time slept over the time that passed, on the peer with the lowest, from the end of the
 first epoch. Memory is the peak resident set beyond the model, on the peer with the highest.
+
+    sudo scripts/benchmark goodput --keeper --models 12m --cases blocking streaming
+
+That runs each case twice, with a seed on a link like the trainers': first it keeps snapshots, and then only records.
+The same steps of both runs are compared, from the end of the seed's first download to the end of a later one, so they
+span whole cycles of a pause and a download. It fails if the snapshots cost a point or more. The cost in the pauses has
+what a download leaves behind, and the noise between two runs. Run it on an idle machine.
 """
 
 import argparse
-import hashlib
-import re
+import contextlib
+import itertools
+import math
+import multiprocessing
 import sys
+import tempfile
 import time
+from collections.abc import Iterable
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,9 +33,13 @@ import torch._dynamo  # torch's optimizers import it on first use, which would b
 from p2pavg import DHT, Blockwise4BitQuantization, DiLoCoOptimizer
 from scripts.rig import netns
 from scripts.rig.arguments import make_parser
-from scripts.rig.processes import run_on_each, unwind_on_sigterm
+from scripts.rig.checks import digest, require
+from scripts.rig.processes import Process, open_seed, resident, run_on_each, unwind_on_sigterm
 
 PORT = 7000
+KEY = "a benchmark in namespaces of its own"
+MAX_COST = 1.0  # of a seed's snapshots, in points
+MAX_EPOCHS_A_CYCLE = 200
 STEPS, FRAGMENTS = 80, 8  # in an epoch
 _GPT2_LAYER = [(768,), (768,), (768, 2304), (2304,), (768, 768), (768,), (768,), (768,), (768, 3072), (3072,)]
 
@@ -34,6 +50,7 @@ class Model(NamedTuple):
 
 
 MODELS = {
+    "12m": Model([(4000, 1000), *[(1000, 1000)] * 8], 5),
     "24m": Model([(8000, 1000), *[(1000, 1000)] * 16], 10),
     "gpt2": Model([(50257, 768), (1024, 768), *[*_GPT2_LAYER, (3072, 768), (768,)] * 12, (768,), (768,)], 60),
 }
@@ -45,23 +62,38 @@ CASES = {
 }
 
 
+class Step(NamedTuple):
+    began: float
+    slept: float
+    ended: float
+
+
+class Download(NamedTuple):
+    began: float
+    ended: float
+    size: int  # of its snapshot, or 0 if that wasn't kept
+
+
+class Course:
+    """How far the trainers are, and the last epoch that they train. Forks share it."""
+
+    def __init__(self, last: int) -> None:
+        self.reached, self.last = multiprocessing.RawValue("i", 0), multiprocessing.RawValue("i", last)
+
+
 class Result(NamedTuple):
     computing: float
     hidden_seconds: float  # in an epoch
     bytes_a_parameter: float
     digest: str
+    steps: list[Step]
 
 
-def resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def train(name: str, case: str, rank: int, hosts: list[netns.Host], epochs: int) -> Result:
+def train(name: str, case: str, rank: int, hosts: list[netns.Host], course: Course, first: netns.Host) -> Result:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     parameters = [torch.nn.Parameter(torch.randn(shape)) for shape in MODELS[name].shapes]
-    own, first = (f"/ip4/{host.ip}/tcp/{PORT}" for host in (hosts[rank], hosts[0]))
-    with DHT(first, host_maddrs=own, same_host_lanes=False, swarm_key="a benchmark in namespaces of its own") as dht:
+    with DHT(f"{first.ip}:{PORT}", host_maddrs=f"{hosts[rank].ip}:{PORT}", same_host_lanes=False, swarm_key=KEY) as dht:
         before = resident("VmRSS")
         with DiLoCoOptimizer(
             dht=dht,
@@ -73,33 +105,115 @@ def train(name: str, case: str, rank: int, hosts: list[netns.Host], epochs: int)
             min_peers=len(hosts),
             **CASES[case],
         ) as optimizer:
-            slept, hidden, began = 0.0, 0.0, 0.0
-            while optimizer.local_epoch <= epochs:
+            slept, hidden, began, steps = 0.0, 0.0, 0.0, []
+            while optimizer.local_epoch <= course.last.value:
                 epoch, started = optimizer.local_epoch, time.monotonic()
                 for parameter in parameters if optimizer.global_step else ():  # an update of this peer's own
                     parameter.data.view(-1)[optimizer.global_step % 768] += 1e-3 * (1 + rank)
                 time.sleep(MODELS[name].epoch_seconds / STEPS)
+                seconds = time.monotonic() - started
                 if epoch:
-                    slept, began = slept + time.monotonic() - started, began or started
+                    slept, began = slept + seconds, began or started
                 optimizer.step()
+                steps.append(Step(started, seconds, time.monotonic()))
+                course.reached.value = optimizer.local_epoch
                 if 0 < epoch < optimizer.local_epoch:
-                    hidden += optimizer.last_round.hidden_seconds / epochs
+                    hidden += optimizer.last_round.hidden_seconds
             computing = slept / (time.monotonic() - began)
             optimizer.finish()
             memory = (resident("VmHWM") - before) / sum(each.numel() for each in parameters)
-    digest = hashlib.sha256()
-    for parameter in parameters:
-        digest.update(parameter.detach().numpy())
-    return Result(computing, hidden, memory, digest.hexdigest())
+    return Result(computing, hidden / course.last.value, memory, digest(parameters), steps)
+
+
+def train_all(name: str, case: str, hosts: list[netns.Host], course: Course, first: netns.Host) -> list[Result]:
+    results = run_on_each(hosts, lambda rank: train(name, case, rank, hosts, course, first))
+    if len({each.digest for each in results}) > 1:
+        sys.exit(f"The peers of {name}, {case} ended with different parameters")
+    return results
 
 
 def measure(name: str, case: str, arguments: argparse.Namespace) -> str:
     with netns.long_links(arguments.peers, mbit=arguments.mbit, rtt_ms=arguments.rtt_ms) as hosts:
-        results = run_on_each(hosts, lambda rank: train(name, case, rank, hosts, arguments.epochs))
-    computing, hidden, memory, digests = zip(*results, strict=True)
-    if len(set(digests)) > 1:
-        sys.exit(f"The peers of {name}, {case} ended with different parameters")
+        results = train_all(name, case, hosts, Course(arguments.epochs), hosts[0])
+    computing, hidden, memory, *_ = zip(*results, strict=True)
     return f"| {name} | {case} | {min(computing):.1%} | {max(hidden):.1f} | {max(memory):.1f} |"
+
+
+def watch(pipe: Connection, snapshots: Path, count: int, course: Course) -> None:
+    """Says when the seed's first downloads were, by their drafts, and then has the trainers stop."""
+    downloads = []
+    for _ in range(count):
+        while not (draft := next(snapshots.glob("*.draft"), None)):
+            time.sleep(0.05)
+        began, whole = time.monotonic(), draft.with_suffix(".snapshot")
+        while draft.exists():
+            time.sleep(0.05)
+        downloads.append(Download(began, time.monotonic(), whole.stat().st_size if whole.exists() else 0))
+    pipe.send(downloads)
+    course.last.value = course.reached.value + 1  # far enough ahead for all to see it in time
+
+
+def train_with_seed(
+    name: str, case: str, course: Course, arguments: argparse.Namespace, *, keeps: bool
+) -> tuple[list[Result], list[Download]]:
+    with contextlib.ExitStack() as stack:
+        links = netns.long_links(arguments.peers + 1, mbit=arguments.mbit, rtt_ms=arguments.rtt_ms)
+        *hosts, host = stack.enter_context(links)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="p2pavg-goodput-")))
+        (key := folder / "swarm.key").write_text(KEY)
+        options = ["--host-maddrs", f"{host.ip}:{PORT}", "--swarm-key-file", key, *([] if keeps else ["--keep-gb", 0])]
+        stack.enter_context(open_seed(folder / "log", *options, data_dir=folder / "seed", host=host))
+        snapshots = folder / "seed" / "snapshots"
+        watcher = stack.enter_context(Process("the watcher", watch, snapshots, arguments.cycles + 1, course))
+        results = train_all(name, case, hosts, course, host)
+        log = (folder / "log").read_text()
+        if not keeps:
+            require(not any(snapshots.iterdir()), f"the seed kept snapshots unasked:\n{log}")
+            return results, []
+        require(watcher.pipe.poll(), f"the seed made too few downloads:\n{log}")
+        downloads, least = watcher.hear(), 4 * sum(map(math.prod, MODELS[name].shapes))
+        require(all(each.size > least for each in downloads), f"not every download was kept: {downloads}\n{log}")
+        require(host.traffic() > sum(each.size for each in downloads), "the snapshots didn't cross the seed's link")
+        return results, downloads
+
+
+def points(results: list[Result], numbers: Iterable[int]) -> float:
+    """The percentage of those steps' time that was spent computing, on the peer with the lowest."""
+    peers = zip(*([each.steps[number] for each in results] for number in numbers), strict=True)
+    return min(100 * sum(it.slept for it in steps) / sum(it.ended - it.began for it in steps) for steps in peers)
+
+
+def measure_keeper(name: str, case: str, arguments: argparse.Namespace) -> tuple[str, float]:
+    """A row of the table, and the cost."""
+    course = Course(MAX_EPOCHS_A_CYCLE * arguments.cycles)
+    keeping, (first, *downloads) = train_with_seed(name, case, course, arguments, keeps=True)
+    plain, _ = train_with_seed(name, case, course, arguments, keeps=False)
+    require(len({len(each.steps) for each in keeping + plain}) == 1, "the peers didn't all take the same steps")
+
+    def steps_in(began: float, ended: float) -> set[int]:
+        return {number for number, it in enumerate(keeping[0].steps) if it.ended > began and it.began < ended}
+
+    window, seconds = steps_in(first.ended, downloads[-1].ended), downloads[-1].ended - first.ended
+    busy = set(itertools.chain.from_iterable(steps_in(each.began, each.ended) for each in downloads))
+    cost, *parts = (points(plain, steps) - points(keeping, steps) for steps in (window, busy, window - busy))
+    cells = [name, case, f"{points(plain, window):.2f}%", f"{points(keeping, window):.2f}%"]
+    cells += [f"{each:+.2f}" for each in (cost, *parts)]
+    cells += [f"{sum(each.ended - each.began for each in downloads) / seconds:.1%} of {seconds:.0f} s"]
+    cells += [f"{len(downloads)} of {downloads[-1].size / 1e6:.0f} MB"]
+    return f"| {' | '.join(cells)} |", cost
+
+
+def compare_keeper(arguments: argparse.Namespace) -> None:
+    titles = ["model", "case", "computing, no snapshots", "with snapshots", "cost in points", "in a download"]
+    titles += ["in a pause", "downloading", "snapshots"]
+    print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
+    worst = -math.inf
+    for name, case in itertools.product(arguments.models, arguments.cases):
+        row, cost = measure_keeper(name, case, arguments)
+        worst = max(worst, cost)
+        print(row, flush=True)
+    if worst >= MAX_COST:
+        sys.exit(f"FAILED: the snapshots cost {worst:.2f} points, and the target is under {MAX_COST:g}")
 
 
 def main() -> None:
@@ -108,15 +222,21 @@ def main() -> None:
     parser.add_argument("--mbit", type=float, default=100)
     parser.add_argument("--rtt-ms", type=float, default=80)
     parser.add_argument("--epochs", type=int, default=2, help="that are timed, after the first")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, help="default: 24m and gpt2, or with --keeper 12m")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--keeper", action="store_true", help="measure what a seed's snapshots cost")
+    parser.add_argument("--cycles", type=int, default=1, help="of the seed, that --keeper times in place of --epochs")
     arguments = parser.parse_args()
-    if arguments.peers < 2 or arguments.epochs < 1:
-        parser.error("give at least 2 peers and 1 epoch")
+    arguments.models = arguments.models or (["12m"] if arguments.keeper else ["24m", "gpt2"])
+    if arguments.peers < 2 or arguments.epochs < 1 or arguments.cycles < 1:
+        parser.error("give at least 2 peers, 1 epoch and 1 cycle")
     if reason := netns.missing(long=True):
         sys.exit(f"Long links {reason}")
     unwind_on_sigterm()
     print(f"{arguments.peers} peers, {arguments.mbit:g} Mbit/s, {arguments.rtt_ms:g} ms\n")
+    if arguments.keeper:
+        compare_keeper(arguments)
+        return
     print("| model | case | computing | seconds hidden in an epoch | bytes a parameter |\n" + "|---" * 5 + "|")
     for name in arguments.models:
         for case in arguments.cases:
