@@ -136,8 +136,8 @@ def _default_folder(port: int) -> Path:
 
 
 def _open_folder(config: NodeConfig, arguments: argparse.Namespace, stack: contextlib.ExitStack) -> Folder | None:
-    """A seed that wasn't asked to keep anything still starts where it can't, as on a read-only file system."""
-    from p2pavg.seed.folder import FolderRefusedError, open_folder
+    """A seed that has no runs, and wasn't asked to keep any, still starts on a read-only file system."""
+    from p2pavg.seed.folder import DATABASE, FolderRefusedError, open_folder
 
     given, port = arguments.data_dir, next((each.port for each in config.listen if each.port), None)
     path: Path | None = None
@@ -152,8 +152,10 @@ def _open_folder(config: NodeConfig, arguments: argparse.Namespace, stack: conte
     except OSError as error:
         why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         why = f"{path} can't be used: {why}" if path else why
-        if given or arguments.keep_gb:
-            raise UsageError(why if given else f"--keep-gb needs --data-dir, since {why}") from None
+        if given or (path and os.path.exists(path / DATABASE)):  # noqa: PTH110 - pathlib's raises
+            raise UsageError(why) from None
+        if arguments.keep_gb:
+            raise UsageError(f"--keep-gb needs --data-dir, since {why}") from None
         advice = "Pass --data-dir" + ("" if port else ", or a port in --host-maddrs")
         level = logging.WARNING if port else logging.INFO
         logger.log(level, "This seed keeps nothing on disk, since %s. %s, and runs outlive their trainers", why, advice)

@@ -12,6 +12,7 @@ from p2pavg.cli.options import UsageError, check_writable, file_errors, replacin
 from p2pavg.errors import P2PAvgError
 from p2pavg.net.files import expand
 from p2pavg.net.wire import printable
+from p2pavg.progress import size_of
 
 if TYPE_CHECKING:
     import torch
@@ -55,7 +56,7 @@ class Destination:
         counts = {"epoch": str(snapshot.epoch), "samples": str(snapshot.samples)}
         with replacing(path) as draft:
             size = _save(tensors, {"format": "pt", "run_id": self._run_id, **counts}, draft)
-        logger.info("Wrote epoch %d of %r to %s: %.1f MB", snapshot.epoch, self._run_id, path, size / 1e6)
+        logger.info("Wrote epoch %d of %r to %s: %s", snapshot.epoch, self._run_id, path, size_of(size))
 
     def _prepare_folder(
         self, pretrained: Pretrained | None, tensors: dict[str, torch.Tensor]
@@ -67,6 +68,9 @@ class Destination:
                 f"{printable(pretrained.obstacle) or 'its state lacks some of the weights'}. Pull to a file such as "
                 f"{WEIGHTS}, and give that to load_state_dict of the model that the trainers began with"
             )
+        other = "config.json" if pretrained and pretrained.weights == ADAPTER else "adapter_config.json"
+        if pretrained and (self._path / other).exists():
+            raise UsageError(f"{self.name} has another model's {other}, which from_pretrained would mix with this one")
         with file_errors(f"write {self.name}"):
             self._path.mkdir(parents=True, exist_ok=True)
         if pretrained is None:
@@ -75,7 +79,11 @@ class Destination:
         for name, data in pretrained.files.items():
             with replacing(str(self._path / name)) as draft:
                 draft.write_bytes(data)
-        return pretrained.weights, {name: tensors[own] for name, own in pretrained.names.items()}
+        first = {own: name for name, own in pretrained.names.items()}  # a file's tensors share no memory
+        named = {
+            name: tensors[own] if first[own] == name else tensors[own].clone() for name, own in pretrained.names.items()
+        }
+        return pretrained.weights, named
 
 
 def _save(tensors: dict[str, torch.Tensor], metadata: dict[str, str], path: Path) -> int:

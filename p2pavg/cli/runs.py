@@ -15,6 +15,7 @@ from rich.text import Text
 from p2pavg.cli import options
 from p2pavg.errors import P2PAvgError
 from p2pavg.net.wire import printable
+from p2pavg.progress import size_of
 from p2pavg.reminders import listed
 from p2pavg.run.keeping.listing import ListedRun, ListedSnapshot, list_runs
 
@@ -54,7 +55,7 @@ def _run_row(run: ListedRun) -> list[object]:
 def _snapshot_row(each: ListedSnapshot) -> list[object]:
     saved = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(min(max(each.saved, 0), 2**35)))
     metrics = ", ".join(f"{name} {'NaN' if value is None else f'{value:.4g}'}" for name, value in each.metrics.items())
-    return [each.epoch, each.samples, f"{each.bytes / 1e6:,.1f} MB", saved, each.seed, metrics, "final" * each.final]
+    return [each.epoch, each.samples, size_of(each.bytes), saved, each.seed, metrics, "final" * each.final]
 
 
 def _print_details(run: ListedRun) -> None:

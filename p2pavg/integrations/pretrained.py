@@ -19,7 +19,13 @@ from p2pavg.run.header import FileName, Pretrained
 
 def describe_folder(module: torch.nn.Module, model: Model) -> Pretrained | None:
     """None for a model of the user's own class, which has no `from_pretrained`."""
-    module = extract_model_from_parallel(module, keep_torch_compile=False)
+    try:
+        return _describe(extract_model_from_parallel(module, keep_torch_compile=False), model)
+    except Exception as error:  # a model that can't be saved can still be trained
+        return Pretrained({}, "model.safetensors", {}, printable(f"its trainers couldn't describe it: {error!r}"))
+
+
+def _describe(module: torch.nn.Module, model: Model) -> Pretrained | None:
     if getattr(module, "peft_config", None):
         return _describe_adapter(module, model)
     if not isinstance(module, PreTrainedModel):
@@ -29,7 +35,9 @@ def describe_folder(module: torch.nn.Module, model: Model) -> Pretrained | None:
     files: dict[FileName, bytes] = {"config.json": config.to_json_string().encode()}
     if module.can_generate() and (generation := getattr(module, "generation_config", None)):
         files["generation_config.json"] = generation.to_json_string().encode()
-    return Pretrained(files, "model.safetensors", *_match(module.state_dict(), model))
+    names, obstacle = _match(module.state_dict(), model)
+    first = {own: name for name, own in reversed(names.items())}  # of a tied tensor, as Transformers saves it
+    return Pretrained(files, "model.safetensors", {name: own for own, name in sorted(first.items())}, obstacle)
 
 
 def _describe_adapter(module: Any, model: Model) -> Pretrained:
@@ -37,6 +45,8 @@ def _describe_adapter(module: Any, model: Model) -> Pretrained:
 
     (adapter, config), *others = module.peft_config.items()
     saved = peft.get_peft_model_state_dict(module, adapter_name=adapter, save_embedding_layers=False)
+    if config.is_prompt_learning and len(prompts := list(module.prompt_encoder[adapter].parameters())) == 1:
+        saved["prompt_embeddings"] = prompts[0]  # of which peft has given a copy
     if not isinstance(module, peft.PeftModel):  # Transformers' own add_adapter
         saved = {f"base_model.model.{name}": each for name, each in saved.items()}
     settings = {key: sorted(value) if isinstance(value, set) else value for key, value in config.to_dict().items()}
@@ -44,13 +54,29 @@ def _describe_adapter(module: Any, model: Model) -> Pretrained:
     files: dict[FileName, bytes] = {"adapter_config.json": text.encode()}
     names, obstacle = _match(saved, model)
     if unsaved := [name for name in model.names or () if name not in names.values()]:
-        obstacle = printable(f"it trains {listed(unsaved)}, which an adapter doesn't have")
-    obstacle = "its model has several adapters" if others else obstacle
+        obstacle = printable(f"it trains {listed(unsaved)}, which peft doesn't save as they are")
+    if others:
+        obstacle = "its model has several adapters"
+    elif _is_resized(module, config.base_model_name_or_path) and not _trains_embeddings(module):
+        obstacle = "its base model's embeddings were resized and are frozen, and what is frozen never travels"
     return Pretrained(files, "adapter_model.safetensors", names, obstacle)
 
 
+def _trains_embeddings(module: Any) -> bool:
+    weight = getattr(module.get_input_embeddings(), "weight", None)
+    return weight is not None and bool(weight.requires_grad)
+
+
+def _is_resized(module: Any, base: str | None) -> bool:
+    try:
+        saved = type(module.config).from_pretrained(base, local_files_only=True) if base else module.config
+    except OSError:  # the base was never saved, so a reader has to make it as the trainers did
+        return False
+    return bool(getattr(saved, "vocab_size", None) != getattr(module.config, "vocab_size", None))
+
+
 def _match(saved: Mapping[str, Any], model: Model) -> tuple[dict[str, str], str]:
-    """The run's name of each tensor that the folder needs, of a tied one once, and what is wrong with that."""
+    """The run's name of each tensor that the folder needs, and what is wrong with that."""
 
     def identity(tensor: torch.Tensor) -> object:
         return tensor.device, tensor.data_ptr(), tensor.shape
@@ -58,7 +84,6 @@ def _match(saved: Mapping[str, Any], model: Model) -> tuple[dict[str, str], str]
     shared = {**model.buffers(), **dict(zip(model.names or (), model.trainable, strict=False))}
     known = {identity(each): name for name, each in shared.items()}
     found = {name: known.get(identity(each)) for name, each in saved.items() if isinstance(each, torch.Tensor)}
-    first = {own: name for name, own in reversed(found.items()) if own}
     lacking = [name for name, own in found.items() if own is None]
     obstacle = printable(f"it doesn't train {listed(lacking)}, and what is frozen never travels") if lacking else ""
-    return {name: own for own, name in sorted(first.items())}, obstacle
+    return {name: own for name, own in found.items() if own}, obstacle

@@ -6,13 +6,14 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Self, SupportsFloat
+from typing import Any, Literal, Self, SupportsFloat
 
 import torch
 
 from p2pavg.arguments import check_count
 from p2pavg.dht import DHT
 from p2pavg.internals import torch as internals
+from p2pavg.locks import signals_deferred
 from p2pavg.optim.arguments import check_run_id
 from p2pavg.optim.checkpoint.hooks import Checkpoints
 from p2pavg.optim.engine.bridge import Bridge
@@ -122,12 +123,14 @@ class SwarmOptimizer(internals.ScaledOptimizer):
 
     def train(self) -> None:
         """Passed on to an optimizer that has modes, as the schedule-free ones do."""
-        with self._stepper.replica.lock:
-            set_mode(self.inner_optimizer, "train")
+        self._set_mode("train")
 
     def eval(self) -> None:
-        with self._stepper.replica.lock:
-            set_mode(self.inner_optimizer, "eval")
+        self._set_mode("eval")
+
+    def _set_mode(self, mode: Literal["train", "eval"]) -> None:
+        with signals_deferred(), self._stepper.replica.lock:  # a handler's `shutdown` would need that lock
+            set_mode(self.inner_optimizer, mode)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise ValueError("the parameters of a run are fixed; make a new optimizer, with a new run_id, for other ones")
@@ -169,7 +172,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         if closure is not None and scaler is not None:
             raise ValueError("step() takes a closure or a scaler, not both")
         if closure is None and self._is_probe():
-            with self._stepper.replica.lock:
+            with signals_deferred(), self._stepper.replica.lock:
                 return self.inner_optimizer.step()
         if samples is None:
             raise ValueError("pass batch_size to step(), or batch_size_per_step to the constructor")

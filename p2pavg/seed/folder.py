@@ -78,7 +78,7 @@ class Folder:
         self._write("REPLACE INTO records VALUES (?, ?)", record.run_id, wire.encode(record))
 
     def add(self, draft: Path, file: SnapshotFile, number: int) -> Entry:
-        file.sync()
+        """`file` is synced already."""
         entry = Entry(draft.with_suffix(_WHOLE).name, file.label.run_id, number, file.served)
         draft.rename(self.path_of(entry))
         try:
@@ -118,7 +118,8 @@ class Folder:
     def _tidy(self) -> None:
         self._snapshots.mkdir(mode=0o700, exist_ok=True)
         for draft in self._snapshots.glob(f"*{_DRAFT}"):
-            draft.unlink()
+            with contextlib.suppress(OSError):
+                draft.unlink()
         unlisted, listed, self.entries = {each.name for each in self._snapshots.glob(f"*{_WHOLE}")}, self.entries, []
         for entry in listed:
             if entry.file not in unlisted:
@@ -141,8 +142,8 @@ class Folder:
         try:
             with contextlib.closing(SnapshotFile.open(self._snapshots / name)) as file:
                 return Entry(name, file.label.run_id, 0, file.served)
-        except DamagedError as error:
-            logger.warning("%s is damaged, and won't be served: %s", self._snapshots / name, error)
+        except (DamagedError, OSError) as error:
+            logger.warning("%s can't be read, and won't be served: %s", self._snapshots / name, error)
             return None
 
 
@@ -170,7 +171,7 @@ def open_folder(path: Path) -> Iterator[Folder]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise FolderRefusedError(f"another seed is using {path}. Stop it, or give this one a --data-dir") from None
+            raise FolderRefusedError(f"another seed is using {path}. Stop it, or choose another --data-dir") from None
         os.close(_open_private(path / DATABASE))  # SQLite's own would be for all to read
         try:
             database = sqlite3.connect(path / DATABASE, check_same_thread=False)

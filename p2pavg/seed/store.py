@@ -15,6 +15,7 @@ import trio
 
 from p2pavg.errors import P2PAvgError, ProtocolError, RemoteError
 from p2pavg.net.host.environment import Environment
+from p2pavg.progress import size_of
 from p2pavg.run.header import Wanted
 from p2pavg.run.keeping.messages import MAX_RUNS, MAX_SNAPSHOTS, Served, best_of
 from p2pavg.run.ledger import Ledger
@@ -28,6 +29,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 MARGIN_BYTES = 1 << 20  # of the disk, which snapshots leave to the database
+UNREADABLE_SECONDS = 60.0  # for which a snapshot that the disk has failed to read is passed over
 
 
 class NoRoomError(P2PAvgError):
@@ -52,10 +54,12 @@ class Store:
         self._saved = dict(self.records)
         for entry in folder.entries if folder else ():
             self._add(entry)
-        self.room = (
-            0 if not folder else rules.default_room(folder.entries, folder.free_bytes()) if room is None else room
-        )
+        if room is None and folder:
+            self.room = rules.default_room(folder.entries, folder.free_bytes())
+        else:
+            self.room = room or 0
         self.takes_snapshots = folder is not None and room != 0
+        self._unreadable: dict[str, float] = {}  # by file, until when
         self._drafts: list[Draft] = []
         self._writing = trio.Lock()
         self._failing = False
@@ -67,10 +71,15 @@ class Store:
             self.records[run_id] = record
 
     def _drop(self, entry: Entry) -> None:
+        self._unreadable.pop(entry.file, None)
         self.entries[entry.run_id] = tuple(each for each in self.entries[entry.run_id] if each is not entry)
 
     def served(self, run_id: str) -> tuple[Served, ...]:
-        return tuple(each.served for each in self.entries.get(run_id, ())[-MAX_SNAPSHOTS:])
+        return tuple(each.served for each in self._readable(run_id)[-MAX_SNAPSHOTS:])
+
+    def _readable(self, run_id: str) -> list[Entry]:
+        now = trio.current_time()
+        return [each for each in self.entries.get(run_id, ()) if self._unreadable.get(each.file, now) <= now]
 
     async def _block(self, function: Callable[..., T], *args: object) -> T:
         return await self._env.compute(math.inf, function, *args)
@@ -123,12 +132,12 @@ class Store:
         folder, size = self._open_folder, draft.file.size + manifest.size + len(manifest.metadata)
         async with self._writing:
             if (free := await self._block(folder.free_bytes)) < manifest.size + MARGIN_BYTES:
-                raise NoRoomError(f"a snapshot takes {_amount(size)}, and its disk has {_amount(free)} free")
+                raise NoRoomError(f"a snapshot takes {size_of(size)}, and its disk has {size_of(free)} free")
             needed = size + sum(each.reserved for each in self._drafts if each is not draft)
             entries = [each for run in self.entries.values() for each in run]
             if (going := rules.make_room(entries, needed, self.room)) is None:
                 raise NoRoomError(
-                    f"a snapshot takes {_amount(size)}, which doesn't fit in its room of {_amount(self.room)} beside "
+                    f"a snapshot takes {size_of(size)}, which doesn't fit in its room of {size_of(self.room)} beside "
                     "each run's newest"
                 )
             draft.reserved = size
@@ -155,7 +164,7 @@ class Store:
     # Serving one
 
     def _find(self, run_id: str, head: bytes) -> Entry | None:
-        entries = [each for each in self.entries.get(run_id, ()) if head in (b"", each.served.lineage.head)]
+        entries = [each for each in self._readable(run_id) if head in (b"", each.served.lineage.head)]
         best = best_of(each.served for each in entries)
         return next((each for each in entries if each.served is best), None)
 
@@ -167,14 +176,17 @@ class Store:
         opening = functools.partial(open_part, own=own, weights_only=wanted.weights_only)
         try:
             return await self._block(opening, self._env, folder.path_of(entry))
-        except (DamagedError, OSError) as error:
-            if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EIO):  # such as too many files
-                raise RemoteError(f"its snapshot can't be opened: {error.strerror}") from None
+        except (DamagedError, FileNotFoundError) as error:
             async with self._writing:
                 if entry in self.entries[run_id]:
                     self._drop(entry)
                     await self._block(folder.set_aside, entry, error)
             raise RemoteError(f"its snapshot of epoch {epoch} is damaged or gone") from None
+        except OSError as error:  # which may pass, so the file stays
+            if error.errno == errno.EIO:
+                self._unreadable[entry.file] = trio.current_time() + UNREADABLE_SECONDS
+            logger.warning("%s can't be read: %s", folder.path_of(entry), error.strerror)
+            raise RemoteError(f"its snapshot of epoch {epoch} can't be read: {error.strerror}") from None
 
     async def read_ledger(self, run_id: str) -> Ledger | None:
         """Of its best snapshot."""
@@ -187,7 +199,3 @@ class Store:
             if entry := self._find(run_id, b""):
                 return await self._block(read, self._open_folder.path_of(entry))
         return None
-
-
-def _amount(size: int) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"

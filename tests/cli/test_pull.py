@@ -113,6 +113,16 @@ def test_a_folder_that_would_lack_weights_is_not_written(run, trainer, tmp_path)
     assert (status, "since it froze \\x1b. Pull to a file" in error, list(tmp_path.iterdir())) == (1, True, [])
 
 
+def test_a_folder_has_each_name_of_a_tied_tensor_and_isnt_mixed_with_another_kind(run, trainer, tmp_path):
+    names = {"one": "bias", "other": "bias"}
+    trainer.optimizer._model.pretrained = Pretrained({"adapter_config.json": b"{}"}, "adapter_model.safetensors", names)
+    assert run("--run-id", "run", "--initial-peers", trainer.address, tmp_path)[0] == 0
+    assert read(tmp_path / "adapter_model.safetensors")[1].keys() == names.keys()
+    trainer.optimizer._model.pretrained = Pretrained({"config.json": b"{}"}, "model.safetensors", names)
+    status, error = run("--run-id", "run", "--initial-peers", trainer.address, tmp_path)
+    assert (status, "another model's adapter_config.json" in error, len(list(tmp_path.iterdir()))) == (2, True, 2)
+
+
 def test_a_peer_cant_name_the_files_of_a_folder(run, trainer, tmp_path):
     trainer.optimizer._model.pretrained = Pretrained({"../evil": b"{}"}, "model.safetensors", {})
     status, error = run("--run-id", "run", "--initial-peers", trainer.address, "--timeout", 0.05, f"{tmp_path}/out/")

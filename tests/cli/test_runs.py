@@ -15,6 +15,7 @@ import trio
 import p2pavg
 from p2pavg import cli
 from p2pavg.cli.dht import _default_folder, _open_folder
+from p2pavg.cli.options import UsageError
 from p2pavg.seed.store import Store
 from tests.cli.test_commands import daemon
 from tests.optim.torchrun import ROOT
@@ -71,12 +72,16 @@ def test_the_default_folder_is_the_users_or_the_services(monkeypatch, variables,
     assert str(_default_folder(7000)) == folder
 
 
-def test_a_seed_that_cant_make_its_default_folder_still_starts(tmp_path, monkeypatch, caplog):
+def test_a_seed_starts_without_its_default_folder_unless_that_has_runs(tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
     config = p2pavg.DHT([], start=False, host_maddrs="127.0.0.1:7000")._config
     assert _open_folder(config, cli.parse(["dht"]), contextlib.ExitStack()) is None
     assert "keeps nothing on disk" in caplog.text
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (_default_folder(7000) / "runs.sqlite").mkdir(parents=True)
+    with pytest.raises(UsageError, match="seed-7000 can't be used"):
+        _open_folder(config, cli.parse(["dht"]), contextlib.ExitStack())
 
 
 PROGRAM = """

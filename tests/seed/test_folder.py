@@ -176,3 +176,27 @@ def test_the_best_snapshot_and_an_earlier_runs_newest_are_never_deleted():
 
 def test_the_default_room_is_half_of_what_is_free_and_never_less_than_is_kept():
     assert (room.default_room([entry(1)], 990), room.default_room([entry(1)], 0)) == (500, 10)
+
+
+@simulated
+async def test_a_disk_that_fails_for_a_while_costs_no_snapshot(world, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    seed = await Seed(world, tmp_path).start()
+    await keep(world, seed, 1)
+    last, joiner = await keep(world, seed, 2), await add_learner(world, seed=3)
+    with monkeypatch.context() as patches:
+        patches.setattr(os, "pread", fail)
+        joiner.begin(joiner.opt.load_state_from_peers)
+        await trio.sleep(10)
+    await until(lambda: not joiner.busy, 70)
+    assert (joiner.error, seed.epochs()) == (None, [1, 2])
+    assert joiner.position.current.head == last.position.current.head
+
+
+def test_a_file_that_cant_be_read_doesnt_keep_a_seed_from_its_folder(tmp_path, caplog):
+    (tmp_path / "snapshots" / "odd.snapshot").mkdir(parents=True)
+    (tmp_path / "snapshots" / "junk.snapshot").write_text("junk")
+    with open_folder(tmp_path) as folder:
+        assert (folder.entries, caplog.text.count("won't be served")) == ([], 2)

@@ -149,4 +149,9 @@ class System:
     async def compute(self, size: float, function: Callable[..., T], *args: object) -> T:
         if size < self._inline_limit:
             return function(*args)
-        return await trio.to_thread.run_sync(function, *args)
+        try:
+            return await trio.to_thread.run_sync(function, *args)
+        except RuntimeError as error:  # Python 3.12.0 to 3.12.2 start none at exit, which is when a trainer hands over
+            if "new thread at interpreter shutdown" not in str(error):
+                raise
+        return function(*args)

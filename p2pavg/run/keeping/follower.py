@@ -33,7 +33,7 @@ class Follower:
         self._settled: tuple[bytes, ...] = ()
         self._transfer = Transfer()
         self._answers, self._polled = Answers(), Signal()
-        self._has_found = self._has_warned = False
+        self._has_warned = False
 
     def on_progress(self, arrived: int, total: int) -> None:
         self._transfer = Transfer(arrived, total)
@@ -58,11 +58,11 @@ class Follower:
             if self._copy and answers.final and answers.final.head == self._copy.head:
                 return False
             if found := find_state(answers):
-                served, self._has_found = now, True
+                served = now
                 if self._is_wanted(found):
                     return True
             elif is_hopeless(answers, None) or now - served >= self._reader.timeout:
-                if answers.final or not (self._has_found or answers.record):
+                if answers.final or not (self._copy or answers.record):
                     raise self._reader.give_up(answers)
                 logger.warning("The copy stays as it is: %s", self._reader.give_up(answers))
                 served = now
