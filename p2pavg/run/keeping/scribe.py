@@ -2,9 +2,10 @@
 
 1. One trainer writes for all: the one with the least peer id. So does any that knows the run to have finished.
 2. It writes when the record or its state has changed, at most every `PACE_SECONDS`, and checks now and then that the
-   DHT and the seeds still have it, since either may have lost it in a restart.
-3. A trainer that leaves first says so to whoever asks, and then asks others on its head whether they stay. So of any
-   two that leave together, at least one hands over. `handover.py` says for how long.
+   DHT and the seeds still have it, since either may have lost it in a restart. Any trainer that knows of no record
+   looks as often, since its holders may have been down, and the writer tells no other trainer.
+3. A trainer that leaves first says so to whoever asks, and then asks others whether they stay with its head. So of
+   any two that leave together, at least one hands over. `handover.py` says for how long.
 4. One that is alone is told of each other live run with the same model, since their ids may be meant to be the same.
 """
 
@@ -31,6 +32,7 @@ from p2pavg.run.keeping.handover import Handover, Recipients
 from p2pavg.run.keeping.inquiry import Answers, Whom, answering, ask, inquire, read_trainers
 from p2pavg.run.keeping.messages import About, Following, Inquiry, Served, best_of
 from p2pavg.run.ledger import Ledger
+from p2pavg.run.lineage import outranks
 from p2pavg.run.messages import Activity
 from p2pavg.run.peers import Kept
 from p2pavg.run.record import Record, merged
@@ -155,6 +157,8 @@ class Scribe:
             while not self._is_due():
                 with trio.move_on_after(CHECK_SECONDS):
                     await self._changed.wait()
+                if self._run.record is None and not (self._leaving or self._is_due()):
+                    await self.recall()
             is_check, self._check_at = trio.current_time() >= self._check_at, trio.current_time() + CHECK_SECONDS
             await self._write(is_check)
             await trio.sleep(PACE_SECONDS)
@@ -207,11 +211,15 @@ class Scribe:
                 await self._serve_on(own.served, downloads)
 
     async def _does_another_stay(self, own: Served) -> bool:
-        def stays(about: About) -> bool:
-            return bool(about.served) and not about.is_leaving
+        """Just after a round, the others' word that they have it too is still on its way."""
 
-        holders = sorted(self._run.others.on([own.latest.head]), key=lambda each: each.activity is Activity.IDLE)
-        whom = Whom(trainers=[each.contact for each in holders if each.lineage.has_donor][:WITNESSES])
+        def stays(about: About) -> bool:
+            has_it = any(each.head == head or outranks(each, own.latest) for each in (it.latest for it in about.served))
+            return has_it and not about.is_leaving
+
+        head, donors = own.latest.head, [each for each in self._run.others.peers if each.lineage.has_donor]
+        donors.sort(key=lambda each: (each.lineage.head != head, each.activity is Activity.IDLE))
+        whom = Whom(trainers=[each.contact for each in donors[:WITNESSES]])
         inquiry = Inquiry(self._rules.run_id)
         answers = await ask(self._node, whom, inquiry, BRIEF_SECONDS, lambda about: 0 if stays(about) else math.inf)
         return any(map(stays, answers.trainers.values()))
