@@ -14,7 +14,7 @@ import torch
 import trio
 
 from scripts.rig.arguments import make_parser
-from tests.sim.campaign import run_seed, run_training_seed
+from tests.sim.campaign import run_keeping_seed, run_seed, run_training_seed
 from tests.sim.learners import CtrlC
 from tests.sim.mutations import MUTATIONS
 from tests.sim.world import current_process
@@ -37,14 +37,16 @@ def attempt(run: Callable[[int], Counter[str]], seed: int) -> tuple[int, Counter
 def main() -> int:
     parser = make_parser("campaign simulate", __doc__)
     parser.add_argument("seeds", help="one seed, or START:STOP")
-    parser.add_argument("--training", action="store_true", help="whole training runs, in place of averagers' rounds")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--training", action="store_true", help="whole training runs, in place of averagers' rounds")
+    kinds.add_argument("--keeping", action="store_true", help="runs that outlive their trainers, and their seeds")
     parser.add_argument("-j", "--jobs", type=int, default=1)
     parser.add_argument("-v", "--verbose", action="store_true", help="print every peer's log, and the traceback")
     parser.add_argument("--without", choices=MUTATIONS, help="remove one rule, to see the runs fail")
     arguments = parser.parse_args()
     if arguments.without:
         setattr(*MUTATIONS[arguments.without])
-    run = run_training_seed if arguments.training else run_seed
+    run = run_keeping_seed if arguments.keeping else run_training_seed if arguments.training else run_seed
     first, _, stop = arguments.seeds.partition(":")
     seeds = range(int(first), int(stop or int(first) + 1))
     torch.set_num_threads(1)

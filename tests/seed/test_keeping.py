@@ -478,7 +478,7 @@ async def test_a_reader_is_told_that_a_snapshot_is_behind_and_downloads_only_the
     assert 400_000 < seed.host.bytes_sent - sent < 450_000 < seed.files()[0].stat().st_size
 
 
-@pytest.mark.parametrize("damage", ["cut", "flipped", "in the buffers", "deleted"])
+@pytest.mark.parametrize("damage", ["cut", "flipped", "in a manifest", "deleted"])
 @pytest.mark.parametrize("restart", [False, True])
 @simulated
 async def test_a_damaged_snapshot_is_never_served_and_the_one_before_is(world, tmp_path, caplog, damage, restart):
@@ -488,7 +488,7 @@ async def test_a_damaged_snapshot_is_never_served_and_the_one_before_is(world, t
     first, only.pace = only.parameters, 0
     await only.do(lambda: (only.train_to(2 * STEPS), only.opt.shutdown()))
     data = bytearray((path := seed.files()[-1]).read_bytes())
-    data[-1 if damage == "in the buffers" else -120] ^= 1
+    data[-1 if damage == "in a manifest" else -120] ^= 1
     path.unlink() if damage == "deleted" else path.write_bytes(data[:-150] if damage == "cut" else data)
     if restart:
         await seed.restart()

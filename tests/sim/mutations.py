@@ -16,16 +16,20 @@ from p2pavg.net.link import Link
 from p2pavg.optim.checkpoint.hooks import Checkpoints
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.site import tensors
-from p2pavg.run import clipping, warnings, weighing
+from p2pavg.run import clipping, memory, record, warnings, weighing
 from p2pavg.run.catch_up import CatchUp
+from p2pavg.run.keeping.scribe import Scribe
 from p2pavg.run.lineage import Lineage
+from p2pavg.run.memory import Memory
+from p2pavg.run.peers import Peers
 from p2pavg.run.position import Position
 from p2pavg.run.warnings import Warnings
 from p2pavg.run.weighing import Weighing
+from p2pavg.seed.snapshot_file import Part
 
 _judge, _status, _on_change = commit.judge, Participant.status, Participant.on_coordinator_change
 _rank, _strength, _find_fault = Lineage.rank.fget, blame._strength, Weighing._find_fault
-_following = Position.following
+_following, _observe, _compute_checksum = Position.following, Memory.observe, Part.compute_checksum
 
 
 def commit_on_the_first_ready(round_, witnesses, *times):
@@ -61,6 +65,15 @@ def overlook(*, nans):
 
 def forget_the_norms(self, advance):
     return dataclasses.replace(_following(self, advance), norms=self.norms)
+
+
+def stay_finished(old, *args, **options):
+    new = record.updated(old, *args, **options)
+    return replace(new, finished=old.finished) if old and old.finished and not new.finished else new
+
+
+async def leave_at_once(*_):
+    pass
 
 
 def nothing(*_):
@@ -104,4 +117,11 @@ MUTATIONS = {
     "dead-end": (warnings, "BARREN_EPOCHS", math.inf),
     "finite-checkpoint": (tensors, "are_finite", lambda _: True),
     "finite-download": (shared_state, "are_finite", lambda _: True),
+    # A run outlives its trainers.
+    "barred": (Memory, "bars", nothing),
+    "heard-lineages": (Memory, "observe", lambda self, own, _: _observe(self, own, Peers())),
+    "handover": (Scribe, "hand_over", leave_at_once),
+    "forks-give-way": (Lineage, "_standing", property(lambda self: (self.generation, min(self.samples, 1)))),
+    "finished-is-cleared": (memory, "updated", stay_finished),
+    "checked-when-served": (Part, "compute_checksum", lambda self: self.manifest.checksum or _compute_checksum(self)),
 }

@@ -11,11 +11,15 @@ from tests.optim import test_bad_numbers as numbers
 from tests.optim import test_broken_peers as peers
 from tests.optim import test_guards as guards
 from tests.optim import test_lost_work as work
+from tests.seed import test_keeping as keeping
+from tests.seed import test_life as life
 from tests.sim.mutations import MUTATIONS
 
 BAD_VALUE = numbers.test_a_nan_or_a_huge_value_is_named_and_its_peer_takes_the_shared_parameters
 BROKEN = guards.test_a_broken_trainer_costs_little_and_is_named_on_all_peers
 DIFFERENT = guards.test_an_honest_trainer_that_differs_is_left_alone
+FLIPPED = life.test_a_reader_never_gets_a_bit_that_a_seeds_disk_has_flipped
+ORPHAN = keeping.test_a_newcomer_whose_only_donor_dies_in_its_download_waits
 SCENARIOS = {
     "samples-first": work.test_a_long_solo_checkpoint_resumes_just_after_fresh_peers_have_an_epoch,
     "stepped-first": work.test_a_process_that_only_loads_and_saves_starts_first,
@@ -44,13 +48,20 @@ SCENARIOS = {
     "dead-end": numbers.test_a_run_with_no_finite_update_raises_after_three_epochs,
     "finite-checkpoint": numbers.test_a_checkpoint_with_a_nan_in_its_outer_momentum_is_refused,
     "finite-download": numbers.test_a_state_with_a_nan_is_never_taken,
+    "barred": keeping.test_a_fresh_trainer_waits_for_a_lost_run_says_why_and_raises,
+    "heard-lineages": partial(ORPHAN, in_the_dht=False),
+    "handover": keeping.test_a_trainer_that_leaves_hands_nothing_over_while_another_stays,
+    "forks-give-way": keeping.test_a_fork_has_its_checkpoints_step_and_ledger_and_later_forks_follow_it,
+    "finished-is-cleared": keeping.test_a_finished_run_is_trained_further_with_one_warning_and_is_then_not_finished,
+    "checked-when-served": partial(FLIPPED, damaged="2.weight"),
 }
 
 
 @pytest.mark.parametrize("rule", SCENARIOS)
-def test_a_scenario_fails_without_its_rule(monkeypatch, caplog, one_thread, rule):
+def test_a_scenario_fails_without_its_rule(request, monkeypatch, one_thread, rule):
     scenario = SCENARIOS[rule]
-    fixtures = {"caplog": caplog} if "caplog" in inspect.signature(scenario).parameters else {}
+    wanted = inspect.signature(scenario).parameters
+    fixtures = {each: request.getfixturevalue(each) for each in ("caplog", "monkeypatch", "tmp_path") if each in wanted}
     monkeypatch.setattr(*MUTATIONS[rule])
     with pytest.raises((AssertionError, AllreduceException, pytest.fail.Exception)):
         scenario(**fixtures)

@@ -2,6 +2,9 @@
 
 After the faults the network is healed, but peers that are broken for good stay so. The others must come together, be
 back at their old pace, and finish with the same bits. In some DiLoCo runs, some peers are sites of several ranks.
+
+Its seed keeps no runs. So if all who had the run's work have died, the others rightly wait. They then take another
+run_id, as they are advised to, and are held to all the same.
 """
 
 import copy
@@ -20,7 +23,7 @@ from tests.dht import swarm
 from tests.sim.chronicle import BITS, PACE, WORK, Chronicle
 from tests.sim.faults import FAULTS, Faults, Machine, listening
 from tests.sim.learners import as_thread, open_optimizer
-from tests.sim.ledger import require
+from tests.sim.ledger import REMINDER, require
 from tests.sim.pupils import STRIDE_SECONDS, WILD, Pupil, RankPupil, make_model, pick_recipe
 from tests.sim.ranks import IN_STEP, GroupError, Job, later_rank
 
@@ -363,7 +366,31 @@ class Training(Faults):
             stalling = any(rank.mishaps for each in self.healthy for rank in each.ranks)
             return not stalling and len(self._rounds_together(healed)) >= rounds
 
-        await self._await(together, "after healing, they don't all train together", PACE, within=15 * TIMEOUT)
+        def is_settled():
+            return together() or self._is_lost(healed)
+
+        await self._await(is_settled, "after healing, they don't all train together", PACE, within=15 * TIMEOUT)
+        if not together():
+            self._start_anew()
+            await self._come_together(rounds)
+
+    def _is_lost(self, since):
+        """Whether the run has had work, no living peer has any, and every trainer has said twice that it waits."""
+        had_work = any(each.child.samples for each in self.ledger.advances.values())
+        living = [each for each in self._pupils if not (each.exited or each.process.killed) and each.opt.is_alive()]
+        if self.recipe["run_id"] != "run" or not had_work or trio.current_time() < since + 2 * REMINDER:
+            return False
+        if any(each.position.lineage and each.position.lineage.samples for each in living):
+            return False
+        said = [self.ledger.warnings[each.process][-2:] for each in self.healthy]
+        return bool(said) and all(sum("won't start it from scratch" in text for text in last) == 2 for last in said)
+
+    def _start_anew(self):
+        self.note("LOST")
+        self.struck["runs that were lost"] += 1
+        self.recipe["run_id"] = "anew"
+        for machine in [machine for machine in self.machines if machine.up and not machine.trainer.broken]:
+            self._restart(machine)
 
     async def _keep_pace(self):
         """A narrow path does no harm until a large packet is sent. If its one timeout falls here, measure again."""
