@@ -82,7 +82,8 @@ SIGNATURES = {
     "Optimizer": "(*, dht, run_id, target_batch_size, optimizer, batch_size_per_step=None, params=None, "
     "scheduler=None, use_local_updates=False, matchmaking_time=15.0, averaging_timeout=60.0, "
     "grad_compression=NoCompression(), state_averaging_compression=NoCompression(), client_mode=None, "
-    "auxiliary=False, averager_opts=None, verbose=False, max_update_ratio=20.0, model=None, **hivemind_options)",
+    "auxiliary=False, averager_opts=None, verbose=False, max_update_ratio=20.0, model=None, "
+    "load_state_timeout=600.0, **hivemind_options)",
     "Optimizer.step": "(closure=None, batch_size=None, scaler=None, **aliases)",
     "fetch_model": "(dht, run_id, timeout=60, epoch=None)",
     "SlotSampler": "(optimizer, length, seed=0, shards=1)",

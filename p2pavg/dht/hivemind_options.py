@@ -46,7 +46,7 @@ _OPTIONS: dict[Owner, dict[str, _Refused | None]] = {
     "DHT.get": _ignored("beam_size num_workers sufficient_expiration_time"),
     "DecentralizedAverager": _ignored("daemon min_vector_size declare_state_period"),
     "Optimizer": {
-        **_ignored("allreduce_timeout next_chunk_timeout load_state_timeout shutdown_timeout load_state_compression"),
+        **_ignored("allreduce_timeout next_chunk_timeout shutdown_timeout load_state_compression"),
         **_ignored("offload_optimizer delay_state_averaging average_state_every tracker_opts performance_ema_alpha"),
         "delay_optimizer_step": _NO_DELAY,
         "delay_grad_averaging": _NO_DELAY,

@@ -20,6 +20,7 @@ from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.engine.schedule import Rates
 from p2pavg.optim.site.model import Model
+from p2pavg.run.events import Intent
 from p2pavg.run.header import Pretrained
 from p2pavg.run.record import pull_command
 
@@ -69,6 +70,11 @@ class _Counter(DiLoCoOptimizer):
     def begin_at(self, step: int, batch: int) -> None:
         """The model is from a checkpoint that was saved without the callback. Its steps count as this peer's."""
         self._stepper.begin_at(step, batch)
+
+    def end(self, *, ends_run: bool) -> None:
+        """As `finish` does."""
+        self._stepper.prepare()
+        self._stepper.ask(Intent.FINISH, ends_run=ends_run)
 
     def describe_for_readers(self, describe: Callable[[Model], Pretrained | None]) -> None:
         if self._stepper.site.is_first_rank:
@@ -173,9 +179,10 @@ class Attachment:
         self.optimizer.count((samples or self._batch_size) if stepped else 0)
         return self.optimizer.global_step
 
-    def finish(self, *, again: bool = False) -> None:
+    def finish(self, *, again: bool = False, ends_run: bool = True) -> None:
+        """A stop for a time limit or a pre-emption doesn't end the run, so its model isn't called final."""
         if again or not self._finished:
-            self.optimizer.finish()
+            self.optimizer.end(ends_run=ends_run)
             self._finished = True
 
     def save(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.data import extract_batch_size
@@ -40,6 +41,11 @@ def _find_obstacle(trainer: Any, module: LightningModule) -> str | None:
     if any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks):
         return "GradientAccumulationScheduler, under which the run's last step isn't known"
     return None
+
+
+def _has_converged(trainer: Trainer) -> bool:
+    good = EarlyStoppingReason.PATIENCE_EXHAUSTED, EarlyStoppingReason.STOPPING_THRESHOLD
+    return any(each.stopping_reason in good for each in trainer.early_stopping_callbacks)
 
 
 def _loaders(trainer: Trainer) -> list[Any]:
@@ -178,7 +184,8 @@ class DiLoCoCallback(CallbackBase, Callback):
                 internals.set_max_steps(trainer, self._plan.total)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._attachment.finish()
+        is_cut_short = trainer.should_stop and self._step < self._plan.total
+        self._attachment.finish(ends_run=not is_cut_short or _has_converged(trainer))
         self._attachment.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from p2pavg.integrations.attachment import Attachment, CallbackBase
 from p2pavg.integrations.pretrained import describe_folder
@@ -35,6 +35,11 @@ def _refuse_sharding(trainer: Any) -> None:
             f"DiLoCoCallback works on one device or under DDP, and not with {used[0] if used else 'a sharded model'}. "
             "For FSDP2, use DiLoCoOptimizer in a loop of your own"
         )
+
+
+def _has_converged(trainer: Any) -> bool:
+    stoppers = (each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback))
+    return any(each.early_stopping_patience_counter >= each.early_stopping_patience for each in stoppers)
 
 
 class DiLoCoCallback(CallbackBase, TrainerCallback):
@@ -110,14 +115,15 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         """After an early stop, the summary is the last thing before `load_best_model_at_end` replaces the model."""
         if self._trainer is not None and "train_runtime" in given["logs"]:
-            self._end()
+            self._end(state, control)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
-        self._end()
+        self._end(state, control)
 
-    def _end(self) -> None:
-        self._trainer = None
+    def _end(self, state: TrainerState, control: TrainerControl) -> None:
+        trainer, self._trainer = self._trainer, None
         try:
-            self._attachment.finish()
+            is_cut_short = control.should_training_stop and state.global_step < state.max_steps
+            self._attachment.finish(ends_run=not is_cut_short or (trainer is not None and _has_converged(trainer)))
         finally:
             self._attachment.close()

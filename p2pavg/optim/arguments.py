@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from p2pavg.arguments import check_between, check_count
+from p2pavg.run.header import own_prefix
 from p2pavg.run.position import Cadence
 from p2pavg.run.record import MAX_RUN_ID
 
@@ -65,3 +66,5 @@ def check_run_id(run_id: object) -> None:
         raise ValueError(f"run_id must be a string that names the run, not {run_id!r}")
     if len(run_id) > MAX_RUN_ID:
         raise ValueError(f"run_id has {len(run_id):,} characters, and the limit is {MAX_RUN_ID}")
+    if run_id.endswith(ending := own_prefix("")):
+        raise ValueError(f"run_id can't end in {ending!r}, under which another run serves its buffers")

@@ -26,7 +26,6 @@ from p2pavg.run.position import Cadence
 
 logger = logging.getLogger(__name__)
 
-LOAD_SECONDS = 600.0
 _NO_COMPRESSION = NoCompression()
 _TAKE_THE_MEAN = functools.partial(torch.optim.SGD, lr=1.0)  # a whole step along the mean displacement
 
@@ -59,6 +58,7 @@ class Optimizer(SwarmOptimizer):
         verbose: bool = False,
         max_update_ratio: float | None = 20.0,
         model: torch.nn.Module | None = None,
+        load_state_timeout: float = 600.0,
         **hivemind_options: object,
     ) -> None:
         check_options("Optimizer", hivemind_options)
@@ -102,7 +102,7 @@ class Optimizer(SwarmOptimizer):
             max_update_ratio=check_ratio(max_update_ratio),
             schema=schema,
             round_timeout=matchmaking_time + 2 * averaging_timeout,
-            load_timeout=LOAD_SECONDS,
+            load_timeout=check_number("load_state_timeout", load_state_timeout, zero=False),
             verbose=verbose,
             averager_options=averager_options,
         )

@@ -103,6 +103,7 @@ class Asked:
     position: Position
     intent: Intent
     setup: Setup = field(default_factory=Setup)
+    ends_run: bool = True  # whether a `finish` is the run's, and not just an interruption
     thread: int = field(default_factory=threading.get_ident)  # that waits for the answer
 
 
@@ -134,6 +135,7 @@ class Recalled:
 
     record: Record | None
     kept: tuple[Kept, ...] = ()
+    silence: str = ""  # why it may have missed a record
 
 
 @dataclass(frozen=True)

@@ -58,11 +58,11 @@ class Wanted(wire.Message, frozen=True):
 
     head: Hash = b""  # of one of a seed's snapshots; by default its best. A trainer has only one
     weights_only: bool = False  # the header and the parameters, without the rest of the shared state
-    spare: bool = False  # a trainer that is short of memory may decline
+    copies: wire.NonNegative = 0.0  # a trainer declines unless so many would fit in its free memory
 
 
 def own_prefix(run_id: str) -> str:
-    return f"{run_id} (own part)"
+    return f"{run_id} (buffers)"
 
 
 def weights_metadata(header: Header) -> bytes:

@@ -1,6 +1,7 @@
 """Whose samples a run has counted: by name, for credit, and by slot, for going on with each slot's data. A pure value.
 
-It is part of the shared state, so all peers of a lineage have the same, and it comes with a download.
+It is part of the shared state, so all peers of a lineage have the same, and it comes with a download. A slot also
+counts the samples of an update that got no weight, since its trainer has read on past them.
 """
 
 from __future__ import annotations
@@ -32,11 +33,8 @@ class Ledger(Message, frozen=True):
     slots: Annotated[tuple[tuple[Slot, Count], ...], msgspec.Meta(max_length=MAX_SLOTS)] = ()
 
     @classmethod
-    def of(cls, entries: Iterable[tuple[str, int | None, int]]) -> Ledger:
-        """From each member's name, slot and samples."""
-        listed = list(entries)
-        slots = _totals((slot, samples) for _, slot, samples in listed if slot is not None)
-        return cls(_totals((name, samples) for name, _, samples in listed), slots)
+    def of(cls, names: Iterable[tuple[str, int]], slots: Iterable[tuple[int, int]] = ()) -> Ledger:
+        return cls(_totals(names), _totals(slots))
 
     def __add__(self, later: Ledger) -> Ledger:
         known, names = {name for name, _ in self.names} - {OTHERS}, list(self.names)

@@ -3,7 +3,7 @@
 1. It recalls the record before its first step, and adds to it every lineage that it has or hears of.
 2. A peer that has had no round under this run_id, whether it is fresh or a fork, never starts a run that has work. It
    downloads, and if nobody serves the run it is *stranded*: it waits, and fails after `load_state_timeout`. It fails at
-   once if the run has finished.
+   once if the run has finished. It is also stranded while nobody who might have the record has ever answered.
 3. A *founder* began before there was any work. It may go on after missing the first epoch, or the crash of its only
    partner at that moment would end the run.
 4. A peer that has resumed goes on even if nobody has the newest state, and says how far the record is ahead. So
@@ -43,6 +43,7 @@ class Memory:
         self._run_id, self._emit = run_id, emit
         self._recalled_at = -math.inf
         self._is_founder = False
+        self._silence: str | None = None  # of all recalls so far; empty once one had an answer
         self._finish: tuple[Lineage, bytes] | None = None  # this trainer's, and the record's head at that moment
         self._compared: bytes | None = None  # the head of the record when it was last compared with this peer's
         self._owes_comparison = self._knows_of_end = False
@@ -56,23 +57,24 @@ class Memory:
             self.is_recalling = True
             self._emit(e.Recall())
 
-    def on_recall(self, record: Record | None, now: float) -> None:
-        self.record, self.is_recalling, self._recalled_at = merged([self.record, record]), False, now
+    def on_recall(self, recalled: e.Recalled, now: float) -> None:
+        self.record, self.is_recalling, self._recalled_at = merged([self.record, recalled.record]), False, now
+        self._silence = "" if self._silence == "" else recalled.silence
 
     def on_entry(self) -> None:
-        self._is_founder, self._owes_comparison = self.record is None, True
+        self._is_founder, self._owes_comparison = self.record is None and not self._silence, True
 
     def on_reset(self) -> None:
         self._finish = None
 
-    def on_finish(self, own: Lineage) -> None:
+    def on_finish(self, own: Lineage, *, ends_run: bool) -> None:
         self._knows_of_end = True
-        if own.birth and self.record:
+        if ends_run and own.birth and self.record:
             self._finish = own, self.record.lineage.head
 
     def observe(self, own: Lineage | None, others: Peers) -> None:
-        live = (replace(each, has_donor=True) for each in (own, *(peer.lineage for peer in others.peers)) if each)
-        if best := leading(live):
+        live = {own, *(each.lineage for each in others.peers)}
+        if best := leading(replace(each, has_donor=True) for each in live if each):
             self.record = updated(self.record, self._run_id, best)
         if self._finish and self.record:
             end, known = self._finish
@@ -83,9 +85,11 @@ class Memory:
 
     def bars(self, lineage: Lineage) -> bool:
         """Whether to train from there would start the run again."""
-        if lineage.birth or self.record is None or not outranks(self.record.lineage, replace(lineage, has_donor=True)):
-            return False
         is_imported = lineage.samples > 0 and not lineage.forked
+        if self.record is None:
+            return bool(self._silence) and not is_imported
+        if lineage.birth or not outranks(self.record.lineage, replace(lineage, has_donor=True)):
+            return False
         is_founder = self._is_founder and self.record.lineage.epoch <= FOUNDING_EPOCHS
         return self.record.finished is not None or not (is_imported or is_founder)
 
@@ -105,8 +109,10 @@ class Memory:
         return None, deadline if self.is_recalling else min(deadline, self._recalled_at + RECALL_SECONDS)
 
     def explain(self) -> str:
+        if self.record is None:
+            return f"this peer can't tell whether the run has work, and so won't start it, since {self._silence}"
         return (
-            f"the run has reached {self.record and self.record.lineage}, and no trainer or seed serves it now. This "
+            f"the run has reached {self.record.lineage}, and no trainer or seed serves it now. This "
             "peer won't start it from scratch. Start a seed that kept it, or resume any trainer from its checkpoint. "
             "For a new run, choose another run_id"
         )

@@ -110,6 +110,7 @@ class Run:
         self._actions: list[e.Action] = []
         self._setup, self._others = Setup(), Peers()
         self._asking: Intent | None = None
+        self._ends_run = True
         self._activity = Activity.IDLE
         self._last_step: int | None = None  # the global step at which `finish` was called
         self._pending, self._bench = PendingRound(self._emit), Bench(rules.patience)
@@ -186,8 +187,8 @@ class Run:
 
     def handle(self, event: e.Event, now: float) -> None:
         match event:
-            case e.Asked(position, intent, setup) if not self._leaving:
-                self._setup = setup
+            case e.Asked(position, intent, setup, ends_run) if not self._leaving:
+                self._setup, self._ends_run = setup, ends_run
                 self._on_question(position, intent, now)
             case e.Moved(position):
                 self._on_position(position, now)
@@ -200,8 +201,8 @@ class Run:
                 self._pending.withdraw()
             case e.Heard(others):
                 self._on_news(dataclasses.replace(others, kept=self._others.kept))
-            case e.Recalled(record, kept):
-                self._memory.on_recall(record, now)
+            case e.Recalled(kept=kept):
+                self._memory.on_recall(event, now)
                 kept = tuple(each for each in kept if each.lineage.birth)
                 self._others = dataclasses.replace(self._others, kept=kept)
             case e.Committed():
@@ -368,7 +369,7 @@ class Run:
             return launch
         if self._asking is Intent.FINISH:
             self._activity = Activity.IDLE
-            self._memory.on_finish(position.current)
+            self._memory.on_finish(position.current, ends_run=self._ends_run)
             return self._proceed(position.cleaned(), now)
         return self._proceed(dataclasses.replace(position, step=self._jump() or position.step), now)
 

@@ -139,8 +139,11 @@ class Weighing:
         unused = masks.common(each.update.unused for each in self.counted.values() if each.update)
         steps = max(map(self._steps, self.counted), default=0)
         momentum = _momentum(self._shares.values(), self.parent.epoch + 1, steps)
-        credits_ = Ledger.of((each.owner, each.slot, each.uncounted.samples) for each in self.counted.values())
-        return Advance(self.parent.head, self.parent.fragment, child, norm, unused, momentum, credits_)
+        return Advance(self.parent.head, self.parent.fragment, child, norm, unused, momentum, self._credits())
+
+    def _credits(self) -> Ledger:
+        slots = ((each.slot, each.uncounted.samples) for each in self.current.values() if each.slot is not None)
+        return Ledger.of(((each.owner, each.uncounted.samples) for each in self.counted.values()), slots)
 
     def _usual_norm(self, norms: Collection[float]) -> float:
         median = statistics.median_low([each for each in norms if each] or [0.0])

@@ -20,11 +20,11 @@ from p2pavg.run.keeping.listing import read_seeds_runs
 from p2pavg.run.keeping.messages import (
     ASK_SEED,
     LIST_RUNS,
-    MAX_RUNS,
     About,
     Inquiry,
     RunSummaries,
     RunSummary,
+    Served,
     Transfer,
     best_of,
 )
@@ -59,22 +59,24 @@ class Keeper:
         """The runs for which it has no room, and why."""
         return {run_id: run.failure for run_id, run in self._runs.items() if run.lacks_room} | self._refused
 
-    async def _note(self, record: Record) -> None:
+    async def _note(self, record: Record) -> bool:
+        """Return whether it takes snapshots of that run."""
         try:
             await self.store.note(record)
         except NoRoomError as error:
             self._refused = {record.run_id: str(error)}
+        return self.store.takes_snapshots and record.run_id in self.store.records
 
     async def _answer(self, link: Link, inquiry: Inquiry) -> About:
         run_id, store = inquiry.run_id, self.store
-        if inquiry.record:
-            if inquiry.record.run_id != run_id:
-                raise RemoteError("that record is another run's")
-            await self._note(inquiry.record)
-        if inquiry.offered and run_id in store.records and store.takes_snapshots:
-            self._run(run_id).on_offer(inquiry.offered, link.contact, leaving=inquiry.leaving)
+        if inquiry.record and inquiry.record.run_id != run_id:
+            raise RemoteError("that record is another run's")
+        if inquiry.record and await self._note(inquiry.record):
+            self._run(run_id).on_offer(Served(inquiry.record.lineage))  # its writer may not have that state itself
+            if inquiry.offered:
+                self._run(run_id).on_offer(inquiry.offered, link.contact, leaving=inquiry.leaving)
+        run, refused = self._runs.get(run_id), self._refused.get(run_id, "")
         ledger = await store.read_ledger(run_id) if inquiry.with_ledger else None
-        run = self._runs.get(run_id)
         return About(
             store.records.get(run_id),
             store.served(run_id),
@@ -82,7 +84,7 @@ class Keeper:
             is_seed=True,
             takes_snapshots=store.takes_snapshots,
             transfer=run.transfer if run else Transfer(),
-            refusal=run.refusal if run else f"it takes no more runs, at its limit of {MAX_RUNS}" * inquiry.leaving,
+            refusal=run.refusal if run else refused,
         )
 
     async def _list(self, *_: object) -> RunSummaries:
@@ -92,8 +94,7 @@ class Keeper:
     async def _look_around(self) -> bool:
         """For what happened while this seed was down or cut off."""
         for summary in await read_seeds_runs(self._dht, self._dht.node.peer_timeout):
-            await self._note(summary.record)
-            if summary.best and summary.record.run_id in self.store.records and self.store.takes_snapshots:
+            if await self._note(summary.record) and summary.best:
                 self._run(summary.record.run_id).on_offer(summary.best)
         for run_id in dict.fromkeys(each.run_id for each in await directory.read_listings(self._dht)):
             if record := await directory.read_record(self._dht, run_id):

@@ -20,11 +20,12 @@ from p2pavg.net import wire
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import Signal
 from p2pavg.net.wire import Contact
+from p2pavg.progress import size_of
 from p2pavg.reminders import listed
 from p2pavg.run.header import Wanted, own_prefix, read_header
 from p2pavg.run.keeping.inquiry import inquire
 from p2pavg.run.keeping.messages import Inquiry, Served, Transfer, best_of, is_wanted
-from p2pavg.seed.snapshot_file import Label, Part
+from p2pavg.seed.snapshot_file import DamagedError, Label, Part
 from p2pavg.seed.store import Draft, NoRoomError, Store
 from p2pavg.state.donor import Donor
 from p2pavg.state.download import NoStateError, StateRequest, download
@@ -40,6 +41,7 @@ PRIORITY = -1.0
 ASKED = 8  # of the trainers, beside those that have made an offer
 ASK_SECONDS = 1.0  # for the others to answer, once one has a state that is wanted
 LEAVERS_KEPT = 2048
+USUAL_COPIES, LAST_COPIES = 2.0, 1.2  # that must fit in a donor's free memory
 
 
 class KeptRun:
@@ -107,7 +109,7 @@ class KeptRun:
     async def _try(self) -> None:
         try:
             self.failure, self.lacks_room = await self._take(), False
-        except NoStateError as error:
+        except (NoStateError, DamagedError) as error:
             self.failure, self.lacks_room = wire.printable(str(error)), False
         except (NoRoomError, OSError) as error:
             why = f"writing to its disk failed: {error.strerror}" if isinstance(error, OSError) else str(error)
@@ -141,7 +143,7 @@ class KeptRun:
             await self._download(draft, own_prefix(self._run_id), holders, draft.file.header.lineage.head)
             if self._is_wanted(draft.file.served):
                 kept = (await self._store.keep(draft)).served
-                logger.info("Kept epoch %d of %r: %.1f MB", kept.lineage.epoch, self._run_id, kept.size / 1e6)
+                logger.info("Kept epoch %d of %r: %s", kept.lineage.epoch, self._run_id, size_of(kept.size))
         return ""
 
     async def _download(self, draft: Draft, prefix: str, holders: list[Contact], head: bytes) -> None:
@@ -164,7 +166,7 @@ class KeptRun:
             holders=ask_holders,
             allocate=allocate,
             decode=lambda part: part,
-            which=wire.encode(Wanted(head, spare=True)),
+            which=wire.encode(Wanted(head, copies=LAST_COPIES if self._is_hurrying else USUAL_COPIES)),
             on_progress=on_progress,
             is_awaited=False,
         )

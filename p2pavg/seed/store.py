@@ -17,7 +17,7 @@ from p2pavg.errors import P2PAvgError, ProtocolError, RemoteError
 from p2pavg.net.host.environment import Environment
 from p2pavg.progress import size_of
 from p2pavg.run.header import Wanted
-from p2pavg.run.keeping.messages import MAX_RUNS, MAX_SNAPSHOTS, Served, best_of
+from p2pavg.run.keeping.messages import MAX_RUNS, MAX_SERVED, Served, best_of
 from p2pavg.run.ledger import Ledger
 from p2pavg.run.record import Record, merged, updated
 from p2pavg.seed import room as rules
@@ -75,7 +75,7 @@ class Store:
         self.entries[entry.run_id] = tuple(each for each in self.entries[entry.run_id] if each is not entry)
 
     def served(self, run_id: str) -> tuple[Served, ...]:
-        return tuple(each.served for each in self._readable(run_id)[-MAX_SNAPSHOTS:])
+        return tuple(each.served for each in self._readable(run_id)[-MAX_SERVED:])
 
     def _readable(self, run_id: str) -> list[Entry]:
         now = trio.current_time()
@@ -87,7 +87,7 @@ class Store:
     async def note(self, record: Record) -> None:
         """One that the disk refuses is still known, and is written with the next. Raises NoRoomError."""
         if record.run_id not in self.records and len(self.records) >= MAX_RUNS:
-            raise NoRoomError(f"it is at its limit of {MAX_RUNS} runs")
+            raise NoRoomError(f"it takes no more runs, at its limit of {MAX_RUNS}")
         if best := merged([self.records.get(record.run_id), record]):
             self.records[record.run_id] = best
         await self.save()
@@ -193,7 +193,7 @@ class Store:
 
         def read(path: Path) -> Ledger:
             with contextlib.closing(SnapshotFile.open(path)) as file:
-                return file.header.ledger
+                return file.header.ledger + (file.header.held.credits if file.header.held else Ledger())
 
         with contextlib.suppress(ProtocolError, OSError):
             if entry := self._find(run_id, b""):

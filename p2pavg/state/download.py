@@ -35,6 +35,7 @@ from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.transport.channel import MAX_FRAME, Channel, Route
 from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, read_answer, wait_aloud
 from p2pavg.net.wire import Contact
+from p2pavg.progress import size_of
 from p2pavg.reminders import REMINDER_SECONDS, listed, remind
 from p2pavg.state import choice
 from p2pavg.state.choice import Candidate, Choice, Distance
@@ -375,7 +376,7 @@ class _Download(Generic[C, T]):
         senders = list(copy.senders or copy.holders)
         if await self._node.env.compute(math.inf, copy.snapshot.compute_checksum) == copy.snapshot.manifest.checksum:
             level, what = logging.INFO if self._request.is_awaited else logging.DEBUG, f"the state of {self._prefix!r}"
-            logger.log(level, "Downloaded %s from %s: %.1f MB", what, listed(senders), copy.size / 1e6)
+            logger.log(level, "Downloaded %s from %s: %s", what, listed(senders), size_of(copy.size))
             return True
         if len(senders) == 1:
             self._blame(senders[0], "its state doesn't match its checksum")

@@ -1,4 +1,3 @@
-
 import pytest
 
 from p2pavg import cli

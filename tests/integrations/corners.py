@@ -12,6 +12,7 @@ import torch
 
 import p2pavg
 from p2pavg.integrations.attachment import Attachment
+from p2pavg.run.keeping.listing import list_runs
 from tests.integrations.trainers import BATCH, Net, digest, make_data
 
 DATA = make_data(SimpleNamespace(accumulation=1, ranks=1))
@@ -22,6 +23,11 @@ _runs = itertools.count()
 def options(run_id=None):
     """Of a new run, unless it is named."""
     return OPTIONS | {"run_id": run_id or f"run {next(_runs)}"}
+
+
+def states(dht, *run_ids):
+    runs = [dht._service.run(lambda it, each=each: list_runs(it, each, 5))[0] for each in run_ids]
+    return [(each.state, each.epoch) for each in runs]
 
 
 def check_arguments(kind, dht):
@@ -68,6 +74,15 @@ def check_transformers(dht, folder):
             11,
             digest(unbroken.model.parameters()),
         )
+
+    class TimeLimit(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 3
+
+    make(TimeLimit, run_id="out of time").train()
+    early = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
+    make(transformers.EarlyStoppingCallback(1, 1e9), run_id="converged", **early).train()
+    assert states(dht, "out of time", "converged") == [("stopped", 1), ("finished", 1)]
 
     best = make(eval_strategy="steps", eval_steps=5, load_best_model_at_end=True, greater_is_better=True)
     best.train()
@@ -130,6 +145,20 @@ def check_lightning(dht, folder):
     fit(Module(), loader=iter(batches)).save_checkpoint(folder / "after.ckpt")  # no length, and no batch size
     assert diloco.optimizer.last_round.global_batch == 4 * 3
     assert torch.load(folder / "after.ckpt", weights_only=True)["callbacks"]["DiLoCoCallback"]["outer"]["state"]
+
+    class Validated(Module):
+        def validation_step(self, batch):
+            self.log("loss", 0.0, batch_size=BATCH)
+
+        def val_dataloader(self):
+            return self.train_dataloader()
+
+    for stopper, state in [
+        (pl.callbacks.LambdaCallback(on_train_batch_end=lambda it, *_: setattr(it, "should_stop", True)), "stopped"),
+        (pl.callbacks.EarlyStopping("loss", stopping_threshold=1), "finished"),
+    ]:
+        fit(Validated(), stopper, val_check_interval=2)
+        assert states(dht, diloco.optimizer.run_id) == [(state, 1)]
 
     fit(first := Module(), reload_dataloaders_every_n_epochs=1)
     with mock.patch.object(Attachment, "salt", 1):

@@ -124,9 +124,9 @@ async def test_an_auxiliary_peer_carries_two_clients(world):
 
 
 @simulated
-async def test_clients_with_only_an_auxiliary_peer_say_why_they_get_no_state(world, caplog, monkeypatch):
-    def add_client():
-        return add_learner(world, host=world.add_host(dialable=False), **CLIENT)
+async def test_clients_with_only_an_auxiliary_peer_say_why_they_get_no_state(world, caplog):
+    def add_client(**options):
+        return add_learner(world, host=world.add_host(dialable=False), **CLIENT, **options)
 
     helper = await add_learner(world, kind=Optimizer, auxiliary=True)
     clients = [await add_client(), await add_client()]
@@ -137,8 +137,7 @@ async def test_clients_with_only_an_auxiliary_peer_say_why_they_get_no_state(wor
     await train(clients, 3)  # a drift that can't be repaired doesn't stop the run
     assert caplog.text.count("keeps its drifted parameters") == 1
 
-    monkeypatch.setattr("p2pavg.optim.optimizer.LOAD_SECONDS", 12)
-    late = await add_client()
+    late = await add_client(load_state_timeout=12)
     await trio.sleep(2)
     with pytest.raises(MatchmakingException, match=r"None of them can be dialled.*--relay"):
         await late.do(late.step)

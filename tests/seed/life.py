@@ -14,7 +14,6 @@ import logging
 import math
 from collections import defaultdict
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 import trio
@@ -452,5 +451,4 @@ class Life:
 
 
 async def life(world, folder):
-    with mock.patch("p2pavg.optim.optimizer.LOAD_SECONDS", LOAD_TIMEOUT):  # an Optimizer has no setting for it
-        return await Life(world, folder).run()
+    return await Life(world, folder).run()

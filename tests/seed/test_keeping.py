@@ -329,11 +329,12 @@ async def test_an_old_checkpoint_takes_the_seeds_later_state(world, tmp_path):
 
 @simulated
 async def test_a_finished_run_is_trained_further_with_one_warning_and_is_then_not_finished(world, tmp_path, caplog):
-    await Seed(world, tmp_path).start()
+    seed = await Seed(world, tmp_path).start()
     await finished_run(world)
     await train([later := await add_learner(world)], 5)
     assert caplog.text.count("steps from here train it further") == 1
     await leave([later])
+    assert seed.keeper.store.records["run"].finished is None
     assert [(each.state, each.epoch) for each in await runs(await add_reader(world))] == [("stopped", 5)]
 
 
@@ -513,3 +514,69 @@ async def test_a_reader_never_gets_the_untrained_model_of_a_trainer_that_waits(w
     await trio.sleep(5)
     with pytest.raises(NotServedError, match="it has reached epoch 2"):
         await fetch(await add_reader(world), timeout=5)
+
+
+# What a writer of the record, or a seed, may lack
+
+
+@pytest.mark.parametrize("writer", ["stops stepping", "shares nothing"])
+@simulated
+async def test_a_seed_keeps_up_whichever_trainer_writes_the_record(world, tmp_path, writer):
+    seed = await Seed(world, tmp_path).start()
+    peers = sorted([await swarm.start(world, seed.peer) for _ in range(2)], key=lambda each: each.id)
+    sharing = {"averager_opts": {"allow_state_sharing": writer != "shares nothing"}}
+    first = await add_learner(world, peer=peers[0], timeout_waiting_for_peers=3, **sharing)
+    other = await add_learner(world, peer=peers[1], timeout_waiting_for_peers=3)
+    await train([first, other], 1)
+    await train([other] if writer == "stops stepping" else [first, other], 10)
+    await until(lambda: seed.epochs()[-1:] == [10], 15)
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+@simulated
+async def test_a_fresh_trainer_whose_seed_is_lost_before_it_could_ask_waits(world, tmp_path, caplog, fault):
+    seed = await Seed(world, tmp_path).start()
+    learners = await finished_run(world)
+    for each in learners:
+        each.process.kill()
+    await seed.restart()
+    peer = await swarm.start(world, seed.peer)
+    seed.kill() if fault == "kill" else seed.peer.process.freeze()
+    fresh = await add_learner(world, peer=peer, seed=3)
+    fresh.begin(fresh.opt.load_state_from_peers)
+    await trio.sleep(100)
+    assert (fresh.busy, "can't tell whether the run has work" in caplog.text) == (True, True)
+    await seed.restart()
+    await until(lambda: not fresh.busy, 60)
+    assert torch.equal(fresh.parameters, learners[0].parameters)
+
+
+@simulated
+async def test_a_handover_outlasts_a_restart_of_the_seed(world, tmp_path):
+    seed = await Seed(world, tmp_path).start()
+    (only,) = await start_learners(world, 1, large)
+    await train([only], 1)
+    await until(seed.epochs, 10)
+    only.host.rate, only.pace = 2e5, 0
+    await train([only], 2)
+    only.begin(only.opt.shutdown)
+    await until(lambda: (to := only.driver.recipients) and to.transfer.arrived, 20)
+    await seed.restart()
+    await until(lambda: not only.busy, 30)
+    assert seed.epochs() == [1, 2]
+
+
+@simulated
+async def test_an_old_checkpoint_that_finishes_while_the_seed_is_down_doesnt_hide_the_seeds_model(world, tmp_path):
+    await add_learner(world, run_id="other", num_fragments=2)  # so that the trainers' own seed keeps nothing
+    seed = await Seed(world, tmp_path).start(world.seed_peer)
+    await train([first := await add_learner(world)], 1)
+    saved = save(first)
+    await train([first], 4)
+    await leave([first])
+    seed.kill()
+    resumed = await resume(world, saved)
+    await resumed.do(lambda: (resumed.opt.finish(), resumed.opt.shutdown()))
+    await seed.start(world.seed_peer)
+    await trio.sleep(5)
+    assert has(await fetch(await add_reader(world)), first)

@@ -37,8 +37,9 @@ def gone_runs(swarm: Swarm) -> Iterator[Finding]:
         else:
             severity, end = (Severity.ERROR, "lost its last trainer") if killed else (Severity.WARNING, "shut down")
             advice = (
-                "Read the end of the trainers' logs, and `dmesg` for an out-of-memory kill. Then start them again: they "
-                "go on from a seed's snapshot, or from their checkpoints. A run that ends on purpose should call `optimizer.finish()`."
+                "Read the end of the trainers' logs, and `dmesg` for an out-of-memory kill. Then start them again: "
+                "they go on from a seed's snapshot, or from their checkpoints. A run that ends on purpose should call "
+                "`optimizer.finish()`."
             )
             if replaced:
                 severity = Severity.WARNING if killed and ago < NEWS_SECONDS else Severity.INFO

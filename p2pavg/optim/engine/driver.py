@@ -31,7 +31,7 @@ from p2pavg.run.auxiliary import AuxiliaryRun
 from p2pavg.run.keeping.handover import Recipients
 from p2pavg.run.keeping.messages import Served
 from p2pavg.run.keeping.scribe import OwnState, Scribe
-from p2pavg.run.ledger import MAX_SLOTS
+from p2pavg.run.ledger import MAX_SLOTS, Ledger
 from p2pavg.run.messages import Activity
 from p2pavg.run.metrics import MetricLog
 from p2pavg.run.peers import Peers
@@ -131,8 +131,9 @@ class Driver:
         position, held, announced = self._replica.position, self._replica.held, self._run.note.lineage
         if not (position and position.lineage and announced and announced.has_donor):
             return None
-        child = held.advance.child if held and held.advance.parent == position.lineage.head else None
-        return OwnState(Served(position.lineage, child, self._progress.metrics), position.ledger)
+        advance = held.advance if held and held.advance.parent == position.lineage.head else None
+        served = Served(position.lineage, advance.child if advance else None, self._progress.metrics)
+        return OwnState(served, lambda: position.ledger + (advance.credits if advance else Ledger()))
 
     @property
     def recipients(self) -> Recipients | None:

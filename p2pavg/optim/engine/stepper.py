@@ -136,9 +136,9 @@ class Stepper:
         self.position = self.position.after_step(samples)
         self._lead(self._on_step)
 
-    def ask(self, intent: Intent) -> bool:
+    def ask(self, intent: Intent, *, ends_run: bool = True) -> bool:
         """Return whether another peer's state was taken."""
-        news = self._lead(lambda: self._converse(intent))
+        news = self._lead(lambda: self._converse(intent, ends_run=ends_run))
         self.finished = news.finished
         return news.adopted
 
@@ -274,7 +274,7 @@ class Stepper:
         self._bridge.wait_until_ready()  # raises after a shutdown
         return self._bridge
 
-    def _converse(self, intent: Intent) -> _News:
+    def _converse(self, intent: Intent, *, ends_run: bool = True) -> _News:
         """Ask the `Run`, and obey its orders until it says to proceed or to fail."""
         bridge, news = self._connected(), _News(self.position, self.report)
         if self._may_change_settings and intent is not Intent.LOAD:
@@ -282,7 +282,7 @@ class Stepper:
             self.replica.read_settings()
         try:
             while True:
-                match order := self.site.wait(bridge.ask(e.Asked(self.position, intent, self._setup))):
+                match order := self.site.wait(bridge.ask(e.Asked(self.position, intent, self._setup, ends_run))):
                     case e.Proceed(position, report, finished):
                         self.position = self._finish(position) if intent is Intent.FINISH else position
                         news = news._replace(position=self.position, report=report, finished=finished)

@@ -20,6 +20,7 @@ from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.torch_optimizers import set_mode
 from p2pavg.optim.site.tensors import are_finite
+from p2pavg.progress import size_of
 from p2pavg.run.events import SharedState, Unapplied
 from p2pavg.run.header import Header, Wanted, read_header
 from p2pavg.run.messages import Advance
@@ -27,7 +28,6 @@ from p2pavg.run.position import Position
 from p2pavg.state.snapshot import Snapshot
 
 _NOT_FINITE = "its parameters or its optimizer's state have a NaN or an infinity"
-MEMORY_MARGIN = 2  # a copy that can be spared is made only if so many would fit
 
 
 def take_snapshot(replica: Replica, describe: Callable[[Position, Advance | None], Header], wanted: Wanted) -> Snapshot:
@@ -41,8 +41,8 @@ def take_snapshot(replica: Replica, describe: Callable[[Position, Advance | None
         else:
             optimizer = _pack_optimizer(replica, tensors)
             state = (wire.encode(describe(position, held)), optimizer, len(tensors)), [*tensors, *mean]
-        if wanted.spare and MEMORY_MARGIN * (size := sum(each.nbytes for each in state[1])) > available_memory():
-            raise RemoteError(f"it has too little free memory to copy its state, of {size / 1e6:.0f} MB")
+        if wanted.copies and wanted.copies * (size := sum(each.nbytes for each in state[1])) > available_memory():
+            raise RemoteError(f"it has too little free memory to copy its state, of {size_of(size)}")
         if not are_finite(state[1]):
             raise RemoteError(_NOT_FINITE)
         snapshot = copy_state(state, NoCompression())

@@ -1,6 +1,7 @@
 """For how long a trainer that leaves goes on serving, when no trainer that stays has its state. Pure.
 
-1. It waits for each seed that takes snapshots, until that has its state or a better one, refuses, or is lost.
+1. It waits for each seed that takes snapshots, until that has its state or a better one, or refuses. One that is
+   lost has `patience` to come back, as from a restart.
 2. It waits for each reader that follows the run, until that has its head or won't take it.
 3. It lets other downloads from it end, such as a joiner's.
 4. All that ends after `timeout`, and it gives up earlier on one whose speed shows that it would take longer.
@@ -29,8 +30,10 @@ class Recipients(NamedTuple):
 
 
 class Handover:
-    def __init__(self, timeout: float, now: float, say: Callable[[Say], None]) -> None:
+    def __init__(self, timeout: float, patience: float, now: float, say: Callable[[Say], None]) -> None:
         self._timeout, self._deadline, self._say = timeout, now + timeout, say
+        self._patience, self._start = patience, now
+        self._heard: dict[PeerID, float] = {}
         self._has: dict[PeerID, Served | None] = {}  # what each seed last had
         self._began: dict[PeerID, tuple[float, Transfer]] = {}
         self._given_up: set[PeerID] = set()
@@ -46,7 +49,7 @@ class Handover:
     ) -> Recipients | None:
         """`seeds` has why for one that gave no answer. None means that it may leave."""
         wanting = {seed: about for seed, about in seeds.items() if self._wants(own, seed, about, now)}
-        transfers = {seed: about.transfer for seed, about in wanting.items() if isinstance(about, About)}
+        transfers = {seed: Transfer() if isinstance(about, str) else about.transfer for seed, about in wanting.items()}
         awaited = Recipients(list(transfers), [], Transfer())
         for reader, following in readers.items():
             if own.lineage.head not in following.settled and reader.peer_id not in self._given_up:
@@ -64,12 +67,13 @@ class Handover:
 
     def _wants(self, own: Served, seed: Contact, about: About | str, now: float) -> bool:
         if isinstance(about, str):
-            why: str | None = about
+            why = about if now - self._heard.get(seed.peer_id, self._start) >= self._patience else None
         elif not about.takes_snapshots:
             self._say(Say(f"the seed {seed} keeps no snapshots, so the run's state goes with this peer", warning=False))
             return False
         else:
             self._has[seed.peer_id] = best = best_of(about.served)
+            self._heard[seed.peer_id] = now
             if not is_wanted(own, about.served, about.record):
                 if best and seed.peer_id in self._began:
                     self._say(Say(f"the seed {seed} has kept epoch {own.latest.epoch}", warning=False))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import trio
 
 from p2pavg.dht.kademlia import Kademlia
-from p2pavg.errors import NetworkError
+from p2pavg.errors import NetworkError, RemoteError
 from p2pavg.matchmaking.roster import read_members
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
@@ -20,7 +20,7 @@ from p2pavg.net.tasks import open_tasks
 from p2pavg.net.wire import Contact, Method
 from p2pavg.run.keeping import directory
 from p2pavg.run.keeping.messages import ASK_SEED, About, Inquiry, ask_trainer
-from p2pavg.run.lineage import Lineage
+from p2pavg.run.lineage import Lineage, outranks
 from p2pavg.run.record import Record, merged
 
 GUESS_SECONDS = 3.0  # for an initial peer that isn't known to be a seed
@@ -52,6 +52,7 @@ class Answers:
     trainers: dict[Contact, About] = field(default_factory=dict)
     seeds: dict[Contact, About] = field(default_factory=dict)
     errors: dict[Contact, str] = field(default_factory=dict)  # for each that gave no answer
+    silent: list[Contact] = field(default_factory=list)  # the guesses that didn't even say that they aren't seeds
 
     @property
     def record(self) -> Record | None:
@@ -59,9 +60,12 @@ class Answers:
 
     @property
     def final(self) -> Lineage | None:
-        """A trainer may have just begun to take a finished run further, which only its next round will record."""
+        """None also where the next round will clear it: a trainer goes on, or a seed has a better state for one."""
+        if (end := record.finished if (record := self.record) else None) is None:
+            return None
         goes_on = any(each.is_training and not each.is_behind for each in self.trainers.values())
-        return record.finished if (record := self.record) and not goes_on else None
+        is_passed = any(outranks(each.latest, end) for about in self.seeds.values() for each in about.served)
+        return None if goes_on or is_passed else end
 
 
 @dataclass
@@ -90,6 +94,8 @@ async def ask(
         except NetworkError as error:
             if not is_guess:
                 answers.errors[contact] = str(error)
+            elif not isinstance(error, RemoteError):
+                answers.silent.append(contact)
             return
         answers.errors.pop(contact, None)
         (answers.seeds if method is ASK_SEED else answers.trainers)[contact] = about

@@ -14,7 +14,7 @@ from p2pavg.run.messages import Metrics
 from p2pavg.run.record import Record, RunId
 from p2pavg.state.messages import mailbox
 
-MAX_SNAPSHOTS = 1024  # of one run
+MAX_SERVED = 1024  # snapshots of one run, in an answer
 MAX_RUNS = 4096  # of one seed
 MAX_SETTLED = 16
 
@@ -78,7 +78,7 @@ class Inquiry(Message, frozen=True):
 
 class About(Message, frozen=True):
     record: Record | None = None
-    served: Annotated[tuple[Served, ...], msgspec.Meta(max_length=MAX_SNAPSHOTS)] = ()  # a trainer has at most one
+    served: Annotated[tuple[Served, ...], msgspec.Meta(max_length=MAX_SERVED)] = ()  # a trainer has at most one
     ledger: Ledger | None = None  # of the best of those
     # Of a trainer
     is_behind: bool = False

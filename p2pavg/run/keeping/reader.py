@@ -68,7 +68,8 @@ def is_hopeless(answers: Answers, epoch: int | None) -> bool:
 
 
 def explain(answers: Answers, epoch: int | None = None) -> str:
-    epochs = sorted({each.lineage.epoch for about in answers.seeds.values() for each in about.served}, reverse=True)
+    snapshots = (each.lineage for about in answers.seeds.values() for each in about.served if each.lineage.birth)
+    epochs = sorted({each.epoch for each in snapshots}, reverse=True)
     kept = f"The seeds have snapshots of epoch {listed(epochs)}" if epochs else "No seed that answers has a snapshot"
     excuses = answers.errors | {
         contact: "it is behind the others" if about.served else "it has yet to take a step, or shares no state"

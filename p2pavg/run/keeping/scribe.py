@@ -53,7 +53,7 @@ class OwnState(NamedTuple):
     """The state that this trainer would serve."""
 
     served: Served
-    ledger: Ledger
+    ledger: Callable[[], Ledger]  # which is seldom asked for
 
 
 class _Reader(NamedTuple):
@@ -118,7 +118,7 @@ class Scribe:
         return About(
             self._run.record,
             (own.served,) if own else (),
-            own.ledger if own and inquiry.with_ledger else None,
+            own.ledger() if own and inquiry.with_ledger else None,
             is_behind=is_passed or not (others.complete or self._leaving),
             is_training=note.activity is not Activity.IDLE,
             is_leaving=self._leaving,
@@ -134,8 +134,20 @@ class Scribe:
         self._stored = answers.stored
         self._note_seeds(answers.seeds)
         kept = (Kept(seed, best.latest) for seed, about in answers.seeds.items() if (best := best_of(about.served)))
-        self._send(e.Recalled(answers.record, tuple(kept)))
+        self._send(e.Recalled(answers.record, tuple(kept), "" if answers.seeds else self._find_silence(answers)))
         return answers
+
+    def _find_silence(self, answers: Answers) -> str:
+        """Who might have had a record: a known seed, or the initial peers if this one has lost all the others too."""
+        if answers.errors:
+            return listed((f"the seed {seed} gave no answer ({why})" for seed, why in answers.errors.items()), "; ")
+        lost = {
+            each.peer_id: each for each in (*answers.silent, *(it.contact for it in self._dht.contacts.lost.values()))
+        }
+        has_joined = any(not each.is_self for each in self._dht.initial_peers)
+        if has_joined and lost and all(each.peer_id in lost for each in self._dht.table.contacts):
+            return f"it has lost touch with {listed(lost.values())}"
+        return ""
 
     def _note_seeds(self, seeds: Iterable[Contact]) -> None:
         known = {each.peer_id: each for each in seeds}
@@ -236,7 +248,7 @@ class Scribe:
         node, run_id = self._node, self._rules.run_id
         with trio.move_on_after(BRIEF_SECONDS):
             self._note_seeds(await directory.read_seeds(self._dht))
-        handover = Handover(self._rules.load_timeout, trio.current_time(), self._say)
+        handover = Handover(self._rules.load_timeout, node.peer_timeout, trio.current_time(), self._say)
         whom = Whom(seeds=list(self._seeds.values()), guesses=directory.initial_peers(self._dht))
         async with open_tasks() as tasks:
             tasks.start_soon(remind, self._remind)

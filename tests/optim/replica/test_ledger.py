@@ -73,6 +73,19 @@ async def test_a_peer_whose_samples_were_dropped_takes_them_again(world):
 
 
 @simulated
+async def test_an_update_that_got_no_weight_moves_its_slot_on_and_earns_no_credit(world):
+    sound, spoiled = learners = await start_learners(world, 2)
+    await train(learners, 1)
+    next(spoiled.model.parameters()).data.fill_(torch.nan)
+    await train(learners, 2)
+    epoch = STEPS * BATCH
+    assert (sound.opt.ledger, dict(sound.position.ledger.slots)) == (
+        {"t0": 2 * epoch, "t1": epoch},
+        {0: 2 * epoch, 1: 2 * epoch},
+    )
+
+
+@simulated
 async def test_a_sites_ranks_share_out_what_one_peer_would_take(world):
     lone = await add_learner(world, run_id="lone")
     expected = await lone.do(consume, lone, 2 * STEPS, 11)
@@ -95,8 +108,8 @@ def test_a_shuffle_favours_no_place_and_needs_no_table():
 
 
 def test_names_past_the_limit_are_credited_together():
-    ledger = Ledger.of((f"peer {number}", None, 1) for number in range(MAX_NAMES))
-    ledger += Ledger.of([("new", 0, 2), ("newer", 0, 3), ("peer 0", 1, 4)])
+    ledger = Ledger.of((f"peer {number}", 1) for number in range(MAX_NAMES))
+    ledger += Ledger.of([("new", 2), ("newer", 3), ("peer 0", 4)], [(0, 2), (0, 3), (1, 4)])
     names = dict(ledger.names)
     assert (len(names), names[OTHERS], names["peer 0"], ledger.slots) == (MAX_NAMES + 1, 5, 5, ((0, 5), (1, 4)))
 

@@ -1,0 +1,53 @@
+"""A seed's folder of version 1 opens whole. `expected.json` beside it has what its trainers and `runs` had."""
+
+import json
+import shutil
+
+import msgspec
+import torch
+
+from p2pavg.optim.reading import Reader
+from tests.optim.trainers import flat, make_model
+from tests.seed.seeds import Seed, add_reader, runs
+from tests.sim.learners import add_learner
+from tests.sim.world import simulated
+from tests.stored import FIXTURES
+
+FOLDER = FIXTURES / "seed-v1"
+# The second one's snapshot has a round that hasn't landed.
+RUNS = {
+    "finished": {"named": True, "outer_optimizer": None},
+    "held": {"num_inner_steps": 8, "num_fragments": 2, "overlap_steps": 2},
+}
+
+
+def normalized(seed=0):
+    return make_model(seed).insert(1, torch.nn.BatchNorm1d(8))
+
+
+def describe(learner):
+    replica, position = learner.opt._stepper.replica, learner.position
+    momentum = [replica.optimizer.state[each]["momentum_buffer"] for each in replica.shared]
+    values = flat([*replica.shared, *momentum, *learner.opt._model.buffers().values()]).tolist()
+    ledger = msgspec.json.decode(msgspec.json.encode(position.ledger))
+    return {
+        "head": position.current.head.hex(),
+        "birth": position.current.birth.hex(),
+        "ledger": ledger,
+        "values": values,
+    }
+
+
+@simulated
+async def test_its_runs_are_listed_read_and_joined(world, tmp_path):
+    expected = json.loads((FOLDER / "expected.json").read_text())
+    await Seed(world, shutil.copytree(FOLDER, tmp_path / "seed")).start()
+    reader = await add_reader(world)
+    assert msgspec.json.decode(msgspec.json.encode(await runs(reader))) == expected["runs"]
+    reading = await reader.process.run(Reader(reader.dht, "finished", 5).fetch)
+    assert {name: each.tolist() for name, each in reading.snapshot.tensors.items()} == expected["model"]
+    assert (reading.pretrained.files, reading.pretrained.names) == ({"config.json": b"{}"}, {"weight": "0.weight"})
+    for run_id, options in RUNS.items():
+        joiner = await add_learner(world, run_id=run_id, model=normalized(5), **options)
+        await joiner.do(joiner.opt.load_state_from_peers)
+        assert describe(joiner) == expected[run_id]
