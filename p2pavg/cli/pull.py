@@ -16,8 +16,9 @@ from p2pavg.cli.options import UsageError
 from p2pavg.dht import DHT
 from p2pavg.net.files import expand
 from p2pavg.progress import transfer_bar
-from p2pavg.run.keeping.follower import Follower
+from p2pavg.run.keeping.follower import POLL_SECONDS, Follower
 from p2pavg.run.keeping.reader import NotServedError
+from p2pavg.runtime import wait_until_done
 from p2pavg.state.download import NoStateError, OnProgress
 
 if TYPE_CHECKING:
@@ -89,10 +90,14 @@ def _fetch(dht: DHT, reader: Reader, also: OnProgress = lambda arrived, total: N
 
 def _follow(dht: DHT, reader: Reader, destination: Destination, every: int) -> None:
     follower = Follower(reader, every, destination.count_samples())
-    dht._service.submit(lambda _: follower.poll())  # it ends with the DHT
+    polling = dht._service.submit(lambda _: follower.poll())  # it ends with the DHT
 
     def wait(taken: Lineage | None) -> bool:
-        return dht._service.run(lambda _: follower.wait(taken))
+        waiting = dht._service.submit(lambda _: follower.wait(taken))
+        while not wait_until_done(waiting, POLL_SECONDS):
+            if polling.done():
+                polling.result()  # which raises why
+        return waiting.result()
 
     taken: Lineage | None = None
     while wait(taken):

@@ -42,6 +42,7 @@ class Annals(Chronicle):
         self.shared_slots = set()  # that two live trainers had at once, as they may after a split
         self._weights = {}  # by head
         self._credits = defaultdict(Counter)  # by head, the samples of each name
+        self._read = defaultdict(Counter)  # by head, those of each slot, also where they got no weight
         self._data = defaultdict(frozenset)  # by head, each slot and index that it has counted
         self._opened = set()  # files
 
@@ -80,6 +81,8 @@ class Annals(Chronicle):
             return
         members = {self._find(id_, advance.parent): each.uncounted.samples for id_, each in weighing.counted.items()}
         self._count(members, advance)
+        read = [(each.slot, each.uncounted.samples) for each in weighing.current.values() if each.slot is not None]
+        self._read[child.head] = sum((Counter(dict([each])) for each in read), self._read[advance.parent])
         if pupil.opt.run_id != RUN:
             return
         for each in members:
@@ -135,8 +138,8 @@ class Annals(Chronicle):
         if lineage := pupil.position.lineage:
             ledger, own = dict(pupil.opt.ledger), self._credits[lineage.head]
             require(ledger == own, CREDIT, f"{pupil} has {ledger} at {lineage}, and not {own}")
-            slots = sum(samples for _, samples in pupil.position.ledger.slots)
-            require(slots <= lineage.samples, CREDIT, f"{pupil}'s slots have {slots} samples at {lineage}")
+            slots, own = dict(pupil.position.ledger.slots), self._read[lineage.head]
+            require(slots == own, CREDIT, f"{pupil}'s slots have {slots} at {lineage}, and not {own}")
 
     def _note_weights(self, student):
         if lineage := student.position.lineage:

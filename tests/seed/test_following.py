@@ -103,8 +103,9 @@ async def test_it_starts_from_an_earlier_copy_after_the_run_has_ended(world, tmp
 
 
 @simulated
-async def test_it_gives_up_on_a_run_that_nobody_knows(world):
+async def test_it_gives_up_on_a_run_that_nobody_knows(world, caplog):
     await add_learner(world)
     copy = Copy(await add_reader(world), every=1, run_id="typo")
     await until(lambda: copy.end, 25)
     assert "no peer of this network has that run_id" in copy.end
+    assert caplog.text.count("Waiting for run 'typo'") == 2

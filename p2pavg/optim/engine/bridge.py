@@ -58,7 +58,7 @@ class Bridge(Background[Driver]):
         with contextlib.suppress(ShutdownError):
             done = self._service.submit(Driver.hand_over)
             try:
-                with transfer_bar("Handing the model over; Ctrl-C skips that") as show:
+                with transfer_bar("Handing over (Ctrl-C skips)") as show:
                     while not wait_until_done(done, BAR_SECONDS):
                         if (driver := self._service.value) and (recipients := driver.recipients):
                             show(recipients.transfer.arrived, recipients.transfer.total)

@@ -14,9 +14,10 @@ import math
 import trio
 
 from p2pavg.net.tasks import Signal
+from p2pavg.reminders import REMINDER_SECONDS
 from p2pavg.run.keeping.inquiry import Answers
 from p2pavg.run.keeping.messages import MAX_SETTLED, Following, Transfer
-from p2pavg.run.keeping.reader import Found, NotServedError, RunReader, find_state, is_hopeless
+from p2pavg.run.keeping.reader import Found, NotServedError, RunReader, explain, find_state, is_hopeless
 from p2pavg.run.lineage import Lineage, outranks
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class Follower:
         if taken and (final := self._answers.final) and final.head == taken.head:
             return False
         self._settle([taken.head] if taken else self._leavers_heads())  # a download that has failed holds nobody up
-        served = trio.current_time()
+        served = reminded = trio.current_time()
         while True:
             await self._polled.wait()
             answers, now = self._answers, trio.current_time()
@@ -65,7 +66,10 @@ class Follower:
                 if answers.final or not (self._copy or answers.record):
                     raise self._reader.give_up(answers)
                 logger.warning("The copy stays as it is: %s", self._reader.give_up(answers))
-                served = now
+                served = reminded = now
+            elif self._copy is None and now - max(served, reminded) >= REMINDER_SECONDS - POLL_SECONDS:
+                logger.warning("Waiting for run %r: %s", self._reader.run_id, explain(answers))
+                reminded = now
             self._settle(self._leavers_heads())
 
     def _leavers_heads(self) -> list[bytes]:
