@@ -3,6 +3,7 @@
 import contextlib
 import math
 from dataclasses import dataclass, field
+from unittest import mock
 
 import trio
 
@@ -83,7 +84,7 @@ class Student(Pupil):
         super()._keep(saved | {"drawn": list(self.drawn)})
 
 
-class _PowerCut(BaseException):
+class _PowerCut(Exception):
     pass
 
 
@@ -140,16 +141,15 @@ class MortalSeed(Seed):
         self.doom -= 1
         if self.doom > 0 or not self.up:
             return function(*args)
-        self.keeper.store._folder._write = cut  # so that a file may be renamed, and never listed
-        with contextlib.suppress(_PowerCut):
-            function(*args)
+        with mock.patch.object(self.keeper.store._folder, "_write", cut), contextlib.suppress(_PowerCut):
+            function(*args)  # so that a file may be renamed, and never listed
         self.cut_short += 1
         self.kill()
         return await trio.lowlevel.checkpoint()  # from which a killed process returns only when the world ends
 
 
 class Subscriber:
-    """As `p2pavg pull --follow`."""
+    """As `p2pavg pull --every`."""
 
     def __init__(self, peer, annals, every, timeout):
         self.copy, self.error, self.ended = None, None, math.inf

@@ -406,7 +406,13 @@ class Life:
         """Whether no holder that missed it can know of more."""
         size, best = self.ledger.size, parting.best
         is_best = all(size(each) < size(best) for each in self.ledger.worked.values() if each.head != best.head)
-        return parting.is_final and (is_best or len(parting.witnesses) == len(self.seeds))
+        all_know = len(parting.witnesses) == len(self.seeds) and not self._has_ended_later(best)
+        return parting.is_final and (is_best or all_know)
+
+    def _has_ended_later(self, lineage):
+        """Whether the run's furthest work is another end, which a lesser one doesn't replace."""
+        furthest = max(self.ledger.worked.values(), key=self.ledger.size)
+        return furthest.head != lineage.head and furthest.head in self.ledger.ends
 
     async def _rest(self, parting):
         rng = self.rng
@@ -434,7 +440,8 @@ class Life:
             ends = [each for each in annals.ends.values() if all(it.lineage.head != each.head for it in kept)]
             if parting and len(parting.witnesses) == len(self.seeds):  # they all know which ends have been passed
                 ends = [each for each in ends if annals.size(each) >= annals.size(parting.best)]
-                require(not parting.is_final, FINAL, f"the run ended at {parting.best}, but {error}")
+                is_the_end = parting.is_final and not self._has_ended_later(parting.best)
+                require(not is_the_end, FINAL, f"the run ended at {parting.best}, but {error}")
             has_model = any(each.lineage.head in annals.worked for each in kept)
             require(ends or not has_model, KEPT, f"a reader gets nothing: {error}")
             self.counts["readers refused"] += 1
