@@ -148,6 +148,18 @@ class Progress:
         """The means of the last epoch that this peer took part in."""
         return dict(self._report.metrics) if self._report else {}
 
+    @property
+    def exposure(self) -> float | None:
+        """The seconds of computing that a second of another's download can cost, judged by the last epoch.
+
+        At worst it stalls the exchanges that it runs beside. Only part of that time would have gone to computing.
+        """
+        report = self._report
+        if not (report and (spent := report.compute_seconds + report.wait_seconds + report.exchange_seconds)):
+            return None
+        exchanging = min((report.exchange_seconds + report.hidden_seconds) / spent, 1.0)
+        return exchanging * report.compute_seconds / spent
+
     def card(self, position: Position) -> Card:
         lineage = position.lineage
         return Card(self._run_id, position.epoch, lineage.samples if lineage else 0, self._finished)

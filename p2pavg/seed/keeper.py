@@ -73,6 +73,8 @@ class Keeper:
             raise RemoteError("that record is another run's")
         if inquiry.record and await self._note(inquiry.record):
             self._run(run_id).on_offer(Served(inquiry.record.lineage))  # its writer may not have that state itself
+            if inquiry.exposure is not None:
+                self._run(run_id).on_exposure(inquiry.exposure)
             if inquiry.offered:
                 self._run(run_id).on_offer(inquiry.offered, link.contact, leaving=inquiry.leaving)
         run, refused = self._runs.get(run_id), self._refused.get(run_id, "")

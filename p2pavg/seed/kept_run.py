@@ -1,9 +1,10 @@
 """How a seed keeps one run: it downloads the state as a joiner does, straight to disk, and serves it as a donor does.
 
 1. It looks for a better state whenever a trainer or another seed says that there is one.
-2. After a download it pauses for nine times as long, so downloads take at most a tenth of its time. It doesn't for a
-   trainer that leaves, or for the final model.
-3. Its offer has a lower priority than a trainer's, so it donates only what no trainer does.
+2. After a download it pauses, so that downloads take at most a tenth of its time. They share the trainers' links with
+   the rounds, so it pauses for longer if they could otherwise cost the trainers a point of their time computing.
+3. It doesn't pause for a trainer that leaves, or for the final model.
+4. Its offer has a lower priority than a trainer's, so it donates only what no trainer does.
 """
 
 from __future__ import annotations
@@ -34,7 +35,8 @@ from p2pavg.state.snapshot import Manifest
 
 logger = logging.getLogger(__name__)
 
-PAUSE_RATIO = 9
+MAX_DUTY = 0.1
+MAX_COST = 0.01
 LEAST_PAUSE = 5.0
 FAILURE_PAUSE = 30.0
 PRIORITY = -1.0
@@ -51,6 +53,8 @@ class KeptRun:
         self.transfer = Transfer()
         self.failure = ""  # why the last try kept nothing
         self.lacks_room = False  # whether that is the seed's own fault
+        self._exposure = 0.0  # as a trainer last gave it
+        self._tried_at, self._download_seconds = -math.inf, 0.0  # the end of the last try, and its time on the link
         self._dht, self._node, self._store, self._run_id, self._turns = dht, dht.node, store, run_id, turns
         self._offerers: deque[Contact] = deque(maxlen=ASKED)
         self._hurried: deque[tuple[PeerID, bytes, bytes]] = deque(maxlen=LEAVERS_KEPT)  # each hurries it once
@@ -64,6 +68,15 @@ class KeptRun:
 
     def _is_wanted(self, offered: Served) -> bool:
         return is_wanted(offered, self._store.served(self._run_id), self._store.records.get(self._run_id))
+
+    @property
+    def _not_before(self) -> float:
+        pause = self._download_seconds * (max(1 / MAX_DUTY, self._exposure / MAX_COST) - 1)
+        return self._tried_at + max(pause, FAILURE_PAUSE if self.failure else LEAST_PAUSE)
+
+    def on_exposure(self, exposure: float) -> None:
+        self._exposure = exposure
+        self._changed.notify()
 
     def on_offer(self, offered: Served, by: Contact | None = None, *, leaving: bool = False) -> None:
         if not self._is_wanted(offered):
@@ -80,17 +93,15 @@ class KeptRun:
 
     async def run(self) -> None:
         async with self._donor(own=False).serving(), self._donor(own=True).serving():
-            not_before = -math.inf
             while True:
-                while not (self._is_urgent or (self._has_news and trio.current_time() >= not_before)):
-                    with trio.move_on_at(not_before if self._has_news else math.inf):
+                while not (self._is_urgent or (self._has_news and trio.current_time() >= self._not_before)):
+                    with trio.move_on_at(self._not_before if self._has_news else math.inf):
                         await self._changed.wait()
                 self._is_hurrying, self._is_urgent, self._has_news = self._is_urgent, False, False
                 async with self._turns:
-                    began = trio.current_time()
+                    self._download_seconds = 0.0
                     await self._try()
-                self._is_hurrying, self.transfer, now = False, Transfer(), trio.current_time()
-                not_before = now + max(PAUSE_RATIO * (now - began), FAILURE_PAUSE if self.failure else LEAST_PAUSE)
+                self._is_hurrying, self.transfer, self._tried_at = False, Transfer(), trio.current_time()
 
     def _donor(self, *, own: bool) -> Donor:
         store, run_id = self._store, self._run_id
@@ -170,5 +181,9 @@ class KeptRun:
             on_progress=on_progress,
             is_awaited=False,
         )
-        part = await download(self._node, request)
+        began = trio.current_time()
+        try:
+            part = await download(self._node, request)
+        finally:
+            self._download_seconds += trio.current_time() - began
         draft.file.accept(part.manifest, part.start)

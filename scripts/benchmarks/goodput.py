@@ -39,7 +39,7 @@ from scripts.rig.processes import Process, open_seed, resident, run_on_each, unw
 PORT = 7000
 KEY = "a benchmark in namespaces of its own"
 MAX_COST = 1.0  # of a seed's snapshots, in points
-MAX_EPOCHS_A_CYCLE = 200
+MAX_EPOCHS_A_CYCLE = 400
 STEPS, FRAGMENTS = 80, 8  # in an epoch
 _GPT2_LAYER = [(768,), (768,), (768, 2304), (2304,), (768, 768), (768,), (768,), (768,), (768, 3072), (3072,)]
 

@@ -1,5 +1,6 @@
 """A run outlives its trainers: a seed keeps it, and nobody starts it again by accident."""
 
+import statistics
 from unittest import mock
 
 import pytest
@@ -166,6 +167,26 @@ async def test_a_seed_downloads_for_at_most_a_tenth_of_the_time_and_thins_its_sn
     assert numbers[-4:] == list(range(numbers[-1] - 3, numbers[-1] + 1))
     assert len(numbers) < numbers[-1]
     assert sorted(tmp_path.glob("snapshots/*.snapshot")) == sorted(seed.files())
+
+
+@simulated
+async def test_a_seed_costs_trainers_on_slow_links_under_a_point_of_their_time_computing(world, tmp_path):
+    seed = await Seed(world, tmp_path).start()
+    learners = await start_learners(world, 2, large)
+    for each in learners:
+        each.host.rate = 1e5
+    await together(learners, lambda each: each.train(5))
+    reports, kept = {}, seed.keeper.store.entries["run"][-1].number
+    for each in learners:
+        each.begin(each.train, 1000)
+    while seed.keeper.store.entries["run"][-1].number < kept + 2:
+        reports[learners[0].opt.last_round.epoch] = learners[0].opt.last_round
+        await trio.sleep(1)
+    computing = [each.compute_seconds for each in reports.values()]
+    lengths = [each.compute_seconds + each.wait_seconds + each.exchange_seconds for each in reports.values()]
+    undisturbed = computing[0] / statistics.median(lengths)
+    assert 0.3 < undisturbed < 0.7
+    assert 0 < undisturbed - sum(computing) / sum(lengths) < 0.01
 
 
 @simulated

@@ -133,7 +133,8 @@ class Driver:
             return None
         advance = held.advance if held and held.advance.parent == position.lineage.head else None
         served = Served(position.lineage, advance.child if advance else None, self._progress.metrics)
-        return OwnState(served, lambda: position.ledger + (advance.credits if advance else Ledger()))
+        unlanded = advance.credits if advance else Ledger()
+        return OwnState(served, lambda: position.ledger + unlanded, self._progress.exposure)
 
     @property
     def recipients(self) -> Recipients | None:

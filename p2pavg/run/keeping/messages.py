@@ -74,6 +74,7 @@ class Inquiry(Message, frozen=True):
     record: Record | None = None
     offered: Served | None = None
     leaving: bool = False
+    exposure: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None  # see `Progress.exposure`
 
 
 class About(Message, frozen=True):

@@ -54,6 +54,7 @@ class OwnState(NamedTuple):
 
     served: Served
     ledger: Callable[[], Ledger]  # which is seldom asked for
+    exposure: float | None
 
 
 class _Reader(NamedTuple):
@@ -178,10 +179,12 @@ class Scribe:
     async def _write(self, is_check: bool) -> None:
         was_told, due = self._told[0], trio.current_time() >= self._renew_at
         self._told = record, offered = self._news()
+        exposure = own.exposure if (own := self._own()) else None
+        inquiry = Inquiry(self._rules.run_id, record=record, offered=offered, exposure=exposure)
         async with open_tasks(wait=True) as tasks:
             if record and merged([self._stored, record]) != self._stored:
                 tasks.start_soon(directory.write_record, self._dht, record)
-            answers = await self._exchange(Inquiry(self._rules.run_id, record=record, offered=offered))
+            answers = await self._exchange(inquiry)
         is_lost = record is not None and record == was_told and answers.stored is None
         if due or is_lost:
             stored = await directory.write_listing(self._dht, self._listing)
