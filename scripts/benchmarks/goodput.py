@@ -8,24 +8,25 @@ first epoch. Memory is the peak resident set beyond the model, on the peer with 
 
     sudo scripts/benchmark goodput --keeper --models 12m --cases blocking streaming
 
-That runs each case twice, with a seed on a link like the trainers': first it keeps snapshots, and then only records.
-The same steps of both runs are compared, from the end of the seed's first download to the end of a later one, so they
-span whole cycles of a pause and a download. It fails if the snapshots cost a point or more. The cost in the pauses has
-what a download leaves behind, and the noise between two runs. Run it on an idle machine.
+There the trainers have some epochs with no seed. Then one joins, on a link like theirs, and keeps snapshots. The epochs
+from its first download to a later one are whole cycles of a download and a pause. It fails if they have lost a point or
+more. Both parts are of one run, since two runs differ by as much. Run it on an idle machine.
 """
 
 import argparse
+import bisect
 import contextlib
 import itertools
 import math
 import multiprocessing
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterable
-from multiprocessing.connection import Connection
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch._dynamo  # torch's optimizers import it on first use, which would be timed
@@ -34,11 +35,14 @@ from p2pavg import DHT, Blockwise4BitQuantization, DiLoCoOptimizer
 from scripts.rig import netns
 from scripts.rig.arguments import make_parser
 from scripts.rig.checks import digest, require
-from scripts.rig.processes import Process, open_seed, resident, run_on_each, unwind_on_sigterm
+from scripts.rig.processes import HANG_SECONDS, open_seed, resident, run_on_each, unwind_on_sigterm
+
+T = TypeVar("T")
 
 PORT = 7000
 KEY = "a benchmark in namespaces of its own"
 MAX_COST = 1.0  # of a seed's snapshots, in points
+ALONE = range(2, 22)  # the epochs that are timed before the seed starts
 MAX_EPOCHS_A_CYCLE = 400
 STEPS, FRAGMENTS = 80, 8  # in an epoch
 _GPT2_LAYER = [(768,), (768,), (768, 2304), (2304,), (768, 768), (768,), (768,), (768,), (768, 3072), (3072,)]
@@ -71,7 +75,7 @@ class Step(NamedTuple):
 class Download(NamedTuple):
     began: float
     ended: float
-    size: int  # of its snapshot, or 0 if that wasn't kept
+    size: int  # of its snapshot
 
 
 class Course:
@@ -79,6 +83,9 @@ class Course:
 
     def __init__(self, last: int) -> None:
         self.reached, self.last = multiprocessing.RawValue("i", 0), multiprocessing.RawValue("i", last)
+
+    def end(self) -> None:
+        self.last.value = self.reached.value + 1  # far enough ahead for all to see it in time
 
 
 class Result(NamedTuple):
@@ -89,11 +96,12 @@ class Result(NamedTuple):
     steps: list[Step]
 
 
-def train(name: str, case: str, rank: int, hosts: list[netns.Host], course: Course, first: netns.Host) -> Result:
+def train(name: str, case: str, rank: int, hosts: list[netns.Host], course: Course) -> Result:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     parameters = [torch.nn.Parameter(torch.randn(shape)) for shape in MODELS[name].shapes]
-    with DHT(f"{first.ip}:{PORT}", host_maddrs=f"{hosts[rank].ip}:{PORT}", same_host_lanes=False, swarm_key=KEY) as dht:
+    own, first = (f"{host.ip}:{PORT}" for host in (hosts[rank], hosts[0]))
+    with DHT(first, host_maddrs=own, same_host_lanes=False, swarm_key=KEY) as dht:
         before = resident("VmRSS")
         with DiLoCoOptimizer(
             dht=dht,
@@ -125,8 +133,8 @@ def train(name: str, case: str, rank: int, hosts: list[netns.Host], course: Cour
     return Result(computing, hidden / course.last.value, memory, digest(parameters), steps)
 
 
-def train_all(name: str, case: str, hosts: list[netns.Host], course: Course, first: netns.Host) -> list[Result]:
-    results = run_on_each(hosts, lambda rank: train(name, case, rank, hosts, course, first))
+def train_all(name: str, case: str, hosts: list[netns.Host], course: Course) -> list[Result]:
+    results = run_on_each(hosts, lambda rank: train(name, case, rank, hosts, course))
     if len({each.digest for each in results}) > 1:
         sys.exit(f"The peers of {name}, {case} ended with different parameters")
     return results
@@ -134,86 +142,77 @@ def train_all(name: str, case: str, hosts: list[netns.Host], course: Course, fir
 
 def measure(name: str, case: str, arguments: argparse.Namespace) -> str:
     with netns.long_links(arguments.peers, mbit=arguments.mbit, rtt_ms=arguments.rtt_ms) as hosts:
-        results = train_all(name, case, hosts, Course(arguments.epochs), hosts[0])
+        results = train_all(name, case, hosts, Course(arguments.epochs))
     computing, hidden, memory, *_ = zip(*results, strict=True)
     return f"| {name} | {case} | {min(computing):.1%} | {max(hidden):.1f} | {max(memory):.1f} |"
 
 
-def watch(pipe: Connection, snapshots: Path, count: int, course: Course) -> None:
-    """Says when the seed's first downloads were, by their drafts, and then has the trainers stop."""
-    downloads = []
-    for _ in range(count):
-        while not (draft := next(snapshots.glob("*.draft"), None)):
-            time.sleep(0.05)
-        began, whole = time.monotonic(), draft.with_suffix(".snapshot")
-        while draft.exists():
-            time.sleep(0.05)
-        downloads.append(Download(began, time.monotonic(), whole.stat().st_size if whole.exists() else 0))
-    pipe.send(downloads)
-    course.last.value = course.reached.value + 1  # far enough ahead for all to see it in time
+def keep(host: netns.Host, first: netns.Host, course: Course, cycles: int, ended: threading.Event) -> list[Download]:
+    """Starts a seed once the trainers have had their time alone, and stops them after that many of its cycles."""
 
+    def wait_for(condition: Callable[[], T]) -> T:
+        while not (found := condition()):
+            require(not ended.wait(0.05), "the trainers ended before the seed had made its downloads")
+        return found
 
-def train_with_seed(
-    name: str, case: str, course: Course, arguments: argparse.Namespace, *, keeps: bool
-) -> tuple[list[Result], list[Download]]:
     with contextlib.ExitStack() as stack:
-        links = netns.long_links(arguments.peers + 1, mbit=arguments.mbit, rtt_ms=arguments.rtt_ms)
-        *hosts, host = stack.enter_context(links)
+        stack.callback(course.end)
+        wait_for(lambda: course.reached.value >= ALONE.stop)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="p2pavg-goodput-")))
         (key := folder / "swarm.key").write_text(KEY)
-        options = ["--host-maddrs", f"{host.ip}:{PORT}", "--swarm-key-file", key, *([] if keeps else ["--keep-gb", 0])]
-        stack.enter_context(open_seed(folder / "log", *options, data_dir=folder / "seed", host=host))
-        snapshots = folder / "seed" / "snapshots"
-        watcher = stack.enter_context(Process("the watcher", watch, snapshots, arguments.cycles + 1, course))
-        results = train_all(name, case, hosts, course, host)
-        log = (folder / "log").read_text()
-        if not keeps:
-            require(not any(snapshots.iterdir()), f"the seed kept snapshots unasked:\n{log}")
-            return results, []
-        require(watcher.pipe.poll(), f"the seed made too few downloads:\n{log}")
-        downloads, least = watcher.hear(), 4 * sum(map(math.prod, MODELS[name].shapes))
-        require(all(each.size > least for each in downloads), f"not every download was kept: {downloads}\n{log}")
+        options = ["--host-maddrs", f"{host.ip}:{PORT}", "--initial-peers", f"{first.ip}:{PORT}"]
+        stack.enter_context(
+            open_seed(folder / "log", *options, "--swarm-key-file", key, data_dir=folder / "seed", host=host)
+        )
+        downloads = []
+        for _ in range(cycles + 1):
+            (draft,) = wait_for(lambda: list(folder.glob("seed/snapshots/*.draft")))
+            began, whole = time.monotonic(), draft.with_suffix(".snapshot")
+            wait_for(lambda draft=draft: not draft.exists())
+            require(whole.exists(), f"a download wasn't kept:\n{(folder / 'log').read_text()}")
+            downloads.append(Download(began, time.monotonic(), whole.stat().st_size))
         require(host.traffic() > sum(each.size for each in downloads), "the snapshots didn't cross the seed's link")
-        return results, downloads
+        course.end()
+        ended.wait(HANG_SECONDS)  # for the handover
+        return downloads
 
 
-def points(results: list[Result], numbers: Iterable[int]) -> float:
-    """The percentage of those steps' time that was spent computing, on the peer with the lowest."""
-    peers = zip(*([each.steps[number] for each in results] for number in numbers), strict=True)
+def points(results: list[Result], epochs: range) -> float:
+    """The percentage of those epochs' time that was spent computing, on the peer with the lowest."""
+    peers = (each.steps[epochs.start * STEPS : epochs.stop * STEPS] for each in results)
     return min(100 * sum(it.slept for it in steps) / sum(it.ended - it.began for it in steps) for steps in peers)
 
 
 def measure_keeper(name: str, case: str, arguments: argparse.Namespace) -> tuple[str, float]:
     """A row of the table, and the cost."""
-    course = Course(MAX_EPOCHS_A_CYCLE * arguments.cycles)
-    keeping, (first, *downloads) = train_with_seed(name, case, course, arguments, keeps=True)
-    plain, _ = train_with_seed(name, case, course, arguments, keeps=False)
-    require(len({len(each.steps) for each in keeping + plain}) == 1, "the peers didn't all take the same steps")
-
-    def steps_in(began: float, ended: float) -> set[int]:
-        return {number for number, it in enumerate(keeping[0].steps) if it.ended > began and it.began < ended}
-
-    window, seconds = steps_in(first.ended, downloads[-1].ended), downloads[-1].ended - first.ended
-    busy = set(itertools.chain.from_iterable(steps_in(each.began, each.ended) for each in downloads))
-    cost, *parts = (points(plain, steps) - points(keeping, steps) for steps in (window, busy, window - busy))
-    cells = [name, case, f"{points(plain, window):.2f}%", f"{points(keeping, window):.2f}%"]
-    cells += [f"{each:+.2f}" for each in (cost, *parts)]
-    cells += [f"{sum(each.ended - each.began for each in downloads) / seconds:.1%} of {seconds:.0f} s"]
-    cells += [f"{len(downloads)} of {downloads[-1].size / 1e6:.0f} MB"]
-    return f"| {' | '.join(cells)} |", cost
+    course, ended = Course(ALONE.stop + MAX_EPOCHS_A_CYCLE * arguments.cycles), threading.Event()
+    links = netns.long_links(arguments.peers + 1, mbit=arguments.mbit, rtt_ms=arguments.rtt_ms)
+    with links as (*hosts, host), ThreadPoolExecutor() as pool:
+        keeping = pool.submit(keep, host, hosts[0], course, arguments.cycles, ended)
+        try:
+            results = train_all(name, case, hosts, course)
+        finally:
+            ended.set()
+        *downloads, last = keeping.result()
+    require(last.size > 4 * sum(map(math.prod, MODELS[name].shapes)), f"a snapshot has only {last.size} bytes")
+    ends, seconds = [each.ended for each in results[0].steps], last.began - downloads[0].began
+    cycles = range(*(bisect.bisect(ends, each.began) // STEPS for each in (downloads[0], last)))
+    alone, kept = points(results, ALONE), points(results, cycles)
+    cells = [name, case, f"{alone:.2f}%", f"{kept:.2f}%", f"{alone - kept:+.2f}", f"{last.size / 1e6:.0f} MB"]
+    cells += [f"{sum(each.ended - each.began for each in downloads) / seconds:.1%}", f"{seconds / len(downloads):.0f}"]
+    return f"| {' | '.join(cells)} |", alone - kept
 
 
 def compare_keeper(arguments: argparse.Namespace) -> None:
-    titles = ["model", "case", "computing, no snapshots", "with snapshots", "cost in points", "in a download"]
-    titles += ["in a pause", "downloading", "snapshots"]
-    print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
+    titles = ["model", "case", "computing, no seed", "with one", "cost in points", "a snapshot", "downloading"]
+    print(f"| {' | '.join(titles)} | seconds in a cycle |\n" + "|---" * (len(titles) + 1) + "|")
     worst = -math.inf
     for name, case in itertools.product(arguments.models, arguments.cases):
         row, cost = measure_keeper(name, case, arguments)
         worst = max(worst, cost)
         print(row, flush=True)
     if worst >= MAX_COST:
-        sys.exit(f"FAILED: the snapshots cost {worst:.2f} points, and the target is under {MAX_COST:g}")
+        sys.exit(f"FAILED: the seed cost {worst:.2f} points, and the target is under {MAX_COST:g}")
 
 
 def main() -> None:
