@@ -149,13 +149,19 @@ class Progress:
         return dict(self._report.metrics) if self._report else {}
 
     @property
+    def _epoch_seconds(self) -> float:
+        """Of the last one, or 0."""
+        report = self._report
+        return report.compute_seconds + report.wait_seconds + report.exchange_seconds if report else 0.0
+
+    @property
     def exposure(self) -> float | None:
         """The seconds of computing that a second of another's download can cost, judged by the last epoch.
 
         At worst it stalls the exchanges that it runs beside. Only part of that time would have gone to computing.
         """
-        report = self._report
-        if not (report and (spent := report.compute_seconds + report.wait_seconds + report.exchange_seconds)):
+        report, spent = self._report, self._epoch_seconds
+        if not (report and spent):
             return None
         exchanging = min((report.exchange_seconds + report.hidden_seconds) / spent, 1.0)
         return exchanging * report.compute_seconds / spent
@@ -177,8 +183,7 @@ class Progress:
     def describe(
         self, position: Position, now: float, metrics: Mapping[str, float], *, paused: bool, benched: bool
     ) -> TrainerStatus:
-        card, last, report = self.card(position), self._last, self._report
-        spent = report.compute_seconds + report.wait_seconds + report.exchange_seconds if report else 0.0
+        card, last, report, spent = self.card(position), self._last, self._report, self._epoch_seconds
         return TrainerStatus(
             optimizer="Optimizer" if self._cadence.steps is None else "DiLoCoOptimizer",
             epoch=card.epoch,

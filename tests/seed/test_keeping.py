@@ -40,6 +40,18 @@ def large(seed=0):
     return model
 
 
+async def handing_over(world, seed, rate):
+    """A lone trainer, part of whose second epoch has reached the seed."""
+    (only,) = await start_learners(world, 1, large)
+    await train([only], 1)
+    await until(seed.epochs, 10)
+    only.host.rate, only.pace = rate, 0
+    await train([only], 2)
+    only.begin(only.opt.shutdown)
+    await until(lambda: (to := only.driver.recipients) and to.transfer.arrived, 20)
+    return only
+
+
 @pytest.mark.parametrize("options", [{}, {"kind": Optimizer}, STREAMING])
 @simulated
 async def test_trainers_that_leave_together_go_on_where_they_were_after_the_seeds_restart(world, tmp_path, options):
@@ -97,13 +109,7 @@ async def test_a_trainer_that_leaves_hands_nothing_over_while_another_stays(worl
 @simulated
 async def test_a_trainer_that_is_killed_in_its_handover_leaves_the_snapshot_before(world, tmp_path):
     seed = await Seed(world, tmp_path).start()
-    (only,) = await start_learners(world, 1, large)
-    await train([only], 1)
-    await until(seed.epochs, 10)
-    only.host.rate, only.pace = 1e5, 0
-    await train([only], 2)
-    only.begin(only.opt.shutdown)
-    await until(lambda: (to := only.driver.recipients) and to.transfer.arrived, 20)
+    only = await handing_over(world, seed, rate=1e5)
     only.process.kill()
     await trio.sleep(30)
     assert (seed.epochs(), list(tmp_path.glob("snapshots/*"))) == ([1], seed.files())
@@ -575,13 +581,7 @@ async def test_a_fresh_trainer_whose_seed_is_lost_before_it_could_ask_waits(worl
 @simulated
 async def test_a_handover_outlasts_a_restart_of_the_seed(world, tmp_path):
     seed = await Seed(world, tmp_path).start()
-    (only,) = await start_learners(world, 1, large)
-    await train([only], 1)
-    await until(seed.epochs, 10)
-    only.host.rate, only.pace = 2e5, 0
-    await train([only], 2)
-    only.begin(only.opt.shutdown)
-    await until(lambda: (to := only.driver.recipients) and to.transfer.arrived, 20)
+    only = await handing_over(world, seed, rate=2e5)
     await seed.restart()
     await until(lambda: not only.busy, 30)
     assert seed.epochs() == [1, 2]
