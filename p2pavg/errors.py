@@ -32,6 +32,7 @@ class DialFailure(StrEnum):
     WRONG_VERSION = "wrong_version"
     WRONG_PEER = "wrong_peer"
     WRONG_KEY = "wrong_key"
+    NOT_INVITED = "not_invited"
     DUPLICATE_IDENTITY = "duplicate_identity"
     BUSY = "busy"
     SELF = "self"

@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import trio
 
-from p2pavg.errors import ShutdownError
+from p2pavg.errors import P2PAvgError, ShutdownError
 from p2pavg.locks import SafeLock
 from p2pavg.runtime import Future, Runtime, resolve, wait_until_done
 
@@ -101,7 +101,7 @@ class Service(Generic[T]):
             try:
                 function(*args)
             except BaseException as error:
-                self._fail(error)
+                self.fail(error)
 
         self._runtime.call_soon(call)
 
@@ -157,12 +157,16 @@ class Service(Generic[T]):
         error.__cause__ = failure
         return error
 
-    def _fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
+        """On the network thread."""
         self._failure = self._failure or error
         self._stop.set()
         self._scope.cancel()
         if self._settled.is_set() and not isinstance(error, ShutdownError):  # a parent reports its own failure
-            logger.error("The %s failed", self._what, exc_info=error)
+            if isinstance(error, P2PAvgError):
+                logger.error("The %s failed: %s", self._what, error)
+            else:
+                logger.error("The %s failed", self._what, exc_info=error)
 
     def _begin_stop(self) -> None:
         self._stop.set()
@@ -189,7 +193,7 @@ class Service(Generic[T]):
         except trio.Cancelled:
             raise
         except BaseException as error:
-            self._fail(error)
+            self.fail(error)
         finally:
             self._stop.set()
             self._settle()

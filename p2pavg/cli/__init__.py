@@ -10,12 +10,14 @@ import argparse
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
 from p2pavg.cli.options import UsageError
 from p2pavg.errors import P2PAvgError
+from p2pavg.net.address import hide_keys
 from p2pavg.net.host.platforms import require_posix
 from p2pavg.version import __version__
 
@@ -25,8 +27,12 @@ COMMANDS = {
     "demo": "train a small model on four local peers",
     "dht": "run a seed that other peers can join, and that keeps their runs",
     "diagnose": "show a swarm's peers and links, and name what is wrong",
+    "forget": "delete a run's record and snapshots, and free its id",
+    "invite": "print a line with which a guest can join",
     "keygen": "make a swarm key",
     "pull": "write a run's model to a safetensors file, or a folder",
+    "revoke": "put a guest out, for good",
+    "rollback": "take a run back to one of a seed's snapshots",
     "runs": "list a swarm's runs, live or not, and their snapshots",
 }
 FAILED, BAD_USAGE, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
@@ -34,7 +40,7 @@ FAILED, BAD_USAGE, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(BAD_USAGE, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        self.exit(BAD_USAGE, f"{self.prog}: error: {hide_keys(message)} (see {self.prog} --help)\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,8 +60,8 @@ def _run(arguments: argparse.Namespace) -> int:
     except BrokenPipeError:  # such as `| head`
         status = BROKEN_PIPE
     except (UsageError, P2PAvgError, OSError) as error:
-        logger.debug("The command failed", exc_info=True)
-        print(f"p2pavg {arguments.command}: error: {error}", file=sys.stderr)
+        logger.debug("The command failed\n%s", hide_keys(traceback.format_exc()))
+        print(f"p2pavg {arguments.command}: error: {hide_keys(str(error))}", file=sys.stderr)
         status = BAD_USAGE if isinstance(error, UsageError) else FAILED
     try:
         _flush()

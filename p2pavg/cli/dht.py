@@ -11,6 +11,7 @@ import math
 import os
 import signal
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,7 @@ from p2pavg.net.files import expand
 
 if TYPE_CHECKING:
     from p2pavg.dht import DHT
-    from p2pavg.net.node import NodeConfig
+    from p2pavg.net.address import Address
     from p2pavg.seed.folder import Folder
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_addresses(parser, "--host-maddrs", f"where to listen (default: {ALL_INTERFACES}, any free port)")
     options.add_addresses(parser, "--announce-maddrs", "where others reach this peer, if not where it listens")
     parser.add_argument(
-        "--data-dir", metavar="DIR", help="keeps its runs and its identity (default: ~/.local/state/p2pavg/seed-PORT)"
+        "--data-dir", metavar="DIR", help="keeps its runs and its keys (default: ~/.local/state/p2pavg/seed-PORT)"
     )
     parser.add_argument(
         "--keep-gb",
@@ -50,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--relay",
         action=argparse.BooleanOptionalAction,
-        help="carry the traffic of peers that can't reach each other (default: with a swarm key, or on loopback alone)",
+        default=True,
+        help="carry the traffic of peers that can't reach each other, as it does by default",
     )
     parser.add_argument("--relay-rate", type=_rate, metavar="MBIT", help="relay at most this many Mbit/s in all")
     options.add_http(parser.add_argument)
@@ -92,28 +94,33 @@ def _stop(*_: object) -> None:
 
 def _serve(arguments: argparse.Namespace) -> None:
     from p2pavg.dht import DHT, log_visible_maddrs  # after the signal handlers, since this is most of start-up
-    from p2pavg.net.identity import load_identity
     from p2pavg.seed.keeper import open_keeper
 
-    with usage_errors():
-        dht = DHT(
-            arguments.initial_peers,
-            start=False,
-            host_maddrs=arguments.host_maddrs or ALL_INTERFACES,
-            announce_maddrs=arguments.announce_maddrs,
-            identity_path=arguments.identity_path,
-            name=arguments.name,
-            swarm_key=options.swarm_key(arguments),
-            startup_timeout=STARTUP_SECONDS,
-            ensure_bootstrap_success=False,
-            proxy=arguments.proxy,
-            use_ipfs=arguments.use_ipfs,
-        )
-    config = _with_relay(dht._config, arguments)
+    if arguments.relay_rate and not arguments.relay:
+        raise UsageError("--relay-rate doesn't go with --no-relay")
+    swarm_key = options.swarm_key(arguments)
     with contextlib.ExitStack() as stack:
-        if (folder := _open_folder(config, arguments, stack)) and arguments.identity_path is None:
-            with usage_errors():
-                config = dataclasses.replace(config, identity=load_identity(folder.path / "identity.pem"))
+        with usage_errors():
+            listen = _choose_listen(arguments, swarm_key)
+            folder = _open_folder(listen, arguments, stack)
+            identity_path = arguments.identity_path
+            dht = DHT(
+                arguments.initial_peers,
+                start=False,
+                host_maddrs=listen,
+                announce_maddrs=arguments.announce_maddrs,
+                identity_path=folder.path / "identity.pem" if folder and identity_path is None else identity_path,
+                name=arguments.name,
+                swarm_key=swarm_key,
+                startup_timeout=STARTUP_SECONDS,
+                ensure_bootstrap_success=False,
+                relay=arguments.relay,
+                proxy=arguments.proxy,
+                use_ipfs=arguments.use_ipfs,
+            )
+        if arguments.relay:
+            _allow_more_sockets()
+        config = dataclasses.replace(dht._config, relay_rate=arguments.relay_rate)
         dht._make_seed(config, functools.partial(open_keeper, folder=folder, room=arguments.keep_gb))
         stack.enter_context(dht)
         if arguments.http:
@@ -122,6 +129,15 @@ def _serve(arguments: argparse.Namespace) -> None:
         while dht.is_alive():
             time.sleep(1)
     raise ShutdownError("the DHT stopped, for the reason logged above")
+
+
+def _choose_listen(arguments: argparse.Namespace, swarm_key: bytes | None) -> tuple[Address, ...]:
+    """By default on all interfaces, unless it joins a swarm that has no key."""
+    from p2pavg.dht import settings
+
+    initial_peers, in_addresses = settings.read_initial_peers(arguments.initial_peers)
+    is_keyless = initial_peers and not (in_addresses or swarm_key or os.environ.get("P2PAVG_SWARM_KEY"))
+    return settings.read_listen(arguments.host_maddrs or (None if is_keyless else ALL_INTERFACES), initial_peers)
 
 
 def _default_folder(port: int) -> Path:
@@ -135,11 +151,13 @@ def _default_folder(port: int) -> Path:
     return state / "p2pavg" / name
 
 
-def _open_folder(config: NodeConfig, arguments: argparse.Namespace, stack: contextlib.ExitStack) -> Folder | None:
+def _open_folder(
+    listen: Sequence[Address], arguments: argparse.Namespace, stack: contextlib.ExitStack
+) -> Folder | None:
     """A seed that has no runs, and wasn't asked to keep any, still starts on a read-only file system."""
     from p2pavg.seed.folder import DATABASE, FolderRefusedError, open_folder
 
-    given, port = arguments.data_dir, next((each.port for each in config.listen if each.port), None)
+    given, port = arguments.data_dir, next((each.port for each in listen if each.port), None)
     path: Path | None = None
     if given == "":
         raise UsageError("--data-dir is empty")
@@ -165,19 +183,6 @@ def _open_folder(config: NodeConfig, arguments: argparse.Namespace, stack: conte
     return folder
 
 
-def _with_relay(config: NodeConfig, arguments: argparse.Namespace) -> NodeConfig:
-    """Unasked, a seed relays only where strangers can't use it."""
-    closed = config.psk is not None or all(address.is_loopback for address in config.listen)
-    relay = closed if arguments.relay is None else arguments.relay
-    if arguments.relay_rate and not relay:
-        raise UsageError("--relay-rate needs a relay: pass --relay, or a swarm key")
-    if not relay and arguments.relay is None:
-        logger.info("Not relaying for peers behind NAT, since there is no swarm key. --relay does so regardless")
-    if relay:
-        _allow_more_sockets()
-    return dataclasses.replace(config, relay=relay, relay_rate=arguments.relay_rate)
-
-
 def _allow_more_sockets() -> None:
     """The usual soft limit of 1,024 would leave a relay 128 circuits, which eight trainers can fill."""
     import resource
@@ -191,11 +196,11 @@ def _allow_more_sockets() -> None:
 
 def _serving_http(dht: DHT, arguments: argparse.Namespace) -> contextlib.AbstractContextManager[str]:
     """The crawl starts where the seed listens, since its announced address may not work from inside."""
-    from p2pavg.dht.settings import read_initial_peers
+    from p2pavg.dht.settings import dialable
     from p2pavg.diagnose import server
     from p2pavg.diagnose.diagnosis import Survey
 
     kademlia = dht._service.wait()
     node, others = kademlia.node, [each.address for each in kademlia.initial_peers if not each.is_self]
-    survey = Survey([*read_initial_peers(node.listening[0]), *others], node.config.psk)
-    return server.serving(arguments.http, server.crawling(survey), options.CRAWL_INTERVAL)
+    survey = Survey([dialable(node.listening[0]), *others], node.config.key)
+    return server.serving(arguments.http, server.crawling(survey), options.CRAWL_INTERVAL, survey.key)

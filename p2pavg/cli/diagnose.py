@@ -13,7 +13,8 @@ from rich.console import Console
 
 from p2pavg.cli import options
 from p2pavg.cli.options import UsageError, check_writable, read_file, usage_errors, write_file
-from p2pavg.dht.settings import read_initial_peers, read_proxy, read_psk
+from p2pavg.dht import keys
+from p2pavg.dht.settings import read_initial_peers, read_proxy
 from p2pavg.diagnose.diagnosis import TIME_LIMIT, TIMEOUT, Monitor, Survey
 from p2pavg.diagnose.model import Diagnosis, Severity, from_json, to_json
 from p2pavg.diagnose.views.dot import to_dot
@@ -61,15 +62,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _survey(arguments: argparse.Namespace) -> Survey:
     with usage_errors():
-        if not (initial_peers := read_initial_peers(arguments.initial_peers)):
+        initial_peers, in_addresses = read_initial_peers(arguments.initial_peers)
+        if not initial_peers:
             raise UsageError("give --initial-peers, $P2PAVG_INITIAL_PEERS or --from")
-        psk, proxy = read_psk(options.swarm_key(arguments)), read_proxy(arguments.proxy)
-    return Survey(initial_peers, psk, arguments.probe, arguments.timeout, arguments.time_limit, proxy)
+        key, proxy = keys.read_given(options.swarm_key(arguments), in_addresses).key, read_proxy(arguments.proxy)
+        if not key.psk:
+            keys.refuse_beyond_loopback(initial_peers)
+    return Survey(initial_peers, key, arguments.probe, arguments.timeout, arguments.time_limit, proxy)
 
 
 def _load(name: str) -> Diagnosis:
     try:
-        return from_json(plain_text(read_file(name, MAX_FILE)))
+        return from_json(plain_text(read_file(name, MAX_FILE)).encode())
     except ValueError as error:
         raise UsageError(f"can't read {name}: {error}") from None
 
@@ -110,6 +114,6 @@ def _watch(survey: Survey, arguments: argparse.Namespace) -> None:
 def _serve(survey: Survey, arguments: argparse.Namespace) -> None:
     from p2pavg.diagnose import server
 
-    with server.serving(arguments.http, server.crawling(survey), arguments.interval):
+    with server.serving(arguments.http, server.crawling(survey), arguments.interval, survey.key):
         while True:
             sleep(1)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 from p2pavg.cli.options import UsageError, file_errors
+from p2pavg.net.access.text import generate_swarm_key
 from p2pavg.net.files import create_secret_file, expand
-from p2pavg.net.swarm_key import generate_swarm_key
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

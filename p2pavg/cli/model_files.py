@@ -13,6 +13,7 @@ from p2pavg.errors import P2PAvgError
 from p2pavg.net.files import expand
 from p2pavg.net.wire import printable
 from p2pavg.progress import size_of
+from p2pavg.run.keeping.follower import NO_COPY, Mark
 
 if TYPE_CHECKING:
     import torch
@@ -38,15 +39,15 @@ class Destination:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UsageError(f"can't write {name}: {nearest} {'is read-only' if nearest.is_dir() else 'is a file'}")
 
-    def count_samples(self) -> int:
-        """Of what an earlier pull of this run has left here, or 0."""
+    def read_mark(self) -> Mark:
+        """Of what an earlier pull of this run has left here."""
         from safetensors import SafetensorError, safe_open
 
         for path in [self._path / WEIGHTS, self._path / ADAPTER] if self._is_folder else [self._path]:
             with contextlib.suppress(OSError, SafetensorError, ValueError, KeyError), safe_open(path, "pt") as file:
                 if (metadata := file.metadata() or {}).get("run_id") == self._run_id:
-                    return int(metadata["samples"])
-        return 0
+                    return Mark(int(metadata.get("generation", 0)), int(metadata["samples"]))
+        return NO_COPY
 
     def write(self, reading: Reading) -> None:
         snapshot, path, tensors = reading.snapshot, self.name, reading.snapshot.tensors
@@ -54,6 +55,8 @@ class Destination:
             weights, tensors = self._prepare_folder(reading.pretrained, tensors)
             path = str(self._path / weights)
         counts = {"epoch": str(snapshot.epoch), "samples": str(snapshot.samples)}
+        if generation := reading.lineage.generation:
+            counts["generation"] = str(generation)
         with replacing(path) as draft:
             size = _save(tensors, {"format": "pt", "run_id": self._run_id, **counts}, draft)
         logger.info("Wrote epoch %d of %r to %s: %s", snapshot.epoch, self._run_id, path, size_of(size))

@@ -39,9 +39,9 @@ def add_addresses(parser: argparse.ArgumentParser, flag: str, explanation: str) 
 
 
 def add_swarm_options(parser: argparse.ArgumentParser) -> None:
-    add_addresses(parser, "--initial-peers", "peers of the network (default: $P2PAVG_INITIAL_PEERS)")
+    add_addresses(parser, "--initial-peers", "peers, which may end in /key/KEY (default: $P2PAVG_INITIAL_PEERS)")
     parser.add_argument(
-        "--swarm-key-file", metavar="FILE", help="a file with the swarm key (default: the key in $P2PAVG_SWARM_KEY)"
+        "--swarm-key-file", metavar="FILE", help="a file with the key or an invitation (default: $P2PAVG_SWARM_KEY)"
     )
     parser.add_argument("--proxy", metavar="URL", help="dial through this HTTP CONNECT proxy (default: $P2PAVG_PROXY)")
 
@@ -62,7 +62,7 @@ def client(arguments: argparse.Namespace) -> DHT:
     from p2pavg.dht.settings import read_initial_peers
 
     with usage_errors():
-        if not read_initial_peers(arguments.initial_peers):
+        if not read_initial_peers(arguments.initial_peers)[0]:
             raise UsageError("give --initial-peers or $P2PAVG_INITIAL_PEERS")
         return DHT(
             arguments.initial_peers,

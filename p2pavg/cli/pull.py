@@ -14,6 +14,7 @@ from p2pavg.cli import options
 from p2pavg.cli.model_files import Destination
 from p2pavg.cli.options import UsageError
 from p2pavg.dht import DHT
+from p2pavg.net.address import split_keys
 from p2pavg.net.files import expand
 from p2pavg.progress import transfer_bar
 from p2pavg.run.keeping.follower import POLL_SECONDS, Follower
@@ -47,6 +48,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="a seed's snapshot of that epoch, as `p2pavg runs --run-id RUN` lists them",
     )
+    parser.add_argument(
+        "--generation",
+        type=functools.partial(options.count, least=0),
+        metavar="G",
+        help="a seed's snapshot from that history, such as one that a rollback has undone",
+    )
     options.add_seconds(parser, "--timeout", TIMEOUT, "how long to wait for a peer that serves the run")
 
 
@@ -56,6 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.path = peers.pop()
     if not arguments.path:
         raise UsageError("give the PATH to write, such as model.safetensors or model/")
+    if arguments.every and arguments.generation is not None:
+        raise UsageError("--every follows the present history, so it doesn't go with --generation")
     destination, dht = Destination(arguments.path, arguments.run_id), options.client(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no draft is left behind
     with contextlib.suppress(*([KeyboardInterrupt] if arguments.every else [])):
@@ -64,7 +73,9 @@ def run(arguments: argparse.Namespace) -> int:
         except ImportError as error:
             raise UsageError(f"this needs all of p2pavg, and not a seed's install: {error}") from None
         with dht:
-            reader = Reader(dht._service.wait(), arguments.run_id, arguments.timeout, arguments.epoch)
+            reader = Reader(
+                dht._service.wait(), arguments.run_id, arguments.timeout, arguments.epoch, arguments.generation
+            )
             if arguments.every:
                 _follow(dht, reader, destination, arguments.every)
             else:
@@ -74,6 +85,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _is_path(word: str) -> bool:
     """Hivemind's addresses look like paths too, and may end in a slash."""
+    if split_keys(word)[1]:
+        return False
     is_folder = word.endswith(os.sep) and not word.startswith(("/ip4/", "/ip6/", "/dns"))
     return word.endswith(".safetensors") or is_folder or expand(word).is_dir()
 
@@ -89,7 +102,7 @@ def _fetch(dht: DHT, reader: Reader, also: OnProgress = lambda arrived, total: N
 
 
 def _follow(dht: DHT, reader: Reader, destination: Destination, every: int) -> None:
-    follower = Follower(reader, every, destination.count_samples())
+    follower = Follower(reader, every, destination.read_mark())
     polling = dht._service.submit(lambda _: follower.poll())  # it ends with the DHT
 
     def wait(taken: Lineage | None) -> bool:

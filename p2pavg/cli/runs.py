@@ -55,15 +55,24 @@ def _run_row(run: ListedRun) -> list[object]:
 def _snapshot_row(each: ListedSnapshot) -> list[object]:
     saved = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(min(max(each.saved, 0), 2**35)))
     metrics = ", ".join(f"{name} {'NaN' if value is None else f'{value:.4g}'}" for name, value in each.metrics.items())
-    return [each.epoch, each.samples, size_of(each.bytes), saved, each.seed, metrics, "final" * each.final]
+    return [
+        each.generation,
+        each.epoch,
+        each.samples,
+        size_of(each.bytes),
+        saved,
+        each.seed,
+        metrics,
+        "final" * each.final,
+    ]
 
 
 def _print_details(run: ListedRun) -> None:
     print()
     if run.snapshots:
-        _print(
-            ["snapshot's epoch", "samples", "size", "saved", "seed", "metrics", ""], map(_snapshot_row, run.snapshots)
-        )
+        titles = ["generation", "snapshot's epoch", "samples", "size", "saved", "seed", "metrics", ""]
+        first = 0 if any(each.generation for each in run.snapshots) else 1
+        _print(titles[first:], (_snapshot_row(each)[first:] for each in run.snapshots))
     else:
         print("No seed that answers has a snapshot of it.")
     if total := sum(run.ledger.values()):

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import logging
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from p2pavg.arguments import check_between, check_count
-from p2pavg.dht import settings
+from p2pavg.dht import keys, settings
 from p2pavg.dht.hivemind_options import check_options
+from p2pavg.dht.join import JoinError
 from p2pavg.dht.kademlia import Kademlia, open_kademlia
 from p2pavg.dht.messages import MAX_CONTACTS, MAX_SUBKEY, MAX_VALUE, Record
 from p2pavg.dht.records import PLAIN
 from p2pavg.errors import ProtocolError
-from p2pavg.net.address import Address, parse_addresses
+from p2pavg.net.access.gate import Gate, day_of
+from p2pavg.net.address import Address, parse_addresses, split_keys
 from p2pavg.net.host.platforms import require_posix
 from p2pavg.net.host.system import System
 from p2pavg.net.identity import Identity, PeerID, load_identity
@@ -77,7 +81,7 @@ class DHT(Background[Kademlia]):
     ) -> None:
         require_posix()
         check_options("DHT", hivemind_options)
-        self.initial_peers = settings.read_initial_peers(initial_peers)
+        self.initial_peers, in_addresses = settings.read_initial_peers(initial_peers)
         self._bucket_size = check_count("bucket_size", bucket_size, MAX_CONTACTS)
         self._num_replicas = check_count("num_replicas", num_replicas, MAX_CONTACTS)
         self._startup_timeout = check_between("startup_timeout", startup_timeout, 0.0, math.inf)
@@ -86,20 +90,27 @@ class DHT(Background[Kademlia]):
             raise ValueError("a relay has to be dialled, so relay=True doesn't go with client_mode=True")
         announce = settings.read_announced(announce_maddrs)
         listen = settings.read_listen(host_maddrs, [*self.initial_peers, *announce])
-        self._config = NodeConfig(
+        config = NodeConfig(
+            identity=Identity(),
             name=settings.read_name(name),
-            owner=name or settings.host_name(),
+            credit=name or settings.host_name(),
             listen=() if client_mode else listen,
             announce=announce,
-            psk=settings.read_psk(swarm_key),
             peer_timeout=check_between("peer_timeout", peer_timeout, MIN_PEER_TIMEOUT, 1e6),
             same_host_lanes=settings.same_host_lanes_allowed() and bool(same_host_lanes),
             relay=bool(relay),
             use_relay=bool(use_relay),
             proxy=settings.read_proxy(proxy),
-            # Last, so that no file is created until all else has passed.
-            identity=Identity() if identity_path is None else load_identity(identity_path),
         )
+        kept, own = keys.kept_file(identity_path), (*config.listen, *announce)
+        access = keys.read_given(swarm_key, in_addresses)
+        access = access if access.key.psk else keys.read_kept(kept)
+        if self.initial_peers and not access.key.psk:
+            keys.refuse_beyond_loopback([*self.initial_peers, *own])
+        # Only now, so that no file is created until all else has passed.
+        identity = config.identity if identity_path is None else load_identity(identity_path)
+        self._access = access if access.key.psk or all(each.is_loopback for each in own) else keys.make(kept)
+        self._config = dataclasses.replace(config, identity=identity, key=self._access.key)
         self._companion: Callable[[Kademlia], AbstractAsyncContextManager[object]] = lambda _: nullcontext()
         self._service = Service("DHT", self._open, stop_timeout=STOP_SECONDS)
         if start:
@@ -187,12 +198,16 @@ class DHT(Background[Kademlia]):
         return self._call(read, return_future)
 
     def get_visible_maddrs(self, latest: bool = False) -> list[Address]:
-        """Addresses to give other peers as `initial_peers`, the likeliest first. With `client_mode` there are none."""
+        """Addresses to give other peers as `initial_peers`, the likeliest first. With `client_mode` there are none.
+
+        If this peer has made the swarm's key, their text ends with that, and is a secret.
+        """
         node = self._service.wait().node
-        return [address.with_peer(self.peer_id) for address in node.contact.addresses or node.own_addresses]
+        addresses = node.contact.addresses or node.own_addresses
+        return [self._access.attach_to(each.with_peer(self.peer_id)) for each in addresses]
 
     def __repr__(self) -> str:
-        return f"DHT(name={self._config.name!r}, peer_id={self.peer_id})"
+        return f"DHT(name={self._config.key.guest or self._config.name!r}, peer_id={self.peer_id})"
 
     def _call(self, function: Callable[[Kademlia], Awaitable[T]], return_future: bool) -> T | Future[T]:
         return self._service.submit(function) if return_future else self._service.run(function)
@@ -209,8 +224,20 @@ class DHT(Background[Kademlia]):
             ensure_bootstrap_success=self._insist,
             companion=self._companion,
         ) as kademlia:
-            settings.report_exposure(self._config, kademlia.node.listening)
+            node = kademlia.node
+            node.gate.listeners.append(functools.partial(self._fail_if_shut_out, node.gate))
+            if grant := node.gate.key.grant:
+                logger.info("This peer is the guest %r, invited until %s", grant.name, day_of(grant.expires))
+            if node.listening and all(each.is_loopback for each in node.listening):
+                logger.info(
+                    "Listening on loopback alone. For other machines, set host_maddrs to %s", settings.ALL_INTERFACES
+                )
             yield kademlia
+
+    def _fail_if_shut_out(self, gate: Gate) -> None:
+        """Or its trainer would go on alone, and take that for the run."""
+        if gate.lockout and self._service.alive:
+            self._service.fail(JoinError(gate.lockout))
 
 
 def to_record(value: object, expiration_time: object, subkey: object = None) -> Record:
@@ -252,11 +279,21 @@ def log_visible_maddrs(visible_maddrs: Addresses, only_p2p: bool = False) -> Non
 
     `only_p2p` is accepted for Hivemind's callers; an id alone can't be dialled here.
     """
-    addresses = parse_addresses(visible_maddrs)
+    given = list(visible_maddrs) if isinstance(visible_maddrs, Iterator) else visible_maddrs
+    addresses, made = parse_addresses(given), _made_key(given)
     level = logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING  # the caller wants to see it
     if not addresses:
         logger.log(level, "This peer is a client, so others can't use it as an initial peer")
         return
-    logger.log(level, "Running a DHT instance. Others can join it with --initial-peers %s", addresses[0])
+    logger.log(level, "Running a DHT instance. Others can join it with --initial-peers %s%s", addresses[0], made)
+    if made:
+        logger.log(level, "That address ends in the swarm's key, so keep it secret. `p2pavg invite` lets others in")
     if addresses[1:]:
         logger.log(level, "Its other addresses: %s", " ".join(map(str, addresses[1:])))
+
+
+def _made_key(addresses: Addresses) -> str:
+    """The end of their text, if that shows a key."""
+    items = addresses if isinstance(addresses, Iterable) and not isinstance(addresses, str) else [addresses]
+    shown = split_keys([str(each) for each in items])[1]
+    return f"/key/{shown[0]}" if shown else ""

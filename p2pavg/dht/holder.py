@@ -7,8 +7,11 @@
 
 from __future__ import annotations
 
+import functools
+
 import trio
 
+from p2pavg.dht import authors
 from p2pavg.dht.clocks import skew_of_request
 from p2pavg.dht.contacts import Contacts
 from p2pavg.dht.messages import (
@@ -51,6 +54,7 @@ class RecordHolder:
         contacts.arrival_listeners.append(self._on_arrival)
         contacts.loss_listeners.append(self._on_change)
         self._node.contact_listeners.append(self._on_change)
+        self._node.gate.listeners.append(self._on_orders)
         self._node.rpc.serve(STORE, self._serve_store)
         self._node.rpc.serve(CLOCK, self._serve_clock)
 
@@ -60,6 +64,8 @@ class RecordHolder:
     def put(self, entry: StoreEntry) -> Receipt:
         if self._leaving or not self._node.contact.dialable:
             return Receipt(StoreOutcome.REFUSED, "it is a client or is leaving, and takes no records")
+        if not authors.counts(self._node.gate, entry.key, entry.record):
+            return Receipt(StoreOutcome.REFUSED, "the record is neither an owner's nor an invited guest's")
         now = self.now()
         receipt = self.stores[entry.key.space].put(entry.key, entry.record, now)
         if receipt.outcome is StoreOutcome.STORED:
@@ -110,6 +116,10 @@ class RecordHolder:
     def _on_arrival(self, contact: Contact, returned: bool) -> None:
         self._supplied.pop(position(contact.peer_id), None)  # it may have come and gone between two hand-overs
         self._on_change()
+
+    def _on_orders(self) -> None:
+        for store in self.stores.values():
+            store.discard_if(functools.partial(authors.is_revoked, self._node.gate))
 
     def _on_change(self) -> None:
         self._stale = True

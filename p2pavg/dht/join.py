@@ -7,13 +7,14 @@ Start-up ends when one initial peer has been reached and a probe brings no news.
 initial peers, is one of them itself, or was told not to insist; it first gives each of the others one try.
 A node that must reach one gives up early when every one of them keeps answering in a way that no wait can mend.
 One such answer is never enough: nothing authenticates it, and it may come from a process that is about to be replaced.
+An order that revokes this peer's own invitation is enough, since an owner has signed it.
 """
 
 from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import trio
@@ -23,6 +24,7 @@ from p2pavg.dht.merge import Merger
 from p2pavg.errors import DialError, DialFailure, P2PAvgError
 from p2pavg.net.address import Address
 from p2pavg.net.link import Link, Watchlist
+from p2pavg.net.transport.handshake import GARBLED
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +35,13 @@ ANCHORS, CLIENT_ANCHORS = 1, 3
 PROBE_SECONDS = 120.0  # on average, between random probes
 INTRODUCTIONS = 2  # other initial peers that are told of one that was reached
 FINAL_SECONDS = 4.0  # for a port's last owner to make way, when a whole swarm is being restarted
-_FINAL = (DialFailure.WRONG_KEY, DialFailure.WRONG_VERSION, DialFailure.WRONG_PEER, DialFailure.NOT_P2PAVG)
+_FINAL = (*GARBLED, DialFailure.NOT_INVITED)
 
 
 class JoinError(P2PAvgError, RuntimeError):
-    """Start-up failed: no initial peer was reached, or another live peer has this one's identity."""
+    """No initial peer was reached, another live peer has this one's identity, or its invitation has ended."""
+
+    failures: Collection[DialFailure] = ()  # of the initial peers
 
 
 @dataclass
@@ -93,14 +97,16 @@ class Bootstrap:
                     waited = trio.current_time() - began
                     logger.warning("Still joining after %.0f s. Initial peers: %s", waited, self._outcomes("; "))
         self._started = True
-        if self._contacts.duplicate:
-            raise JoinError(f"can't join: {self._contacts.duplicate}")
+        if why := self._contacts.duplicate or self._node.gate.lockout:
+            raise JoinError(f"can't join: {why}")
         if self._merger.settled or self._links or not self._others():
             return
         if self._must_reach_one(insist):
-            if all(peer.is_hopeless for peer in self._others()):
-                raise JoinError("no initial peer can be used, and waiting won't help:\n  " + self._outcomes("\n  "))
-            raise JoinError(f"no initial peer was reached in {timeout:g} s:\n  " + self._outcomes("\n  "))
+            is_final = all(peer.is_hopeless for peer in self._others())
+            what = "can be used, and waiting won't help" if is_final else f"was reached in {timeout:g} s"
+            error = JoinError(f"no initial peer {what}:\n  " + self._outcomes("\n  "))
+            error.failures = [peer.error.failure for peer in self._others() if peer.error]
+            raise error
         self._alone = True
         level = logging.INFO if insist else logging.WARNING  # the first of peers that list each other is always alone
         logger.log(level, "Starting alone, and joining once an initial peer answers. %s", self._outcomes("; "))
@@ -147,7 +153,7 @@ class Bootstrap:
         return insist and 0 < len(self._others()) == len(self.initial_peers)
 
     def _is_over(self, insist: bool) -> bool:
-        if self._contacts.duplicate or self._merger.settled:
+        if self._contacts.duplicate or self._node.gate.lockout or self._merger.settled:
             return True
         if self._must_reach_one(insist):
             return all(peer.is_hopeless for peer in self._others())
@@ -197,6 +203,8 @@ class Bootstrap:
         duplicate = failure is DialFailure.DUPLICATE_IDENTITY
         if not duplicate and (failure is DialFailure.SELF or peer.address.peer_id == self._node.peer_id):
             peer.is_self, peer.error = True, None
+        elif self._node.gate.lockout:
+            pass  # which is raised
         elif (failure in _FINAL or (duplicate and self._started)) and failure not in peer.warned_of:
             peer.warned_of.add(failure)
             logger.warning("Can't use the initial peer %s", peer)

@@ -10,6 +10,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 
 import trio
 
+from p2pavg.dht import authors
 from p2pavg.dht.contacts import Contacts
 from p2pavg.dht.holder import RecordHolder
 from p2pavg.dht.join import Bootstrap
@@ -82,7 +83,8 @@ class Kademlia:
 
     async def store(self, key: bytes, record: Record) -> bool:
         """Store a user's record. Return whether a holder has it and none has a newer one."""
-        held, target = Held.of(record, self.holder.now()), Key.of(Space.USER, key)
+        target = Key.of(Space.USER, key)
+        held = Held.of(authors.signed(self.node.gate, target, record), self.holder.now())
         async with self._user_calls:
             return _is_stored(await self._send(target, held, await self._find_holders(target)))
 
@@ -116,14 +118,14 @@ class Kademlia:
             if record.seal and peer_id == self.node.peer_id:
                 self._publisher.outrank(record.seal.order)
             if record.seal and not record.seal.withdrawn and ttl > 0:
-                leases.append(Lease(peer_id, record.value, ttl))
+                leases.append(Lease(peer_id, record.value, ttl, record.author.guest))
         return leases
 
     async def _publish(self, key: Key, payload: bytes | None, ttl: float) -> bool:
         # Signed before the first await, so that leases rank in the order of the calls.
         def sign() -> Held:
             now = self.holder.now()
-            return Held.of(self._publisher.sign(key, payload, now.wall + ttl), now)
+            return Held.of(authors.signed(self.node.gate, key, self._publisher.sign(key, payload, now.wall + ttl)), now)
 
         held = sign()
         self._latest[key] = held
@@ -142,7 +144,8 @@ class Kademlia:
                 del self._latest[key]
 
     async def _read(self, key: Key) -> list[Record]:
-        copies = (await self._look_up(key, key.space)).records
+        found = (await self._look_up(key, key.space)).records
+        copies = [each for each in found if authors.counts(self.node.gate, key, each)]
         return winners(key, self._local(key) + copies, self.node.env.wall_time())
 
     def _local(self, key: Key) -> list[Record]:

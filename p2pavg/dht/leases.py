@@ -22,6 +22,7 @@ class Lease(NamedTuple):
     peer_id: PeerID
     payload: bytes
     ttl: float  # the remaining lifetime
+    guest: str | None = None  # who wrote it, unless an owner did
 
 
 class Publisher:

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from p2pavg.net.access.key import Signature
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact, Count, Finite, Message, Method, Text
 
@@ -54,6 +55,7 @@ class Record(Message, frozen=True):
     value: Annotated[bytes, Meta(max_length=MAX_VALUE)]
     expiration: Annotated[float, Meta(ge=-1.7e308)]  # on the clock of whoever has or sends the record
     seal: Seal | None = None
+    author: Signature = Signature()
 
     @property
     def size(self) -> int:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -124,6 +124,11 @@ class RecordStore:
     def discard(self, key: Key) -> None:
         for subkey in list(self._held.get(key, ())):
             self._drop(key, subkey)
+
+    def discard_if(self, is_void: Callable[[Record], bool]) -> None:
+        for key, slots in list(self._held.items()):
+            for subkey in [subkey for subkey, held in slots.items() if is_void(held.record)]:
+                self._drop(key, subkey)
 
     def _is_hidden(self, key: Key, record: Record, now: Now) -> bool:
         slots = self._held.get(key, {})

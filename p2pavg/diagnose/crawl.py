@@ -125,7 +125,7 @@ class _Crawler:
         problem: NetworkError = self._silence
         for _ in range(ATTEMPTS):
             try:
-                reply = await self._observer.ask(addresses, peer_id, AskStatus(), note)
+                reply = await self._observer.ask(addresses, peer_id, AskStatus(with_revocations=visit is None), note)
                 return _checked(reply, reply.address.peer_id)
             except NetworkError as error:
                 problem = error

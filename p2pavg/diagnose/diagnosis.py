@@ -18,6 +18,7 @@ from p2pavg.diagnose.model import FORMAT, Diagnosis, ObservedPeer, defused
 from p2pavg.diagnose.observer import TimedAnswer, open_observer
 from p2pavg.diagnose.probes import Probes, run_probes
 from p2pavg.diagnose.runs import build_runs
+from p2pavg.net.access.key import NO_KEY, Key
 from p2pavg.net.address import Address
 from p2pavg.net.host.environment import Environment
 from p2pavg.net.host.system import System
@@ -38,7 +39,7 @@ class Survey:
     """What to look at."""
 
     initial_peers: Sequence[Address]
-    psk: bytes | None = None
+    key: Key = NO_KEY
     probe: bool = False
     timeout: float = TIMEOUT  # for one peer
     time_limit: float = TIME_LIMIT  # for the crawl, and again for the probes
@@ -46,7 +47,7 @@ class Survey:
     known: Sequence[Contact] = ()  # from an earlier crawl, in case the initial peers are gone
 
     async def gather(self, env: Environment) -> tuple[Crawl, Probes | None]:
-        async with open_observer(env, self.psk, self.timeout, self.proxy) as observer:
+        async with open_observer(env, self.key, self.timeout, self.proxy) as observer:
             result = await crawl(observer, self.initial_peers, self.time_limit, self.known)
             probes = await run_probes(observer, result, self.time_limit) if self.probe else None
         result.seconds = trio.current_time() - result.began

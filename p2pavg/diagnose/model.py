@@ -72,7 +72,7 @@ class Kind(StrEnum):
     LOOP_STALLS = "loop_stalls"
     UNDIALABLE_PEER = "undialable_peer"
     RELAYED = "relayed"
-    OPEN_SWARM = "open_swarm"
+    OPEN_SWARM = "open_swarm"  # only in diagnoses that 0.2.0 saved
     DESCRIPTOR_GROWTH = "descriptor_growth"
     MEMORY_GROWTH = "memory_growth"
     CLOCK_SKEW = "clock_skew"

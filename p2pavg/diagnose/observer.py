@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import trio
 
-from p2pavg.errors import DialError
+from p2pavg.errors import DialError, ProtocolError
 from p2pavg.net import wire
+from p2pavg.net.access.gate import Gate
+from p2pavg.net.access.key import Key
 from p2pavg.net.address import Address
 from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import Identity, PeerID
@@ -19,7 +21,7 @@ from p2pavg.net.transport.dialler import Dialler
 from p2pavg.net.transport.handshake import Handshaker, Hello, Purpose
 from p2pavg.net.transport.proxy import Proxy
 from p2pavg.net.wire import Contact
-from p2pavg.status.messages import MAX_STATUS, Question, StatusAnswer
+from p2pavg.status.messages import MAX_STATUS, AskStatus, Question, StatusAnswer
 
 TICK = 0.1
 NOTABLE_STALL = 10.0
@@ -34,13 +36,14 @@ class TimedAnswer(NamedTuple):
 
 
 class Observer:
-    def __init__(self, env: Environment, psk: bytes | None, timeout: float, proxy: Proxy | None) -> None:
+    def __init__(self, env: Environment, key: Key, timeout: float, proxy: Proxy | None) -> None:
         self.env, self.timeout = env, timeout
         self.pulse = Pulse(3 * NOTABLE_STALL)
         self.pulse.interval = TICK
         identity = Identity(env.rng.randbytes(32))
-        contact = Contact(identity.peer_id, 0, "p2pavg diagnose", ())
-        handshaker = Handshaker(identity, psk, env)
+        contact = Contact(identity.peer_id, 0, key.guest or "p2pavg diagnose", ())
+        self._gate = Gate(key, env.wall_time)
+        handshaker = Handshaker(identity, self._gate, env)
         self._dialler = Dialler(
             env, self.pulse, handshaker, lambda why: Hello(contact, why, env.wall_time()), timeout, proxy
         )
@@ -65,14 +68,18 @@ class Observer:
         finally:
             channel.close()
         where = (address or addresses[0]).with_peer(hello.contact.peer_id)
-        return TimedAnswer(StatusAnswer.read(data), where, channel.remote_ip, asked, answered)
+        self._gate.add((answer := StatusAnswer.read(data)).revocations)
+        if answer.status and isinstance(question, AskStatus) and channel.grant:
+            if answer.status.contact.name != channel.grant.name:
+                raise ProtocolError(f"the guest {channel.grant.name!r} gave another name")
+        return TimedAnswer(answer, where, channel.remote_ip, asked, answered)
 
 
 @asynccontextmanager
 async def open_observer(
-    env: Environment, psk: bytes | None, timeout: float, proxy: Proxy | None = None
+    env: Environment, key: Key, timeout: float, proxy: Proxy | None = None
 ) -> AsyncIterator[Observer]:
-    observer = Observer(env, psk, timeout, proxy)
+    observer = Observer(env, key, timeout, proxy)
     async with open_tasks() as tasks:
         tasks.start_soon(observer.pulse.run)
         yield observer

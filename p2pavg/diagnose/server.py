@@ -1,4 +1,8 @@
-"""Serves the live page, the JSON, metrics and a health check, from a thread of its own."""
+"""Serves the live page, the JSON, metrics and a health check, from a thread of its own.
+
+Beyond loopback all but the health check needs a token. On loopback the `Host` header must be local, or any web page
+could point a name of its own at this machine, and read the answers.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +10,10 @@ import asyncio
 import concurrent.futures
 import contextlib
 import dataclasses
+import hmac
 import logging
 import math
+import secrets
 import socket
 import threading
 import time
@@ -15,12 +21,14 @@ from collections.abc import Awaitable, Callable, Iterator
 
 import uvloop
 from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
 
 from p2pavg.diagnose.diagnosis import Monitor, Survey
 from p2pavg.diagnose.model import Diagnosis, to_json
 from p2pavg.diagnose.views.metrics import to_metrics
 from p2pavg.diagnose.views.page import page_data, to_html
 from p2pavg.errors import ListenError
+from p2pavg.net.access.key import Key
 from p2pavg.net.address import Address
 
 logger = logging.getLogger(__name__)
@@ -79,9 +87,35 @@ class _Latest:
             return rendered[render]
 
 
-def _application(latest: _Latest, interval: float) -> web.Application:
-    application = web.Application()
-    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+def _is_local(request: web.Request) -> bool:
+    try:
+        return Address.of(request.url.host or "", 0).is_loopback
+    except ValueError:
+        return False
+
+
+def _has_token(request: web.Request, token: str) -> bool:
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    given = [request.query.get("token", ""), bearer.strip() if scheme.lower() == "bearer" else ""]
+    return any(hmac.compare_digest(each.encode(errors="replace"), token.encode()) for each in given)
+
+
+def _guard(token: str | None) -> Middleware:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if token is None and not _is_local(request):
+            raise web.HTTPForbidden(text="on loopback this answers only to the host localhost, 127.0.0.1 or [::1]\n")
+        if token is not None and request.path != "/healthz" and not _has_token(request, token):
+            text = "this needs the token in the link that p2pavg logged, as ?token=... or as a bearer token\n"
+            raise web.HTTPUnauthorized(text=text, headers={"WWW-Authenticate": "Bearer"})
+        return await handler(request)
+
+    return guard
+
+
+def _application(latest: _Latest, interval: float, token: str | None) -> web.Application:
+    application = web.Application(middlewares=[_guard(token)])
+    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "Referrer-Policy": "no-referrer"}
 
     def route(path: str, kind: str, render: Render) -> None:
         async def handle(_: web.Request) -> web.Response:
@@ -110,16 +144,19 @@ def _listen(address: Address) -> socket.socket:
 
 
 @contextlib.contextmanager
-def serving(address: Address, source: Source, interval: float) -> Iterator[str]:
-    """Yields the page's URL. Raises ListenError."""
+def serving(address: Address, source: Source, interval: float, key: Key) -> Iterator[str]:
+    """Yields the page's URL. Its token follows from `key`, so a restart keeps it. Raises ListenError."""
     listener = _listen(address)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+    token = None if Address.of(host, port).is_loopback else key.page_token if key.psk else secrets.token_hex(16)
+    url += f"?token={token}" if token else ""
     stop: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     async def serve() -> None:
         latest = _Latest(source, interval)
-        runner = web.AppRunner(_application(latest, interval), access_log=None, shutdown_timeout=STOP_SECONDS / 4)
+        application = _application(latest, interval, token)
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=STOP_SECONDS / 4)
         await runner.setup()
         following = asyncio.create_task(latest.follow())
         try:
@@ -132,8 +169,8 @@ def serving(address: Address, source: Source, interval: float) -> Iterator[str]:
     thread = threading.Thread(target=lambda: uvloop.run(serve()), name="p2pavg-http", daemon=True)
     thread.start()
     logger.info("Serving the diagnosis, /metrics and /healthz at %s", url)
-    if not Address.of(host, port).is_loopback:
-        logger.warning("That port has no password: anybody who can reach it sees the peers' names and addresses")
+    if token and not key.psk:
+        logger.warning("This swarm has no key, so that link's token changes at each start")
     try:
         yield url
     finally:

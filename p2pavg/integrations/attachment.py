@@ -22,7 +22,7 @@ from p2pavg.optim.engine.schedule import Rates
 from p2pavg.optim.site.model import Model
 from p2pavg.run.events import Intent
 from p2pavg.run.header import Pretrained
-from p2pavg.run.record import pull_command
+from p2pavg.run.record import new_run_advice, pull_command
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class _Counter(DiLoCoOptimizer):
             raise MatchmakingException(
                 f"run {self.run_id!r} {state} step {reached}, and this trainer would end at step {last_step:.0f}. "
                 f"Nothing was overwritten. To get the model, run {pull_command(self.run_id)}. To train it further, "
-                "raise the number of steps. For a new run, choose another run_id"
+                f"raise the number of steps. {new_run_advice(self.run_id)}"
             )
 
 

@@ -184,8 +184,7 @@ class Matchmaker:
             self._record(peer, post.body, trio.current_time() - post.sent)
 
     def _on_intro(self, link: Link, sender: int, member: Member) -> Peer | None:
-        ours, theirs = link.contact, member.contact
-        if (member.mailbox, theirs.peer_id, theirs.incarnation) != (sender, ours.peer_id, ours.incarnation):
+        if member.mailbox != sender or not link.is_own(member.contact):
             raise ProtocolError("it introduced itself as another member")
         entry = self.roster.learn(member, self.node.pulse.now(), self.roster.lease)
         return self.roster.contact(entry) if entry else None

@@ -131,7 +131,7 @@ async def read_members(dht: Kademlia, prefix: str) -> list[tuple[Member, float]]
         except ProtocolError as error:
             logger.debug("Skipping the roster entry of %s: %s", lease.peer_id, error)
             continue
-        if member.contact.peer_id == lease.peer_id:
+        if member.contact.peer_id == lease.peer_id and lease.guest in (None, member.contact.name):
             members.append((member, lease.ttl))
     return members
 

@@ -7,9 +7,10 @@ link                        one other peer, and whether it is alive
 connection                  a control connection
 transport/                  from a stream to a sealed channel
 host/, limits, pulse        sockets and threads; a node's bounds; its clock
+access/                     keys, orders, and the gate
 values                      users' values as bytes
 wire                        messages, and contacts
 address
-identity, swarm_key
+identity
 files, tasks
 """

@@ -1,4 +1,7 @@
-"""Addresses, in the subset of libp2p's multiaddr text that names a TCP port."""
+"""Addresses, in the subset of libp2p's multiaddr text that names a TCP port.
+
+People's addresses may end in `/key/KEY`. That is taken off as they are read, so an `Address` can be shown and sent.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,8 @@ _MULTIADDR = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/([^/]+)(?:/(?:p2p
 _HOST_PORT = re.compile(r"(?:tcp://)?(?:\[([^\]/]+)\]|([^:/\[\]]+)):([^:/]+)(?:/p2p/([^/]+))?")
 _OTHER_TRANSPORT = re.compile(r"/(udp|quic|quic-v1|ws|wss|p2p-circuit|webtransport)(/|$)")
 _HOST_NAME = re.compile(r"\w[\w-]{0,62}(\.\w[\w-]{0,62})*\.?", re.ASCII)
+_KEY_PART = re.compile(r"(?<!/dns)(?<!/dns[46])/key(?:/|$)")
+_SECRET = re.compile(rf"({_KEY_PART.pattern}|p2pavg-(?:swarm|invite)-)\S+")
 _FORMS = "/ip4/HOST/tcp/PORT/p2p/ID or HOST:PORT"
 
 
@@ -61,6 +66,8 @@ class Address(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_field
                 raise ValueError(f"{port[:20]!r} is not a port number")
             return cls(kind, host, int(port), PeerID.from_base58(peer) if peer else None)
         except ValueError as error:
+            if _SECRET.search(text):
+                raise ValueError("bad address: a key or an invitation goes at the end, as HOST:PORT/key/KEY") from None
             raise ValueError(f"bad address {text[:200]!r}: {error}") from None
 
     def with_peer(self, peer_id: PeerID | None) -> Address:
@@ -95,6 +102,21 @@ class Address(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_field
         return repr(str(self))  # so that a printed list can be pasted back as initial peers
 
 
+class KeyedAddress(Address, frozen=True):
+    """A peer's own, with the key that lets others in. Only the key's maker shows that in its text."""
+
+    key: str = ""
+    shown: bool = False
+
+    def __str__(self) -> str:
+        return Address.__str__(self) + (f"/key/{self.key}" if self.shown else "")
+
+
+def hide_keys(text: str) -> str:
+    """For a message that may repeat what a user has typed."""
+    return _SECRET.sub(r"\1...", text)
+
+
 def kind_of(host: str) -> str:
     ip = _ip(host)
     return "dns" if ip is None else "ip4" if ip.version == 4 else "ip6"
@@ -108,17 +130,27 @@ def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return None
 
 
-def parse_addresses(given: object) -> tuple[Address, ...]:
-    """Read addresses as people pass them: one or many, with commas, spaces or quotes, or as a pasted Python list.
+def split_keys(given: object) -> tuple[list[str], list[str]]:
+    """Addresses as people pass them: one or many, with commas, spaces or quotes, or as a pasted Python list.
 
-    Repeats are dropped. An address of another transport is skipped with a warning if a TCP one stands beside it.
+    Return them as words, and apart from those the keys at their ends.
     """
-    if given is None:
-        return ()
     # One of the `multiaddr` package's addresses is a mapping.
     items = given if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else [given]
-    texts = (item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items)
-    words = [word for text in texts for word in _words(text)]
+    words, keys = [], []
+    for item in () if given is None else items:
+        if isinstance(item, KeyedAddress):
+            keys.append(item.key)
+        for word in _words(item.decode(errors="replace") if isinstance(item, bytes) else str(item)):
+            address, *key = _KEY_PART.split(word, maxsplit=1)
+            words.append(address)
+            keys += [each.rstrip("/") for each in key]
+    return words, list(dict.fromkeys(keys))
+
+
+def parse_addresses(given: object) -> tuple[Address, ...]:
+    """Repeats and keys are dropped. One of another transport is skipped with a warning, if a TCP one is beside it."""
+    words, _ = split_keys(given)
     skipped = [word for word in words if _OTHER_TRANSPORT.search(word) and not _MULTIADDR.fullmatch(word.rstrip("/"))]
     if len(skipped) == len(words):
         skipped = []

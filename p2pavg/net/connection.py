@@ -12,6 +12,7 @@ import trio
 
 from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError
 from p2pavg.net import wire
+from p2pavg.net.access.orders import Orders
 from p2pavg.net.limits import Budgets
 from p2pavg.net.tasks import Signal
 from p2pavg.net.transport.channel import Channel
@@ -73,7 +74,11 @@ class StillArriving(Message, frozen=True, tag=8):
     """A long message is still arriving. Its sender can't tell, once the bytes are in its kernel's buffer."""
 
 
-Control = Call | Reply | Notice | Bounce | Ping | Pong | NewContact | Bye | StillArriving
+class NewOrders(Message, frozen=True, tag=9):
+    orders: Orders
+
+
+Control = Call | Reply | Notice | Bounce | Ping | Pong | NewContact | Bye | StillArriving | NewOrders
 
 
 class Connection:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
+import io
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -14,12 +15,9 @@ def expand(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 - pathlib's raises
 
 
-def plain_text(data: bytes, errors: str = "strict") -> bytes:
-    """UTF-8 with no byte order mark and no CR before LF. What only starts like UTF-16 isn't converted."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Windows PowerShell's `>` writes UTF-16
-        with contextlib.suppress(UnicodeDecodeError):
-            data = data.decode("utf-16", errors).encode()
-    return data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+def plain_text(data: bytes) -> str:
+    """From UTF-8, or the UTF-16 that PowerShell's `>` writes. Other bytes are spelt out, so they stay distinct."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "backslashreplace").read()
 
 
 def create_secret_file(file: Path, data: bytes) -> bool:

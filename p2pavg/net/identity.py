@@ -110,7 +110,7 @@ def load_identity(path: str | os.PathLike[str]) -> Identity:
 
 
 def _from_pem(data: bytes) -> Identity:
-    key = serialization.load_pem_private_key(plain_text(data), password=None)
+    key = serialization.load_pem_private_key(plain_text(data).encode(), password=None)
     if not isinstance(key, Ed25519PrivateKey):
         raise TypeError("another kind of key")
     return Identity(key.private_bytes_raw())

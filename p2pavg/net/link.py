@@ -1,6 +1,6 @@
 """What this node knows of one incarnation of a peer, across connections, and whether it is alive.
 
-    goodbye                                         left, at once and for good
+    goodbye, or the end of its invitation           left, at once and for good
     its address answers with another incarnation    disconnected, at once and for good
     no connection, and a redial is refused          disconnected, at once
     no connection for `peer_timeout`                disconnected, or unreachable if there never was one
@@ -20,6 +20,7 @@ from typing import NamedTuple
 import trio
 
 from p2pavg.errors import DialError, DialFailure, Reason
+from p2pavg.net.access.key import Grant
 from p2pavg.net.address import Address
 from p2pavg.net.connection import Connection, Control, Ping, Pong
 from p2pavg.net.pulse import Pulse
@@ -53,6 +54,7 @@ class Link:
         self.contact = contact
         self.connections: list[Connection] = []  # two only for a moment, when both ends dialled at once
         self.relays = False  # whether it has said that it does, on a connection
+        self.grant: Grant | None = None  # if a connection has shown it to be a guest
         self.fault: Fault | None = None
         self.ended = False  # this incarnation of the peer is over
         self.address: Address | None = None  # where a dial last reached it
@@ -98,6 +100,11 @@ class Link:
         """What TCP at last delivers on a replaced connection may have been written long before the peer froze."""
         is_late = connection in self._replaced and connection is not self.connection
         return -math.inf if is_late else connection.channel.heard
+
+    def is_own(self, contact: Contact) -> bool:
+        """Whether the peer may give that as its own."""
+        is_same = (contact.peer_id, contact.incarnation) == (self.contact.peer_id, self.contact.incarnation)
+        return is_same and (self.grant is None or contact.name == self.grant.name)
 
     def hear(self, when: float) -> None:
         """Count bytes that came another way, such as a lane, as a sign of life."""
@@ -147,7 +154,7 @@ class Link:
         quiet_since = self._pulse.now() - self._peer_timeout / 2
         self._replaced.update(each for each in self.connections if each.channel.heard < quiet_since)
         self.connections.append(connection)
-        self.remote_ip = connection.channel.remote_ip
+        self.remote_ip, self.grant = connection.channel.remote_ip, connection.channel.grant
         self.fault, self.ended, self._dial_error = None, False, None
         self.update(contact)
 
@@ -247,7 +254,9 @@ class Link:
 
     def _on_dial_error(self, error: DialError) -> None:
         self._dial_error = error
-        if error.failure in PROVES_ABSENCE and self.fault is None and self._needs_dial():
+        if error.failure is DialFailure.NOT_INVITED and not self.connections:
+            self.end(Reason.LEFT, str(error))
+        elif error.failure in PROVES_ABSENCE and self.fault is None and self._needs_dial():
             for connection in self.connections:
                 connection.close(str(error))
             self._fail(f"its process is gone ({error})")

@@ -3,6 +3,7 @@
 - Each incarnation of a peer has one link, which outlasts its connections. Callers that need one share a dial.
 - A second incarnation of an identity is refused while the first shows life, and otherwise replaces it.
 - A connection is closed when it is idle and unwatched, or doubles another. At the limit, the idlest makes way.
+- A new order goes to all connected peers, and all orders go to one whose hello shows that it has others.
 - How a stream to a peer comes about is up to the node's `Router`.
 """
 
@@ -22,8 +23,10 @@ from msgspec.structs import replace
 
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ProtocolError, Reason
 from p2pavg.net import wire
+from p2pavg.net.access.gate import Gate
+from p2pavg.net.access.key import NO_KEY, Key
 from p2pavg.net.address import Address, kind_of
-from p2pavg.net.connection import Bye, Connection, Control, NewContact, Ping, Pong, StillArriving
+from p2pavg.net.connection import Bye, Connection, Control, NewContact, NewOrders, Ping, Pong, StillArriving
 from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import Identity, PeerID
 from p2pavg.net.lanes import Lanes, same_host_name
@@ -54,11 +57,11 @@ class NodeConfig:
     """`DHT` makes one from a user's arguments, and checks them."""
 
     identity: Identity
-    name: str
-    owner: str = ""  # whom a run credits with this peer's work, if not `name`
+    name: str  # a guest's is that of its invitation
+    credit: str = ""  # whom a run credits with an owner's work, if not `name`
     listen: tuple[Address, ...] = ()  # none makes a client
     announce: tuple[Address, ...] = ()  # by default, those listened on
-    psk: bytes | None = None
+    key: Key = NO_KEY
     peer_timeout: float = 15.0
     same_host_lanes: bool = True
     relay: bool = False
@@ -96,7 +99,7 @@ class Node:
     def __init__(self, config: NodeConfig, env: Environment, nursery: trio.Nursery, make_router: MakeRouter) -> None:
         self.config, self.env, self.peer_timeout = config, env, config.peer_timeout
         self.peer_id = config.identity.peer_id
-        self.contact = Contact(self.peer_id, env.rng.getrandbits(62), config.name, ())
+        self.contact = Contact(self.peer_id, env.rng.getrandbits(62), config.key.guest or config.name, ())
         self.listening: tuple[Address, ...] = ()  # with their real ports
         self.interfaces: tuple[Address, ...] = ()  # the same, with each IP address in place of a wildcard
         self.own_addresses: tuple[Address, ...] = ()  # the announced ones, or else those of our interfaces
@@ -108,7 +111,10 @@ class Node:
         self.pulse = Pulse(config.peer_timeout)
         self.rpc = Rpc(nursery)
         self.limits, self.budgets = SocketLimits.within(env.max_descriptors), Budgets()
-        handshaker = Handshaker(config.identity, config.psk, env)
+        self.gate = Gate(config.key, env.wall_time)
+        self.gate.listeners.append(self._on_orders)
+        self._orders_told = 0
+        handshaker = Handshaker(config.identity, self.gate, env)
         self.dialler = Dialler(env, self.pulse, handshaker, self._hello, 2 / 3 * config.peer_timeout, config.proxy)
         self.server = Server(
             env, self.pulse, handshaker, config.peer_timeout, self.limits.handshakes, self._admit, self._serve
@@ -223,7 +229,19 @@ class Node:
             raise DialError(DialFailure.CLOSED, "this peer has shut down")
 
     def _hello(self, purpose: Purpose) -> Hello:
-        return Hello(self.contact, purpose, self.env.wall_time(), self.config.relay)
+        return Hello(self.contact, purpose, self.env.wall_time(), self.config.relay, orders=self.gate.digest)
+
+    def _on_orders(self) -> None:
+        """A guest is still told of its own revocation."""
+        news, self._orders_told = self.gate.orders[self._orders_told :], len(self.gate.orders)
+        for connection in self._connections if news else ():
+            connection.send(NewOrders(news))
+        self._dismiss_guests()
+
+    def _dismiss_guests(self) -> None:
+        for link in list(self.links.values()):
+            if not link.ended and (why := self.gate.why_void(link.grant)):
+                link.end(Reason.LEFT, why)
 
     async def _admit(self, hello: Hello) -> Hello | Refusal:
         contact = hello.contact
@@ -320,6 +338,8 @@ class Node:
             connection.send(Bye(leaving=True))  # its handshake was under way when the others were told
         elif self.contact.revision > 1:
             connection.send(NewContact(self.contact))  # it may have changed since our hello
+        if self.gate.orders and hello.orders != self.gate.digest:
+            connection.send(NewOrders(self.gate.orders))
         link.on_hello(hello, self.env.wall_time())
         self.routes.note(link, channel, Purpose.CONTROL)
         link.attach(connection, hello.contact)
@@ -344,10 +364,12 @@ class Node:
             case Pong():
                 link.on_pong(message, self.env.wall_time())
             case NewContact(contact):
-                if (contact.peer_id, contact.incarnation) != (link.contact.peer_id, link.contact.incarnation):
+                if not link.is_own(contact):
                     raise ProtocolError("it sent another peer's contact as its own")
                 link.update(contact)
                 call_each(self.link_listeners, link)
+            case NewOrders(orders):
+                self.gate.add(orders)
             case StillArriving():
                 connection.channel.moved = connection.channel.heard
             case Bye(leaving=True):
@@ -363,6 +385,8 @@ class Node:
         if now - self._swept < SWEEP_SECONDS:
             return
         self._swept = now
+        self._dismiss_guests()
+        self.gate.sweep()
         self.lanes.sweep(now)
         for connection, link in self._connections.items():
             extra = connection is not link.connection

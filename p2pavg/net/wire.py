@@ -36,7 +36,7 @@ class Message(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_field
 
 
 class Via(Message, frozen=True):
-    """A neighbour to which a peer stays connected, and which passes invitations on to it."""
+    """A neighbour to which a peer stays connected, and which passes requests on to it."""
 
     peer_id: PeerID
     incarnation: Count

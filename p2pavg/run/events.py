@@ -12,6 +12,7 @@ from p2pavg.matchmaking.report import RoundReport
 from p2pavg.run.header import Header
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Advance, Contribution, Setup
+from p2pavg.run.orders import RunOrders
 from p2pavg.run.peers import Kept, Peers
 from p2pavg.run.position import Position
 from p2pavg.run.record import Record
@@ -139,6 +140,13 @@ class Recalled:
 
 
 @dataclass(frozen=True)
+class Ordered:
+    """All that the owners have ordered so far."""
+
+    orders: RunOrders
+
+
+@dataclass(frozen=True)
 class Committed:
     report: RoundReport
     weighing: Weighing
@@ -171,7 +179,8 @@ class DownloadEnded:
 
 
 _OfTrainer = Asked | Moved | Interrupted | Leaving
-Event = _OfTrainer | Heard | Recalled | Committed | RoundFailed | DownloadBegan | DownloadMoved | DownloadEnded
+_OfDownload = DownloadBegan | DownloadMoved | DownloadEnded
+Event = _OfTrainer | Heard | Recalled | Ordered | Committed | RoundFailed | _OfDownload
 
 
 # Actions

@@ -10,6 +10,7 @@
    does one with another library's checkpoint, unless the run has finished.
 5. A finished run can be trained further, with a warning.
 6. The run has finished once this trainer has, and nobody trains on from that head.
+7. A peer of an earlier era than the record's never goes on. It is stranded until somebody serves the later one.
 """
 
 from __future__ import annotations
@@ -23,9 +24,10 @@ from msgspec.structs import replace
 from p2pavg.run import events as e
 from p2pavg.run.lineage import Lineage, leading, outranks
 from p2pavg.run.messages import Activity
+from p2pavg.run.orders import RunOrders
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Position
-from p2pavg.run.record import Record, merged, pull_command, updated
+from p2pavg.run.record import Record, merged, new_run_advice, pull_command, updated
 
 RECALL_SECONDS = 2.0  # between two, while stranded
 FOUNDING_EPOCHS = 1
@@ -61,6 +63,11 @@ class Memory:
         self.record, self.is_recalling, self._recalled_at = merged([self.record, recalled.record]), False, now
         self._silence = "" if self._silence == "" else recalled.silence
 
+    def on_orders(self, orders: RunOrders) -> None:
+        before, self.record = self.record, orders.applied_to(self.record)
+        if self.record != before and self._recalled_at > -math.inf:
+            self.recall()  # for what the seeds now serve
+
     def on_entry(self) -> None:
         self._is_founder, self._owes_comparison = self.record is None and not self._silence, True
 
@@ -83,6 +90,9 @@ class Memory:
             elif all(each.activity is Activity.IDLE for each in others.on([end.head])):
                 self.record, self._finish = updated(self.record, self._run_id, end, finished=True), None
 
+    def supersedes(self, lineage: Lineage) -> bool:
+        return self.record is not None and self.record.lineage.era > lineage.era
+
     def bars(self, lineage: Lineage) -> bool:
         """Whether to train from there would start the run again."""
         is_imported = lineage.samples > 0 and not lineage.forked
@@ -93,28 +103,33 @@ class Memory:
         is_founder = self._is_founder and self.record.lineage.epoch <= FOUNDING_EPOCHS
         return self.record.finished is not None or not (is_imported or is_founder)
 
-    def wait(self, stranded: Stranded, now: float) -> tuple[str | None, float]:
+    def wait(self, stranded: Stranded, own: Lineage, now: float) -> tuple[str | None, float]:
         """Why to give up, if it is time to, and when to be called again."""
         is_current, deadline = self._recalled_at >= stranded.since, stranded.since + stranded.timeout
         if is_current and self.record and (end := self.record.finished):
             return (
                 f"it has finished, at {end}, and no trainer or seed serves it now. Nothing was overwritten. Its model "
                 f"is what its trainers saved, and {pull_command(self._run_id)} gets it while a seed that kept it is "
-                "up. To train it further, resume a checkpoint. For a new run, choose another run_id"
+                f"up. To train it further, resume a checkpoint. {new_run_advice(self._run_id)}"
             ), math.inf
         if now >= deadline:
-            return f"no state within {stranded.timeout:g} s: {self.explain()}", math.inf
+            return f"no state within {stranded.timeout:g} s: {self.explain(own)}", math.inf
         if not is_current or now >= self._recalled_at + RECALL_SECONDS:
             self.recall()
         return None, deadline if self.is_recalling else min(deadline, self._recalled_at + RECALL_SECONDS)
 
-    def explain(self) -> str:
+    def explain(self, own: Lineage) -> str:
         if self.record is None:
             return f"this peer can't tell whether the run has work, and so won't start it, since {self._silence}"
+        if own.birth:
+            return (
+                f"an owner has rolled the run back, and no trainer or seed serves {self.record.lineage} now. This peer "
+                f"won't go on from {own}. Start the seed that has the snapshot"
+            )
         return (
             f"the run has reached {self.record.lineage}, and no trainer or seed serves it now. This "
             "peer won't start it from scratch. Start a seed that kept it, or resume any trainer from its checkpoint. "
-            "For a new run, choose another run_id"
+            f"{new_run_advice(self._run_id)}"
         )
 
     def on_proceed(self, position: Position, *, steps: bool) -> None:

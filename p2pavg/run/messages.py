@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 
+from p2pavg.net.access.key import Signature
 from p2pavg.net.wire import Count, Finite, Message, Name, NonNegative
 from p2pavg.run.ledger import Ledger, Slot
 from p2pavg.run.lineage import Hash, Lineage, Tally
@@ -92,8 +93,9 @@ class Contribution(Message, frozen=True):
     doubtful: bool = False
     setup: Setup = Setup()
     metrics: Metrics = msgspec.field(default_factory=dict)  # means since its last round
-    owner: Name = ""  # to whom the ledger credits its samples
+    credit: Name = ""  # to whom the ledger credits its samples
     slot: Slot | None = None
+    signature: Signature = Signature()  # on its peer id. A guest's replaces both names
 
 
 class Advance(Message, frozen=True):

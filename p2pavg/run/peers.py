@@ -16,6 +16,7 @@ from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact
 from p2pavg.run.lineage import Lineage, leading, outranks
 from p2pavg.run.messages import Activity, Gauge, Note
+from p2pavg.run.orders import RunOrders
 
 
 class Peer(NamedTuple):
@@ -43,13 +44,13 @@ class Peers:
     kept: tuple[Kept, ...] = ()  # by seeds, which are in no round
 
     @classmethod
-    def read(cls, view: View, own: PeerID, fragments: int) -> Peers:
+    def read(cls, view: View, own: PeerID, fragments: int, orders: RunOrders) -> Peers:
         peers, others = [], [each for each in view.entries if each[0].contact.peer_id != own]
         for member, presence in others:
             with contextlib.suppress(ProtocolError):  # it is then one with nothing to offer
                 note, gauge = wire.decode(presence.note, Note), wire.decode(presence.gauge, Gauge)
-                if note.lineage and note.lineage.fragment < fragments:
-                    peers.append(Peer(member.contact, note.lineage, note.activity, gauge))
+                if note.lineage and note.lineage.fragment < fragments and (lineage := orders.vet(note.lineage)):
+                    peers.append(Peer(member.contact, lineage, note.activity, gauge))
         echo = next((presence for member, presence in view.entries if member.contact.peer_id == own), None)
         slot = echo.slot if echo else None
         same_slot = tuple(member.contact for member, each in others if slot is not None and each.slot == slot)

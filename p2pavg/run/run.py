@@ -6,7 +6,7 @@ these that applies, and asks again:
 1. A result that is held lands, once its step has come or the peer has to move on.
 2. If another lineage is ahead, the peer catches up, and says how many samples it drops. So does one whose parameters
    have drifted from those of its own lineage's majority, at most once in `REPAIR_EPOCHS`.
-3. A peer that would start again a run which has work waits for somebody to serve that, as `memory.py` says.
+3. A peer that would start a run again, or undo a rollback, waits for somebody to serve the run, as `memory.py` says.
 4. A fragment whose landing is due is awaited.
 5. The next fragment is launched, if its step has come or the others call.
 6. The trainer proceeds.
@@ -49,12 +49,13 @@ from p2pavg.run.events import Intent
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.memory import Memory, Stranded
 from p2pavg.run.messages import Activity, Contribution, Gauge, Note, Setup
+from p2pavg.run.orders import RunOrders
 from p2pavg.run.peers import Peers
 from p2pavg.run.pending_round import PendingRound
 from p2pavg.run.position import Cadence, Position
 from p2pavg.run.record import Record
 from p2pavg.run.report import Doing, Stopwatch
-from p2pavg.run.warnings import Warnings, find_absurdity
+from p2pavg.run.warnings import Warnings, find_absurdity, find_forgotten
 from p2pavg.run.weighing import Weighing
 
 REPAIR_EPOCHS = 16  # between two downloads for drift, which processors that round differently renew in every round
@@ -111,6 +112,8 @@ class Run:
         self._setup, self._others = Setup(), Peers()
         self._asking: Intent | None = None
         self._ends_run = True
+        self._is_sent_back = False  # by a rollback, in a `finish` that is under way
+        self._orders = RunOrders(rules.run_id)
         self._activity = Activity.IDLE
         self._last_step: int | None = None  # the global step at which `finish` was called
         self._pending, self._bench = PendingRound(self._emit), Bench(rules.patience)
@@ -180,7 +183,7 @@ class Run:
     def explain(self) -> str | None:
         """Why the trainer waits, if it is for a state."""
         if isinstance(self.mode, Stranded):
-            return self._memory.explain()
+            return self._memory.explain(self.position.current)
         return self.mode.explain(self._others) if isinstance(self.mode, CatchUp) else None
 
     # Events
@@ -202,8 +205,13 @@ class Run:
             case e.Heard(others):
                 self._on_news(dataclasses.replace(others, kept=self._others.kept))
             case e.Recalled(kept=kept):
-                self._memory.on_recall(event, now)
-                kept = tuple(each for each in kept if each.lineage.birth)
+                self._memory.on_recall(dataclasses.replace(event, record=self._orders.vet_record(event.record)), now)
+                kept = tuple(each for each in kept if each.lineage.birth and self._orders.vet(each.lineage))
+                self._others = dataclasses.replace(self._others, kept=kept)
+            case e.Ordered(orders):
+                self._orders = orders
+                self._memory.on_orders(orders)
+                kept = tuple(each for each in self._others.kept if orders.vet(each.lineage))
                 self._others = dataclasses.replace(self._others, kept=kept)
             case e.Committed():
                 self._on_commit(event, now)
@@ -233,7 +241,7 @@ class Run:
         if intent in (Intent.STEP, Intent.FINISH):
             self._activity = Activity.TRAINING
         if intent is not Intent.FINISH:
-            self._last_step = None
+            self._last_step, self._is_sent_back = None, False
         elif self._last_step is None:
             self._last_step = self._cadence.global_step(position.lineage, position.step)
 
@@ -288,6 +296,7 @@ class Run:
 
     def advance(self, now: float) -> list[e.Action]:
         self.deadline = math.inf
+        self._disowned = self._disowned or find_forgotten(self.position.lineage, self._orders)
         self._disowned = self._disowned or find_absurdity(self._announced(), self._others)
         self._memory.observe(self._announced(), self._others)
         if self._asking:
@@ -327,14 +336,16 @@ class Run:
 
     def _is_stranded(self) -> bool:
         own = self._announced()
-        if own is None or own.birth or isinstance(self.mode, Holding):
+        if own is None or isinstance(self.mode, Holding):
             return False
+        if own.birth:
+            return self._memory.supersedes(own) and self._memory.supersedes(self._others.leader(own) or own)
         return self._memory.bars(self._ahead() or own)
 
     def _await_run(self, now: float) -> e.Fail | None:
         if not isinstance(self.mode, Stranded):
             self.mode = Stranded(now, self._rules.load_timeout)
-        why, self.deadline = self._memory.wait(self.mode, now)
+        why, self.deadline = self._memory.wait(self.mode, self.position.current, now)
         if self._others.outstaked and not (why or self._pending.has_update):  # a round's refusal says what differs
             empty = e.StartRound(self.position.current, Contribution(self._own.name, None), with_update=False)
             self.deadline = min(self.deadline, self._pending.start(empty, now))
@@ -360,6 +371,10 @@ class Run:
         if self._overwritten:
             self._emit(e.Say(f"the peers that were ahead have gone, and {position.uncounted.samples} samples are lost"))
             return e.Retreat(position.cleaned())
+        if self._is_sent_back:
+            self._emit(e.Say("it was rolled back as this peer finished, so it hasn't finished. Train on to end it"))
+            self._activity, self._is_sent_back, self._last_step = Activity.IDLE, False, None
+            return self._proceed(position, now)
         if self._is_overtaken():
             if dropped := max((position.done - each).samples for each in position.landed):
                 self._emit(e.Say(f"the others train on past step {self._last_step}, so it drops {dropped} samples"))
@@ -481,7 +496,7 @@ class Run:
 
     def _announced(self) -> Lineage | None:
         lineage = self.mode.round.advance.child if isinstance(self.mode, Holding) else self.position.lineage
-        if lineage is None or self._disowned:
+        if self._disowned or (lineage := lineage and self._orders.vet(lineage)) is None:
             return None
         return replace(lineage, has_donor=self._rules.shares_state and not self.position.doubtful)
 
@@ -504,6 +519,7 @@ class Run:
             case Arrived(state, replay):
                 position = self._adopted(end, late=catch_up.among is None)
                 self.mode = Adopting(position.current)
+                self._is_sent_back = self._asking is Intent.FINISH and position.current.era > own.era
                 if catch_up.among is None:
                     self._warnings.on_adoption(self.position, position)
                 return e.Adopt(position, state, replay)

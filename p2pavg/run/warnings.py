@@ -12,6 +12,7 @@ from p2pavg.run.clipping import Cut
 from p2pavg.run.events import Action, Say
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Setup
+from p2pavg.run.orders import RunOrders
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Position
 from p2pavg.run.weighing import Weighing
@@ -33,6 +34,15 @@ def find_absurdity(own: Lineage | None, others: Peers) -> str | None:
                 "overwritten. Correct the batch size, and start this peer without its checkpoint"
             )
     return None
+
+
+def find_forgotten(own: Lineage | None, orders: RunOrders) -> str | None:
+    if own is None or own.birth not in orders.forgotten:
+        return None
+    return (
+        f"this peer is at {own}, in a run that an owner has had the swarm forget. To go on from there, resume its "
+        "checkpoint under another run_id. For a new run under this one, start without the checkpoint"
+    )
 
 
 class Conduct:
@@ -77,6 +87,8 @@ class Warnings:
                     f"It takes the state of those at {new}"
                 )
             )
+        elif own.samples and new.era > own.era:
+            self._emit(Say(f"an owner has rolled the run back. This peer leaves {own}, and takes the state at {new}"))
         elif own.samples:
             shared = old.samples_shared_with(adopted)
             count = f"up to {own.samples + unsent}" if shared is None else own.samples - shared + unsent

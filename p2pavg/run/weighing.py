@@ -21,31 +21,42 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from p2pavg.errors import ProtocolError, Reason
 from p2pavg.matchmaking.report import ExchangeError, Exclusion, Phase
 from p2pavg.net import wire
+from p2pavg.net.access.key import Key, Use
 from p2pavg.net.identity import PeerID
 from p2pavg.run import masks
 from p2pavg.run.clipping import MAJORITY, Claim, find_cuts, size_of
 from p2pavg.run.ledger import Ledger
 from p2pavg.run.lineage import Lineage, Tally, leading
 from p2pavg.run.messages import Advance, Contribution
+from p2pavg.run.orders import proven
 
 NEARLY_ALL, MOST = 0.99, 0.8  # of a round's weight: beside one other peer, and beside more
 TOP_MOMENTUM, WARM_UP_EPOCHS, ENOUGH_STEPS = 0.9, 5, 16
 _REMEDY = "so its weight is 0 and it takes the shared parameters"
 
 
-def read_contributions(gathered: Mapping[PeerID, Any], fragments: int) -> dict[PeerID, Contribution]:
-    """Raises ExchangeError, which names a member whose data is no optimizer's."""
+def read_contributions(
+    gathered: Mapping[PeerID, Any], fragments: int, key: Key, run_id: str
+) -> dict[PeerID, Contribution]:
+    """With the names and generations that they prove. Raises ExchangeError, which names one that is no optimizer's."""
     contributions = {}
     for peer_id, data in gathered.items():
         try:
             if not isinstance(data, bytes):
                 raise ProtocolError("it is not an optimizer")
-            contributions[peer_id] = each = wire.decode(data, Contribution)
+            each = wire.decode(data, Contribution)
             if each.lineage and each.lineage.fragment >= fragments:
                 raise ProtocolError(f"it is at fragment {each.lineage.fragment} of {fragments}")
+            if not key.verifies(each.signature, Use.CREDIT, peer_id):
+                raise ProtocolError("it is signed by neither an owner nor a guest")
+            if guest := each.signature.guest:
+                each = replace(each, name=guest, credit=guest)
+            contributions[peer_id] = replace(each, lineage=each.lineage and proven(key, run_id, each.lineage))
         except ProtocolError as error:
             raise ExchangeError(Exclusion(peer_id, "", Phase.ALLREDUCE, Reason.SCHEMA_MISMATCH, str(error))) from None
     return contributions
@@ -143,7 +154,7 @@ class Weighing:
 
     def _credits(self) -> Ledger:
         slots = ((each.slot, each.uncounted.samples) for each in self.current.values() if each.slot is not None)
-        return Ledger.of(((each.owner, each.uncounted.samples) for each in self.counted.values()), slots)
+        return Ledger.of(((each.credit, each.uncounted.samples) for each in self.counted.values()), slots)
 
     def _usual_norm(self, norms: Collection[float]) -> float:
         median = statistics.median_low([each for each in norms if each] or [0.0])

@@ -1,7 +1,7 @@
 """A seed's folder, which one seed uses at a time, and only its user can read. All here blocks.
 
-Version 1 has `runs.sqlite`, whose `user_version` is the folder's; `lock`; and in `snapshots/` a file for each, under a
-random name. The database has the records and the list of snapshots, as msgpack.
+It has `runs.sqlite`, whose `user_version` is the folder's; `lock`; and in `snapshots/` a file for each, under a
+random name. The database has the records, the list of snapshots and, since version 2, the orders, all as msgpack.
 
 1. A snapshot is written as a draft, synced, renamed, and only then listed. It is taken off the list before it is
    deleted. So whenever the seed is killed, all that is listed is whole.
@@ -25,22 +25,24 @@ from typing import NamedTuple
 
 from p2pavg.errors import P2PAvgError, ProtocolError
 from p2pavg.net import wire
+from p2pavg.net.access.orders import Order
 from p2pavg.run.keeping.messages import Served
 from p2pavg.run.record import Record
 from p2pavg.seed.snapshot_file import DamagedError, SnapshotFile
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
 DATABASE = "runs.sqlite"
 _WHOLE, _DRAFT, _DAMAGED = ".snapshot", ".draft", ".damaged"
-_TABLES = f"""
-BEGIN;
+# From each version to the next
+_MIGRATIONS = (
+    """
 CREATE TABLE records (run_id TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE snapshots (file TEXT PRIMARY KEY, run_id TEXT NOT NULL, number INTEGER NOT NULL, served BLOB NOT NULL);
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
+""",
+    "CREATE TABLE orders (signed BLOB PRIMARY KEY);",
+)
+VERSION = len(_MIGRATIONS)
 
 
 class FolderRefusedError(P2PAvgError):
@@ -55,11 +57,12 @@ class Entry(NamedTuple):
 
 
 class Folder:
-    """`records` and `entries` are what it had at the start. Its methods raise OSError."""
+    """`records`, `entries` and `orders` are what it had at the start. Its methods raise OSError."""
 
     def __init__(self, path: Path, database: sqlite3.Connection) -> None:
         self.path, self._snapshots, self._database = path, path / "snapshots", database
         self.records = [wire.decode(each, Record) for (each,) in database.execute("SELECT record FROM records")]
+        self.orders = [wire.decode(each, Order) for (each,) in database.execute("SELECT signed FROM orders")]
         rows = database.execute("SELECT file, run_id, number, served FROM snapshots ORDER BY number").fetchall()
         self.entries = [
             Entry(file, run_id, number, wire.decode(served, Served)) for file, run_id, number, served in rows
@@ -76,6 +79,12 @@ class Folder:
 
     def save_record(self, record: Record) -> None:
         self._write("REPLACE INTO records VALUES (?, ?)", record.run_id, wire.encode(record))
+
+    def remove_record(self, run_id: str) -> None:
+        self._write("DELETE FROM records WHERE run_id = ?", run_id)
+
+    def save_order(self, order: Order) -> None:
+        self._write("REPLACE INTO orders VALUES (?)", wire.encode(order))
 
     def add(self, draft: Path, file: SnapshotFile, number: int) -> Entry:
         """`file` is synced already."""
@@ -181,14 +190,17 @@ def open_folder(path: Path) -> Iterator[Folder]:
                     f"{path} is a seed's folder of version {version}, and this p2pavg reads {VERSION}. Use the later "
                     "release that wrote it, or another --data-dir"
                 )
-            if not version:
-                database.executescript(_TABLES)
+            if version < VERSION:
+                database.executescript(
+                    f"BEGIN; {''.join(_MIGRATIONS[version:])} PRAGMA user_version = {VERSION}; COMMIT;"
+                )
             folder = Folder(path, database)
         except (sqlite3.Error, ProtocolError) as error:
             if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
                 raise OSError(None, f"SQLite says {error}") from None
             raise FolderRefusedError(
-                f"{path / DATABASE} can't be read: {error}. Move it away, and the seed lists its snapshots anew"
+                f"{path / DATABASE} can't be read: {error}. Move it away, and the seed lists its snapshots anew. "
+                "Unless a peer that is running still has them, revoke your former guests again"
             ) from None
         folder._tidy()
         yield folder

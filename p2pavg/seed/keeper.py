@@ -15,16 +15,20 @@ from p2pavg.dht.kademlia import Kademlia
 from p2pavg.errors import RemoteError
 from p2pavg.net.link import Link
 from p2pavg.net.tasks import Signal, open_tasks
+from p2pavg.net.wire import printable
 from p2pavg.run.keeping import directory
 from p2pavg.run.keeping.listing import read_seeds_runs
 from p2pavg.run.keeping.messages import (
     ASK_SEED,
     LIST_RUNS,
+    STORE_ORDERS,
     About,
     Inquiry,
+    OrdersToStore,
     RunSummaries,
     RunSummary,
     Served,
+    Stored,
     Transfer,
     best_of,
 )
@@ -46,6 +50,7 @@ class Keeper:
         self._turns = trio.Semaphore(MAX_DOWNLOADS)
         self._refused: dict[str, str] = {}  # the last run whose record was, and why
         self._changes, self._changed = 0, Signal()  # in the network
+        self._has_orders = trio.Event()
         for run_id in store.entries:
             self._run(run_id)
 
@@ -89,6 +94,34 @@ class Keeper:
             refusal=run.refusal if run else refused,
         )
 
+    async def _store_orders(self, link: Link, request: OrdersToStore) -> Stored:
+        gate = self._dht.node.gate
+        if link.grant or not all(each.is_owners(gate.key) for each in request.orders):
+            raise RemoteError("only an owner can give an order")
+        if not all(map(gate.has_room_for, request.orders)):
+            raise RemoteError("it is at its limit of orders of that kind")
+        if request.run_id:
+            for order in request.orders:
+                await self.store.take_rollback(request.run_id, order)
+            return Stored()
+        gate.add(request.orders)
+        await self.store.save()
+        return Stored(printable(self.store.obstacle), tuple(gate.guests))
+
+    def _on_orders(self) -> None:
+        self.store.apply_orders()
+        self._has_orders.set()
+
+    async def _save_orders(self) -> None:
+        """Those that come by way of other peers. After a rollback, another seed has a state that this one wants."""
+        while True:
+            await self._has_orders.wait()
+            self._has_orders = trio.Event()
+            await self.store.save()
+            for run_id, record in self.store.records.items():
+                if record.lineage.generation and self.store.takes_snapshots:
+                    self._run(run_id).on_offer(Served(record.lineage))
+
     async def _list(self, *_: object) -> RunSummaries:
         records = self.store.records.items()
         return RunSummaries(tuple(RunSummary(each, best_of(self.store.served(run_id))) for run_id, each in records))
@@ -123,9 +156,12 @@ async def open_keeper(dht: Kademlia, folder: Folder | None, room: int | None = N
     """`room` is for snapshots, in bytes."""
     node = dht.node
     async with open_tasks() as tasks:
-        keeper = Keeper(dht, Store(node.env, folder, room), tasks)
+        keeper = Keeper(dht, Store(node.env, node.gate, folder, room), tasks)
         node.rpc.serve(ASK_SEED, keeper._answer)
         node.rpc.serve(LIST_RUNS, keeper._list)
+        node.rpc.serve(STORE_ORDERS, keeper._store_orders)
+        node.gate.listeners.append(keeper._on_orders)
+        tasks.start_soon(keeper._save_orders)
         node.contact_listeners.append(keeper._on_change)
         dht.merge_listeners.append(keeper._on_change)
         dht.reporter.unkept = keeper.unkept
@@ -137,3 +173,5 @@ async def open_keeper(dht: Kademlia, folder: Folder | None, room: int | None = N
         finally:
             node.rpc.withdraw(ASK_SEED)
             node.rpc.withdraw(LIST_RUNS)
+            node.rpc.withdraw(STORE_ORDERS)
+            node.gate.listeners.remove(keeper._on_orders)

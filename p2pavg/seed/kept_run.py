@@ -26,6 +26,7 @@ from p2pavg.reminders import listed
 from p2pavg.run.header import Wanted, own_prefix, read_header
 from p2pavg.run.keeping.inquiry import inquire
 from p2pavg.run.keeping.messages import Inquiry, Served, Transfer, best_of, is_wanted
+from p2pavg.run.orders import orders_of
 from p2pavg.seed.snapshot_file import DamagedError, Label, Part
 from p2pavg.seed.store import Draft, NoRoomError, Store
 from p2pavg.state.donor import Donor
@@ -67,7 +68,8 @@ class KeptRun:
         return "" if self._is_urgent or self._is_hurrying else self.failure
 
     def _is_wanted(self, offered: Served) -> bool:
-        return is_wanted(offered, self._store.served(self._run_id), self._store.records.get(self._run_id))
+        vetted, store = offered.vetted(orders_of(self._node.gate, self._run_id)), self._store
+        return vetted is not None and is_wanted(vetted, store.served(self._run_id), store.records.get(self._run_id))
 
     @property
     def _not_before(self) -> float:
@@ -114,7 +116,7 @@ class KeptRun:
             own_prefix(run_id) if own else run_id,
             take_snapshot=take_snapshot,
             offer=lambda: Offer(PRIORITY if store.entries.get(run_id) else None),
-            version=lambda: store.entries.get(run_id),
+            version=lambda: (store.entries.get(run_id), self._node.gate.digest),
         )
 
     async def _try(self) -> None:

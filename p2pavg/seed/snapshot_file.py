@@ -20,10 +20,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from p2pavg.errors import ProtocolError, RemoteError
-from p2pavg.net import wire
+from p2pavg.net import values, wire
 from p2pavg.net.host.environment import Environment
 from p2pavg.run.header import Header, read_header, weights_metadata
 from p2pavg.run.keeping.messages import Served
+from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Metrics
 from p2pavg.run.record import RunId
 from p2pavg.state.snapshot import Content, Manifest
@@ -167,16 +168,25 @@ class Part(Content):
         self._file.close()
 
 
-def open_part(env: Environment, path: Path, *, own: bool, weights_only: bool = False) -> Part:
-    """Once it has been found to match its checksum. With the shared state, the own part must too."""
+def open_part(
+    env: Environment, path: Path, *, own: bool, weights_only: bool = False, start: Lineage | None = None
+) -> Part:
+    """Once it has been found to match its checksum. With the shared state, the own part must too.
+
+    With `start` it is that of a later generation, which has these weights, and no round that was held beside them.
+    """
     with contextlib.ExitStack() as on_failure:
         on_failure.callback((file := SnapshotFile.open(path)).close)
         parts = [Part(env, file, *each) for each in zip(file.manifests, file.starts, strict=True)][own:]
         if any(each.compute_checksum() != each.manifest.checksum for each in parts):
             raise DamagedError("it doesn't match its checksum")
-        part = parts[0]
-        if weights_only and not own:
-            manifest = Manifest(b"", weights_metadata(file.header), part.manifest.layouts[: file.header.count])
+        part, header = parts[0], replace(file.header, lineage=start, held=None) if start else file.header
+        if (weights_only or start) and not own:
+            if weights_only:
+                manifest = Manifest(b"", weights_metadata(header), part.manifest.layouts[: header.count])
+            else:
+                _, *rest = values.unpack(part.manifest.metadata)
+                manifest = Manifest(b"", values.pack((wire.encode(header), *rest)), part.manifest.layouts)
             checksum = Part(env, file, manifest, part.start).compute_checksum()
             part = Part(env, file, replace(manifest, checksum=checksum), part.start)
         on_failure.pop_all()

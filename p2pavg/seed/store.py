@@ -1,4 +1,8 @@
-"""The records and snapshots that a seed has, for its network thread. It alone changes them, and their folder."""
+"""The records, snapshots and orders that a seed has, for its network thread. It alone changes them, and their folder.
+
+1. Its orders are in the gate before anybody is let in. After a change of the key it signs those about runs anew.
+2. It serves the target of each rollback also as the start of that generation, from the same file.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +11,23 @@ import errno
 import functools
 import logging
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 import trio
+from msgspec.structs import replace
 
 from p2pavg.errors import P2PAvgError, ProtocolError, RemoteError
+from p2pavg.net.access.gate import Gate
+from p2pavg.net.access.key import Key
+from p2pavg.net.access.orders import Kind, Order
 from p2pavg.net.host.environment import Environment
 from p2pavg.progress import size_of
 from p2pavg.run.header import Wanted
 from p2pavg.run.keeping.messages import MAX_RUNS, MAX_SERVED, Served, best_of
 from p2pavg.run.ledger import Ledger
+from p2pavg.run.orders import RunOrders, orders_of
 from p2pavg.run.record import Record, merged, updated
 from p2pavg.seed import room as rules
 from p2pavg.seed.folder import Entry, Folder
@@ -44,14 +53,26 @@ class Draft:
         self.reserved = 0  # bytes of the room
 
 
+def _renewed(orders: list[Order], key: Key) -> Iterator[Order]:
+    """An earlier key's revocations are of no use, since its invitations have ended with it."""
+    for order in orders:
+        if order.is_owners(key):
+            yield order
+        elif order.kind is not Kind.REVOKE and not key.guest:
+            yield Order.signed(key, *order.gist)
+
+
 class Store:
     """Without a folder it has only records, in memory. `room` is in bytes, by default half of what is free."""
 
-    def __init__(self, env: Environment, folder: Folder | None, room: int | None) -> None:
-        self._env, self._folder = env, folder
+    def __init__(self, env: Environment, gate: Gate, folder: Folder | None, room: int | None) -> None:
+        self._env, self._gate, self._folder = env, gate, folder
+        self._saved_orders = set(folder.orders if folder else ())
+        gate.add(_renewed(folder.orders if folder else [], gate.key))
         self.records = {each.run_id: each for each in folder.records} if folder else {}
         self.entries: dict[str, tuple[Entry, ...]] = {}  # by run, the oldest first
         self._saved = dict(self.records)
+        self.apply_orders()
         for entry in folder.entries if folder else ():
             self._add(entry)
         if room is None and folder:
@@ -62,24 +83,43 @@ class Store:
         self._unreadable: dict[str, float] = {}  # by file, until when
         self._drafts: list[Draft] = []
         self._writing = trio.Lock()
-        self._failing = False
+        self.obstacle = "" if folder else "it keeps nothing on disk"  # why the last save failed
+
+    def _orders(self, run_id: str) -> RunOrders:
+        return orders_of(self._gate, run_id)
+
+    def apply_orders(self) -> None:
+        """To the records. `save` does the rest."""
+        applied = (self._orders(run_id).applied_to(each) for run_id, each in self.records.items())
+        self.records = {each.run_id: each for each in applied if each}
+
+    def _merge(self, run_id: str, record: Record | None) -> None:
+        orders = self._orders(run_id)
+        if best := orders.applied_to(merged([self.records.get(run_id), orders.vet_record(record)])):
+            self.records[run_id] = best
 
     def _add(self, entry: Entry) -> None:
         run_id, lineage = entry.run_id, entry.served.latest
         self.entries[run_id] = (*self.entries.get(run_id, ()), entry)
-        if record := merged([self.records.get(run_id), updated(None, run_id, lineage)]):
-            self.records[run_id] = record
+        self._merge(run_id, updated(None, run_id, lineage))
 
     def _drop(self, entry: Entry) -> None:
         self._unreadable.pop(entry.file, None)
         self.entries[entry.run_id] = tuple(each for each in self.entries[entry.run_id] if each is not entry)
 
     def served(self, run_id: str) -> tuple[Served, ...]:
-        return tuple(each.served for each in self._readable(run_id)[-MAX_SERVED:])
+        return tuple(served for served, _ in self._states(run_id)[-MAX_SERVED:])
 
-    def _readable(self, run_id: str) -> list[Entry]:
-        now = trio.current_time()
-        return [each for each in self.entries.get(run_id, ()) if self._unreadable.get(each.file, now) <= now]
+    def _states(self, run_id: str) -> list[tuple[Served, Entry]]:
+        now, orders = trio.current_time(), self._orders(run_id)
+        readable = (each for each in self.entries.get(run_id, ()) if self._unreadable.get(each.file, now) <= now)
+        states = [(served, each) for each in readable if (served := each.served.vetted(orders))]
+        for target, start in (orders.rollbacks[era] for era in sorted(orders.rollbacks)):
+            by_head = {served.lineage.head: (served, entry) for served, entry in states}
+            if target.head in by_head and start.head not in by_head:
+                served, entry = by_head[target.head]
+                states.append((replace(served, lineage=start, held=None), entry))
+        return states
 
     async def _block(self, function: Callable[..., T], *args: object) -> T:
         return await self._env.compute(math.inf, function, *args)
@@ -88,22 +128,55 @@ class Store:
         """One that the disk refuses is still known, and is written with the next. Raises NoRoomError."""
         if record.run_id not in self.records and len(self.records) >= MAX_RUNS:
             raise NoRoomError(f"it takes no more runs, at its limit of {MAX_RUNS}")
-        if best := merged([self.records.get(record.run_id), record]):
-            self.records[record.run_id] = best
+        self._merge(record.run_id, record)
         await self.save()
 
     async def save(self) -> None:
-        if not self._folder or self.records == self._saved:
+        """Bring the folder up to date. `obstacle` then says why not."""
+        if not self._folder or (self.records == self._saved and self._saved_orders.issuperset(self._gate.orders)):
             return
         async with self._writing:
             try:
-                for record in [each for each in self.records.values() if each != self._saved.get(each.run_id)]:
-                    await self._block(self._folder.save_record, record)
-                    self._saved[record.run_id], self._failing = record, False
+                await self._write_changes(self._folder)
             except OSError as error:
-                if not self._failing:
-                    logger.warning("The runs' records can't be written to %s: %s", self._folder.path, error.strerror)
-                self._failing = True
+                if not self.obstacle:
+                    path = self._folder.path
+                    logger.warning("The runs' records and the orders can't be written to %s: %s", path, error.strerror)
+                self.obstacle = f"writing to its disk failed: {error.strerror}"
+            else:
+                self.obstacle = ""
+
+    async def _write_changes(self, folder: Folder) -> None:
+        """A forgotten run's snapshots go first, which makes room on a full disk."""
+        await self._remove_forgotten()
+        for order in [each for each in self._gate.orders if each not in self._saved_orders]:
+            await self._block(folder.save_order, order)
+            self._saved_orders.add(order)
+        for run_id in self._saved.keys() - self.records.keys():
+            await self._block(folder.remove_record, run_id)
+            del self._saved[run_id]
+        for record in [each for each in self.records.values() if each != self._saved.get(each.run_id)]:
+            await self._block(folder.save_record, record)
+            self._saved[record.run_id] = record
+
+    async def _remove_forgotten(self) -> None:
+        for run_id, entries in list(self.entries.items()):
+            await self._remove([each for each in entries if each.served.latest.birth in self._orders(run_id).forgotten])
+
+    async def take_rollback(self, run_id: str, order: Order) -> None:
+        """Only once its snapshot is known to be whole, and the order is on disk. Raises RemoteError."""
+        if (rollback := RunOrders(run_id, self._gate.key, [order]).latest) is None:
+            raise RemoteError("that order is no rollback of that run")
+        (await self.open(run_id, Wanted(rollback.target.head), own=False)).close()
+        async with self._writing:
+            if not self._find(run_id, rollback.target.head):
+                raise RemoteError("it has just deleted that snapshot")
+            try:
+                await self._block(self._open_folder.save_order, order)
+            except OSError as error:
+                raise RemoteError(f"writing to its disk failed: {error.strerror}") from None
+            self._saved_orders.add(order)
+            self._gate.add([order])
 
     # Taking a snapshot in. These raise NoRoomError and OSError.
 
@@ -135,10 +208,10 @@ class Store:
                 raise NoRoomError(f"a snapshot takes {size_of(size)}, and its disk has {size_of(free)} free")
             needed = size + sum(each.reserved for each in self._drafts if each is not draft)
             entries = [each for run in self.entries.values() for each in run]
-            if (going := rules.make_room(entries, needed, self.room)) is None:
+            if (going := rules.make_room(entries, needed, self.room, self._named_heads())) is None:
                 raise NoRoomError(
                     f"a snapshot takes {size_of(size)}, which doesn't fit in its room of {size_of(self.room)} beside "
-                    "each run's newest"
+                    "each run's newest, and those that were rolled back to"
                 )
             draft.reserved = size
             await self._remove(going)
@@ -152,9 +225,13 @@ class Store:
             self._add(entry := await self._block(self._open_folder.add, draft.path, draft.file, number))
             draft.reserved = 0
             with contextlib.suppress(OSError):  # they go with the next
-                await self._remove(rules.thinned(self.entries[run_id]))
+                await self._remove(rules.thinned(self.entries[run_id], self._named_heads()))
+                await self._remove_forgotten()  # an order may have come during the download
         await self.save()
         return entry
+
+    def _named_heads(self) -> set[bytes]:
+        return {head for run_id in self.entries for head in self._orders(run_id).named_heads}
 
     async def _remove(self, entries: list[Entry]) -> None:
         for entry in entries:
@@ -163,17 +240,21 @@ class Store:
 
     # Serving one
 
-    def _find(self, run_id: str, head: bytes) -> Entry | None:
-        entries = [each for each in self._readable(run_id) if head in (b"", each.served.lineage.head)]
-        best = best_of(each.served for each in entries)
-        return next((each for each in entries if each.served is best), None)
+    def _find(self, run_id: str, head: bytes) -> tuple[Served, Entry] | None:
+        states = [(served, entry) for served, entry in self._states(run_id) if head in (b"", served.lineage.head)]
+        best = best_of(served for served, _ in states)
+        return next((each for each in states if each[0] is best), None)
 
     async def open(self, run_id: str, wanted: Wanted, *, own: bool) -> Part:
         """It is checked each time, since a disk gives no notice. Raises RemoteError."""
-        if (entry := self._find(run_id, wanted.head)) is None:
+        if (found := self._find(run_id, wanted.head)) is None:
             raise RemoteError("it has no such snapshot")
-        folder, epoch = self._open_folder, entry.served.lineage.epoch
-        opening = functools.partial(open_part, own=own, weights_only=wanted.weights_only)
+        (served, entry), folder = found, self._open_folder
+        epoch, start = (
+            served.lineage.epoch,
+            served.lineage if served.lineage.head != entry.served.lineage.head else None,
+        )
+        opening = functools.partial(open_part, own=own, weights_only=wanted.weights_only, start=start)
         try:
             return await self._block(opening, self._env, folder.path_of(entry))
         except (DamagedError, FileNotFoundError) as error:
@@ -191,11 +272,11 @@ class Store:
     async def read_ledger(self, run_id: str) -> Ledger | None:
         """Of its best snapshot."""
 
-        def read(path: Path) -> Ledger:
-            with contextlib.closing(SnapshotFile.open(path)) as file:
-                return file.header.ledger + (file.header.held.credits if file.header.held else Ledger())
+        def read(served: Served, entry: Entry) -> Ledger:
+            with contextlib.closing(SnapshotFile.open(self._open_folder.path_of(entry))) as file:
+                return file.header.ledger + (file.header.held.credits if file.header.held and served.held else Ledger())
 
         with contextlib.suppress(ProtocolError, OSError):
-            if entry := self._find(run_id, b""):
-                return await self._block(read, self._open_folder.path_of(entry))
+            if found := self._find(run_id, b""):
+                return await self._block(read, *found)
         return None

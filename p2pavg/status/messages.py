@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from p2pavg.errors import DialError, DialFailure, NetworkError, Reason, RemoteError
+from p2pavg.net.access.orders import Orders
 from p2pavg.net.address import Address
 from p2pavg.net.identity import PeerID
 from p2pavg.net.transport.channel import Route
@@ -269,7 +270,7 @@ class Probed(Message, frozen=True):
 
 
 class AskStatus(Message, frozen=True, tag=0):
-    pass
+    with_revocations: bool = False  # an observer is connected to nobody, and hears of them in no other way
 
 
 class AskProbe(Message, frozen=True, tag=1):
@@ -299,6 +300,7 @@ class StatusAnswer(Message, frozen=True):
     status: PeerStatus | None = None
     probed: Probed | None = None
     refusal: Text | None = None
+    revocations: Orders = ()
 
     @classmethod
     def read(cls, data: bytes | memoryview) -> StatusAnswer:

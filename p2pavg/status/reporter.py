@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from p2pavg.errors import DialError, NetworkError, Reason, RemoteError
 from p2pavg.net import wire
+from p2pavg.net.access.orders import Kind
 from p2pavg.net.address import Address
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
@@ -136,13 +137,17 @@ class Reporter:
 
     async def _answer(self, question: PassedOn | AskVia) -> StatusAnswer:
         if isinstance(question, AskStatus):
-            return StatusAnswer(status=self.status())
+            orders = self._node.gate.orders if question.with_revocations else ()
+            return StatusAnswer(self.status(), revocations=tuple(each for each in orders if each.kind is Kind.REVOKE))
         if isinstance(question, AskProbe):
             return StatusAnswer(probed=await self._probe(question))
         # It dials nobody: a new connection would change what is being observed.
         if (link := self._node.connected(question.to)) is None:
             raise RemoteError("it has no connection to that peer")
-        return await self._node.rpc.call(link.connections[-1], ASK, question.question)
+        answer = await self._node.rpc.call(link.connections[-1], ASK, question.question)
+        if answer.status and not link.is_own(answer.status.contact):
+            raise RemoteError("that peer gave another's status")
+        return answer
 
     async def _probe(self, request: AskProbe) -> Probed:
         """The question names a peer and never an address, so nobody can aim a probe at a stranger."""
@@ -188,7 +193,7 @@ class Reporter:
         return ProcessStatus(
             listens=bool(node.own_addresses),
             dial_back_failure=failure and wire.printable(failure),
-            has_key=node.config.psk is not None,
+            has_key=node.config.key.psk is not None,
             uptime=now - self._started,
             max_descriptors=min(node.env.max_descriptors, 1 << 31),
             usage=(*(replace(usage, ago=now - when) for when, usage in self._samples), self._usage()),

@@ -23,7 +23,7 @@ import torch
 import torch._dynamo  # torch's optimizers import it on first use, which would be timed
 
 from p2pavg import DHT, DiLoCoOptimizer, fetch_model
-from p2pavg.net.swarm_key import generate_swarm_key
+from p2pavg.net.access.text import generate_swarm_key
 from scripts.rig.arguments import make_parser
 from scripts.rig.checks import digest, require
 from scripts.rig.processes import Seed, open_seed, reserve_port, resident, run_on_each, unwind_on_sigterm

@@ -9,7 +9,7 @@ import trio
 
 from p2pavg import Reason
 from p2pavg.net.link import Fault
-from p2pavg.net.routes.messages import INVITE
+from p2pavg.net.routes.messages import REQUEST_ROUTE
 from tests.averaging.test_faults import PEER_TIMEOUT, check_survivors, mid_round, start_slow
 from tests.sim.trainers import average, finish, start_trainers
 from tests.sim.world import simulated, until
@@ -48,7 +48,7 @@ async def test_peers_behind_one_nat_vouch_for_each_other_and_the_one_outside_sta
     reaches, hidden = outside.host._reaches, [trainer.host for trainer in inside]
     outside.host._reaches = lambda target: target not in hidden and reaches(target)
     for trainer in inside:  # otherwise they would dial back, and keep their shares
-        trainer.node.rpc.withdraw(INVITE)
+        trainer.node.rpc.withdraw(REQUEST_ROUTE)
     await average(trainers, within=PEER_TIMEOUT + 2)
     check_survivors(trainers, 2.5, {})
     await average(trainers, within=1)

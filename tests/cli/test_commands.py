@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from p2pavg import DHT, __version__, cli, get_dht_time
-from p2pavg.cli.dht import _with_relay
+from p2pavg.cli.dht import _serve
 from p2pavg.dht.settings import read_initial_peers
 
 LOOPBACK = ("--host_maddr", "/ip4/127.0.0.1/tcp/0")
@@ -51,20 +51,23 @@ def test_the_seed_logs_its_address_once_serves_and_stops_cleanly_without_torch(s
 
 
 @pytest.mark.parametrize(
-    ("flags", "listen", "key", "relays"),
+    ("flags", "host", "has_key", "relays"),
     [
-        ([], "0.0.0.0:0", None, False),
-        ([], "0.0.0.0:0", "secret", True),
-        ([], "127.0.0.1:0", None, True),
-        (["--relay"], "0.0.0.0:0", None, True),
-        (["--no-relay"], "127.0.0.1:0", "secret", False),
-        (["--relay-rate", "8"], "127.0.0.1:0", None, True),
+        ("", "0.0.0.0", True, True),
+        ("--no-relay", "0.0.0.0", True, False),
+        ("--host-maddrs 127.0.0.1:0 --relay-rate 8", "127.0.0.1", False, True),
+        ("--initial-peers 127.0.0.1:1", "127.0.0.1", False, True),
+        ("--initial-peers 127.0.0.1:1/key/secret", "0.0.0.0", True, True),
     ],
 )
-def test_a_seed_relays_unasked_only_where_strangers_cant_use_it(flags, listen, key, relays, monkeypatch):
+def test_a_seed_is_closed_or_on_loopback_and_relays(flags, host, has_key, relays, monkeypatch):
     monkeypatch.setattr("p2pavg.cli.dht._allow_more_sockets", lambda: None)
-    config = _with_relay(DHT([], start=False, host_maddrs=listen, swarm_key=key)._config, cli.parse(["dht", *flags]))
-    assert (config.relay, config.relay_rate) == (relays, 1e6 if "8" in flags else None)
+    monkeypatch.setattr(DHT, "__enter__", lambda dht: sys.exit(dht))  # before it listens
+    with pytest.raises(SystemExit) as stop:
+        _serve(cli.parse(["dht", *flags.split()]))
+    config = stop.value.code._config
+    assert (config.listen[0].host, bool(config.key.psk), config.relay) == (host, has_key, relays)
+    assert config.relay_rate == (1e6 if "8" in flags else None)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +102,7 @@ def test_initial_peers_may_be_typed_in_many_ways(monkeypatch):
 
     one, two = "/ip4/127.0.0.1/tcp/1", "/dns/my_host/tcp/2"
     expected = read_initial_peers([one, two])
-    assert read() == ()
+    assert read() == ((), [])
     assert read("--initial-peers", one, two, one + "/") == expected
     assert read("--initial_peers", one, f"--initial_peers={two}") == expected
     assert read("--initial-peers", f"['{one}',", f"'{two}']") == expected

@@ -76,12 +76,12 @@ def test_a_seed_starts_without_its_default_folder_unless_that_has_runs(tmp_path,
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
     config = p2pavg.DHT([], start=False, host_maddrs="127.0.0.1:7000")._config
-    assert _open_folder(config, cli.parse(["dht"]), contextlib.ExitStack()) is None
+    assert _open_folder(config.listen, cli.parse(["dht"]), contextlib.ExitStack()) is None
     assert "keeps nothing on disk" in caplog.text
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     (_default_folder(7000) / "runs.sqlite").mkdir(parents=True)
     with pytest.raises(UsageError, match="seed-7000 can't be used"):
-        _open_folder(config, cli.parse(["dht"]), contextlib.ExitStack())
+        _open_folder(config.listen, cli.parse(["dht"]), contextlib.ExitStack())
 
 
 PROGRAM = """

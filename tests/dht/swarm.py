@@ -4,22 +4,25 @@ from dataclasses import dataclass
 
 import trio
 
+from p2pavg.dht import messages
 from p2pavg.dht.dht import from_records, to_record
 from p2pavg.dht.kademlia import Kademlia, open_kademlia
-from p2pavg.dht.messages import Key, Space
 from p2pavg.dht.routing import position
+from p2pavg.net.access.key import Key
 from p2pavg.net.address import Address
 from p2pavg.net.values import pack
+from tests.sim.network import EPOCH
 from tests.sim.world import Process
 
 PORT = 7000
+KEY, OTHER_KEY = Key.of_owner(bytes(32)), Key.of_owner(b"\1" * 32)
 _NODE_OPTIONS = (
     "client",
     "identity",
     "announce",
     "port",
     "peer_timeout",
-    "psk",
+    "key",
     "relay",
     "relay_rate",
     "use_relay",
@@ -46,7 +49,7 @@ class Peer:
 
     def holds(self, key):
         holder = self.dht.holder
-        return bool(holder.stores[Space.USER].held(user_key(key), holder.now()))
+        return bool(holder.stores[messages.Space.USER].held(user_key(key), holder.now()))
 
     async def store(self, key, value, ttl=3600, subkey=None):
         return await self.process.run(self.dht.store, pack(key), to_record(value, self.host.wall_time() + ttl, subkey))
@@ -68,8 +71,13 @@ class Peer:
         return {lease.peer_id: lease.payload for lease in await self.process.run(self.dht.fetch, key)}
 
 
+def guest(world, name, seconds=86400, key=KEY):
+    """An invitation."""
+    return key.invite(name, int(EPOCH + trio.current_time() + seconds), world.rng.randbytes(32))
+
+
 def user_key(key):
-    return Key.of(Space.USER, pack(key))
+    return messages.Key.of(messages.Space.USER, pack(key))
 
 
 def address_of(where):

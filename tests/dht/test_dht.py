@@ -12,7 +12,6 @@ from p2pavg import DHT, PeerID, ValueWithExpiration, get_dht_time, log_visible_m
 from p2pavg.dht import records
 from p2pavg.dht.hivemind_options import check_options
 from p2pavg.dht.messages import MAX_SUBKEY, MAX_VALUE
-from p2pavg.dht.settings import report_exposure
 from p2pavg.errors import ShutdownError
 
 
@@ -169,17 +168,7 @@ def test_hivemind_options_that_mean_nothing_are_ignored(make_dht):
     ],
 )
 def test_the_default_is_loopback_unless_a_peer_is_remote(initial, options, listen):
-    assert [address.host for address in config_of(initial, **options).listen] == listen
-
-
-def test_only_an_open_swarm_beyond_loopback_is_warned_of(monkeypatch, caplog):
-    monkeypatch.delenv("P2PAVG_SWARM_KEY", raising=False)
-    for host, key in (("127.0.0.1", None), ("0.0.0.0", "secret"), ("0.0.0.0", None)):
-        assert not caplog.messages
-        config = config_of((), host_maddrs=f"{host}:1", swarm_key=key)
-        report_exposure(config, config.listen)
-    (warning,) = caplog.messages
-    assert "p2pavg keygen" in warning
+    assert [address.host for address in config_of(initial, swarm_key="secret", **options).listen] == listen
 
 
 def test_environment_variables_set_the_swarm_key_and_turn_same_host_lanes_off(make_dht, monkeypatch):
@@ -188,7 +177,7 @@ def test_environment_variables_set_the_swarm_key_and_turn_same_host_lanes_off(ma
     monkeypatch.setenv("P2PAVG_SWARM_KEY", "secret\n")
     monkeypatch.setenv("P2PAVG_SAME_HOST_LANES", "0")
     assert make_dht(seed.get_visible_maddrs(), startup_timeout=10).is_alive()
-    assert config_of((), swarm_key="other").psk != config_of(()).psk
+    assert config_of((), swarm_key="other").key.psk != config_of(()).key.psk
     assert not config_of(()).same_host_lanes
     monkeypatch.setenv("P2PAVG_SAME_HOST_LANES", "maybe")
     with pytest.raises(ValueError, match="P2PAVG_SAME_HOST_LANES"):

@@ -8,9 +8,10 @@ import trio
 
 from p2pavg import __version__
 from p2pavg.dht.join import JoinError
+from p2pavg.net.access.key import NO_KEY
 from p2pavg.net.address import Address
 from p2pavg.net.identity import Identity
-from tests.dht.swarm import PORT, address_of, all_know_each_other, start, start_island, together
+from tests.dht.swarm import KEY, PORT, address_of, all_know_each_other, start, start_island, together
 from tests.sim.world import simulate, simulated, until
 
 SEEDS = pytest.mark.parametrize("seed", range(3))
@@ -142,7 +143,7 @@ async def test_a_wait_says_every_ten_seconds_whom_it_awaits_and_ends_with_each_r
 @pytest.mark.parametrize("wrong", ["peer id", "swarm key"])
 @simulated
 async def test_a_start_ends_soon_when_every_initial_peer_gives_a_final_answer(world, wrong):
-    seed = await start(world, psk=bytes(32) if wrong == "swarm key" else None)
+    seed = await start(world, key=KEY if wrong == "swarm key" else NO_KEY)
     address = address_of(seed).with_peer(Identity().peer_id if wrong == "peer id" else None)
     with pytest.raises(JoinError, match=f"(?s)waiting won't help.*{wrong}"):
         await start(world, address)

@@ -26,7 +26,7 @@ async def test_a_lone_node_reads_its_own_lease_until_it_ends(world):
     peer = await start(world)
     assert await peer.publish("roster", b"me", ttl=10)
     await trio.sleep(4)
-    assert await peer.process.run(peer.dht.fetch, "roster") == [(peer.id, b"me", pytest.approx(6))]
+    assert await peer.process.run(peer.dht.fetch, "roster") == [(peer.id, b"me", pytest.approx(6), None)]
     await trio.sleep(6.1)
     assert await peer.fetch("roster") == {}
 

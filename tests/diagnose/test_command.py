@@ -15,6 +15,7 @@ import torch
 from p2pavg import DHT, DecentralizedAverager, cli
 from p2pavg.diagnose import server
 from p2pavg.diagnose.diagnosis import Survey
+from p2pavg.net.access.key import NO_KEY
 from p2pavg.net.address import Address
 from tests.cli.test_commands import daemon
 from tests.diagnose.faults import break_connections
@@ -169,7 +170,7 @@ def test_requests_share_one_crawl_and_a_health_check_needs_none():
 
     with DHT() as dht, concurrent.futures.ThreadPoolExecutor(8) as pool:
         crawl = server.crawling(Survey(dht.get_visible_maddrs(), timeout=30))
-        with server.serving(Address.of("127.0.0.1", 0), source, 600) as url:
+        with server.serving(Address.of("127.0.0.1", 0), source, 600, NO_KEY) as url:
             assert (fetch(url + "healthz"), crawls) == ("ok\n", [])
             pages = list(pool.map(fetch, [url + path for path in ("", "metrics", "diagnosis.json", "page.json")] * 2))
     assert len(crawls) == 1
@@ -187,7 +188,7 @@ def test_it_crawls_unasked_outlives_a_failed_crawl_and_probes_only_for_a_reader(
 
     with DHT() as dht:
         crawl = server.crawling(Survey(dht.get_visible_maddrs(), probe=True, timeout=30))
-        with server.serving(Address.of("127.0.0.1", 0), source, 0.05) as url:
+        with server.serving(Address.of("127.0.0.1", 0), source, 0.05, NO_KEY) as url:
             until(lambda: len(probed) > 2)
             assert not any(probed)
             until(lambda: json.loads(fetch(url + "diagnosis.json"))["probed"])

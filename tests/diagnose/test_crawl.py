@@ -8,6 +8,7 @@ from p2pavg.diagnose import crawl
 from p2pavg.diagnose.diagnosis import Monitor, Survey
 from p2pavg.diagnose.observer import open_observer
 from p2pavg.errors import ConnectionLostError, RemoteError
+from p2pavg.net.access.key import NO_KEY
 from p2pavg.status import link_probe, reporter
 from p2pavg.status.messages import AskProbe, AskStatus, AskVia, Flood
 from tests.dht import swarm
@@ -17,7 +18,7 @@ from tests.sim.world import simulated
 
 async def asker(world):
     process = await world.spawn()
-    observer = await process.enter(open_observer(process.host, None, 3.0))
+    observer = await process.enter(open_observer(process.host, NO_KEY, 3.0))
     return lambda peer, question: process.run(observer.ask, [swarm.address_of(peer)], peer.id, question)
 
 

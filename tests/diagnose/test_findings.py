@@ -153,7 +153,7 @@ async def test_a_dead_initial_peer_is_a_warning_until_no_other_answers(world):
     assert summary(diagnosis) == [("warning", "dead_initial_peer", [])]
     assert "from node-0: connection refused" in text_of(diagnosis.findings[0])
     assert summary(await diagnose(world, dead)) == [("error", "dead_initial_peer", [])]
-    assert "P2PAVG_SWARM_KEY" in (await diagnose(world, peers[0], psk=bytes(32))).findings[0].advice
+    assert "P2PAVG_SWARM_KEY" in (await diagnose(world, peers[0], key=swarm.KEY)).findings[0].advice
 
 
 @simulated
@@ -419,14 +419,3 @@ async def test_a_run_bound_by_communication(world):
         trainer.host.rate = 6e4
     await train(world, trainers, 3, lambda _: 0.5)
     assert summary(await diagnose(world)) == [("warning", "communication_bound", ["a", "b", "c"])]
-
-
-@pytest.mark.parametrize("psk", [None, bytes(32)])
-@simulated
-async def test_a_public_address_needs_a_key(world, psk):
-    host = world.add_host()
-    host.ip = "11.0.0.1"  # public, though only in the simulated network
-    world.hosts[host.ip] = host
-    seed = await swarm.start(world, host=host, name="seed", psk=psk)
-    await swarm.start(world, seed, psk=psk)
-    assert summary(await diagnose(world, seed, psk=psk)) == ([] if psk else [("warning", "open_swarm", ["seed"])])

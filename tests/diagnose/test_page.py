@@ -15,6 +15,7 @@ from p2pavg.diagnose.diagnosis import Survey
 from p2pavg.diagnose.findings import find_all
 from p2pavg.diagnose.model import LinkHealth, ObservedLink, Way, from_json
 from p2pavg.diagnose.views.page import to_html
+from p2pavg.net.access.key import NO_KEY
 from p2pavg.net.address import Address
 from tests.cli.test_commands import daemon
 from tests.diagnose.browser import open_browser
@@ -106,7 +107,7 @@ def test_the_served_page_follows_the_swarm_and_keeps_its_selection(page, hostile
     async def source(watched):
         return shown[-1]
 
-    with server.serving(Address.of("127.0.0.1", 0), source, 0.5) as url:
+    with server.serving(Address.of("127.0.0.1", 0), source, 0.5, NO_KEY) as url:
         page.goto(url)
         page.locator("#rows").get_by_text("b", exact=True).dispatch_event("click")
         shown.append(replace(hostile, findings=()))
@@ -224,8 +225,8 @@ def test_a_real_run_through_all_its_troubles(page, tmp_path, monkeypatch):
     monkeypatch.setattr("p2pavg.diagnose.runs.PAUSE_MARGIN", 0)
     with daemon("--http", "0", "--name", "seed") as (seed, address, lines), open_fleet(address, tmp_path) as fleet:
         fleet.start(*"abc")
-        survey = Survey(read_initial_peers(address), timeout=30)
-        with server.serving(Address.of("127.0.0.1", 0), server.crawling(survey), 1.0) as url:
+        survey = Survey(read_initial_peers(address)[0], timeout=30)
+        with server.serving(Address.of("127.0.0.1", 0), server.crawling(survey), 1.0, NO_KEY) as url:
             page.goto(url)
             expect(page.locator(".run meter")).to_have_count(3)
             expect(page.locator(".chart b")).to_have_text(["loss", MARKUP, "samples a second", "peers"])

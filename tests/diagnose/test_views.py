@@ -155,4 +155,5 @@ def test_metric_labels_hold_names_as_they_are(hostile):
 def test_every_kind_of_finding_has_advice_and_a_scenario(page):
     others = ("test_crawl.py", "test_runs.py") if "test" in page else ()
     text = (ROOT / page).read_text() + "".join(Path(__file__).with_name(each).read_text() for each in others)
-    assert [kind for kind in Kind if f"`{kind}`" not in text and f'"{kind}"' not in text] == []
+    found_now = set(Kind) - {Kind.OPEN_SWARM}  # which only saved diagnoses have
+    assert [kind for kind in found_now if f"`{kind}`" not in text and f'"{kind}"' not in text] == []

@@ -9,6 +9,7 @@ import trio.lowlevel
 
 from p2pavg.errors import ConnectionLostError, DialError, ProtocolError
 from p2pavg.net import values, wire
+from p2pavg.net.access.key import NO_KEY, Key
 from p2pavg.net.address import Address, parse_addresses
 from p2pavg.net.connection import Bounce, Bye, Call, Control, NewContact, Notice, Ping, Pong, Reply, StillArriving
 from p2pavg.net.identity import Identity
@@ -125,10 +126,10 @@ async def _spoil_frames(rng, node, target):
 async def fuzz_node(bench, seed, cases):
     """The node must go on serving a bystander, over the same connection, and keep nothing for those that left."""
     rng = random.Random(seed)
-    psk = rng.randbytes(32) if seed % 2 else None
-    target, bystander = await bench.node("target", psk=psk), await bench.node("bystander", psk=psk)
+    key = Key.of_owner(rng.randbytes(32)) if seed % 2 else NO_KEY
+    target, bystander = await bench.node("target", key=key), await bench.node("bystander", key=key)
     for case in range(cases):
-        node = await bench.node("fuzzer", client=True, psk=psk)
+        node = await bench.node("fuzzer", client=True, key=key)
         await rng.choice([_spoil_handshake, _spoil_hello, _spoil_frames, _spoil_frames])(rng, node, target)
         await node.leave()
         assert await bystander.call(target.contact, ECHO, b"%d" % case, 10) == b"%d" % case

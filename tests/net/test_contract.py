@@ -8,11 +8,13 @@ import trio
 
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ListenError, ProtocolError, Reason, RemoteError
 from p2pavg.net import wire
+from p2pavg.net.access.key import NO_KEY
 from p2pavg.net.connection import Notice
 from p2pavg.net.lanes import send_request
 from p2pavg.net.transport import channel
 from p2pavg.net.transport.channel import Cipher
 from p2pavg.net.wire import Message, Method
+from tests.dht.swarm import KEY
 from tests.net.harness import ECHO, eventually, on, read_to_end
 
 everywhere = on("memory", "tcp", "unix")
@@ -112,9 +114,9 @@ async def test_frames_of_any_size_arrive_whole_across_rekeying(bench, sealed, mo
 
 
 @with_ports
-@pytest.mark.parametrize("psk", [None, bytes(range(32))])
-async def test_concurrent_calls_share_a_connection_and_get_their_own_answers(bench, psk):
-    a, b = await bench.node("a", psk=psk), await bench.node("b", psk=psk)
+@pytest.mark.parametrize("key", [NO_KEY, KEY])
+async def test_concurrent_calls_share_a_connection_and_get_their_own_answers(bench, key):
+    a, b = await bench.node("a", key=key), await bench.node("b", key=key)
     answers = {}
 
     async def call(size):

@@ -1,4 +1,4 @@
-"""Identity files, peer ids and swarm keys."""
+"""Identity files and peer ids."""
 
 import errno
 import os
@@ -11,15 +11,12 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from p2pavg.net.identity import Identity, PeerID, load_identity
-from p2pavg.net.swarm_key import generate_swarm_key, stretch_swarm_key
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 PEM = (FIXTURES / "identity-v1.pem").read_bytes()
 HIVEMIND = (FIXTURES / "identity-hivemind.bin").read_bytes()
-SWARM_KEY = (FIXTURES / "swarm-v1.key").read_text()
 PEM_ID = "12D3KooWA4Xop1JaT3MHxwYMkCepYsv4iPVopMXwCz5iHYdBfeSB"
 HIVEMIND_ID = "12D3KooWRY6xx2RzFeDG8T4BNZLE6RgEpVxUkf4RS57nH5UWvN6F"
-STRETCHED = "8d824eceaeb9589fcf7c65113125b5b79b6e2f6b7e6b5689d9378c428b10a188"
 
 
 def test_a_peer_id_is_what_libp2p_makes_of_the_same_key():
@@ -130,32 +127,3 @@ def test_an_unreadable_file_is_named_and_left_alone(tmp_path, monkeypatch):
             load_identity(file)
     assert sorted(tmp_path.iterdir()) == [file, link]
     assert file.read_bytes() == PEM
-
-
-@pytest.mark.parametrize("encoding", [None, "utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("form", ["{}", "{}\n", "{}\r\n\r\n", "  {} ", '"{}"\n', "'{}'"])
-def test_a_swarm_key_stretches_to_the_same_bytes_however_it_was_saved(form, encoding):
-    text = form.format(SWARM_KEY.strip())
-    assert stretch_swarm_key(text.encode(encoding) if encoding else "\ufeff" + text).hex() == STRETCHED
-
-
-def test_quotes_and_stray_bytes_are_part_of_any_other_secret():
-    secrets = ["word", '"word"', b"\xff\xfeodd", b"\xff\xfeode"]  # the last two only start like UTF-16
-    assert len(set(map(stretch_swarm_key, secrets))) == len(secrets)
-
-
-def test_a_swarm_key_of_several_lines_may_have_either_line_ending():
-    assert stretch_swarm_key("one\r\ntwo\r\n") == stretch_swarm_key("one\ntwo") != bytes.fromhex(STRETCHED)
-
-
-def test_an_empty_swarm_key_or_a_path_is_refused():
-    with pytest.raises(ValueError, match="empty"):
-        stretch_swarm_key("\ufeff\r\n")
-    with pytest.raises(TypeError, match="the key itself"):
-        stretch_swarm_key(FIXTURES / "swarm-v1.key")
-
-
-def test_generated_swarm_keys_differ_and_have_the_form_of_the_fixture():
-    one, other = generate_swarm_key(), generate_swarm_key()
-    assert one != other
-    assert (one[:15], len(one)) == (SWARM_KEY[:15], len(SWARM_KEY.strip()))

@@ -5,7 +5,7 @@ import trio
 
 from p2pavg.net.tasks import open_tasks
 from p2pavg.optim.reading import Reader
-from p2pavg.run.keeping.follower import Follower
+from p2pavg.run.keeping.follower import Follower, Mark
 from p2pavg.run.keeping.reader import NotServedError
 from tests.optim.trainers import BATCH, STEPS
 from tests.seed.seeds import Seed, add_reader
@@ -21,7 +21,7 @@ class Copy:
         peer.process.start_soon(self._follow, Reader(peer.dht, run_id, 20), every, samples)
 
     async def _follow(self, reader, every, samples):
-        follower, taken = Follower(reader, every, samples), None
+        follower, taken = Follower(reader, every, Mark(0, samples)), None
         try:
             async with open_tasks() as tasks:
                 tasks.start_soon(follower.poll)

@@ -19,7 +19,7 @@ from tests.dht import swarm
 from tests.optim.trainers import BATCH, INNER, OUTER, STEPS, batch, decay, flat, loss_of, make_model
 
 STEP_SECONDS = 1.0
-_DHT_OPTIONS = ("host", "client", "identity", "peer_timeout", "ensure_bootstrap_success", "startup_timeout")
+_DHT_OPTIONS = ("host", "key", "client", "identity", "peer_timeout", "ensure_bootstrap_success", "startup_timeout")
 
 
 class CtrlC(BaseException):

@@ -16,7 +16,6 @@ from p2pavg.cli.demo.messages import Averaged, Job, Stepped
 from p2pavg.cli.demo.processes import Trainers, start_trainers
 from p2pavg.cli.options import STOP_SIGNALS, check_writable, count, usage_errors, write_file
 from p2pavg.dht import DHT
-from p2pavg.dht.settings import read_psk
 from p2pavg.errors import P2PAvgError
 
 TRAINERS = 4
@@ -96,4 +95,4 @@ def _diagnose(seed: DHT) -> str:
     from p2pavg.diagnose.diagnosis import Survey
     from p2pavg.diagnose.views.page import to_html
 
-    return to_html(Survey(seed.get_visible_maddrs(), read_psk()).diagnose())
+    return to_html(Survey(seed.get_visible_maddrs(), seed._config.key).diagnose())

@@ -49,7 +49,7 @@ def _read(file: str) -> bytes:
     data = read_file(file, MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         logger.warning("Using only the first %d MiB of %s", MAX_BYTES >> 20, file)
-    text = plain_text(data[:MAX_BYTES], errors="replace")  # the cut may fall inside a character
-    if b"\0" in text:
+    text = plain_text(data[:MAX_BYTES])
+    if "\0" in text:
         raise UsageError(f"{file} isn't a text file; if it is compressed, unpack it first")
-    return text.replace(b"\r", b"\n").rstrip()
+    return text.rstrip().encode()

@@ -36,7 +36,6 @@ _CHECKS = (
     hosts.stalls,
     hosts.descriptors,
     hosts.memory,
-    hosts.open_swarm,
 )
 
 

@@ -101,15 +101,3 @@ def memory(swarm: Swarm) -> Iterator[Finding]:
                 advice="Look for tensors that each step keeps, such as losses kept without `.item()`. The figure is "
                 "the whole process's, and `memray` or `tracemalloc` finds its owner.",
             )
-
-
-def open_swarm(swarm: Swarm) -> Iterator[Finding]:
-    if exposed := [peer for peer in swarm.live if peer.public_ip and not peer.has_key]:
-        yield Finding(
-            kind=Kind.OPEN_SWARM,
-            severity=Severity.WARNING,
-            peers=tuple(peer.peer_id for peer in exposed),
-            message="The swarm has a public address and no key: anybody can join, and read or spoil the tensors",
-            evidence=capped(f"{swarm.name(peer.peer_id)} is at {peer.public_ip}" for peer in exposed),
-            advice="Make a key with `p2pavg keygen`, and set P2PAVG_SWARM_KEY on every peer.",
-        )

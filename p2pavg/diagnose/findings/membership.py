@@ -30,8 +30,9 @@ _SEED_ADVICE = {
     DialFailure.WRONG_VERSION: _ONE_RELEASE,
     DialFailure.WRONG_PEER: "It has restarted with a new id. Leave out /p2p/ID, or keep its id with "
     "`p2pavg dht --identity-path FILE` or `DHT(identity_path=...)`.",
-    DialFailure.WRONG_KEY: "Use the same swarm key on both sides: P2PAVG_SWARM_KEY, or "
-    "`p2pavg diagnose --swarm-key-file FILE`.",
+    DialFailure.WRONG_KEY: "Use the same swarm's key on both sides: at the end of the address, in P2PAVG_SWARM_KEY, "
+    "or with `p2pavg diagnose --swarm-key-file FILE`.",
+    DialFailure.NOT_INVITED: "Ask the swarm's owner for a new invitation.",
     DialFailure.DUPLICATE_IDENTITY: "Give each peer an identity file of its own.",
 }
 

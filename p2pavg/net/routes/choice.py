@@ -4,7 +4,7 @@
 2. Each has a head start on the next, which also starts as soon as it fails. The first to finish a handshake wins.
 3. The route that worked last goes first.
 4. Only an announced address, or one that has worked, can prove that the peer is gone, and not if the peer has
-   answered an invitation. Two homes both have a 192.168.1.2.
+   answered a request. Two homes both have a 192.168.1.2.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ _CALLEES_OWN = (DialFailure.DUPLICATE_IDENTITY, DialFailure.BUSY, DialFailure.SI
 class RouteOptions(NamedTuple):
     announced: bool = False  # it has addresses that it announces, or one that has worked
     nearby: bool = False  # it has others, of its own network
-    reverse: bool = False  # it can be invited, and we can be dialled
-    punch: bool = False  # it can be invited, and we know our outside address, which a router or a firewall guards
+    reverse: bool = False  # it can be asked, and we can be dialled
+    punch: bool = False  # it can be asked, and we know our outside address, which a router or a firewall guards
     relays: int = 0
     last: Route | None = None
 
@@ -54,7 +54,7 @@ def order(options: RouteOptions, timeout: float) -> list[RouteTry]:
 
 
 def explain(direct: DialError | None, others: Sequence[DialError], *, dialable: bool, alive: bool) -> DialError:
-    """`direct` is from the announced addresses, and `others` from invitations. `alive` says that it answered one."""
+    """`direct` is from the announced addresses, and `others` from requests. `alive` says that it answered one."""
     if direct and direct.failure is not DialFailure.UNREACHABLE and not (alive and direct.failure in PROVES_ABSENCE):
         return direct
     if direct and dialable and not alive:

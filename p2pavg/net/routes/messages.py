@@ -1,8 +1,8 @@
 """How two peers agree on a route.
 
-The caller sends the callee an *invitation*: over their own connection if they have one, and otherwise through a common
+The caller sends the callee a *request*: over their own connection if they have one, and otherwise through a common
 neighbour, the *introducer*. A *leg* is a connection that is dialled in answer, to the caller or to a relay. It shows
-the invitation's ticket in its handshake, and from then on is a bare stream, on which caller and callee shake hands.
+the request's ticket in its handshake, and from then on is a bare stream, on which caller and callee shake hands.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ MAX_DELAY = 1.0
 MAX_PATIENCE = 100.0
 
 
-class Invitation(Message, frozen=True):
+class RouteRequest(Message, frozen=True):
     route: Route
     ticket: Ticket
     caller: Contact
@@ -32,7 +32,7 @@ class Invitation(Message, frozen=True):
 
 class Introduction(Message, frozen=True):
     to: PeerID
-    invitation: Invitation
+    request: RouteRequest
     peer_timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_PATIENCE)]  # the caller's
 
 
@@ -48,5 +48,5 @@ class RouteAnswer(Message, frozen=True):
         return cls(Refusal(failure, printable(detail)), None, from_callee)
 
 
-INVITE = Method("route.invite", Invitation, RouteAnswer)
+REQUEST_ROUTE = Method("route.request", RouteRequest, RouteAnswer)
 INTRODUCE = Method("route.introduce", Introduction, RouteAnswer)

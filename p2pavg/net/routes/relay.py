@@ -1,6 +1,6 @@
-"""Passes invitations on and, in a peer that has opted in, joins two legs into a *circuit*.
+"""Passes requests on and, in a peer that has opted in, joins two legs into a *circuit*.
 
-- It never dials. An invitation goes over a connection that is there, and both legs are dialled to it.
+- It never dials. A request goes over a connection that is there, and both legs are dialled to it.
 - A leg is admitted only after the handshake, with the ticket of a circuit, from one of that circuit's two ends.
 - Each direction holds one piece at most, so a reader that stops holds up only its own writer.
 - A circuit has no limit on its bytes or life. It ends with either leg, or when a leg's host acknowledges nothing.
@@ -20,7 +20,7 @@ from p2pavg.errors import ConnectionLostError, DialFailure, NetworkError
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
-from p2pavg.net.routes.messages import INTRODUCE, INVITE, MAX_DELAY, Introduction, RouteAnswer
+from p2pavg.net.routes.messages import INTRODUCE, MAX_DELAY, REQUEST_ROUTE, Introduction, RouteAnswer
 from p2pavg.net.tasks import Signal
 from p2pavg.net.transport.channel import Channel, Route
 from p2pavg.net.transport.handshake import Hello
@@ -55,36 +55,36 @@ class Relay:
         node.rpc.serve(INTRODUCE, self._introduce)
         node.pulse.add(self._tick)
 
-    async def _introduce(self, caller: Link, request: Introduction) -> RouteAnswer:
-        node, invitation = self._node, request.invitation
-        callee = node.connected(request.to)
+    async def _introduce(self, caller: Link, introduction: Introduction) -> RouteAnswer:
+        node, request = self._node, introduction.request
+        callee = node.connected(introduction.to)
         if callee is None or callee is caller:
             return self._no("has no connection to it")
-        if invitation.route is Route.RELAYED and (refusal := self._reserve(caller, request)):
+        if request.route is Route.RELAYED and (refusal := self._reserve(caller, introduction)):
             return refusal
         connection, answer = callee.connections[-1], None
-        delay = min(invitation.delay + (callee.rtt or 0.0) / 2, MAX_DELAY)
+        delay = min(request.delay + (callee.rtt or 0.0) / 2, MAX_DELAY)
         try:
-            with node.pulse.patience(ANSWER_SHARE * request.peer_timeout):
+            with node.pulse.patience(ANSWER_SHARE * introduction.peer_timeout):
                 answer = await node.rpc.call(
-                    connection, INVITE, replace(invitation, caller=caller.contact, delay=delay)
+                    connection, REQUEST_ROUTE, replace(request, caller=caller.contact, delay=delay)
                 )
         except NetworkError as error:
-            answer = self._no(f"couldn't pass the invitation on ({error})")
+            answer = self._no(f"couldn't pass the request on ({error})")
         if answer is None and connection.channel.stream.is_unanswered():
             answer = self._no("finds that its host acknowledges nothing")
         answer = answer or self._no("is connected to it, but it stays silent: a frozen peer", DialFailure.SILENT)
-        if answer.refusal and invitation.route is Route.RELAYED:
-            self._close(invitation.ticket)
+        if answer.refusal and request.route is Route.RELAYED:
+            self._close(request.ticket)
         return answer
 
     def _no(self, detail: str, failure: DialFailure = DialFailure.UNREACHABLE) -> RouteAnswer:
         return RouteAnswer.no(f"{self._node.contact} {detail}", failure, from_callee=False)
 
-    def _reserve(self, caller: Link, request: Introduction) -> RouteAnswer | None:
+    def _reserve(self, caller: Link, introduction: Introduction) -> RouteAnswer | None:
         ends, ticket, limit = (
-            (caller.contact.peer_id, request.to),
-            request.invitation.ticket,
+            (caller.contact.peer_id, introduction.to),
+            introduction.request.ticket,
             self._node.limits.circuits,
         )
         if not self._node.config.relay:
@@ -98,7 +98,7 @@ class Relay:
             return self._no(f"is at its limit of {limit} circuits", DialFailure.BUSY)
         if sum(each.ends[0] == ends[0] for each in self.circuits.values()) >= (share := max(limit // 2, 1)):
             return self._no(f"is at its limit of {share} circuits for one caller", DialFailure.BUSY)
-        self.circuits[ticket] = _Circuit(ends, request.peer_timeout, self._node.pulse.now())
+        self.circuits[ticket] = _Circuit(ends, introduction.peer_timeout, self._node.pulse.now())
         return None
 
     def expects(self, hello: Hello) -> bool:

@@ -24,7 +24,15 @@ from p2pavg.net.routes import choice
 from p2pavg.net.routes.callee import Callee
 from p2pavg.net.routes.circuits import Circuits, is_lively
 from p2pavg.net.routes.holes import Holes
-from p2pavg.net.routes.messages import INTRODUCE, INVITE, MAX_DELAY, MAX_PATIENCE, Introduction, Invitation, RouteAnswer
+from p2pavg.net.routes.messages import (
+    INTRODUCE,
+    MAX_DELAY,
+    MAX_PATIENCE,
+    REQUEST_ROUTE,
+    Introduction,
+    RouteAnswer,
+    RouteRequest,
+)
 from p2pavg.net.routes.relay import Relay
 from p2pavg.net.routes.vias import Vias
 from p2pavg.net.tasks import first_of
@@ -39,8 +47,9 @@ MAX_INTRODUCERS = 5
 MAX_RELAYS = 3
 INTRODUCER_START = 0.5  # one introducer's head start on the next
 NEARBY_SECONDS = 1.0  # for a host of our own network to accept; a longer wait would hold up the next search
-CALL_SHARE = 0.8  # of a dial's time, for an invitation and its answer
+CALL_SHARE = 0.8  # of a dial's time, for a request and its answer
 FIRST_RETRY, LONGEST_RETRY = 5.0, 600.0  # between a relayed pair's tries to do better
+PROVEN = (DialFailure.DUPLICATE_IDENTITY, DialFailure.BUSY, DialFailure.NOT_INVITED)  # after the peer has shown its id
 
 
 class Routes:
@@ -148,7 +157,7 @@ class Routes:
 
 class Search:
     def __init__(self, node: Node, routes: Routes, link: Link, purpose: Purpose, *, may_relay: bool) -> None:
-        self.alive = False  # whether the peer has answered an invitation
+        self.alive = False  # whether the peer has answered a request
         self._node, self._routes, self._link, self._purpose = node, routes, link, purpose
         self._peer_id = link.contact.peer_id
         self._addresses = link.addresses
@@ -162,7 +171,7 @@ class Search:
         self._deadline = node.pulse.now() + node.dialler.timeout if link.contact.dialable else math.inf
 
     def _find_neighbours(self) -> tuple[list[Contact], list[Contact]]:
-        """Who can pass an invitation on, the peer itself if it is connected, and who can relay."""
+        """Who can pass a request on, the peer itself if it is connected, and who can relay."""
         node, link, contact = self._node, self._link, self._link.contact
         if link.relays and contact.dialable:
             return [], []
@@ -184,13 +193,13 @@ class Search:
 
     async def run(self) -> Dialled:
         """Raises DialError."""
-        node, invitable, outside = self._node, bool(self._introducers), self._routes.holes.outside
+        node, askable, outside = self._node, bool(self._introducers), self._routes.holes.outside
         options = choice.RouteOptions(
             announced=bool(self._addresses),
             nearby=bool(self._nearby),
-            reverse=invitable and node.contact.dialable,
+            reverse=askable and node.contact.dialable,
             # Until its first dial-back is over, a peer behind NAT takes itself for dialable.
-            punch=invitable and outside is not None and (outside.translated or not node.contact.dialable),
+            punch=askable and outside is not None and (outside.translated or not node.contact.dialable),
             relays=len(self._relays),
             last=self._link.route,
         )
@@ -230,14 +239,14 @@ class Search:
                 limit = min(NEARBY_SECONDS, dialler.timeout / 8)
                 return await dialler.race(self._nearby, self._peer_id, self._purpose, connect_timeout=limit)
         except DialError as error:
-            if error.failure in (DialFailure.DUPLICATE_IDENTITY, DialFailure.BUSY):  # said after it proved its id
+            if error.failure in PROVEN:
                 raise
         return None
 
     async def _reverse(self, ticket: bytes) -> Channel:
         self._routes.awaited_legs[ticket, self._peer_id], legs = trio.open_memory_channel[Channel](1)
         try:
-            await self._invite(Route.REVERSE, ticket)
+            await self._request(Route.REVERSE, ticket)
             return (await legs.receive()).stripped(Route.REVERSE)
         finally:
             self._routes.awaited_legs.pop((ticket, self._peer_id), None)
@@ -247,7 +256,7 @@ class Search:
     async def _punch(self, ticket: bytes) -> Channel:
         try:
             async with self._routes.holes.open() as hole:
-                answer = await self._invite(Route.PUNCHED, ticket, hole.outside)
+                answer = await self._request(Route.PUNCHED, ticket, hole.outside)
                 return await self._routes.holes.punch(hole, answer.hole)
         except DialError as error:
             if error in self._errors:
@@ -267,14 +276,14 @@ class Search:
         try:
             return Dialled(channel, await self._node.dialler.greet(channel, self._purpose, self._peer_id), None)
         except DialError as error:
-            if error.failure in (DialFailure.DUPLICATE_IDENTITY, DialFailure.BUSY):
+            if error.failure in PROVEN:
                 raise
             if channel.on_damage and error.failure in GARBLED:
                 channel.on_damage()
             way = f"through the relay {channel.relay}" if channel.relay else f"on a {channel.route} route"
             raise DialError(DialFailure.UNREACHABLE, f"the handshake failed {way}: {error}") from None
 
-    async def _invite(self, route: Route, ticket: bytes, hole: Address | None = None) -> RouteAnswer:
+    async def _request(self, route: Route, ticket: bytes, hole: Address | None = None) -> RouteAnswer:
         asks = [
             (functools.partial(self._ask, each, route, ticket, hole), INTRODUCER_START) for each in self._introducers
         ]
@@ -288,17 +297,17 @@ class Search:
         known = node.connected(introducer.peer_id) or node.link(introducer)
         if not known.connections and not known.addresses:  # a seed behind a tunnel announces none of its own
             known.update(introducer)
-        invitation = Invitation(route, ticket, node.contact, hole, min((known.rtt or 0.0) / 2, MAX_DELAY))
+        request = RouteRequest(route, ticket, node.contact, hole, min((known.rtt or 0.0) / 2, MAX_DELAY))
         try:
             if introducer.peer_id != self._peer_id:
-                request = Introduction(self._peer_id, invitation, min(node.peer_timeout, MAX_PATIENCE))
-                answer = await node.call(known.contact, INTRODUCE, request, CALL_SHARE * node.dialler.timeout)
+                introduction = Introduction(self._peer_id, request, min(node.peer_timeout, MAX_PATIENCE))
+                answer = await node.call(known.contact, INTRODUCE, introduction, CALL_SHARE * node.dialler.timeout)
             elif connection := self._link.connection:
-                answer = await node.rpc.call(connection, INVITE, invitation)
+                answer = await node.rpc.call(connection, REQUEST_ROUTE, request)
             else:
                 answer = RouteAnswer.no("its connection has closed", from_callee=False)
         except NetworkError as error:
-            raise DialError(DialFailure.UNREACHABLE, f"{introducer} passed no invitation on: {error}") from None
+            raise DialError(DialFailure.UNREACHABLE, f"{introducer} passed no request on: {error}") from None
         self.alive |= answer.from_callee
         if answer.refusal:
             own = answer.refusal.failure in (DialFailure.SILENT, DialFailure.BUSY)

@@ -14,6 +14,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from p2pavg.errors import ConnectionLostError, NetworkError, ProtocolError
+from p2pavg.net.access.key import Grant
 from p2pavg.net.host.environment import Environment, Stream
 from p2pavg.net.pulse import Pulse
 from p2pavg.net.transport.noise import TAG_SIZE
@@ -73,6 +74,7 @@ class Channel:
         self.moved = -math.inf  # when a frame that took several reads or writes last advanced
         self.written = self.arrived = 0  # bytes
         self.remote_ip = stream.remote_ip  # through a proxy, the host that was asked for
+        self.grant: Grant | None = None  # of the other end, if the handshake has shown it to be a guest
         self.proxied = False
         self.route = Route.DIRECT
         self.relay: Contact | None = None

@@ -25,6 +25,7 @@ PROVES_ABSENCE = (DialFailure.REFUSED, DialFailure.WRONG_PEER, DialFailure.NOT_P
 # because it holds only if every address gives it.
 _TELLING = (
     DialFailure.DUPLICATE_IDENTITY,
+    DialFailure.NOT_INVITED,
     DialFailure.WRONG_KEY,
     DialFailure.WRONG_VERSION,
     DialFailure.BUSY,

@@ -2,14 +2,15 @@
 
     dialler   preamble, Noise message 1
     listener  preamble, Noise message 2 with its proof
-    dialler   Noise message 3 with its proof and its hello
-    listener  its hello or a refusal, sealed; or an empty plain frame if message 3 didn't decrypt
+    dialler   Noise message 3 with its proof, its credential and its hello
+    listener  its credential, and its hello or a refusal, sealed; or an empty plain frame if message 3 didn't decrypt
 
 A preamble is two lines of text: the protocol with whether there is a swarm key, and the release. Peers of different
 releases refuse each other as soon as they have read it, so nothing is negotiated. Its form must never change.
 
-A proof is an identity's signature on its Noise static key. A swarm key enters at message 3, so no name is shown to
-anybody who lacks it.
+A proof is an identity's signature on its Noise static key. A credential is an owner's or a guest's on both, so it is of
+no use to another process. Each side puts the other's to its gate, before it believes anything else that was said.
+The pre-shared key enters at message 3, so no name is shown to anybody who lacks it.
 """
 
 from __future__ import annotations
@@ -18,13 +19,16 @@ import functools
 import re
 from collections.abc import Awaitable, Callable
 from enum import IntEnum
-from typing import Annotated, NamedTuple, cast
+from typing import Annotated, NamedTuple
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from p2pavg.errors import ConnectionLostError, DialError, DialFailure, ProtocolError
 from p2pavg.net import wire
+from p2pavg.net.access.gate import Gate
+from p2pavg.net.access.key import Signature, Use
+from p2pavg.net.access.orders import Digest, Order
 from p2pavg.net.address import Address
 from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import Identity, PeerID
@@ -64,6 +68,7 @@ class Hello(Message, frozen=True, tag=0):
     relays: bool = False  # it has opted in to joining legs
     seen: Address | None = None  # from a listener: where the connection came from
     ticket: Ticket = b""  # for a leg
+    orders: Digest = b""  # of those that it has
 
 
 class Refusal(Message, frozen=True, tag=1):
@@ -75,6 +80,13 @@ class _Proof(Message, frozen=True):
     peer_id: PeerID
     signature: Annotated[bytes, msgspec.Meta(max_length=64)]
     hello: Hello | None = None
+    credential: Signature = Signature()
+
+
+class _Answer(Message, frozen=True):
+    body: Hello | Refusal
+    credential: Signature
+    revocation: Order | None = None  # of the dialler's invitation
 
 
 class _Preamble(NamedTuple):
@@ -90,11 +102,13 @@ class _Preamble(NamedTuple):
 
 
 class Handshaker:
-    def __init__(self, identity: Identity, psk: bytes | None, env: Environment) -> None:
-        self._psk, self._env, self._peer_id = psk, env, identity.peer_id
+    def __init__(self, identity: Identity, gate: Gate, env: Environment) -> None:
+        self._gate, self._psk, self._env, self._peer_id = gate, gate.key.psk, env, identity.peer_id
         self._static = X25519PrivateKey.from_private_bytes(env.rng.randbytes(32))
-        self._signature = identity.sign(_PROOF_CONTEXT + self._static.public_key().public_bytes_raw())
-        self._preamble = _Preamble(PROTOCOL_VERSION, bool(psk), __version__)
+        public = self._static.public_key().public_bytes_raw()
+        self._signature = identity.sign(_PROOF_CONTEXT + public)
+        self._credential = gate.key.sign(Use.HANDSHAKE, self._peer_id, public)
+        self._preamble = _Preamble(PROTOCOL_VERSION, bool(self._psk), __version__)
 
     async def dial(self, channel: Channel, hello: Hello, expected: PeerID | None) -> Hello:
         """Raises DialError."""
@@ -112,15 +126,28 @@ class Handshaker:
         proof = _read_proof(noise, noise.read(await channel.receive(MAX_HANDSHAKE_MESSAGE)))
         if expected not in (None, proof.peer_id):
             raise DialError(DialFailure.WRONG_PEER, f"wrong peer id: {proof.peer_id} listens there, not {expected}")
-        await channel.send(noise.write(wire.encode(_Proof(self._peer_id, self._signature, hello))))
+        await channel.send(noise.write(wire.encode(_Proof(self._peer_id, self._signature, hello, self._credential))))
         _protect(channel, noise, hello.purpose)
         _, size = await channel.next_frame(MAX_HANDSHAKE_MESSAGE)
         if not size:
-            raise DialError(DialFailure.WRONG_KEY, "wrong swarm key: that peer has a different one")
-        answer = wire.decode(await channel.read_body(size), cast("type[Hello | Refusal]", Hello | Refusal))
-        if isinstance(answer, Refusal):
-            raise DialError(answer.failure, wire.printable(answer.detail))
-        return _checked(answer, proof)
+            other = "this invitation is for another swarm, or from before its key was changed"
+            why = other if self._gate.key.grant else "wrong swarm key: that peer has a different one"
+            raise DialError(DialFailure.WRONG_KEY, why)
+        answer = wire.decode(await channel.read_body(size), _Answer)
+        self._gate.add([answer.revocation] if answer.revocation else [])
+        self._let_in(channel, answer.credential, answer.body, proof.peer_id, noise)
+        if isinstance(answer.body, Refusal):
+            raise DialError(answer.body.failure, wire.printable(answer.body.detail))
+        return _checked(answer.body, proof)
+
+    def _let_in(
+        self, channel: Channel, credential: Signature, said: Hello | Refusal, peer_id: PeerID, noise: NoiseHandshake
+    ) -> None:
+        """Raises DialError."""
+        self._gate.admit(channel, credential, peer_id, noise.remote_static)
+        if isinstance(said, Hello) and credential.guest not in (None, said.contact.name):
+            raise DialError(DialFailure.NOT_INVITED, f"the guest {credential.guest!r} gave another name")
+        channel.grant = credential.grant
 
     async def accept(self, channel: Channel, admit: Callable[[Hello], Awaitable[Hello | Refusal]]) -> Hello:
         """Return the dialler's hello, if `admit` answers it with ours. Raises NetworkError."""
@@ -140,13 +167,20 @@ class Handshaker:
         proof = _read_proof(noise, payload)
         hello = _checked(proof.hello, proof)
         _protect(channel, noise, hello.purpose)
-        answer = await admit(hello)
+        try:
+            self._let_in(channel, proof.credential, hello, proof.peer_id, noise)
+        except DialError as error:
+            answer: Hello | Refusal = Refusal(error.failure, error.detail)
+        else:
+            answer = await admit(hello)
         if isinstance(answer, Refusal):
-            await channel.send(wire.encode(Refusal(answer.failure, wire.printable(answer.detail))))
+            refusal = Refusal(answer.failure, wire.printable(answer.detail))
+            revocation = self._gate.revocation_of(proof.credential.guest)
+            await channel.send(wire.encode(_Answer(refusal, self._credential, revocation)))
             raise DialError(answer.failure, answer.detail)
         if channel.route is Route.DIRECT and channel.stream.remote_port:
             answer = msgspec.structs.replace(answer, seen=Address.of(channel.remote_ip, channel.stream.remote_port))
-        await channel.send(wire.encode(answer))
+        await channel.send(wire.encode(_Answer(answer, self._credential)))
         return hello
 
     def _noise(self, *, initiator: bool) -> NoiseHandshake:
@@ -165,7 +199,8 @@ class Handshaker:
         if ours.has_key and not theirs.has_key:
             raise DialError(DialFailure.WRONG_KEY, "this peer has a swarm key and that one has none")
         if theirs.has_key and not ours.has_key:
-            raise DialError(DialFailure.WRONG_KEY, "it needs a swarm key and this peer has none; set P2PAVG_SWARM_KEY")
+            advice = "use the whole address that ends in /key/..., or set P2PAVG_SWARM_KEY"
+            raise DialError(DialFailure.WRONG_KEY, f"it needs a swarm key and this peer has none; {advice}")
 
 
 async def _read_preamble(channel: Channel) -> _Preamble:

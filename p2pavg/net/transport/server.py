@@ -18,7 +18,13 @@ logger = logging.getLogger(__name__)
 
 MAX_WARNINGS_KEPT = 64
 MAX_REFUSALS_KEPT = 64
-_MISCONFIGURED = (DialFailure.WRONG_KEY, DialFailure.WRONG_VERSION, DialFailure.DUPLICATE_IDENTITY, DialFailure.BUSY)
+_MISCONFIGURED = (
+    DialFailure.WRONG_KEY,
+    DialFailure.NOT_INVITED,
+    DialFailure.WRONG_VERSION,
+    DialFailure.DUPLICATE_IDENTITY,
+    DialFailure.BUSY,
+)
 
 
 class Server:

@@ -17,12 +17,12 @@ from p2pavg.net.wire import Count
 from p2pavg.optim.replica.optimizer_state import KEY
 from p2pavg.optim.replica.signs import Memory
 from p2pavg.run.ledger import Ledger
-from p2pavg.run.lineage import IMPORTED, Lineage, Tally
+from p2pavg.run.lineage import HASH_BYTES, IMPORTED, Lineage, Tally
 from p2pavg.run.messages import Norms, Step
 from p2pavg.run.position import Cadence, Position
 
 VERSION = 3
-_WITH_THE_VERSION = ("default_rule", "signs", "run_id", "birth", "forked", "generation", "ledger")
+_WITH_THE_VERSION = ("default_rule", "signs", "run_id", "birth", "forked", "generation", "ledger", "order")
 
 
 class SavedPosition(msgspec.Struct):
@@ -66,6 +66,7 @@ class SavedPosition(msgspec.Struct):
     forked: bool = False
     generation: Count = 0
     ledger: Ledger = Ledger()
+    order: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{32}([0-9a-f]{128})?)?$")] = ""  # and then its signature
 
     @classmethod
     def of(cls, position: Position, cadence: Cadence, run_id: str) -> SavedPosition:
@@ -92,6 +93,7 @@ class SavedPosition(msgspec.Struct):
             record.samples, record.steps, record.fragment = own.samples, own.work.steps, own.fragment
             record.rounds, record.rest = own.rounds, (own.rest_epoch, own.rest_step)
             record.birth, record.forked, record.generation = own.birth.hex(), own.forked, own.generation
+            record.order = (own.order + own.signature).hex()
         return record
 
     def plain(self) -> dict[str, Any]:
@@ -143,7 +145,9 @@ class SavedPosition(msgspec.Struct):
         lineage = msgspec.convert((*chain, (self.steps, self.samples), *self.rest, born), Lineage)
         if self.run_id is None:
             return replace(lineage, birth=lineage.root if self.head and self.rounds and self.samples else b"")
-        return replace(lineage, birth=bytes.fromhex(self.birth), forked=self.forked, generation=self.generation)
+        order = bytes.fromhex(self.order)
+        lineage = replace(lineage, generation=self.generation, order=order[:HASH_BYTES], signature=order[HASH_BYTES:])
+        return replace(lineage, birth=bytes.fromhex(self.birth), forked=self.forked)
 
     def position(self, cadence: Cadence, run_id: str) -> Position:
         """Raises ValueError if the streaming settings have changed while something was unsent."""

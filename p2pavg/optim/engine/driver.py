@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 import trio
 from msgspec.structs import replace
@@ -19,6 +19,7 @@ from p2pavg.matchmaking.matchmaker import Caller
 from p2pavg.matchmaking.messages import Awaited, Presence
 from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.net import wire
+from p2pavg.net.access.key import Use
 from p2pavg.net.host.machine import available_memory
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.optim.engine.config import RunConfig
@@ -34,6 +35,7 @@ from p2pavg.run.keeping.scribe import OwnState, Scribe
 from p2pavg.run.ledger import MAX_SLOTS, Ledger
 from p2pavg.run.messages import Activity
 from p2pavg.run.metrics import MetricLog
+from p2pavg.run.orders import RunOrders, orders_of
 from p2pavg.run.peers import Peers
 from p2pavg.run.run import Outlook, Run
 from p2pavg.run.status import Progress
@@ -63,7 +65,8 @@ class Driver:
             self.scribe = Scribe(
                 dht, self._run, config.rules, config.state_schema.digest, self._own_state, self.send, self._perform
             )
-        self._heard = Peers()
+        self._heard, self._view = Peers(), View()
+        self._signature = self._node.gate.key.sign(Use.CREDIT, self._node.peer_id)
         self._events: deque[e.Event] = deque()
         self._wake, self._answered = Signal(), Signal()
         self._question: list[e.Order] | None = None  # the list receives the answer
@@ -78,7 +81,7 @@ class Driver:
         rounds.matchmaker.bulletin.listener, rounds.history.complete = self._on_view, self._describe
 
     def send(self, event: e.Event) -> None:
-        if self._events and type(event) in (e.Moved, e.Heard) and type(self._events[-1]) is type(event):
+        if self._events and type(event) in (e.Moved, e.Heard, e.Ordered) and type(self._events[-1]) is type(event):
             self._events.pop()  # only the latest counts, so the queue stays short
         self._events.append(event)
         self._wake.notify()
@@ -182,8 +185,17 @@ class Driver:
             presence = replace(presence, key=own.head, rank=rank, stake=self._run.stake)
         matchmaker.bulletin.publish(presence)
 
+    @property
+    def _orders(self) -> RunOrders:
+        return orders_of(self._node.gate, self._config.rules.run_id)
+
+    def on_orders(self) -> None:
+        self.send(e.Ordered(self._orders))
+        self._on_view(self._view)
+
     def _on_view(self, view: View) -> None:
-        if (others := Peers.read(view, self._node.peer_id, self._fragments)) != self._heard:  # not just its own echo
+        self._view, others = view, Peers.read(view, self._node.peer_id, self._fragments, self._orders)
+        if others != self._heard:  # not just its own echo
             self._heard = others
             self.send(e.Heard(others))
         if self._slot is None and others.slot is not None:
@@ -227,7 +239,7 @@ class Driver:
 
     async def _attend(self, start: e.StartRound, signals: Signals) -> None:
         config, slot = self._node.config, self._slot if (self._slot or 0) < MAX_SLOTS else None
-        own = replace(start.contribution, owner=config.owner or config.name, slot=slot)
+        own = replace(start.contribution, credit=config.credit or config.name, slot=slot, signature=self._signature)
         start = dataclasses.replace(start, contribution=own)
         self.send(await self._runner.attend(start, signals, has_company=self.outlook.others.count > 0))
 
@@ -272,8 +284,11 @@ class Driver:
 @asynccontextmanager
 async def open_driver(dht: Kademlia, config: RunConfig, replica: Replica) -> AsyncIterator[Driver]:
     opening = open_rounds(dht, config.settings, config.schema, config.payloads)
-    async with opening as rounds, open_tasks() as tasks:
+    async with opening as rounds, open_tasks() as tasks, AsyncExitStack() as stack:
         driver = Driver(dht, rounds, config, replica, tasks)
+        driver.on_orders()
+        dht.node.gate.listeners.append(driver.on_orders)
+        stack.callback(dht.node.gate.listeners.remove, driver.on_orders)
         async with serve_state(dht.node, config, replica, driver.offer) as driver.count_downloads:
             async with open_tasks() as driving, driver.scribe.running() if driver.scribe else nullcontext():
                 driving.start_soon(driver.drive)

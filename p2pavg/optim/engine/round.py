@@ -80,11 +80,12 @@ class RoundRunner:
 
     async def _average(self, request: RoundRequest, signals: Signals) -> tuple[RoundReport, Weighing]:
         """Each group that forms is weighed anew, and averages the fragment that its leading lineage is at."""
+        key, run_id = self._node.gate.key, self._config.rules.run_id
         async with self._rounds.step(request, signals) as step:
             while True:
                 gathered = await step.find_group()
                 try:
-                    weighing = Weighing(read_contributions(gathered, self._fragments))
+                    weighing = Weighing(read_contributions(gathered, self._fragments, key, run_id))
                 except ExchangeError as error:
                     await step.reject(error.exclusion)
                     continue

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple, TypeVar
 
 import torch
+from msgspec.structs import replace
 
 from p2pavg.averaging.snapshots import allocate, copy_state, restore
 from p2pavg.compression import NoCompression
@@ -23,6 +24,8 @@ from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.site.model import Model
 from p2pavg.run.events import SharedState
 from p2pavg.run.header import Header, OwnPart, Pretrained, Wanted, own_prefix, read_header
+from p2pavg.run.lineage import Lineage
+from p2pavg.run.orders import orders_of
 from p2pavg.state.donor import Donor, copy_on_worker
 from p2pavg.state.download import NoStateError, OnProgress, StateRequest, download
 from p2pavg.state.messages import Offer
@@ -94,6 +97,10 @@ class Source:
     async def state(self, replica: Replica, schema: Schema) -> SharedState:
         """For a joiner, which can do without the buffers. Also raises MisfitError."""
         state = await self._download(self._run_id, Wanted(), functools.partial(shared_state.read, replica), schema)
+        held = [
+            each._replace(advance=replace(each.advance, child=self._vet(each.advance.child))) for each in state.held
+        ]
+        state = state._replace(header=replace(state.header, lineage=self._vet(state.header.lineage)), held=held)
         if not state.header.has_buffers:
             return state
         try:
@@ -104,7 +111,14 @@ class Source:
 
     async def weights(self, head: bytes) -> tuple[Header, list[torch.Tensor]]:
         """Of a seed's snapshot with that head, or a trainer's present ones."""
-        return await self._download(self._run_id, Wanted(head, weights_only=True), shared_state.read_weights)
+        header, weights = await self._download(self._run_id, Wanted(head, weights_only=True), shared_state.read_weights)
+        return replace(header, lineage=self._vet(header.lineage)), weights
+
+    def _vet(self, lineage: Lineage) -> Lineage:
+        if (vetted := orders_of(self._node.gate, self._run_id).vet(lineage)) is None:
+            why = "its state is of a run that an owner has had the swarm forget"
+            raise NoStateError(self._run_id, dict.fromkeys(self._holders(), why), {})
+        return vetted
 
     async def own(self, header: Header) -> Own:
         return await self._download(own_prefix(self._run_id), Wanted(header.lineage.head), _read_own)

@@ -19,6 +19,7 @@ from p2pavg.optim.engine.bridge import Bridge
 from p2pavg.optim.engine.schedule import Schedule
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.replica import Replica
+from p2pavg.optim.replica.signs import SignMeter
 from p2pavg.optim.replica.torch_optimizers import parameters_of
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.model import digest_names
@@ -44,6 +45,7 @@ class _News(NamedTuple):
     report: EpochReport | None
     model_changed: bool = False
     adopted: bool = False
+    rolled_back: bool = False
     reset_inner: bool = False  # the inner optimizer's state has become useless
     buffers: dict[str, torch.Tensor] | None = None  # a donor's
     slot: int | None = None
@@ -65,6 +67,7 @@ class Stepper:
         self.position = Position.first(cadence.fragments)
         self.report: EpochReport | None = None
         self.adoptions = self.loads = 0  # of others' states, and of checkpoints
+        self.rollbacks = 0  # the adoptions that were of another era
         self.finished: Lineage | None = None  # at which the run had, when the trainer last asked for a state
         self._slot: int | None = None  # once every rank knows it
         self._metrics: set[str] = set()
@@ -167,7 +170,7 @@ class Stepper:
         self._interrupted = True
         news = self.site.run(action) or _News(self.position, self.report)
         self.position, self.report, self._interrupted = news.position, news.report, False
-        self.adoptions += news.adopted
+        self.adoptions, self.rollbacks = self.adoptions + news.adopted, self.rollbacks + news.rolled_back
         self._slot = news.slot if self._slot is None else self._slot
         self._schedule.seek(self.global_step)
         if news.buffers is not None:
@@ -318,8 +321,11 @@ class Stepper:
                 news = news._replace(reset_inner=news.reset_inner or spoiled)
             case e.Adopt(position, state, missed):
                 self._adopt(position, state, missed)
-                reset = news.reset_inner or position.current.root != old.root or old.forked
+                if back := position.current.era != old.era:
+                    replica.signs = SignMeter(self.cadence.fragments)  # whose sizes and bans are of what was undone
+                reset = news.reset_inner or position.current.root != old.root or old.forked or back
                 news = news._replace(adopted=True, reset_inner=reset, buffers=state.buffers)
+                news = news._replace(rolled_back=news.rolled_back or back)
             case e.Retreat():
                 replica.write_model()
         self.position = order.position

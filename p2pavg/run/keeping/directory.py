@@ -13,6 +13,7 @@ from p2pavg.errors import ProtocolError
 from p2pavg.net import wire
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact, Message
+from p2pavg.run.orders import orders_of
 from p2pavg.run.record import Record, RunId, merged
 
 T = TypeVar("T")
@@ -50,7 +51,8 @@ async def _read(dht: Kademlia, key: str, kind: type[T]) -> dict[PeerID, T]:
 
 
 async def read_record(dht: Kademlia, run_id: str) -> Record | None:
-    return merged(each for each in (await _read(dht, f"{_RUNS}/{run_id}", Record)).values() if each.run_id == run_id)
+    found, orders = await _read(dht, f"{_RUNS}/{run_id}", Record), orders_of(dht.node.gate, run_id)
+    return merged(orders.vet_record(each) for each in found.values() if each.run_id == run_id)
 
 
 async def write_record(dht: Kademlia, record: Record) -> bool:

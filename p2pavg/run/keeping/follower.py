@@ -1,7 +1,7 @@
 """A reader that follows a run to its end, and keeps a copy of its weights. Trainers that leave wait for it.
 
 1. It takes a state that is `every` epochs past its copy. It takes any newer one that is final, or that a trainer which
-   leaves has, or that only seeds have.
+   leaves has, or that only seeds have, or that is of a later era.
 2. It never takes one that is less than its copy, which may be from before this reader started.
 3. It ends once it has the final state, and fails if it can't have that. Until then it outlasts the trainers.
 """
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import logging
 import math
+from typing import NamedTuple
 
 import trio
 
@@ -25,11 +26,21 @@ logger = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 
 
-class Follower:
-    """`samples` are those of a copy that it starts with. `poll` must run beside the calls of `wait`."""
+class Mark(NamedTuple):
+    """What a file says of its lineage."""
 
-    def __init__(self, reader: RunReader, every: int, samples: int = 0) -> None:
-        self._reader, self._every, self._samples = reader, every, samples
+    generation: int
+    samples: int
+
+
+NO_COPY = Mark(0, 0)
+
+
+class Follower:
+    """`mark` is that of a copy that it starts with. `poll` must run beside the calls of `wait`."""
+
+    def __init__(self, reader: RunReader, every: int, mark: Mark = NO_COPY) -> None:
+        self._reader, self._every, self._mark = reader, every, mark
         self._copy: Lineage | None = None
         self._settled: tuple[bytes, ...] = ()
         self._transfer = Transfer()
@@ -79,12 +90,12 @@ class Follower:
         self._settled = tuple(dict.fromkeys([*heads, *self._settled]))[:MAX_SETTLED]
 
     def is_lesser(self, lineage: Lineage) -> bool:
-        return outranks(self._copy, lineage) if self._copy else lineage.samples < self._samples
+        return outranks(self._copy, lineage) if self._copy else Mark(lineage.generation, lineage.samples) < self._mark
 
     def _is_wanted(self, found: Found) -> bool:
         lineage, answers = found.lineage, found.answers
         if self.is_lesser(lineage):
-            less = f"{lineage}, which is less than the copy's {self._copy.samples if self._copy else self._samples}"
+            less = f"{lineage}, which is less than the copy's {(self._copy or self._mark).samples}"
             if answers.final:
                 raise NotServedError(
                     f"the run {self._reader.run_id!r} has finished at {less}. The copy stays as it is: pull the final "
@@ -98,4 +109,4 @@ class Follower:
             return self._copy is None
         stays = any(not answers.trainers[each].is_leaving for each in found.holders if each in answers.trainers)
         is_last = bool(answers.final) or not (stays or any(it.is_training for it in answers.trainers.values()))
-        return is_last or lineage.epoch >= self._copy.epoch + self._every
+        return is_last or lineage.era != self._copy.era or lineage.epoch >= self._copy.epoch + self._every

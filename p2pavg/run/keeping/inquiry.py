@@ -20,7 +20,8 @@ from p2pavg.net.tasks import open_tasks
 from p2pavg.net.wire import Contact, Method
 from p2pavg.run.keeping import directory
 from p2pavg.run.keeping.messages import ASK_SEED, About, Inquiry, ask_trainer
-from p2pavg.run.lineage import Lineage, outranks
+from p2pavg.run.lineage import FIRST_ERA, Era, Lineage, outranks
+from p2pavg.run.orders import RunOrders, orders_of
 from p2pavg.run.record import Record, merged
 
 GUESS_SECONDS = 3.0  # for an initial peer that isn't known to be a seed
@@ -53,10 +54,32 @@ class Answers:
     seeds: dict[Contact, About] = field(default_factory=dict)
     errors: dict[Contact, str] = field(default_factory=dict)  # for each that gave no answer
     silent: list[Contact] = field(default_factory=list)  # the guesses that didn't even say that they aren't seeds
+    orders: RunOrders = field(default_factory=lambda: RunOrders(""))
 
     @property
     def record(self) -> Record | None:
-        return merged([self.stored, *(each.record for each in (self.trainers | self.seeds).values())])
+        return self.orders.applied_to(merged(self._records))
+
+    @property
+    def _records(self) -> list[Record | None]:
+        return [self.stored, *(each.record for each in (self.trainers | self.seeds).values())]
+
+    @property
+    def lineages(self) -> list[Lineage]:
+        """All that anybody has named."""
+        served = (each.latest for about in (self.trainers | self.seeds).values() for each in about.served)
+        starts = (each.start for each in self.orders.rollbacks.values())
+        return [*(each.lineage for each in self._records if each), *served, *starts]
+
+    @property
+    def era(self) -> Era:
+        return max((each.era for each in self.lineages), default=FIRST_ERA)
+
+    def snapshots(self, generation: int | None = None) -> list[tuple[Contact, Lineage]]:
+        """Those of the seeds that are in the present history, or in that of `generation`."""
+        eras = [each.era for each in self.lineages if generation in (None, each.generation)]
+        kept = ((seed, each.lineage) for seed, about in self.seeds.items() for each in about.served)
+        return [(seed, each) for seed, each in kept if eras and self.orders.leads_to(each, max(eras))]
 
     @property
     def final(self) -> Lineage | None:
@@ -98,6 +121,7 @@ async def ask(
                 answers.silent.append(contact)
             return
         answers.errors.pop(contact, None)
+        about = about.vetted(orders_of(node.gate, run_id))
         (answers.seeds if method is ASK_SEED else answers.trainers)[contact] = about
         asking.cancel_scope.deadline = min(asking.cancel_scope.deadline, trio.current_time() + wait_after(about))
 
@@ -110,6 +134,7 @@ async def ask(
             asking.start_soon(ask_one, contact, ask_trainer(run_id))
         for peer_id, contact in (guesses | seeds).items():
             asking.start_soon(functools.partial(ask_one, contact, ASK_SEED, is_guess=peer_id not in seeds))
+    answers.orders = orders_of(node.gate, run_id)
     return answers
 
 

@@ -6,11 +6,15 @@ from collections.abc import Collection, Iterable
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
-from p2pavg.net.wire import Count, Finite, Message, Method, Text
+from p2pavg.net.access.gate import MAX_GUESTS_KEPT
+from p2pavg.net.access.orders import Orders
+from p2pavg.net.wire import Count, Finite, Message, Method, Name, Text
 from p2pavg.run.ledger import Ledger
 from p2pavg.run.lineage import Hash, Lineage, leading, outranks
 from p2pavg.run.messages import Metrics
+from p2pavg.run.orders import RunOrders
 from p2pavg.run.record import Record, RunId
 from p2pavg.state.messages import mailbox
 
@@ -31,6 +35,10 @@ class Served(Message, frozen=True):
     @property
     def latest(self) -> Lineage:
         return self.held or self.lineage
+
+    def vetted(self, orders: RunOrders) -> Served | None:
+        lineage, held = orders.vet(self.lineage), self.held and orders.vet(self.held)
+        return replace(self, lineage=lineage, held=held) if lineage and (held or not self.held) else None
 
     def improves_on(self, other: Served | None) -> bool:
         if other is None or outranks(self.latest, other.latest):
@@ -91,6 +99,10 @@ class About(Message, frozen=True):
     transfer: Transfer = Transfer()
     refusal: Text = ""  # why it hasn't kept the last state that it was offered
 
+    def vetted(self, orders: RunOrders) -> About:
+        served = tuple(filter(None, (each.vetted(orders) for each in self.served)))
+        return replace(self, record=orders.vet_record(self.record), served=served)
+
 
 class RunSummary(Message, frozen=True):
     record: Record
@@ -101,6 +113,17 @@ class RunSummaries(Message, frozen=True):
     runs: Annotated[tuple[RunSummary, ...], msgspec.Meta(max_length=MAX_RUNS)]
 
 
+class OrdersToStore(Message, frozen=True):
+    orders: Orders
+    run_id: RunId | None = None  # for a rollback, which the seed takes only if it has that snapshot
+
+
+class Stored(Message, frozen=True):
+    obstacle: Text = ""  # why they aren't on its disk
+    guests: Annotated[tuple[Name, ...], msgspec.Meta(max_length=MAX_GUESTS_KEPT)] = ()  # that it has let in
+
+
+STORE_ORDERS = Method("seed.orders", OrdersToStore, Stored)
 ASK_SEED = Method("seed.about", Inquiry, About)
 LIST_RUNS = Method("seed.runs", bool, RunSummaries)
 

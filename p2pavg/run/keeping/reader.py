@@ -3,7 +3,8 @@
 1. Trainers and seeds each say which states they would serve, and a trainer whether it knows of one that is ahead.
 2. The one to read leads among the seeds' and those of the trainers that aren't behind. So a hung or benched peer's
    state is never read, even if that peer is the only one to answer. Nor is a newcomer's, in a run that has work.
-3. Of a run that has finished, only the final state is read. An epoch that is asked for is read from a seed.
+3. Of a run that has finished, only the final state is read, and after a rollback nothing that it has undone. An epoch
+   or a generation that is asked for is read from a seed.
 4. While there is no such state, all are asked again, until the time is up. That ends early if the run has no trainer
    left who could bring it.
 
@@ -46,12 +47,25 @@ class Found(NamedTuple):
     answers: Answers
 
 
-def find_state(answers: Answers, epoch: int | None = None) -> Found | None:
-    record, final = answers.record, answers.final
-    sources = answers.seeds | {each: it for each, it in answers.trainers.items() if not it.is_behind and epoch is None}
-    states = [(contact, each.lineage) for contact, about in sources.items() for each in about.served]
-    if epoch is not None:
-        states = [(contact, each) for contact, each in states if each.epoch == epoch]
+class Pick(NamedTuple):
+    """One of the seeds' snapshots."""
+
+    epoch: int | None  # by default the last
+    generation: int | None  # whose history it is in; by default the present one
+
+    def __str__(self) -> str:
+        history = "" if self.generation is None else f" in the history of generation {self.generation}"
+        return ("a snapshot" if self.epoch is None else f"epoch {self.epoch}") + history
+
+
+def find_state(answers: Answers, pick: Pick | None = None) -> Found | None:
+    record, final, era = answers.record, answers.final, answers.era
+    sources = answers.seeds | {each: it for each, it in answers.trainers.items() if not it.is_behind}
+    states = [
+        (contact, it.lineage) for contact, about in sources.items() for it in about.served if it.lineage.era == era
+    ]
+    if pick:
+        states = [(seed, each) for seed, each in answers.snapshots(pick.generation) if pick.epoch in (None, each.epoch)]
     elif final:
         states = [(contact, each) for contact, each in states if each.head == final.head]
     elif record:
@@ -61,15 +75,15 @@ def find_state(answers: Answers, epoch: int | None = None) -> Found | None:
     return Found(best, list(dict.fromkeys(contact for contact, each in states if each.head == best.head)), answers)
 
 
-def is_hopeless(answers: Answers, epoch: int | None) -> bool:
+def is_hopeless(answers: Answers, pick: Pick | None) -> bool:
     """For a state that `find_state` hasn't found."""
-    is_settled = bool(answers.final or (epoch is not None and answers.record))
+    is_settled = bool(answers.final or (pick and answers.record))
     return is_settled and not answers.trainers and bool(answers.seeds or not answers.errors)
 
 
-def explain(answers: Answers, epoch: int | None = None) -> str:
-    snapshots = (each.lineage for about in answers.seeds.values() for each in about.served if each.lineage.birth)
-    epochs = sorted({each.epoch for each in snapshots}, reverse=True)
+def explain(answers: Answers, pick: Pick | None = None) -> str:
+    snapshots = answers.snapshots(pick.generation if pick else None)
+    epochs = sorted({each.epoch for _, each in snapshots if each.birth}, reverse=True)
     kept = f"The seeds have snapshots of epoch {listed(epochs)}" if epochs else "No seed that answers has a snapshot"
     excuses = answers.errors | {
         contact: "it is behind the others" if about.served else "it has yet to take a step, or shares no state"
@@ -77,8 +91,8 @@ def explain(answers: Answers, epoch: int | None = None) -> str:
         if about.is_behind or not about.served
     }
     causes = listed((f"{contact}: {why}" for contact, why in excuses.items()), "; ")
-    if epoch is not None and answers.record:
-        facts = [f"no seed has epoch {epoch}", kept]
+    if pick and answers.record:
+        facts = [f"no seed has {pick}", kept]
     elif answers.final:
         advice = "; ask for one by its epoch" if epochs else ""
         facts = [f"it has finished, at {answers.final}, and only its trainers have had that model", kept + advice]
@@ -99,9 +113,12 @@ def _wait_after(about: About) -> float:
 class RunReader:
     """Its methods run on the network thread. `timeout` bounds each wait for a donor, and not a download that moves."""
 
-    def __init__(self, dht: Kademlia, run_id: str, timeout: float, epoch: int | None = None) -> None:
+    def __init__(
+        self, dht: Kademlia, run_id: str, timeout: float, epoch: int | None = None, generation: int | None = None
+    ) -> None:
         self.run_id, self.timeout = run_id, timeout
-        self._dht, self._node, self._epoch = dht, dht.node, epoch
+        self._dht, self._node = dht, dht.node
+        self._pick = None if epoch is None and generation is None else Pick(epoch, generation)
 
     async def ask(self, seconds: float, following: Following | None = None) -> Answers:
         timeout = min(max(seconds, STRAGGLER_SECONDS), self._node.peer_timeout)
@@ -123,22 +140,22 @@ class RunReader:
                     raise
 
     async def _find(self, deadline: float) -> Found:
-        answers, epoch = Answers(), self._epoch
+        answers, pick = Answers(), self._pick
 
         def tell() -> None:
-            logger.warning("Waiting for run %r: %s", self.run_id, explain(answers, epoch))
+            logger.warning("Waiting for run %r: %s", self.run_id, explain(answers, pick))
 
         async with open_tasks() as tasks:
             tasks.start_soon(remind, tell)
-            while not (found := find_state(answers := await self.ask(deadline - trio.current_time()), epoch)):
-                if is_hopeless(answers, epoch) or trio.current_time() >= deadline:
+            while not (found := find_state(answers := await self.ask(deadline - trio.current_time()), pick)):
+                if is_hopeless(answers, pick) or trio.current_time() >= deadline:
                     raise self.give_up(answers)
                 await trio.sleep_until(min(trio.current_time() + ASK_SECONDS, deadline))
         return found
 
     def give_up(self, answers: Answers) -> NotServedError:
-        why = explain(answers, self._epoch)
-        if is_hopeless(answers, self._epoch):
+        why = explain(answers, self._pick)
+        if is_hopeless(answers, self._pick):
             return NotServedError(f"nobody serves what was asked of the run {self.run_id!r}: {why}")
         return NotServedError(f"nobody has served the run {self.run_id!r} for {self.timeout:g} s: {why}")
 
@@ -146,7 +163,7 @@ class RunReader:
         """A trainer's weights may lack a round that is just landing, which is no news."""
         record = answers.record
         is_live = any(about.served and not about.is_behind for about in answers.trainers.values())
-        if record and self._epoch is None and not (is_live or answers.final) and outranks(record.lineage, got):
+        if record and self._pick is None and not (is_live or answers.final) and outranks(record.lineage, got):
             logger.warning(
                 "Run %r: the best state that anybody serves is of %s, which is behind its record, %s",
                 *(self.run_id, got, record.lineage),

@@ -47,7 +47,7 @@ def peer(pipe, dht_options: dict, work) -> None:
         await trio.sleep_forever()
 
     async def main() -> None:
-        initial_peers = read_initial_peers(dht_options.pop("initial_peers"))
+        initial_peers, _ = read_initial_peers(dht_options.pop("initial_peers"))
         config = DHT(initial_peers, start=False, **dht_options)._config
         async with open_kademlia(config, System(), initial_peers) as dht:
             dht.node.lanes.handlers |= {SINK: read, DEAF: ignore}

@@ -21,7 +21,7 @@ import torch
 
 from p2pavg import DHT, DiLoCoOptimizer, P2PAvgError, fetch_model
 from p2pavg.net import wire
-from p2pavg.net.swarm_key import generate_swarm_key
+from p2pavg.net.access.text import generate_swarm_key
 from p2pavg.run.keeping.listing import list_runs
 from p2pavg.run.keeping.messages import Served
 from p2pavg.seed.folder import DATABASE

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from p2pavg.net.swarm_key import generate_swarm_key
+from p2pavg.net.access.text import generate_swarm_key
 from scripts.rig import netns
 from scripts.rig.checks import require
 from scripts.rig.processes import Process, open_seed

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from p2pavg.net.swarm_key import generate_swarm_key
+from p2pavg.net.access.text import generate_swarm_key
 from scripts.campaigns.soak import worker
 from scripts.campaigns.soak.worker import Fired, Order, Result, Setup
 from scripts.rig import netns

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch._dynamo  # torch's optimizers import it on first use, which every forked trainer would repeat
 
-from p2pavg.net.swarm_key import generate_swarm_key
+from p2pavg.net.access.text import generate_swarm_key
 from scripts.campaigns.soak import trainer
 from scripts.campaigns.soak.trainer import Ended, Epoch, Setup
 from scripts.rig import netns

@@ -14,12 +14,12 @@ from p2pavg.net.connection import Ping
 from p2pavg.net.identity import Identity
 from p2pavg.net.lanes import send_request
 from p2pavg.net.routes.dialback import DIAL_BACK
-from p2pavg.net.routes.messages import INTRODUCE, INVITE, Introduction, Invitation
+from p2pavg.net.routes.messages import INTRODUCE, REQUEST_ROUTE, Introduction, RouteRequest
 from p2pavg.net.routes.relay import PIECE
 from p2pavg.net.transport.channel import Route
 from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import Contact, Method
-from tests.dht.swarm import PORT, address_of, start, together
+from tests.dht.swarm import KEY, OTHER_KEY, PORT, address_of, start, together
 from tests.net.fuzz import mutate_message
 from tests.net.harness import PREAMBLE, eventually, on
 from tests.net.homes import (
@@ -40,8 +40,8 @@ from tests.sim.world import simulated, until
 
 @on("memory", "tcp")
 async def test_two_clients_talk_through_a_relay_that_sees_only_ciphertext(bench):
-    relay = await bench.node("relay", relay=True, psk=bytes(32))
-    a, b = [await bench.node(name, client=True, psk=bytes(32)) for name in "ab"]
+    relay = await bench.node("relay", relay=True, key=KEY)
+    a, b = [await bench.node(name, client=True, key=KEY) for name in "ab"]
     serve_echoes(b)
     for node in (a, b):
         node.routes.holes.observe = lambda _: False
@@ -120,11 +120,11 @@ async def test_a_rate_is_shared_by_all_circuits_and_calls_still_pass(world):
 
 @simulated
 async def test_an_outsider_or_a_third_member_gets_no_leg(world):
-    seed = await start(world, relay=True, psk=(psk := bytes(32)))
-    a, b, third = [await at_home(world, seed, ports="random", psk=psk) for _ in range(3)]
-    outsider, ticket = await start(world, psk=b"\1" * 32), b"t" * 16
-    request = Introduction(b.id, Invitation(Route.RELAYED, ticket, node_of(a).contact), 15)
-    assert not (await node_of(a).call(node_of(seed).contact, INTRODUCE, request, 5)).refusal
+    seed = await start(world, relay=True, key=KEY)
+    a, b, third = [await at_home(world, seed, ports="random", key=KEY) for _ in range(3)]
+    outsider, ticket = await start(world, key=OTHER_KEY), b"t" * 16
+    introduction = Introduction(b.id, RouteRequest(Route.RELAYED, ticket, node_of(a).contact), 15)
+    assert not (await node_of(a).call(node_of(seed).contact, INTRODUCE, introduction, 5)).refusal
     for peer, shown, reason in [(outsider, ticket, "swarm key"), (third, ticket, "no leg"), (a, b"u" * 16, "no leg")]:
         with pytest.raises(DialError, match=reason):
             await node_of(peer).dialler.dial(address_of(seed), Purpose.LEG, ticket=shown)
@@ -133,7 +133,7 @@ async def test_an_outsider_or_a_third_member_gets_no_leg(world):
 
 @pytest.mark.parametrize("route", list(Route))
 @simulated
-async def test_no_invitation_makes_a_relay_dial(world, route):
+async def test_no_request_makes_a_relay_dial(world, route):
     seed, a, b = await two_homes(world)
     gone = await start(world, seed, client=True)
     gone.process.kill()
@@ -142,12 +142,12 @@ async def test_no_invitation_makes_a_relay_dial(world, route):
     seed.host.connect = seed.host.reserve_port = None  # a dial would crash it
     target = Address.of(world.add_host().ip, PORT)
     caller = Contact(a.id, 1, "a", (target,))
-    invitation, relay = Invitation(route, bytes(16), caller, target), node_of(seed).contact
-    assert "dials for nobody" in (await node_of(a).call(relay, INVITE, invitation, 5)).refusal.detail
+    request, relay = RouteRequest(route, bytes(16), caller, target), node_of(seed).contact
+    assert "dials for nobody" in (await node_of(a).call(relay, REQUEST_ROUTE, request, 5)).refusal.detail
     for to in (gone, seed, a):
-        answer = await node_of(a).call(relay, INTRODUCE, Introduction(to.id, invitation, 15), 5)
+        answer = await node_of(a).call(relay, INTRODUCE, Introduction(to.id, request, 15), 5)
         assert "has no connection to it" in answer.refusal.detail
-    await node_of(a).call(relay, INTRODUCE, Introduction(b.id, invitation, 15), 5)
+    await node_of(a).call(relay, INTRODUCE, Introduction(b.id, request, 15), 5)
     await trio.sleep(20)
 
 
@@ -164,8 +164,8 @@ async def test_no_hole_is_punched_to_an_address_that_no_other_machine_has(world,
 @simulated
 async def test_a_peer_that_doesnt_relay_says_so(world):
     seed, a, b = await two_homes(world, relay=False)
-    request = Introduction(b.id, Invitation(Route.RELAYED, bytes(16), node_of(a).contact), 15)
-    assert "doesn't relay" in (await node_of(a).call(node_of(seed).contact, INTRODUCE, request, 5)).refusal.detail
+    introduction = Introduction(b.id, RouteRequest(Route.RELAYED, bytes(16), node_of(a).contact), 15)
+    assert "doesn't relay" in (await node_of(a).call(node_of(seed).contact, INTRODUCE, introduction, 5)).refusal.detail
 
 
 def spoil(relay, at):
@@ -208,14 +208,14 @@ async def test_a_relay_that_alters_bytes_is_named_and_passed_over(world, at, cap
 
 @pytest.mark.parametrize("seed", range(2))
 @simulated
-async def test_damaged_invitations_and_contacts_harm_nobody(world, seed):
+async def test_damaged_requests_and_contacts_harm_nobody(world, seed):
     relay, a, b = await two_homes(world, "keeps", "shifts")
     await call(a, b)
     rng, node = world.rng, node_of(a)
     for _ in range(150):
-        invitation = Invitation(rng.choice(list(Route)), rng.randbytes(16), node.contact, Address.of("10.9.9.9", 9))
+        request = RouteRequest(rng.choice(list(Route)), rng.randbytes(16), node.contact, Address.of("10.9.9.9", 9))
         to, method, request = rng.choice(
-            [(b, INVITE, invitation), (relay, INTRODUCE, Introduction(b.id, invitation, 2))]
+            [(b, REQUEST_ROUTE, request), (relay, INTRODUCE, Introduction(b.id, request, 2))]
         )
         with contextlib.suppress(ProtocolError):
             wire.decode(body := mutate_message(rng, wire.encode(request)), object)

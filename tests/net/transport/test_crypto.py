@@ -11,6 +11,7 @@ from p2pavg.net.transport import channel
 from p2pavg.net.transport.channel import Cipher
 from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.transport.noise import NoiseHandshake
+from tests.dht.swarm import KEY
 from tests.net.harness import ECHO, on
 
 PSK = bytes(range(32))
@@ -81,7 +82,7 @@ async def test_an_identity_can_not_be_claimed_without_its_key(bench):
 
 @on("memory")
 async def test_no_name_or_request_crosses_the_wire_in_the_clear(bench, monkeypatch):
-    a, b = await bench.node("first-name", psk=PSK), await bench.node("second-name", psk=PSK)
+    a, b = await bench.node("first-name", key=KEY), await bench.node("second-name", key=KEY)
     kind, seen = type((await bench.raw(a, b, Purpose.CHECK)).stream), bytearray()
     send = kind.try_send
     monkeypatch.setattr(kind, "try_send", lambda stream, data: seen.extend(data) or send(stream, data))

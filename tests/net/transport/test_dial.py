@@ -7,14 +7,14 @@ import trio
 
 from p2pavg import __version__
 from p2pavg.errors import DialError, DialFailure, ListenError
+from p2pavg.net.access.key import NO_KEY
 from p2pavg.net.address import Address
 from p2pavg.net.host.system import System
 from p2pavg.net.identity import Identity
 from p2pavg.net.transport import handshake
 from p2pavg.net.transport.handshake import Purpose
+from tests.dht.swarm import KEY, OTHER_KEY
 from tests.net.harness import ECHO, LOOPBACK, PREAMBLE, eventually, on, read_to_end
-
-KEY, OTHER_KEY = bytes(32), bytes(range(32))
 
 
 async def fails(node, address, failure, words, timeout=None):
@@ -93,11 +93,11 @@ async def test_another_kind_of_server_or_protocol(bench, answer, failure, words)
 
 
 @on("tcp")
-@pytest.mark.parametrize("key", [None, KEY], ids=["open", "a key on one side"])
+@pytest.mark.parametrize("key", [NO_KEY, KEY], ids=["open", "a key on one side"])
 async def test_another_release_of_the_same_protocol_is_named_on_both_sides(bench, key, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.setattr(handshake, "__version__", "7.1")
-        other = await bench.node("other", psk=key)
+        other = await bench.node("other", key=key)
     with pytest.raises(DialError) as caught:
         await (await bench.node("a")).dial(other.listening[0])
     await eventually(lambda: caplog.messages)
@@ -130,11 +130,11 @@ async def test_a_wrong_peer_id_and_ones_own_address(bench):
 @on("tcp")
 @pytest.mark.parametrize(
     ("ours", "theirs", "words"),
-    [(KEY, OTHER_KEY, "wrong swarm key"), (KEY, None, "that one has none"), (None, KEY, "set P2PAVG_SWARM_KEY")],
+    [(KEY, OTHER_KEY, "wrong swarm key"), (KEY, NO_KEY, "that one has none"), (NO_KEY, KEY, "set P2PAVG_SWARM_KEY")],
     ids=["different", "only ours", "only theirs"],
 )
 async def test_a_wrong_swarm_key_is_reported_on_both_sides(bench, ours, theirs, words, caplog):
-    a, b = await bench.node("a", psk=ours), await bench.node("b", psk=theirs)
+    a, b = (await bench.node("a", key=ours), await bench.node("b", key=theirs))
     for _ in range(3):
         await fails(a, b.listening[0], DialFailure.WRONG_KEY, words)
     assert not b.links

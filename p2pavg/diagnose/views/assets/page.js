@@ -76,7 +76,7 @@ function setStale(why) {
 async function refresh(last = { text: null, time: Date.now() }) {
   const watchdog = setTimeout(() => setStale("the server doesn't answer"), SLOW_ANSWER * 1000);
   try {
-    const response = await fetch("page.json", { signal: AbortSignal.timeout(LONGEST_ANSWER * 1000) });
+    const response = await fetch(`page.json${location.search}`, { signal: AbortSignal.timeout(LONGEST_ANSWER * 1000) });
     if (!response.ok) throw new Error(`the server answered ${response.status}`);
     clearTimeout(watchdog);
     const text = await response.text();
