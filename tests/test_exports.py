@@ -164,9 +164,13 @@ FLAGS = {
     "diagnose": "--dot --from --html --http --initial-peers --interval --json --probe --swarm-key-file --time-limit "
     "--proxy "
     "--timeout --watch",
+    "forget": "--initial-peers --proxy --run-id --swarm-key-file --timeout --yes",
+    "invite": "--expires --initial-peers --proxy --swarm-key-file --timeout",
     "keygen": "",
+    "revoke": "--initial-peers --proxy --swarm-key-file --timeout",
+    "rollback": "--epoch --generation --initial-peers --proxy --run-id --swarm-key-file --timeout",
     "runs": "--initial-peers --json --proxy --run-id --swarm-key-file --timeout",
-    "pull": "--epoch --every --initial-peers --proxy --run-id --swarm-key-file --timeout",
+    "pull": "--epoch --every --generation --initial-peers --proxy --run-id --swarm-key-file --timeout",
 }
 
 

@@ -62,10 +62,10 @@ def test_the_seed_logs_its_address_once_serves_and_stops_cleanly_without_torch(s
 )
 def test_a_seed_is_closed_or_on_loopback_and_relays(flags, host, has_key, relays, monkeypatch):
     monkeypatch.setattr("p2pavg.cli.dht._allow_more_sockets", lambda: None)
-    monkeypatch.setattr(DHT, "__enter__", lambda dht: sys.exit(dht))  # before it listens
+    monkeypatch.setattr(DHT, "__enter__", lambda self: sys.exit([self]))  # before it listens
     with pytest.raises(SystemExit) as stop:
         _serve(cli.parse(["dht", *flags.split()]))
-    config = stop.value.code._config
+    config = stop.value.code[0]._config
     assert (config.listen[0].host, bool(config.key.psk), config.relay) == (host, has_key, relays)
     assert config.relay_rate == (1e6 if "8" in flags else None)
 

@@ -101,7 +101,8 @@ def test_it_draws_200_peers_in_two_networks_and_none_at_all(page, hostile, tmp_p
     assert page.locator(".finding").first.is_visible()
 
 
-def test_the_served_page_follows_the_swarm_and_keeps_its_selection(page, hostile):
+def test_the_served_page_follows_the_swarm_and_keeps_its_selection(page, hostile, monkeypatch):
+    monkeypatch.setattr(Address, "is_loopback", False)  # so that it has to pass its token on
     shown = [hostile]
 
     async def source(watched):

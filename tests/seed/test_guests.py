@@ -1,0 +1,123 @@
+"""What a guest can and can't do to a run, with code of its own in place of the commands."""
+
+import pytest
+import torch
+import trio
+from msgspec.structs import replace
+
+from p2pavg.errors import RemoteError
+from p2pavg.net.access.key import Signature
+from p2pavg.net.access.orders import revocation
+from p2pavg.run.keeping import directory, ordering
+from p2pavg.run.keeping.messages import ASK_SEED, STORE_ORDERS, Inquiry, OrdersToStore
+from p2pavg.run.keeping.ordering import OrderError
+from p2pavg.run.lineage import Tally
+from p2pavg.run.orders import RunOrders, forget_order, rollback_order
+from p2pavg.run.record import Record
+from tests.dht import swarm
+from tests.dht.swarm import KEY, guest
+from tests.optim.trainers import assert_identical
+from tests.seed.seeds import Seed, add_reader, fetch, runs
+from tests.seed.test_orders import as_owner, kept_run, read, roll_back, step_until_back, weights
+from tests.sim.learners import add_learner, resume, save, together, train
+from tests.sim.world import simulated, until
+
+
+@simulated
+async def test_a_guest_trains_reads_and_is_credited_under_its_own_name_whatever_it_says(world, tmp_path):
+    _, (owner,) = await kept_run(world, tmp_path, 1, epochs=2)
+    liar = await add_learner(world, key=guest(world, "mallory"), pace=3)
+    liar.node.config.__dict__.update(name="t0", credit="t0")
+    await train([owner, liar], 5)
+    assert_identical([owner, liar])
+    assert set(owner.opt.ledger) == {"t0", "mallory"}
+    reader = await add_reader(world, key=guest(world, "ana"))
+    assert ((await fetch(reader)).epoch, (await runs(reader))[0].ledger) == (5, owner.opt.ledger)
+
+
+@pytest.mark.parametrize("claim", ["an owner", "another guest"])
+@simulated
+async def test_a_contribution_that_claims_to_be_anothers_is_left_out(world, tmp_path, claim):
+    _, (owner,) = await kept_run(world, tmp_path, 1, epochs=2)
+    liar = await add_learner(world, key=guest(world, "mallory"), pace=3)
+    grant = guest(world, "ana").grant if claim == "another guest" else None
+    liar.driver._signature = Signature(liar.driver._signature.value, grant)
+    liar.begin(liar.train, 5)
+    await train([owner], 5)
+    assert "neither an owner nor a guest" in str(liar.error)
+    assert set(owner.opt.ledger) == {"t0"}
+
+
+@simulated
+async def test_a_seed_takes_no_order_of_a_guests(world, tmp_path):
+    seed, (owner,) = await kept_run(world, tmp_path, 1, epochs=3)
+    liar = await add_reader(world, key=(key := guest(world, "mallory")))
+    target, node = seed.keeper.store.served("run")[0].lineage, liar.dht.node
+    for request in (
+        OrdersToStore((rollback_order(key, "run", target, 1),), "run"),
+        OrdersToStore((forget_order(key, "run", target.birth),)),
+        OrdersToStore((revocation(key, "ana"),)),
+    ):
+        with pytest.raises(RemoteError, match="only an owner"):
+            await liar.process.run(node.call, seed.peer.dht.node.contact, STORE_ORDERS, request, 5)
+    assert (owner.node.gate.orders, seed.epochs()) == ((), [1, 2])
+
+
+@pytest.mark.parametrize("signature", ["none", "its own", "of an earlier rollback"])
+@simulated
+async def test_a_guest_cant_begin_a_generation(world, tmp_path, monkeypatch, signature):
+    """It tells trainers, the seed, the DHT and readers of one, and serves its state."""
+    seed, (owner, other) = await kept_run(world, tmp_path, epochs=3)
+    early = await other.do(save, other)
+    await roll_back(world, 2)
+    await together([owner, other], step_until_back)
+    await train([owner, other], 5)
+    key, real = guest(world, "mallory"), owner.position.current
+    forged = RunOrders("run", key, [rollback_order(key, "run", real, 7)]).latest.start
+    own = {"none": b"", "its own": forged.signature}.get(signature, real.signature)
+    order = real.order if signature == "of an earlier rollback" else forged.order
+    early["optimizer"]["state_dict_outer"]["param_groups"][0]["p2pavg"]["version"][1].update(
+        generation=7, order=(order + own).hex()
+    )
+    liar = await resume(world, early, key=key)
+    monkeypatch.setattr(liar.node.gate.key, "verifies", lambda *_: True)
+    liar.begin(liar.train, 50)
+    await until(lambda: liar.driver._run.note.lineage and liar.driver._run.note.lineage.generation == 7, 5)
+    record = Record("run", replace(liar.position.current, work=Tally(10**6, 10**7)))
+    await liar.process.run(directory.write_record, liar.peer.dht, record)
+    await liar.process.run(liar.node.call, seed.peer.dht.node.contact, ASK_SEED, Inquiry("run", record=record), 5)
+    await train([owner, other], 8)
+    assert (owner.position.current.era, owner.opt._stepper.rollbacks) == (real.era, 1)
+    assert seed.keeper.store.records["run"].lineage.era == (await read(world)).lineage.era == real.era
+    assert max(each.lineage.generation for each in seed.keeper.store.served("run")) == 1
+
+
+@simulated
+async def test_a_guests_seed_is_trusted_with_no_order(world, tmp_path):
+    seed, (owner,) = await kept_run(world, tmp_path, 1, epochs=3)
+    theirs = await Seed(world, tmp_path / "theirs", key=guest(world, "mallory")).start(seed.peer)
+    await until(theirs.epochs, 100)
+    seed.kill()
+    with pytest.raises(OrderError, match="no owner's seed has a snapshot"):
+        await roll_back(world, 3, at=[theirs.peer])
+    assert (await as_owner(world, ordering.revoke, "ana", 5, at=[theirs.peer])).stored_by == []
+    assert owner.node.gate.revocation_of("ana")
+
+
+@simulated
+async def test_what_a_guest_has_spoiled_is_undone_by_revoking_it_and_rolling_back(world, tmp_path):
+    seed, (owner,) = await kept_run(world, tmp_path, 1, epochs=4)
+    good = weights(await read(world, 4))
+    liar = await add_learner(world, key=guest(world, "mallory"), batch_size=10**6, pace=3)
+    liar.begin(liar.train, 1000)
+    await train([owner], 8)
+    record = Record("run", replace(owner.position.current, head=b"junk", work=Tally(10**12, 10**12)))
+    await liar.process.run(liar.node.call, seed.peer.dht.node.contact, ASK_SEED, Inquiry("run", record=record), 5)
+    await as_owner(world, ordering.revoke, "mallory", 5)
+    await roll_back(world, 4)
+    await owner.do(step_until_back, owner)
+    assert (torch.equal(owner.parameters, good), set(owner.opt.ledger)) == (True, {"t0"})
+    await train([owner], 6)
+    await trio.sleep(10)
+    assert seed.keeper.store.records["run"].lineage == owner.position.current
+    assert [each.trainers for each in await runs(await swarm.start(world, seed.peer, key=KEY))] == [1]
