@@ -26,6 +26,7 @@ _INVITED = re.compile(r"p2pavg-invite-[\w-]*", re.ASCII)
 # The name's length, the expiry, the pre-shared key, the owners' public key, the guest's private key, the signature
 _FIELDS = struct.Struct(">BQ32s32s32s64s")
 _GUEST_NAME = re.compile(rf"\w([\w.@ -]{{0,{MAX_GUEST_NAME - 2}}}\w)?")
+_TEMPLATE = re.compile(r"""^ *(# .*|#|(export +)?P2PAVG_SWARM_KEY *[=:] *["']*) *$""", re.MULTILINE)
 _ASK_AGAIN = "Copy the whole line again, in one piece, or ask the swarm's owner for a new one"
 # What is surely no part of a secret, the likeliest first.
 _SLIPS = (
@@ -48,6 +49,8 @@ def read_secret(given: str | bytes) -> str:
         raise ValueError("the swarm key is empty; make one with `p2pavg keygen`")
     if len(found := {*_GENERATED.findall(text), *_INVITED.findall(text)}) > 1:
         raise ValueError(f"the swarm key's text has {len(found)} different keys or invitations; leave only one in it")
+    if not found and not _TEMPLATE.sub("", text).strip():  # which anybody could guess
+        raise ValueError("the swarm key's text has only comments or the variable's name; add one from `p2pavg keygen`")
     return found.pop() if found else text
 
 

@@ -74,6 +74,9 @@ def test_quotes_and_stray_bytes_are_part_of_any_other_secret_but_line_endings_ar
 def test_an_empty_swarm_key_or_a_path_is_refused():
     with pytest.raises(ValueError, match="empty"):
         read_key("\ufeff\r\n")
+    for template in ("# paste the key here", '# ours\r\n\r\nexport P2PAVG_SWARM_KEY=""'):
+        with pytest.raises(ValueError, match="only comments or the variable's name"):
+            read_key(template)
     with pytest.raises(TypeError, match="the key itself"):
         read_key(FIXTURES / "swarm-v1.key")
 
