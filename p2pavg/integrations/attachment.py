@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import inspect
 import logging
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -64,6 +65,14 @@ class _Counter(DiLoCoOptimizer):
     def _has_stray_scheduler(self) -> bool:
         return False  # the callback moves the framework's
 
+    @property
+    def adoptions(self) -> int:
+        return self._stepper.adoptions
+
+    @property
+    def rollbacks(self) -> int:
+        return self._stepper.rollbacks
+
     def count(self, samples: int) -> None:
         self._step(None, samples, None)
 
@@ -110,7 +119,8 @@ class Attachment:
         options = {"batch_size": batch_size, "process_group": dist.group.WORLD if ranks > 1 else None, **options}
         self._is_first_rank = options["process_group"] is None or dist.get_rank(options["process_group"]) == 0
         self._batch_size: int = options["batch_size"]
-        self._entry_step = 0
+        self._entry_step = self._rollbacks = 0
+        self._last_step = math.inf
         self._stepped = self._finished = False
         if earlier := _attached.get(key := (dht, options["run_id"])):
             earlier.close()
@@ -132,6 +142,7 @@ class Attachment:
 
     def join(self, saved: Mapping[str, Any] | None, step: int, last_step: float) -> int:
         """`saved` is from the checkpoint that the framework resumed at `step`. Return the run's step."""
+        self._last_step = last_step
         if saved is not None:
             if saved.get("version") != VERSION:
                 raise ValueError("this checkpoint's callback state has an unknown format, as of a later p2pavg")
@@ -179,11 +190,30 @@ class Attachment:
         self.optimizer.count((samples or self._batch_size) if stepped else 0)
         return self.optimizer.global_step
 
-    def finish(self, *, again: bool = False, ends_run: bool = True) -> None:
-        """A stop for a time limit or a pre-emption doesn't end the run, so its model isn't called final."""
+    def take_rollback(self) -> bool:
+        """Whether the run was rolled back since the last call."""
+        known, self._rollbacks = self._rollbacks, self.optimizer.rollbacks
+        return known != self._rollbacks
+
+    def finish(self, *, again: bool = False, ends_run: bool = True) -> bool:
+        """Return False if the run has gone back meanwhile, and so hasn't finished.
+
+        A stop for a time limit or a pre-emption doesn't end the run, so its model isn't called final.
+        """
         if again or not self._finished:
-            self.optimizer.end(ends_run=ends_run)
-            self._finished = True
+            optimizer = self.optimizer
+            step, adoptions, rollbacks = optimizer.global_step, optimizer.adoptions, optimizer.rollbacks
+            optimizer.end(ends_run=ends_run)
+            is_earlier = optimizer.adoptions != adoptions and optimizer.global_step < self._last_step <= step
+            self._finished = optimizer.rollbacks == rollbacks and not is_earlier
+        return self._finished
+
+    def ask_for_restart(self) -> NoReturn:
+        raise MatchmakingException(
+            f"run {self.optimizer.run_id!r} went back to an earlier step, and this trainer has no pass over its data "
+            f"left to make up for that. The run hasn't finished, and is at step {self.optimizer.global_step}. Start "
+            "this trainer again without a checkpoint, and it goes on from the run's state"
+        )
 
     def save(self) -> dict[str, Any]:
         outer = self.optimizer.state_averager.optimizer.state_dict()

@@ -5,11 +5,13 @@ exchange happens in that hook, and those see the run's step and, at the end, the
 
 Once the run's step has jumped, this peer's passes over its data no longer begin where an unbroken trainer's would. It
 is then *shifted*: the callback steps the schedulers and ends training, at the steps at which that trainer would.
+After a rollback, or when its last pass would end too soon, it is put at that trainer's pass and batch.
 """
 
 from __future__ import annotations
 
 import functools
+import logging
 import math
 import sys
 from collections.abc import Mapping
@@ -17,7 +19,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import CombinedLoader
@@ -30,6 +32,8 @@ from p2pavg.internals import lightning as internals
 from p2pavg.optim.engine.schedule import Rates
 
 __all__ = ["DiLoCoCallback"]
+
+logger = logging.getLogger(__name__)
 
 
 def _find_obstacle(trainer: Any, module: LightningModule) -> str | None:
@@ -46,6 +50,22 @@ def _find_obstacle(trainer: Any, module: LightningModule) -> str | None:
 def _has_converged(trainer: Trainer) -> bool:
     good = EarlyStoppingReason.PATIENCE_EXHAUSTED, EarlyStoppingReason.STOPPING_THRESHOLD
     return any(each.stopping_reason in good for each in trainer.early_stopping_callbacks)
+
+
+def _forget_best(trainer: Trainer) -> None:
+    """Their files stay."""
+    worst = {"min": torch.tensor(math.inf), "max": torch.tensor(-math.inf)}
+    for saver in trainer.checkpoint_callbacks:
+        if isinstance(saver, ModelCheckpoint):
+            saver.best_k_models, saver.kth_value = {}, worst[saver.mode]
+            saver.best_model_path = saver.kth_best_model_path = ""
+            saver.best_model_score = saver.current_score = None
+            internals.forget_last_save(saver)
+            if saver.monitor and not saver.every_n_epochs:  # it would give the next checkpoint an undone score
+                trainer.callback_metrics.pop(saver.monitor, None)
+    for stopper in trainer.early_stopping_callbacks:
+        stopper.best_score, stopper.wait_count, stopper.stopped_epoch = worst[stopper.mode], 0, 0
+        stopper.stopping_reason, stopper.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
 
 
 def _loaders(trainer: Trainer) -> list[Any]:
@@ -72,9 +92,13 @@ class _Timetable:
             return "goes by a metric"
         return "counts passes of an unknown length" if config.interval == "epoch" and not self.steps_per_pass else None
 
-    def replay(self, step: int) -> None:
+    def place(self, step: int) -> tuple[int, int]:
+        """The passes before the one that has this step, and that one's batches so far."""
         passes, earlier = divmod(step - 1, self.steps_per_pass or step)
-        batches = min((earlier + 1) * self._accumulation, self._batches)
+        return passes, int(min((earlier + 1) * self._accumulation, self._batches))
+
+    def replay(self, step: int) -> None:
+        passes, batches = self.place(step)
         for config, frequency in zip(self.configs, self._frequencies, strict=True):
             by_steps = config.interval == "step"
             if (by_steps or batches == self._batches) and (batches if by_steps else passes + 1) % frequency == 0:
@@ -104,12 +128,17 @@ class DiLoCoCallback(CallbackBase, Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._loaded:  # the run may have been rolled back since
+            internals.start_even_if_done(trainer)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         internals.check(trainer)
         self._loaders = _loaders(trainer)
         inner, size = trainer.optimizers[0], _batch_size(self._loaders[0])
         self._counts_samples = size is None and "batch_size" not in self._options
         self._step, self._samples, self._shifted = trainer.global_step, 0, False
+        self._may_fall_short = self._is_pass_empty = False
         self._losses: list[torch.Tensor] = []
         saved, self._plan = self._loaded, _Timetable(trainer)
         schedulers = [each.scheduler for each in self._plan.configs]
@@ -126,7 +155,8 @@ class DiLoCoCallback(CallbackBase, Callback):
         step, self._loaded = attachment.join(saved, self._step, self._plan.total), None
         if saved and saved["shifted"]:
             self._shift(trainer)
-        self._jump(trainer, step)
+        if self._jump_outside_pass(trainer, step):
+            internals.restart_loaders(trainer)
         for config in trainer.lr_scheduler_configs:
             if why := self._plan.why_not_replayed(config):
                 attachment.warn_of_own_pace(config.scheduler, why)
@@ -140,7 +170,7 @@ class DiLoCoCallback(CallbackBase, Callback):
         return drawn and not (trainer.ckpt_path and any(hasattr(each, "load_state_dict") for each in self._loaders))
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        known, self._loaders = self._loaders, _loaders(trainer)
+        known, self._loaders, self._is_pass_empty = self._loaders, _loaders(trainer), True
         for each in self._loaders:
             if self._attachment.salt and not any(each is other for other in known):  # it was reloaded
                 shuffling.reseed_loader(each, self._attachment.salt)
@@ -148,6 +178,7 @@ class DiLoCoCallback(CallbackBase, Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._is_pass_empty = False
         if isinstance(outputs, Mapping) and isinstance(loss := outputs.get("loss"), torch.Tensor):
             self._losses.append(loss.detach().mean())
         if self._counts_samples:
@@ -159,19 +190,55 @@ class DiLoCoCallback(CallbackBase, Callback):
         mean = float(torch.stack(losses).float().mean()) * trainer.accumulate_grad_batches if losses else None
         if self._shifted:
             self._rates.move(before, trainer.global_step)
-        self._jump(trainer, self._attachment.after_step(mean, samples))
-        if before < self._plan.total <= self._step:
-            self._attachment.finish()
+        step = self._attachment.after_step(mean, samples)
+        if before < self._plan.total <= step and not self._attachment.finish():
+            step = self._attachment.optimizer.global_step
+        was_rolled_back = self._jump(trainer, step)
+        if was_rolled_back and not self._plan.steps_per_pass and trainer.max_epochs != -1 and trainer.is_global_zero:
+            logger.warning(
+                "The data's length is unknown, so the passes that were rolled back can't be given back. If max_epochs "
+                "ends training before max_steps does, this trainer raises, and has to be started again"
+            )
+        if step >= self._plan.total:
             trainer.should_stop |= self._shifted  # so that it validates, as after a last pass
+        elif self._shifted and (was_rolled_back or self._is_out_of_passes(trainer, batch_idx)):
+            self._realign(trainer)
 
-    def _jump(self, trainer: Trainer, step: int) -> None:
-        self._step = step
-        if not (skipped := step - trainer.global_step):
+    def _is_out_of_passes(self, trainer: Trainer, batch_idx: int) -> bool:
+        return (batch_idx + 1, trainer.current_epoch + 1) == (trainer.num_training_batches, trainer.max_epochs)
+
+    def _realign(self, trainer: Trainer) -> None:
+        if not (per_pass := self._plan.steps_per_pass) or not self._step:
             return
+        passes, batches = self._plan.place(self._step)
+        steps = self._step - passes * per_pass
+        internals.skip(trainer, -steps, passes - trainer.current_epoch)
+        if bar := trainer.progress_bar_callback:  # which takes its title and length from where the pass begins
+            bar.on_train_epoch_start(trainer, trainer.lightning_module)
+        internals.skip(trainer, steps, 0)
+        internals.move_in_pass(trainer, batches)
+
+    def _jump_outside_pass(self, trainer: Trainer, step: int) -> bool:
+        """Return whether it went back, and so has left the pass that a checkpoint was saved in."""
+        goes_back, per_pass = step < trainer.global_step, self._plan.steps_per_pass
+        self._jump(trainer, step)
+        if goes_back:
+            internals.begin_pass(trainer, step // per_pass if per_pass else 0)
+        return goes_back
+
+    def _jump(self, trainer: Trainer, step: int) -> bool:
+        """Return whether it was for a rollback."""
+        self._step, skipped = step, step - trainer.global_step
+        if was_rolled_back := self._attachment.take_rollback():
+            _forget_best(trainer)
+        if not skipped:
+            return was_rolled_back
+        self._may_fall_short |= skipped < 0 and (was_rolled_back or self._plan.total < math.inf)
         self._shift(trainer)
         self._rates.move(trainer.global_step, step)
         per_pass = self._plan.steps_per_pass  # passes are rounded down, so that `max_epochs` isn't reached too soon
         internals.skip(trainer, skipped, max(skipped // per_pass, -trainer.current_epoch) if per_pass else 0)
+        return was_rolled_back
 
     def _shift(self, trainer: Trainer) -> None:
         if not self._shifted:
@@ -183,10 +250,20 @@ class DiLoCoCallback(CallbackBase, Callback):
                 self._attachment.on_close(functools.partial(internals.set_max_steps, trainer, trainer.max_steps))
                 internals.set_max_steps(trainer, self._plan.total)
 
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._may_fall_short and self._is_pass_empty:  # Lightning would go on with empty passes for ever
+            self.on_train_end(trainer, pl_module)
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        is_cut_short = trainer.should_stop and self._step < self._plan.total
-        self._attachment.finish(ends_run=not is_cut_short or _has_converged(trainer))
-        self._attachment.close()
+        attachment, is_early = self._attachment, self._step < self._plan.total
+        is_short = is_early and self._may_fall_short and (self._is_pass_empty or not trainer.should_stop)
+        ends_run = not is_short and (not (is_early and trainer.should_stop) or _has_converged(trainer))
+        if not attachment.finish(ends_run=ends_run):
+            self._jump_outside_pass(trainer, attachment.optimizer.global_step)
+            is_short |= ends_run
+        attachment.close()
+        if is_short:
+            attachment.ask_for_restart()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self.optimizer is not None:

@@ -5,19 +5,65 @@ from __future__ import annotations
 from typing import Any
 
 import lightning
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from p2pavg.internals import check_parts
 
 RELEASES = ">=2.6,<2.7"
 
 
+def _add(tracker: Any, amount: int) -> None:
+    for name, count in vars(tracker).items():  # such as `ready` and `completed`
+        setattr(tracker, name, count + amount)
+
+
 def skip(trainer: Any, steps: int, passes: int) -> None:
-    loop, epochs = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_progress
+    fit = trainer.fit_loop
+    loop, epochs = fit.epoch_loop, fit.epoch_progress
     loop._batches_that_stepped += steps  # the loggers' step
     stepped = loop.automatic_optimization.optim_progress.optimizer.step
     for tracker, amount in ((stepped.total, steps), (epochs.total, passes), (epochs.current, passes)):
-        for name, count in vars(tracker).items():  # such as `ready` and `completed`
-            setattr(tracker, name, count + amount)
+        _add(tracker, amount)
+    fit._last_train_dl_reload_epoch = min(fit._last_train_dl_reload_epoch, trainer.current_epoch)
+    loop.val_loop._last_val_dl_reload_epoch = min(loop.val_loop._last_val_dl_reload_epoch, trainer.current_epoch)
+
+
+def move_in_pass(trainer: Any, batches: int) -> None:
+    """After a batch. The pass has had that many, and takes the rest from the start of the data, as after a resume."""
+    progress, fetcher = trainer.fit_loop.epoch_loop.batch_progress, trainer.fit_loop._data_fetcher
+    _add(progress.current, batches - progress.current.ready)
+    _add(progress.total, trainer.current_epoch * trainer.num_training_batches + batches - progress.total.ready)
+    progress.is_last_batch = batches == trainer.num_training_batches
+    if not progress.is_last_batch:
+        restart_loaders(trainer)
+        fetcher.fetched += batches
+
+
+def begin_pass(trainer: Any, passes: int) -> None:
+    """Outside a pass. The next is a whole one, after that many, wherever a checkpoint has left the loops."""
+    fit = trainer.fit_loop
+    fit.epoch_progress.reset()
+    fit.epoch_progress.increment_by(passes)
+    fit.epoch_loop._batches_that_stepped = trainer.global_step
+    for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
+        loop.on_iteration_done()
+    skip(trainer, 0, 0)
+
+
+def start_even_if_done(trainer: Any) -> None:
+    """Lightning calls no hook of training if the checkpoint that it has resumed is from the last step."""
+    kind = type(trainer.fit_loop)
+
+    def has_no_data(loop: Any) -> bool:
+        loop.__class__ = kind
+        return bool(loop.max_batches == 0 or trainer.limit_train_batches == 0)
+
+    trainer.fit_loop.__class__ = type(kind.__name__, (kind,), {"skip": property(has_no_data)})
+
+
+def forget_last_save(saver: ModelCheckpoint) -> None:
+    """It would leave out a checkpoint at that step, and link `last.ckpt` to that file."""
+    saver._last_global_step_saved, saver._last_checkpoint_saved = 0, ""
 
 
 def set_max_steps(trainer: Any, steps: float) -> None:
@@ -36,9 +82,13 @@ def check(trainer: Any) -> None:
         skip(trainer, -2, -1)
         return bool(moved == (2, 1))
 
+    fit, of_saver = trainer.fit_loop, {"_last_global_step_saved", "_last_checkpoint_saved"}
     parts = {
         "the fit loop's counters": counts,
-        "the epoch loop's max_steps": lambda: trainer.fit_loop.epoch_loop.max_steps == trainer.max_steps,
-        "the fit loop's _data_fetcher": lambda: hasattr(trainer.fit_loop._data_fetcher, "__iter__"),
+        "the epoch loop's max_steps": lambda: fit.epoch_loop.max_steps == trainer.max_steps,
+        "the fit loop's _data_fetcher": lambda: fit._data_fetcher.__iter__ and fit._data_fetcher.fetched >= 0,
+        "the epoch loop's batch_progress": lambda: fit.epoch_loop.batch_progress.is_last_batch in (False, True),
+        "the fit loop's restart": lambda: isinstance(type(fit).skip, property) and fit.on_iteration_done,
+        "ModelCheckpoint's last save": lambda: of_saver <= vars(ModelCheckpoint()).keys(),
     }
     check_parts("lightning", lightning.__version__, RELEASES, parts)

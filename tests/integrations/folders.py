@@ -10,6 +10,7 @@ from p2pavg.cli.model_files import Destination
 from p2pavg.integrations.pretrained import describe_folder
 from p2pavg.optim.reading import Reading
 from p2pavg.optim.site.model import Model
+from p2pavg.run.lineage import Lineage
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 TOKENS = torch.arange(6).unsqueeze(0)
@@ -21,7 +22,8 @@ def pull(module, folder):
     for each in model.trainable:
         torch.nn.init.normal_(each, std=0.1)
     tensors = {name: each.detach().float() for name, each in zip(model.names, model.trainable, strict=True)}
-    Destination(f"{folder}/", "run").write(Reading(ModelSnapshot(tensors, 1, 1), None, describe_folder(module, model)))
+    reading = Reading(ModelSnapshot(tensors, 1, 1), Lineage(b"", b""), describe_folder(module, model))
+    Destination(f"{folder}/", "run").write(reading)
     return folder
 
 

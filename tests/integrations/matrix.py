@@ -50,15 +50,16 @@ class Swarm:
 
     def start(self, name, *, plain=False, company="", **changes):
         job = self.job | {"name": name, "seed": None if plain else self.seed, "company": company, **changes}
-        if job["ranks"] > 1:
-            line = command("tests.integrations.trainers", json.dumps(job))
-            process = subprocess.Popen(line, cwd=ROOT, env=rank_environment())
-            self._processes[name] = process, process.poll
-        else:
-            self._processes[name] = _fork("tests.integrations.trainers", json.dumps(job))
+        self._processes[name] = self._launch("tests.integrations.trainers", json.dumps(job))
 
-    def run_alone(self, module):
-        self._processes[module] = _, poll = _fork(module, self.job["framework"], str(self.folder))
+    def _launch(self, module, *arguments):
+        if self.job["ranks"] == 1:
+            return _fork(module, *arguments)
+        process = subprocess.Popen(command(module, *arguments), cwd=ROOT, env=rank_environment())
+        return process, process.poll
+
+    def run_alone(self, module, *arguments):
+        self._processes[module] = _, poll = self._launch(module, self.job["framework"], str(self.folder), *arguments)
         self._wait(lambda: poll() == 0, module)
 
     def _wait(self, condition, what):
@@ -190,8 +191,11 @@ def alone(swarm):
 CASES = {
     "alone": (alone, {}),
     "corners": (lambda swarm: swarm.run_alone("tests.integrations.corners"), {}),
-    "examples": (lambda swarm: swarm.run_alone("tests.examples.frameworks_program"), {}),
+    "examples": (lambda swarm: swarm.run_alone("tests.integrations.ordered", "examples"), {}),
     "stored": (lambda swarm: swarm.run_alone("tests.stored.frameworks"), {}),
+    "orders": (lambda swarm: swarm.run_alone("tests.integrations.ordered"), {}),
+    "orders-widely": (lambda swarm: swarm.run_alone("tests.integrations.ordered", "check_widely"), {}),
+    "two-ranks-orders": (lambda swarm: swarm.run_alone("tests.integrations.ordered", "check_ranks"), {"ranks": 2}),
     "late": (late, {}),
     "accumulation": (late, {"accumulation": 3}),
     "bf16": (late, {"bf16": True}),
