@@ -103,8 +103,7 @@ class DHT(Background[Kademlia]):
             proxy=settings.read_proxy(proxy),
         )
         kept, own = keys.kept_file(identity_path), (*config.listen, *announce)
-        access = keys.read_given(swarm_key, in_addresses)
-        access = access if access.key.psk else keys.read_kept(kept)
+        access = keys.given_or_kept(keys.read_given(swarm_key, in_addresses), kept)
         if self.initial_peers and not access.key.psk:
             keys.refuse_beyond_loopback([*self.initial_peers, *own])
         # Only now, so that no file is created until all else has passed.

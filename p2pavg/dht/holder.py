@@ -64,15 +64,15 @@ class RecordHolder:
     def put(self, entry: StoreEntry) -> Receipt:
         if self._leaving or not self._node.contact.dialable:
             return Receipt(StoreOutcome.REFUSED, "it is a client or is leaving, and takes no records")
-        if not authors.counts(self._node.gate, entry.key, entry.record):
-            return Receipt(StoreOutcome.REFUSED, "the record is neither an owner's nor an invited guest's")
         now = self.now()
-        receipt = self.stores[entry.key.space].put(entry.key, entry.record, now)
+        if (record := authors.vetted(self._node.gate, entry.key, entry.record, now.wall)) is None:
+            return Receipt(StoreOutcome.REFUSED, "the record is neither an owner's nor an invited guest's")
+        receipt = self.stores[entry.key.space].put(entry.key, record, now)
         if receipt.outcome is StoreOutcome.STORED:
             holders = self._holders(entry.key, self._candidates(leaving=False))
             if missed := [each for each in holders if each not in entry.holders]:
                 told = dict.fromkeys([*entry.holders, *holders])
-                self._send(missed, entry.key, [Held.of(entry.record, now)], tuple(told)[-MAX_CONTACTS:])
+                self._send(missed, entry.key, [Held.of(record, now)], tuple(told)[-MAX_CONTACTS:])
         return receipt
 
     def is_holder(self, key: Key) -> bool:

@@ -84,7 +84,7 @@ class Kademlia:
     async def store(self, key: bytes, record: Record) -> bool:
         """Store a user's record. Return whether a holder has it and none has a newer one."""
         target = Key.of(Space.USER, key)
-        held = Held.of(authors.signed(self.node.gate, target, record), self.holder.now())
+        held = self._signed(target, record)
         async with self._user_calls:
             return _is_stored(await self._send(target, held, await self._find_holders(target)))
 
@@ -124,8 +124,7 @@ class Kademlia:
     async def _publish(self, key: Key, payload: bytes | None, ttl: float) -> bool:
         # Signed before the first await, so that leases rank in the order of the calls.
         def sign() -> Held:
-            now = self.holder.now()
-            return Held.of(authors.signed(self.node.gate, key, self._publisher.sign(key, payload, now.wall + ttl)), now)
+            return self._signed(key, self._publisher.sign(key, payload, self.node.env.wall_time() + ttl))
 
         held = sign()
         self._latest[key] = held
@@ -143,10 +142,14 @@ class Kademlia:
             if self._latest.get(key) is held:
                 del self._latest[key]
 
+    def _signed(self, key: Key, record: Record) -> Held:
+        now = self.holder.now()
+        return Held.of(authors.signed(self.node.gate, key, record, now.wall), now)
+
     async def _read(self, key: Key) -> list[Record]:
-        found = (await self._look_up(key, key.space)).records
-        copies = [each for each in found if authors.counts(self.node.gate, key, each)]
-        return winners(key, self._local(key) + copies, self.node.env.wall_time())
+        found, now = (await self._look_up(key, key.space)).records, self.node.env.wall_time()
+        copies = filter(None, (authors.vetted(self.node.gate, key, each, now) for each in found))
+        return winners(key, [*self._local(key), *copies], now)
 
     def _local(self, key: Key) -> list[Record]:
         now = self.holder.now()

@@ -2,7 +2,8 @@
 
 1. Its key comes from `swarm_key` or its variable, and from the ends of its initial peers' addresses. All must be of one
    swarm. The swarm key then goes before an invitation, and a later expiry before an earlier.
-2. With none of those, it has the one that it once made, which is kept beside its identity's file.
+2. With none of those, it has the one that it once made, which is kept beside its identity's file. That must not be
+   another than a given one, or a key that was replaced would come back whenever the new one was left out.
 3. With none still, it makes one if it starts a swarm that reaches beyond loopback, and is refused if it joins one.
 """
 
@@ -103,6 +104,14 @@ def read_kept(file: Path | None) -> Access:
         why = error.strerror if isinstance(error, OSError) else error
         raise ValueError(f"can't use {file}: {why}. Restore it, or move it away to start a new swarm") from None
     return Access(read_key(secret), True, secret, is_made=True)
+
+
+def given_or_kept(given: Access, file: Path | None) -> Access:
+    """Raises ValueError."""
+    kept = read_kept(file)
+    if given.key.psk and kept.key.psk and not given.key.is_of_swarm(kept.key):
+        raise ValueError(f"this peer once made another swarm key, which is in {file}. To use the new one, delete that")
+    return given if given.key.psk else kept
 
 
 def make(file: Path | None) -> Access:

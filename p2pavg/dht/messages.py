@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from enum import IntEnum
 from typing import Annotated
 
@@ -55,6 +56,7 @@ class Record(Message, frozen=True):
     value: Annotated[bytes, Meta(max_length=MAX_VALUE)]
     expiration: Annotated[float, Meta(ge=-1.7e308)]  # on the clock of whoever has or sends the record
     seal: Seal | None = None
+    lifetime: Annotated[float, Meta(ge=0)] = math.inf  # in seconds, when it was written
     author: Signature = Signature()
 
     @property

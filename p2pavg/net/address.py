@@ -24,7 +24,7 @@ _HOST_PORT = re.compile(r"(?:tcp://)?(?:\[([^\]/]+)\]|([^:/\[\]]+)):([^:/]+)(?:/
 _OTHER_TRANSPORT = re.compile(r"/(udp|quic|quic-v1|ws|wss|p2p-circuit|webtransport)(/|$)")
 _HOST_NAME = re.compile(r"\w[\w-]{0,62}(\.\w[\w-]{0,62})*\.?", re.ASCII)
 _KEY_PART = re.compile(r"(?<!/dns)(?<!/dns[46])/key(?:/|$)")
-_SECRET = re.compile(rf"({_KEY_PART.pattern}|p2pavg-(?:swarm|invite)-)\S+")
+_SECRET = re.compile(rf"({_KEY_PART.pattern}|p2pavg-(?:swarm|invite)-|\b(?=[0-9a-f]{{64}}))\S+")
 _FORMS = "/ip4/HOST/tcp/PORT/p2p/ID or HOST:PORT"
 
 
@@ -107,6 +107,9 @@ class KeyedAddress(Address, frozen=True):
 
     key: str = ""
     shown: bool = False
+
+    def __rich_repr__(self) -> list[str]:  # type: ignore[override]  # msgspec's would list every field
+        return [str(self)]
 
     def __str__(self) -> str:
         return Address.__str__(self) + (f"/key/{self.key}" if self.shown else "")

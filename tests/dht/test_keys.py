@@ -5,6 +5,7 @@ import stat
 import time
 
 import pytest
+from rich.pretty import pretty_repr
 
 from p2pavg import DHT, JoinError, ShutdownError, log_visible_maddrs
 from p2pavg.net.access.orders import revocation
@@ -46,10 +47,11 @@ def test_a_made_key_is_kept_and_only_its_maker_prints_it(tmp_path, caplog):
         with DHT(line.split()[-1]) as second, DHT(str(first.get_visible_maddrs())), DHT(second.get_visible_maddrs()):
             log_visible_maddrs(second.get_visible_maddrs())
             shown = [second.get_visible_maddrs(), second.initial_peers, second, first, first._config, first._access]
-            assert (caplog.text.count(secret), secret in repr(shown)) == (1, False)
+            assert (caplog.text.count(secret), secret in repr(shown) + pretty_repr(shown)) == (1, False)
         with pytest.raises(JoinError, match="it needs a swarm key"):
             DHT(line.split()[-1].split("/key/")[0], startup_timeout=0.3)
-    assert key_of(identity_path=identity, swarm_key=SWARM_KEY).psk == OWNER.psk
+    with pytest.raises(ValueError, match="once made another swarm key"):
+        key_of(identity_path=identity, swarm_key=SWARM_KEY)
     file.write_text(secret[:-1])
     with pytest.raises(ValueError, match=r"can't use .*identity\.swarm-key: it holds no generated swarm key"):
         key_of(identity_path=identity)
@@ -82,11 +84,12 @@ def test_of_one_swarms_keys_the_best_is_used():
         (f"seed/key/{SWARM_KEY}", None, "bad address 'seed'"),
         (f"seed:1/{SWARM_KEY}", None, "goes at the end"),
         (f"seed:1/Key/{INVITATION}", None, "goes at the end"),
+        (f"seed:1 {SWARM_KEY[15:]}", None, "goes at the end"),
         (INVITATION, None, "goes at the end"),
         (f"seed:1/key/{INVITATION}", generate_swarm_key(), "of another swarm"),
         (f"a:1/key/{SWARM_KEY},b:1/key/other", None, "keys of different swarms"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_key_gets_its_own_reason_at_once_which_shows_none_of_it(address, swarm_key, reason):
     with pytest.raises(ValueError, match=reason) as caught:

@@ -47,11 +47,19 @@ def read_secret(given: str | bytes) -> str:
     text = plain_text(given.encode(errors="surrogateescape") if isinstance(given, str) else given).strip()
     if not text:
         raise ValueError("the swarm key is empty; make one with `p2pavg keygen`")
-    if len(found := {*_GENERATED.findall(text), *_INVITED.findall(text)}) > 1:
+    rest = _TEMPLATE.sub("", text).strip()
+    found = _find_keys(rest) or _find_keys(text)
+    if len(found) > 1:
         raise ValueError(f"the swarm key's text has {len(found)} different keys or invitations; leave only one in it")
-    if not found and not _TEMPLATE.sub("", text).strip():  # which anybody could guess
+    if found and rest and not _find_keys(rest):
+        raise ValueError("the swarm key's text has a key in a comment, and other text beside it; leave only one in it")
+    if not found and not rest:  # which anybody could guess
         raise ValueError("the swarm key's text has only comments or the variable's name; add one from `p2pavg keygen`")
     return found.pop() if found else text
+
+
+def _find_keys(text: str) -> set[str]:
+    return {*_GENERATED.findall(text), *_INVITED.findall(text)}
 
 
 def read_key(given: str | bytes) -> Key:

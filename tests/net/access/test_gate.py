@@ -233,9 +233,22 @@ async def test_a_revoked_guests_records_are_void_whoever_holds_them_and_an_expir
 async def test_a_guest_cant_write_a_record_as_an_owners_or_anothers(world):
     seed = await start(world, key=KEY)
     liar, key, now = await start(world, seed, key=guest(world, "mallory")), user_key("key"), seed.host.wall_time()
-    own = authors.signed(node_of(liar).gate, key, to_record("junk", now + 60))
-    other = authors.signed(node_of(seed).gate, key, to_record("good", now + 60)).author
+    own = authors.signed(node_of(liar).gate, key, to_record("junk", now + 60), now)
+    other = authors.signed(node_of(seed).gate, key, to_record("good", now + 60), now).author
     forged = [Signature(), Signature(own.author.value), replace(own.author, grant=guest(world, "ana").grant), other]
     store = Store([StoreEntry(key, replace(own, author=each), ()) for each in [*forged, own.author]], now)
     receipts = await liar.process.run(node_of(liar).call, node_of(seed).contact, STORE, store, 5)
     assert [each.outcome for each in receipts] == [StoreOutcome.REFUSED] * 4 + [StoreOutcome.STORED]
+
+
+@simulated
+async def test_an_owners_record_that_a_guest_stores_again_lasts_no_longer_than_it_first_did(world):
+    seed = await start(world, key=KEY)
+    liar, key, now = await start(world, seed, key=guest(world, "mallory")), user_key("key"), seed.host.wall_time()
+    old = authors.signed(node_of(seed).gate, key, to_record("old", now + 10), now)
+    again = [replace(old, expiration=now + 1e9, lifetime=1e9), replace(old, expiration=now + 1e9)]
+    store = Store([StoreEntry(key, each, ()) for each in again], now)
+    receipts = await liar.process.run(node_of(liar).call, node_of(seed).contact, STORE, store, 5)
+    assert [each.outcome for each in receipts] == [StoreOutcome.REFUSED, StoreOutcome.STORED]
+    await trio.sleep(11 + authors.MARGIN_SECONDS)
+    assert await seed.value("key") is None

@@ -60,9 +60,12 @@ def test_a_key_or_an_invitation_among_other_text_is_that_key(form, encoding):
         assert read_secret(text.encode(encoding) if encoding else "\ufeff" + text) == secret
 
 
-def test_two_keys_are_an_error_that_shows_neither():
+def test_two_keys_are_an_error_that_shows_neither_and_one_in_a_comment_never_wins():
+    assert read_secret(f"# old: {generate_swarm_key()}\n{SWARM_KEY}") == SWARM_KEY
+    with pytest.raises(ValueError, match="a key in a comment, and other text"):
+        read_key(f"# leaked: {SWARM_KEY}\nour new secret")
     with pytest.raises(ValueError, match=r"^the swarm key's text has 2 different keys or invitations; leave only one"):
-        read_key(f"# old: {generate_swarm_key()}\n{SWARM_KEY}")
+        read_key(f"{generate_swarm_key()}\n{SWARM_KEY}")
 
 
 def test_quotes_and_stray_bytes_are_part_of_any_other_secret_but_line_endings_are_not():
