@@ -21,7 +21,6 @@ from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.engine.schedule import Rates
 from p2pavg.optim.site.model import Model
-from p2pavg.run.events import Intent
 from p2pavg.run.header import Pretrained
 from p2pavg.run.record import new_run_advice, pull_command
 
@@ -81,9 +80,7 @@ class _Counter(DiLoCoOptimizer):
         self._stepper.begin_at(step, batch)
 
     def end(self, *, ends_run: bool) -> None:
-        """As `finish` does."""
-        self._stepper.prepare()
-        self._stepper.ask(Intent.FINISH, ends_run=ends_run)
+        self._finish(ends_run=ends_run)
 
     def describe_for_readers(self, describe: Callable[[Model], Pretrained | None]) -> None:
         if self._stepper.site.is_first_rank:

@@ -143,8 +143,11 @@ class SwarmOptimizer(internals.ScaledOptimizer):
 
     def finish(self) -> None:
         """Exchange what hasn't been, and leave the run's model in the parameters. Nobody awaits this peer after it."""
+        self._finish(ends_run=True)
+
+    def _finish(self, *, ends_run: bool) -> None:
         self._stepper.prepare()
-        self._stepper.ask(Intent.FINISH)
+        self._stepper.ask(Intent.FINISH, ends_run=ends_run)
 
     def is_alive(self) -> bool:
         return self._stepper.is_alive()
