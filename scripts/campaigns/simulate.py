@@ -14,10 +14,14 @@ import torch
 import trio
 
 from scripts.rig.arguments import make_parser
+from tests.seed import mutations as of_orders
+from tests.seed.ordered import run_orders_seed
+from tests.sim import mutations
 from tests.sim.campaign import run_keeping_seed, run_seed, run_training_seed
 from tests.sim.learners import CtrlC
-from tests.sim.mutations import MUTATIONS
 from tests.sim.world import current_process
+
+MUTATIONS = mutations.MUTATIONS | of_orders.MUTATIONS
 
 
 class Trace(logging.Formatter):
@@ -40,6 +44,7 @@ def main() -> int:
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--training", action="store_true", help="whole training runs, in place of averagers' rounds")
     kinds.add_argument("--keeping", action="store_true", help="runs that outlive their trainers, and their seeds")
+    kinds.add_argument("--orders", action="store_true", help="runs with revocations and rollbacks")
     parser.add_argument("-j", "--jobs", type=int, default=1)
     parser.add_argument("-v", "--verbose", action="store_true", help="print every peer's log, and the traceback")
     parser.add_argument("--without", choices=MUTATIONS, help="remove one rule, to see the runs fail")
@@ -47,6 +52,7 @@ def main() -> int:
     if arguments.without:
         setattr(*MUTATIONS[arguments.without])
     run = run_keeping_seed if arguments.keeping else run_training_seed if arguments.training else run_seed
+    run = run_orders_seed if arguments.orders else run
     first, _, stop = arguments.seeds.partition(":")
     seeds = range(int(first), int(stop or int(first) + 1))
     torch.set_num_threads(1)

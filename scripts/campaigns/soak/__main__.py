@@ -11,8 +11,10 @@
     circuits   a relay's rate, bytes and memory, the time to a route at 100 ms, and a router that forgets (5 minutes)
     leaks      memory and descriptors must stay flat over 1,000 rounds, half of them aborted
     keeper     100 kills of a seed while it writes a snapshot: it must then serve all that it had listed, bit for bit
+    orders     a first seed's key and token; then 16 revocations and rollbacks by the real commands: a guest must be out
+               within one timeout and for good, and every trainer must take the snapshot's bits
 
-`nat`, `homes` and `circuits` need root and nftables.
+`nat`, `homes`, `circuits` and `orders` need root and nftables.
 As root, `faults` and `training` give each peer a network namespace and also make partitions. Nothing else is
 listened on or dialled but loopback. A seed fixes the faults and their moments, though not the kernel's scheduling. On a
 machine so loaded that peers log stalls which no fault caused, raise --peer-timeout.
@@ -27,7 +29,7 @@ from pathlib import Path
 
 import torch
 
-from scripts.campaigns.soak import circuits, faults, homes, keeper, modes, training
+from scripts.campaigns.soak import circuits, faults, homes, keeper, modes, orders, training
 from scripts.rig.arguments import make_parser
 from scripts.rig.checks import CheckError
 from scripts.rig.processes import unwind_on_sigterm
@@ -43,6 +45,7 @@ MODES = {
     "circuits": circuits.run,
     "leaks": modes.run_leaks,
     "keeper": keeper.run,
+    "orders": orders.run,
 }
 
 
@@ -52,7 +55,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, help="instead of the mode's number above")
     parser.add_argument(
-        "--peer-timeout", type=float, help="default: 5 s for `faults` and `training`, and otherwise the library's"
+        "--peer-timeout", type=float, help="default: 5 s for `faults`, `training` and `orders`, or the library's"
     )
     kinds = dict.fromkeys([*faults.REASONS, *training.KINDS])
     parser.add_argument("--kinds", nargs="+", choices=kinds, metavar="KIND", help=", ".join(kinds))
