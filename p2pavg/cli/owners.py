@@ -13,7 +13,7 @@ from p2pavg.run.keeping.ordering import Delivery
 
 logger = logging.getLogger(__name__)
 
-TIMEOUT = 10.0
+TIMEOUT = 5.0
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

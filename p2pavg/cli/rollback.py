@@ -6,6 +6,8 @@ import argparse
 import functools
 
 from p2pavg.cli import options, owners
+from p2pavg.net.access.gate import day_of
+from p2pavg.net.access.key import LATEST_EXPIRY
 from p2pavg.run.keeping.ordering import roll_back
 
 
@@ -23,9 +25,10 @@ def run(arguments: argparse.Namespace) -> int:
         done = dht._service.run(
             lambda kademlia: roll_back(kademlia, run_id, arguments.epoch, arguments.generation, arguments.timeout)
         )
+    saved = day_of(min(max(done.saved, 0), LATEST_EXPIRY))
     when = "at their next step" if done.trainers else "when they start"
     print(
-        f"Rolled {run_id!r} back to the snapshot of epoch {done.target.epoch}, after {done.target.samples:,} samples. "
-        f"That begins generation {done.generation}. Its trainers take it from {done.seed} {when}."
+        f"Rolled {run_id!r} back to the snapshot of epoch {done.target.epoch}, which {done.seed} saved on {saved}. "
+        f"That begins generation {done.generation}. Its trainers take it {when}."
     )
     return 0

@@ -225,6 +225,7 @@ class DHT(Background[Kademlia]):
         ) as kademlia:
             node = kademlia.node
             node.gate.listeners.append(functools.partial(self._fail_if_shut_out, node.gate))
+            self._fail_if_shut_out(node.gate)
             if grant := node.gate.key.grant:
                 logger.info("This peer is the guest %r, invited until %s", grant.name, day_of(grant.expires))
             if node.listening and all(each.is_loopback for each in node.listening):

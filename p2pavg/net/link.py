@@ -41,6 +41,11 @@ class Fault(NamedTuple):
     detail: str
 
 
+class Break(NamedTuple):
+    when: float
+    relay: Contact | None  # that carried the connection
+
+
 class Link:
     def __init__(
         self,
@@ -65,7 +70,7 @@ class Link:
         self.least_rtt = math.inf  # the others include time in queues
         self.clock_offset = 0.0  # its time of day less ours
         self.resets = 0  # connections and lanes that broke
-        self.broken_at: tuple[float, ...] = ()  # the latest of those that no aborted round explains
+        self.broken_at: tuple[Break, ...] = ()  # the latest of those that no aborted round explains
         self.changed = Signal()
         self._pulse, self._peer_timeout, self._nursery, self._dial = pulse, peer_timeout, nursery, dial
         self._is_online = is_online
@@ -165,15 +170,15 @@ class Link:
         self._down_since = self._pulse.now()
         if not connection.retired:
             self.resets += 1
-            self.note_break()
+            self.note_break(relay=connection.channel.relay)
         self._announce()
         self._keep_connected()
 
-    def note_break(self, within: float = SAME_BREAK) -> None:
+    def note_break(self, within: float = SAME_BREAK, relay: Contact | None = None) -> None:
         """One reset may break several connections, so none counts that follows another `within` these seconds."""
         now = self._pulse.now()
-        if not self.broken_at or now - self.broken_at[-1] > within:
-            self.broken_at = (*self.broken_at[1 - BREAKS_KEPT :], now)
+        if not self.broken_at or now - self.broken_at[-1].when > within:
+            self.broken_at = (*self.broken_at[1 - BREAKS_KEPT :], Break(now, relay))
 
     def update(self, contact: Contact) -> None:
         self.contact = contact

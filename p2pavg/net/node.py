@@ -112,7 +112,7 @@ class Node:
         self.rpc = Rpc(nursery)
         self.limits, self.budgets = SocketLimits.within(env.max_descriptors), Budgets()
         self.gate = Gate(config.key, env.wall_time)
-        self.gate.listeners.append(self._on_orders)
+        self.gate.listeners.append(self._on_gate_change)
         self._orders_told = 0
         handshaker = Handshaker(config.identity, self.gate, env)
         self.dialler = Dialler(env, self.pulse, handshaker, self._hello, 2 / 3 * config.peer_timeout, config.proxy)
@@ -231,14 +231,11 @@ class Node:
     def _hello(self, purpose: Purpose) -> Hello:
         return Hello(self.contact, purpose, self.env.wall_time(), self.config.relay, orders=self.gate.digest)
 
-    def _on_orders(self) -> None:
+    def _on_gate_change(self) -> None:
         """A guest is still told of its own revocation."""
         news, self._orders_told = self.gate.orders[self._orders_told :], len(self.gate.orders)
         for connection in self._connections if news else ():
             connection.send(NewOrders(news))
-        self._dismiss_guests()
-
-    def _dismiss_guests(self) -> None:
         for link in list(self.links.values()):
             if not link.ended and (why := self.gate.why_void(link.grant)):
                 link.end(Reason.LEFT, why)
@@ -382,11 +379,10 @@ class Node:
                 self.rpc.on_message(link, connection, message)
 
     def _sweep(self, now: float) -> None:
+        self.gate.sweep()
         if now - self._swept < SWEEP_SECONDS:
             return
         self._swept = now
-        self._dismiss_guests()
-        self.gate.sweep()
         self.lanes.sweep(now)
         for connection, link in self._connections.items():
             extra = connection is not link.connection

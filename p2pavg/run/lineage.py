@@ -101,7 +101,7 @@ class Lineage(Message, frozen=True):
 
     def restarted(self, generation: int, order: bytes, signature: bytes) -> Lineage:
         """The same state, as the start of another generation."""
-        head = hashlib.sha256(self.head + generation.to_bytes(8)).digest()[:HASH_BYTES]
+        head = hashlib.sha256(self.head + generation.to_bytes(8) + order).digest()[:HASH_BYTES]
         return replace(self, head=head, generation=generation, order=order, signature=signature)
 
     def as_fork(self) -> Lineage:

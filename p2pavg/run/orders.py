@@ -1,6 +1,7 @@
 """What the owners' orders mean for one run. Pure.
 
-1. A *rollback* names a snapshot's lineage, its *target*. The same state is the *start* of a later generation.
+1. A *rollback* names a snapshot, its *target*. The same state is the *start* of a later generation. A lineage is only
+   its donor's word, so the target is named by the time at which its seed saved it, too.
 2. A lineage of a later generation carries its order's signature, and without a good one counts as generation 0. So
    anybody can check it alone, a checkpoint has it too, and all members of a round come to the same verdict.
 3. An order that a seed has signed anew, after a change of the key, makes good the signature of its lineages.
@@ -23,7 +24,7 @@ from p2pavg.net import wire
 from p2pavg.net.access.gate import Gate
 from p2pavg.net.access.key import NO_KEY, Key
 from p2pavg.net.access.orders import Digest, Kind, Order, digest, is_ordered
-from p2pavg.net.wire import Count, Message
+from p2pavg.net.wire import Count, Finite, Message
 from p2pavg.run.lineage import FIRST_ERA, Era, Hash, Lineage
 from p2pavg.run.record import Record, merged, updated
 
@@ -36,8 +37,14 @@ class _Subject(Message, frozen=True):
     generation: Count = 0
 
 
+class _Target(Message, frozen=True):
+    lineage: Lineage
+    saved: Finite
+
+
 class Rollback(NamedTuple):
     target: Lineage
+    saved: float
     start: Lineage
 
 
@@ -45,8 +52,8 @@ def _subject(run_id: str, birth: bytes, generation: int = 0) -> bytes:
     return wire.encode(_Subject(digest(run_id.encode()), birth, generation))
 
 
-def rollback_order(key: Key, run_id: str, target: Lineage, generation: int) -> Order:
-    detail = wire.encode(replace(target, has_donor=True, signature=b""))
+def rollback_order(key: Key, run_id: str, target: Lineage, saved: float, generation: int) -> Order:
+    detail = wire.encode(_Target(replace(target, has_donor=True, signature=b""), saved))
     return Order.signed(key, Kind.ROLL_BACK, _subject(run_id, target.birth, generation), detail)
 
 
@@ -74,11 +81,12 @@ class RunOrders:
                 if run in order.subject and (subject := wire.decode(order.subject, _Subject)).run == run:
                     if order.kind is Kind.FORGET:
                         forgotten.add(subject.birth)
-                    elif (target := wire.decode(order.detail, Lineage)).generation < subject.generation:
-                        start = target.restarted(subject.generation, digest(order.detail), order.signature)
-                        rollbacks.append(Rollback(target, start))
+                    elif (target := wire.decode(order.detail, _Target)).lineage.generation < subject.generation:
+                        start = target.lineage.restarted(subject.generation, digest(order.detail), order.signature)
+                        rollbacks.append(Rollback(target.lineage, target.saved, start))
         self.forgotten = frozenset(forgotten - {b""})
         self.rollbacks = {each.start.era: each for each in rollbacks if each.start.birth not in forgotten}
+        self._starts = {each.start.head: each.start for each in self.rollbacks.values()}
 
     @functools.cached_property
     def latest(self) -> Rollback | None:
@@ -86,7 +94,8 @@ class RunOrders:
 
     def vet(self, lineage: Lineage) -> Lineage | None:
         """As it counts. All that others say of the run passes here."""
-        if lineage.birth in self.forgotten:
+        # A start's head can be foreseen, and an earlier claim to it would pass for the start itself.
+        if lineage.birth in self.forgotten or self._starts.get(lineage.head, lineage).era != lineage.era:
             return None
         if (known := self.rollbacks.get(lineage.era)) and known.start.birth == lineage.birth:
             return replace(lineage, signature=known.start.signature)
@@ -112,7 +121,7 @@ class RunOrders:
     @property
     def named_heads(self) -> set[bytes]:
         """Of the snapshots that a seed must keep."""
-        return {lineage.head for rollback in self.rollbacks.values() for lineage in rollback}
+        return {lineage.head for rollback in self.rollbacks.values() for lineage in (rollback.target, rollback.start)}
 
 
 _read: weakref.WeakKeyDictionary[Gate, tuple[bytes, dict[str, RunOrders]]] = weakref.WeakKeyDictionary()

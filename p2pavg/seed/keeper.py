@@ -98,7 +98,7 @@ class Keeper:
         gate = self._dht.node.gate
         if link.grant or not all(each.is_owners(gate.key) for each in request.orders):
             raise RemoteError("only an owner can give an order")
-        if not all(map(gate.has_room_for, request.orders)):
+        if not gate.has_room_for(request.orders):
             raise RemoteError("it is at its limit of orders of that kind")
         if request.run_id:
             for order in request.orders:

@@ -27,7 +27,7 @@ from p2pavg.progress import size_of
 from p2pavg.run.header import Wanted
 from p2pavg.run.keeping.messages import MAX_RUNS, MAX_SERVED, Served, best_of
 from p2pavg.run.ledger import Ledger
-from p2pavg.run.orders import RunOrders, orders_of
+from p2pavg.run.orders import Rollback, RunOrders, orders_of
 from p2pavg.run.record import Record, merged, updated
 from p2pavg.seed import room as rules
 from p2pavg.seed.folder import Entry, Folder
@@ -60,6 +60,11 @@ def _renewed(orders: list[Order], key: Key) -> Iterator[Order]:
             yield order
         elif order.kind is not Kind.REVOKE and not key.guest:
             yield Order.signed(key, *order.gist)
+
+
+def _find_target(states: list[tuple[Served, Entry]], rollback: Rollback) -> tuple[Served, Entry] | None:
+    named = rollback.target.head, rollback.saved
+    return next((each for each in states if (each[0].lineage.head, each[0].saved) == named), None)
 
 
 class Store:
@@ -114,11 +119,9 @@ class Store:
         now, orders = trio.current_time(), self._orders(run_id)
         readable = (each for each in self.entries.get(run_id, ()) if self._unreadable.get(each.file, now) <= now)
         states = [(served, each) for each in readable if (served := each.served.vetted(orders))]
-        for target, start in (orders.rollbacks[era] for era in sorted(orders.rollbacks)):
-            by_head = {served.lineage.head: (served, entry) for served, entry in states}
-            if target.head in by_head and start.head not in by_head:
-                served, entry = by_head[target.head]
-                states.append((replace(served, lineage=start, held=None), entry))
+        for rollback in (orders.rollbacks[era] for era in sorted(orders.rollbacks)):
+            if found := _find_target(states, rollback):
+                states.append((replace(found[0], lineage=rollback.start, held=None), found[1]))
         return states
 
     async def _block(self, function: Callable[..., T], *args: object) -> T:
@@ -167,9 +170,9 @@ class Store:
         """Only once its snapshot is known to be whole, and the order is on disk. Raises RemoteError."""
         if (rollback := RunOrders(run_id, self._gate.key, [order]).latest) is None:
             raise RemoteError("that order is no rollback of that run")
-        (await self.open(run_id, Wanted(rollback.target.head), own=False)).close()
+        (await self._open(_find_target(self._states(run_id), rollback), own=False)).close()
         async with self._writing:
-            if not self._find(run_id, rollback.target.head):
+            if not _find_target(self._states(run_id), rollback):
                 raise RemoteError("it has just deleted that snapshot")
             try:
                 await self._block(self._open_folder.save_order, order)
@@ -240,26 +243,32 @@ class Store:
 
     # Serving one
 
-    def _find(self, run_id: str, head: bytes) -> tuple[Served, Entry] | None:
-        states = [(served, entry) for served, entry in self._states(run_id) if head in (b"", served.lineage.head)]
+    def _find(self, run_id: str, wanted: Wanted) -> tuple[Served, Entry] | None:
+        """A reader gets the first weights that came under a head, which no later donor can replace."""
+        states = [each for each in self._states(run_id) if wanted.head in (b"", each[0].lineage.head)]
+        if wanted.head and wanted.weights_only:
+            return min(states, key=lambda each: each[0].saved, default=None)
         best = best_of(served for served, _ in states)
         return next((each for each in states if each[0] is best), None)
 
     async def open(self, run_id: str, wanted: Wanted, *, own: bool) -> Part:
         """It is checked each time, since a disk gives no notice. Raises RemoteError."""
-        if (found := self._find(run_id, wanted.head)) is None:
+        return await self._open(self._find(run_id, wanted), own=own, weights_only=wanted.weights_only)
+
+    async def _open(self, found: tuple[Served, Entry] | None, *, own: bool, weights_only: bool = False) -> Part:
+        if found is None:
             raise RemoteError("it has no such snapshot")
         (served, entry), folder = found, self._open_folder
         epoch, start = (
             served.lineage.epoch,
             served.lineage if served.lineage.head != entry.served.lineage.head else None,
         )
-        opening = functools.partial(open_part, own=own, weights_only=wanted.weights_only, start=start)
+        opening = functools.partial(open_part, own=own, weights_only=weights_only, start=start)
         try:
             return await self._block(opening, self._env, folder.path_of(entry))
         except (DamagedError, FileNotFoundError) as error:
             async with self._writing:
-                if entry in self.entries[run_id]:
+                if entry in self.entries[entry.run_id]:
                     self._drop(entry)
                     await self._block(folder.set_aside, entry, error)
             raise RemoteError(f"its snapshot of epoch {epoch} is damaged or gone") from None
@@ -277,6 +286,6 @@ class Store:
                 return file.header.ledger + (file.header.held.credits if file.header.held and served.held else Ledger())
 
         with contextlib.suppress(ProtocolError, OSError):
-            if found := self._find(run_id, b""):
+            if found := self._find(run_id, Wanted()):
                 return await self._block(read, *found)
         return None

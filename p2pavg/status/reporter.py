@@ -230,7 +230,9 @@ class Reporter:
         remote = self._dial_back.is_remote(link)  # its loopback addresses mean nothing here
         addresses = tuple(each for each in link.addresses if not (remote and each.is_loopback))
         ways = contact.ways and replace(contact.ways, vias=())  # which would be most of a large status
-        resets = [now - when for when in link.broken_at if now - when < RESET_MEMORY]
+        resets = [
+            now - when for when, relay in link.broken_at if now - when < RESET_MEMORY and not self._has_left(relay)
+        ]
         return Neighbour(
             contact=replace(contact, addresses=addresses[:MAX_ADDRESSES] if contact.dialable else (), ways=ways),
             dialable=contact.dialable,
@@ -245,6 +247,11 @@ class Reporter:
             left=link.fault is not None and link.fault.reason is Reason.LEFT,
             route=link.route or Route.DIRECT,
         )
+
+    def _has_left(self, relay: Contact | None) -> bool:
+        """Which explains the end of its circuits."""
+        link = self._node.links.get((relay.peer_id, relay.incarnation)) if relay else None
+        return link is not None and link.fault is not None and link.fault.reason is Reason.LEFT
 
     def _usage(self) -> Usage:
         descriptors, memory = self._node.env.usage()

@@ -77,7 +77,7 @@ class Obedience(Chronicle):
 
         def on_order():
             self._heard_at[pupil] = trio.current_time()
-            for target, start in orders_at(pupil.peer).rollbacks.values():  # as a round that changes nothing
+            for target, _, start in orders_at(pupil.peer).rollbacks.values():  # as a round that changes nothing
                 self.advances.setdefault(start.head, Advance(target.head, target.fragment, start, None))
             if not self.is_out(pupil):
                 moment = next((name for name, is_now in MOMENTS.items() if is_now(pupil)), "between rounds")

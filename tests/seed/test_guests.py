@@ -1,5 +1,7 @@
 """What a guest can and can't do to a run, with code of its own in place of the commands."""
 
+import copy
+
 import pytest
 import torch
 import trio
@@ -9,16 +11,16 @@ from p2pavg.errors import RemoteError
 from p2pavg.net.access.key import Signature
 from p2pavg.net.access.orders import revocation
 from p2pavg.run.keeping import directory, ordering
-from p2pavg.run.keeping.messages import ASK_SEED, STORE_ORDERS, Inquiry, OrdersToStore
+from p2pavg.run.keeping.messages import ASK_SEED, STORE_ORDERS, About, Inquiry, OrdersToStore, Served
 from p2pavg.run.keeping.ordering import OrderError
-from p2pavg.run.lineage import Tally
+from p2pavg.run.lineage import Lineage, Tally
 from p2pavg.run.orders import RunOrders, forget_order, rollback_order
 from p2pavg.run.record import Record
 from tests.dht import swarm
 from tests.dht.swarm import KEY, guest
-from tests.optim.trainers import assert_identical
+from tests.optim.trainers import assert_identical, flat
 from tests.seed.seeds import Seed, add_reader, fetch, runs
-from tests.seed.test_orders import as_owner, kept_run, read, roll_back, step_until_back, weights
+from tests.seed.test_orders import as_owner, kept_run, leave, read, roll_back, step_until_back, weights
 from tests.sim.learners import add_learner, resume, save, together, train
 from tests.sim.world import simulated, until
 
@@ -54,7 +56,7 @@ async def test_a_seed_takes_no_order_of_a_guests(world, tmp_path):
     liar = await add_reader(world, key=(key := guest(world, "mallory")))
     target, node = seed.keeper.store.served("run")[0].lineage, liar.dht.node
     for request in (
-        OrdersToStore((rollback_order(key, "run", target, 1),), "run"),
+        OrdersToStore((rollback_order(key, "run", target, 0.0, 1),), "run"),
         OrdersToStore((forget_order(key, "run", target.birth),)),
         OrdersToStore((revocation(key, "ana"),)),
     ):
@@ -73,7 +75,7 @@ async def test_a_guest_cant_begin_a_generation(world, tmp_path, monkeypatch, sig
     await together([owner, other], step_until_back)
     await train([owner, other], 5)
     key, real = guest(world, "mallory"), owner.position.current
-    forged = RunOrders("run", key, [rollback_order(key, "run", real, 7)]).latest.start
+    forged = RunOrders("run", key, [rollback_order(key, "run", real, 0.0, 7)]).latest.start
     own = {"none": b"", "its own": forged.signature}.get(signature, real.signature)
     order = real.order if signature == "of an earlier rollback" else forged.order
     early["optimizer"]["state_dict_outer"]["param_groups"][0]["p2pavg"]["version"][1].update(
@@ -121,3 +123,55 @@ async def test_what_a_guest_has_spoiled_is_undone_by_revoking_it_and_rolling_bac
     await trio.sleep(10)
     assert seed.keeper.store.records["run"].lineage == owner.position.current
     assert [each.trainers for each in await runs(await swarm.start(world, seed.peer, key=KEY))] == [1]
+
+
+@pytest.mark.parametrize("lie", ["an early epoch", "the target's epoch", "the target's head", "the start's head"])
+@simulated
+async def test_no_snapshot_that_a_guest_has_left_takes_an_earlier_ones_place(world, tmp_path, lie):
+    seed, (owner,) = await kept_run(world, tmp_path, 1, epochs=4)
+    checkpoint, good = copy.deepcopy(await owner.do(save, owner)), await read(world, 2)
+    await leave([owner])
+    (target,) = [each for each in seed.keeper.store.served("run") if each.lineage.epoch == 2]
+    start = RunOrders("run", KEY, [rollback_order(KEY, "run", target.lineage, target.saved, 1)]).latest.start
+    head = {"the target's head": good.lineage.head, "the start's head": start.head}.get(lie, b"junk").hex()
+    epoch = 1 if lie == "an early epoch" else 2
+    position = checkpoint["optimizer"]["state_dict_outer"]["param_groups"][0]["p2pavg"]
+    position.update(head=head, epoch=epoch, rounds=10**6, samples=10**9, steps=10**8)
+    if lie == "the target's head":
+        position.update(epoch=50)
+    liar = await resume(world, checkpoint, key=guest(world, "mallory"))
+    await liar.do(liar.step)
+    await leave([liar])
+    assert (
+        seed.keeper.store.records["run"].lineage.samples == seed.keeper.store.served("run")[-1].latest.samples == 10**9
+    )
+    await as_owner(world, ordering.revoke, "mallory", 5)
+    assert torch.equal(weights(await read(world, 2)), weights(good))
+    await roll_back(world, 2)
+    joiner = await add_learner(world, key=KEY)
+    await joiner.do(joiner.opt.load_state_from_peers)
+    assert joiner.position.current == seed.keeper.store.records["run"].lineage == start
+    assert flat(joiner.model.parameters()).tolist() == weights(await read(world)).tolist() == weights(good).tolist()
+
+
+@simulated
+async def test_a_guest_that_makes_runs_up_uses_few_of_the_owners_orders(world, tmp_path):
+    seed, learners = await kept_run(world, tmp_path, 1, epochs=2)
+    await leave(learners)
+    liar = await swarm.start(world, seed.peer, key=guest(world, "mallory"))
+
+    async def make_up(link, inquiry):
+        lineages = [Lineage(b"", world.rng.randbytes(8), birth=world.rng.randbytes(16)) for _ in range(100)]
+        return (
+            About(Record("run", lineages[0]), tuple(map(Served, lineages)))
+            if link.contact.name == "reader"
+            else About()
+        )
+
+    liar.dht.node.rpc.serve(ASK_SEED, make_up)
+    await liar.process.run(directory.announce_seed, liar.dht)
+    with pytest.raises(OrderError, match="If a guest makes them up, revoke it"):
+        await as_owner(world, ordering.forget, "run", 5)
+    assert (len(seed.peer.dht.node.gate.orders), seed.epochs()) == (ordering.MAX_BIRTHS, [])
+    await as_owner(world, ordering.revoke, "mallory", 5)
+    assert await runs(await add_reader(world, key=KEY)) == []

@@ -12,6 +12,7 @@ from p2pavg.run.keeping.ordering import OrderError
 from p2pavg.run.keeping.reader import NotServedError
 from tests.dht import swarm
 from tests.dht.swarm import KEY, OTHER_KEY, guest
+from tests.diagnose.scenes import diagnose, summary
 from tests.optim.trainers import STEPS, assert_identical, flat
 from tests.seed.seeds import Seed, add_reader, runs
 from tests.seed.test_following import Copy
@@ -150,7 +151,7 @@ async def test_the_present_history_goes_back_through_a_rollback_and_another_can_
     with pytest.raises(NotServedError, match="no seed has epoch 4"):
         await read(world, 4)
     assert (await roll_back(world, 3)).target.epoch == 2
-    with pytest.raises(OrderError, match="at or before epoch 0. There are some of epoch 1, 2"):
+    with pytest.raises(OrderError, match=r"at or before epoch 0\. There are some of epoch 1, 2"):
         await roll_back(world, 0)
     assert (await roll_back(world, 4, generation=0)).generation == 3
     await together(learners, step_until_back)
@@ -332,3 +333,18 @@ async def test_a_seed_that_was_down_learns_of_an_order_and_stores_it(world, tmp_
     await seed.restart()
     with pytest.raises(JoinError, match="revoked"):
         await swarm.start(world, seed.peer, key=guest(world, "ana"))
+
+
+@simulated
+async def test_revoked_relays_put_no_blame_on_the_links_that_they_carried(world, tmp_path):
+    seed = await Seed(world, tmp_path, key=KEY).start()
+    await swarm.start(world, seed.peer, key=guest(world, "r0"), relay=True)
+    homes = [world.add_host(behind=world.add_router(ports="random")) for _ in range(2)]
+    pair = [await add_learner(world, host=each, key=KEY) for each in homes]
+    await trio.sleep(2)
+    await train(pair, 3)
+    for number in range(2):
+        await swarm.start(world, seed.peer, key=guest(world, f"r{number + 1}"), relay=True)
+        await as_owner(world, ordering.revoke, f"r{number}", 5)
+        await train(pair, 8 + 5 * number)
+    assert "error" not in [each[0] for each in summary(await diagnose(world, key=KEY))]

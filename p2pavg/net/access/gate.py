@@ -36,10 +36,11 @@ class Gate:
         self.orders: tuple[Order, ...] = ()  # in the order of their arrival
         self.digest = b""  # of those, in any order
         self.guests: dict[str, None] = {}  # the names that it has admitted, the latest last
-        # Called for new orders, and while this peer is shut out, before any channel is closed.
+        # Called for new orders and when an invitation expires, before any channel is closed.
         self.listeners: list[Callable[[], None]] = []
         self._wall_time = wall_time
         self._known: dict[tuple[Kind, bytes, bytes], Order] = {}
+        self._expiries = {key.grant.expires} if key.grant else set()  # of the invitations that it has seen in use
         self._counts: Counter[Kind] = Counter()
         self._admitted: weakref.WeakKeyDictionary[Closable, list[Grant]] = weakref.WeakKeyDictionary()
 
@@ -69,20 +70,22 @@ class Gate:
             raise DialError(DialFailure.NOT_INVITED, why)
         if grant := credential.grant:
             self._admitted.setdefault(channel, []).append(grant)
+            self._expiries.add(grant.expires)
             self.guests.pop(grant.name, None)
             self.guests[grant.name] = None
             if len(self.guests) > MAX_GUESTS_KEPT:
                 del self.guests[next(iter(self.guests))]
 
-    def has_room_for(self, order: Order) -> bool:
-        return order.gist in self._known or self._counts[order.kind] < MAX_ORDERS
+    def has_room_for(self, orders: Iterable[Order]) -> bool:
+        new = Counter(each.kind for each in orders if each.gist not in self._known)
+        return all(self._counts[kind] + count <= MAX_ORDERS for kind, count in new.items())
 
     def add(self, orders: Iterable[Order]) -> None:
         """Raises ProtocolError at the first that no owner has signed, so that forgeries cost one check."""
         before = len(self._known)
         try:
             for order in orders:
-                if order.gist not in self._known and self.has_room_for(order):
+                if order.gist not in self._known and self.has_room_for([order]):
                     if not order.is_owners(self.key):
                         raise ProtocolError("it sent an order that no owner has signed")
                     self._known[order.gist] = order
@@ -90,16 +93,16 @@ class Gate:
         finally:
             if len(self._known) > before:
                 self.orders, self.digest = tuple(self._known.values()), digest(wire.encode(sorted(self._known)))
-                call_each(self.listeners)
-                self._close_void()
+                self._enforce()
 
     def sweep(self) -> None:
-        """For invitations that expire."""
-        if self.lockout:
-            call_each(self.listeners)
-        self._close_void()
+        """Call it often."""
+        if self._expiries and min(self._expiries) <= (now := self._wall_time()):
+            self._expiries = {each for each in self._expiries if each > now}
+            self._enforce()
 
-    def _close_void(self) -> None:
+    def _enforce(self) -> None:
+        call_each(self.listeners)
         for channel, grants in list(self._admitted.items()):
             if any(map(self.why_void, grants)):
                 del self._admitted[channel]

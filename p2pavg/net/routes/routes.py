@@ -64,12 +64,16 @@ class Routes:
         self._told_of_relay = False
 
     async def open(self, link: Link, purpose: Purpose) -> Dialled:
-        if link.contact.dialable:
-            # A peer behind NAT announces addresses until its first dial-back. Once it has withdrawn them, start again.
+        """A search starts again, once, if what it set out from has changed."""
+        was_dialable, was_relayed = link.contact.dialable, link.route is Route.RELAYED
+        if was_dialable or was_relayed:
+            relays = set(self.circuits.lively_relays() if was_relayed else ())
             with trio.CancelScope() as outdated:
 
                 def check(_now: float) -> None:
-                    if link.contact.behind_nat:
+                    lively = self.circuits.lively_relays() if was_relayed else []
+                    # A peer behind NAT announces addresses until its first dial-back.
+                    if (was_dialable and link.contact.behind_nat) or (lively and relays.isdisjoint(lively)):
                         outdated.cancel()
 
                 self._node.pulse.add(check)

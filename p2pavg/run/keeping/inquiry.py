@@ -19,7 +19,7 @@ from p2pavg.net.node import Node
 from p2pavg.net.tasks import open_tasks
 from p2pavg.net.wire import Contact, Method
 from p2pavg.run.keeping import directory
-from p2pavg.run.keeping.messages import ASK_SEED, About, Inquiry, ask_trainer
+from p2pavg.run.keeping.messages import ASK_SEED, About, Inquiry, Served, ask_trainer
 from p2pavg.run.lineage import FIRST_ERA, Era, Lineage, outranks
 from p2pavg.run.orders import RunOrders, orders_of
 from p2pavg.run.record import Record, merged
@@ -75,11 +75,11 @@ class Answers:
     def era(self) -> Era:
         return max((each.era for each in self.lineages), default=FIRST_ERA)
 
-    def snapshots(self, generation: int | None = None) -> list[tuple[Contact, Lineage]]:
+    def snapshots(self, generation: int | None = None) -> list[tuple[Contact, Served]]:
         """Those of the seeds that are in the present history, or in that of `generation`."""
         eras = [each.era for each in self.lineages if generation in (None, each.generation)]
-        kept = ((seed, each.lineage) for seed, about in self.seeds.items() for each in about.served)
-        return [(seed, each) for seed, each in kept if eras and self.orders.leads_to(each, max(eras))]
+        kept = ((seed, each) for seed, about in self.seeds.items() for each in about.served)
+        return [(seed, each) for seed, each in kept if eras and self.orders.leads_to(each.lineage, max(eras))]
 
     @property
     def final(self) -> Lineage | None:

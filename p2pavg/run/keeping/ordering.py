@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from p2pavg.dht.kademlia import Kademlia
@@ -23,11 +23,11 @@ from p2pavg.net.wire import Contact, printable
 from p2pavg.reminders import listed
 from p2pavg.run.keeping import directory
 from p2pavg.run.keeping.inquiry import Answers, inquire, read_trainers
-from p2pavg.run.keeping.messages import STORE_ORDERS, Inquiry, OrdersToStore
+from p2pavg.run.keeping.messages import STORE_ORDERS, Inquiry, OrdersToStore, snapshot_at
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.orders import forget_order, rollback_order
 
-MAX_FORGETTINGS = 8  # a record that another had hidden shows once that is gone
+MAX_BIRTHS = 16  # that one command forgets, since a guest can make them up and each takes an order
 
 
 class OrderError(P2PAvgError):
@@ -44,6 +44,7 @@ class Delivery:
 
 class RolledBack(NamedTuple):
     target: Lineage
+    saved: float
     generation: int
     seed: Contact
     trainers: int
@@ -55,7 +56,7 @@ def _is_owner(node: Node, contact: Contact) -> bool:
 
 
 def _check_room(node: Node, orders: Sequence[Order]) -> None:
-    if not all(map(node.gate.has_room_for, orders)):
+    if not node.gate.has_room_for(orders):
         raise OrderError(f"the swarm is at its limit of {MAX_ORDERS:,} orders of that kind")
 
 
@@ -105,34 +106,25 @@ async def _look_at(dht: Kademlia, run_id: str, timeout: float) -> Answers:
 async def roll_back(dht: Kademlia, run_id: str, epoch: int, generation: int | None, timeout: float) -> RolledBack:
     """To the newest snapshot at or before `epoch`, in the present history or that of `generation`."""
     node, answers = dht.node, await _look_at(dht, run_id, timeout)
-    kept = [(seed, each) for seed, each in answers.snapshots(generation) if each.birth and _is_owner(node, seed)]
-    if not (early := [(seed, each) for seed, each in kept if each.epoch <= epoch]):
-        epochs = listed(sorted({each.epoch for _, each in kept}))
+    kept = [(seed, it) for seed, it in answers.snapshots(generation) if it.lineage.birth and _is_owner(node, seed)]
+    if (chosen := snapshot_at([each for _, each in kept], epoch)) is None:
+        epochs = listed(sorted({each.lineage.epoch for _, each in kept}))
         history = "" if generation is None else f" in the history of generation {generation}"
         has = f"There are some of epoch {epochs}" if kept else "`p2pavg runs --run-id RUN` lists the snapshots"
         silent = "".join(f". {each} gave no answer: {why}" for each, why in answers.errors.items())
         raise OrderError(
             f"no owner's seed has a snapshot of {run_id!r} at or before epoch {epoch}{history}. {has}{silent}"
         )
-    target = max((each for _, each in early), key=lambda each: (each.rounds, each.rank))
-    new = max(answers.era[0], target.generation) + 1
-    _check_room(node, [order := rollback_order(node.gate.key, run_id, target, new)])
-    problems = []
-    for seed in dict.fromkeys(seed for seed, each in early if each.head == target.head):
-        try:
-            stored = await node.call(seed, STORE_ORDERS, OrdersToStore((order,), run_id), MAX_CALL_SECONDS)
-        except RemoteError as error:
-            problems.append(f"{seed}: {error}")
-            continue
-        except NetworkError as error:
-            why = f"the seed {seed} gave no answer ({error}), and may have taken the order. `p2pavg runs` shows if so"
-            raise OrderError(why) from None
-        if not stored.obstacle:
-            return RolledBack(target, new, seed, len(answers.trainers))
-        problems.append(f"{seed}: {printable(stored.obstacle)}")
-    raise OrderError(
-        f"nothing was rolled back, since no seed could keep epoch {target.epoch}: {listed(problems, '; ')}"
-    )
+    seed, target, new = next(seed for seed, each in kept if each is chosen), chosen.lineage, answers.era[0] + 1
+    _check_room(node, [order := rollback_order(node.gate.key, run_id, target, chosen.saved, new)])
+    try:
+        await node.call(seed, STORE_ORDERS, OrdersToStore((order,), run_id), MAX_CALL_SECONDS)
+    except RemoteError as error:
+        raise OrderError(f"nothing was rolled back, since {seed} can't keep epoch {target.epoch}: {error}") from None
+    except NetworkError as error:
+        why = f"the seed {seed} gave no answer ({error}), and may have taken the order. `p2pavg runs` shows if so"
+        raise OrderError(why) from None
+    return RolledBack(target, chosen.saved, new, seed, len(answers.trainers))
 
 
 async def check_forgettable(dht: Kademlia, run_id: str, timeout: float) -> Answers:
@@ -162,11 +154,21 @@ async def check_forgettable(dht: Kademlia, run_id: str, timeout: float) -> Answe
 
 
 async def forget(dht: Kademlia, run_id: str, timeout: float) -> Delivery:
-    answers, delivery = await check_forgettable(dht, run_id, timeout), Delivery()
-    for _ in range(MAX_FORGETTINGS):
-        if not (births := sorted({each.birth for each in answers.lineages} - {b""})):
-            break
-        delivery = await _deliver(dht, [forget_order(dht.node.gate.key, run_id, each) for each in births], timeout)
-        if (answers := await inquire(dht, Inquiry(run_id), timeout)).trainers:
-            break  # a new run has taken the id already
+    """A record that another had hidden shows once that is gone, so it looks again."""
+    answers, delivery, left = await check_forgettable(dht, run_id, timeout), Delivery(), MAX_BIRTHS
+    while not answers.trainers and (births := _births(dht.node, answers)):  # or a new run has taken the id already
+        if not left:
+            raise OrderError(
+                f"{MAX_BIRTHS} runs of that id were forgotten, and there are more. If a guest makes them up, revoke "
+                "it. Then forget again"
+            )
+        orders = [forget_order(dht.node.gate.key, run_id, each) for each in births[:left]]
+        delivery, left = await _deliver(dht, orders, timeout), left - len(orders)
+        answers = await inquire(dht, Inquiry(run_id), timeout)
     return delivery
+
+
+def _births(node: Node, answers: Answers) -> list[bytes]:
+    owners = replace(answers, seeds={seed: about for seed, about in answers.seeds.items() if _is_owner(node, seed)})
+    named = [*owners.lineages, *([answers.record.lineage] if answers.record else [])]
+    return [each for each in dict.fromkeys(each.birth for each in named) if each]

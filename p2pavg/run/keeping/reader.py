@@ -26,7 +26,7 @@ from p2pavg.net.tasks import open_tasks
 from p2pavg.net.wire import Contact
 from p2pavg.reminders import listed, remind
 from p2pavg.run.keeping.inquiry import Answers, inquire
-from p2pavg.run.keeping.messages import About, Following, Inquiry, best_of
+from p2pavg.run.keeping.messages import About, Following, Inquiry, best_of, snapshot_at
 from p2pavg.run.lineage import Lineage, leading, outranks
 from p2pavg.state.download import NoStateError
 
@@ -65,7 +65,9 @@ def find_state(answers: Answers, pick: Pick | None = None) -> Found | None:
         (contact, it.lineage) for contact, about in sources.items() for it in about.served if it.lineage.era == era
     ]
     if pick:
-        states = [(seed, each) for seed, each in answers.snapshots(pick.generation) if pick.epoch in (None, each.epoch)]
+        kept = [(seed, it) for seed, it in answers.snapshots(pick.generation) if pick.epoch in (None, it.lineage.epoch)]
+        first = None if pick.epoch is None else snapshot_at([each for _, each in kept], pick.epoch)
+        states = [(seed, each.lineage) for seed, each in kept if first is None or each.lineage == first.lineage]
     elif final:
         states = [(contact, each) for contact, each in states if each.head == final.head]
     elif record:
@@ -83,7 +85,7 @@ def is_hopeless(answers: Answers, pick: Pick | None) -> bool:
 
 def explain(answers: Answers, pick: Pick | None = None) -> str:
     snapshots = answers.snapshots(pick.generation if pick else None)
-    epochs = sorted({each.epoch for _, each in snapshots if each.birth}, reverse=True)
+    epochs = sorted({each.lineage.epoch for _, each in snapshots if each.lineage.birth}, reverse=True)
     kept = f"The seeds have snapshots of epoch {listed(epochs)}" if epochs else "No seed that answers has a snapshot"
     excuses = answers.errors | {
         contact: "it is behind the others" if about.served else "it has yet to take a step, or shares no state"

@@ -20,6 +20,7 @@ from tests.dht.swarm import KEY, OTHER_KEY, address_of, guest, start, user_key
 from tests.diagnose.scenes import diagnose
 from tests.net.harness import ECHO, eventually, on
 from tests.net.homes import at_home, bounce, call, node_of, open_lane, start_echoing
+from tests.sim.network import EPOCH
 from tests.sim.world import simulated, until
 
 
@@ -157,7 +158,7 @@ async def test_a_guests_lanes_end_and_no_route_lets_it_back(world, route, end):
     if end == "revoked":
         await order(owner, revocation(KEY, "MALLORY"))
     else:
-        await trio.sleep(106)
+        await trio.sleep_until(invitation.grant.expires - EPOCH + 0.5)
     for lane in lanes:
         with pytest.raises(ConnectionLostError):
             await bounce(lane)

@@ -33,6 +33,7 @@ from tests.net.homes import (
     serve_echoes,
     two_homes,
     two_strangers,
+    watch,
 )
 from tests.sim.network import WINDOW
 from tests.sim.world import simulated, until
@@ -227,3 +228,20 @@ async def test_damaged_requests_and_contacts_harm_nobody(world, seed):
     await trio.sleep(20)
     await bounce(await open_lane(a, b))
     assert len(node_of(relay).routes.relay.circuits) <= 1
+
+
+@simulated
+async def test_a_search_that_had_no_relay_takes_one_that_it_meets_meanwhile(world):
+    seed = await start(world)
+    first = await start(world, seed, relay=True)
+    a, b = [await at_home(world, seed, first, ports="random") for _ in range(2)]
+    link = await watch(a, b)
+    await until(lambda: link.connections, 10)
+    for holes in (node_of(each).routes.holes for each in (a, b)):  # so that the search goes on with a futile punch
+        holes.outside = holes.outside._replace(neighbour=address_of(seed))
+    await first.process.exit()
+    await until(lambda: not link.connections, 1)
+    await trio.sleep(0.3)
+    second = await start(world, relay=True)
+    await together(*(each.process.run(node_of(each).dial, address_of(second)) for each in (a, b)))
+    await until(lambda: link.connections, 1)
