@@ -152,6 +152,10 @@ class Node:
         link = self._latest.get(peer_id)
         return link if link and link.connections else None
 
+    def is_owner(self, peer_id: PeerID) -> bool:
+        """Whether that peer is connected, and has shown the swarm key."""
+        return (link := self.connected(peer_id)) is not None and link.grant is None
+
     def set_addresses(self, addresses: Sequence[Address]) -> None:
         """Tell the others where to dial this peer. With none it is reached by other routes."""
         addresses = tuple(each.with_peer(None) for each in addresses[:MAX_ADDRESSES])

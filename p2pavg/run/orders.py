@@ -1,7 +1,8 @@
 """What the owners' orders mean for one run. Pure.
 
 1. A *rollback* names a snapshot, its *target*. The same state is the *start* of a later generation. A lineage is only
-   its donor's word, so the target is named by the time at which its seed saved it, too.
+   its donor's word, so the target is named by the time at which its seed saved it, too. Another seed downloads the
+   start. The order has a random salt, or a guest could leave a state behind that claims the era which is to come.
 2. A lineage of a later generation carries its order's signature, and without a good one counts as generation 0. So
    anybody can check it alone, a checkpoint has it too, and all members of a round come to the same verdict.
 3. An order that a seed has signed anew, after a change of the key, makes good the signature of its lineages.
@@ -40,6 +41,7 @@ class _Subject(Message, frozen=True):
 class _Target(Message, frozen=True):
     lineage: Lineage
     saved: Finite
+    salt: Digest
 
 
 class Rollback(NamedTuple):
@@ -52,8 +54,8 @@ def _subject(run_id: str, birth: bytes, generation: int = 0) -> bytes:
     return wire.encode(_Subject(digest(run_id.encode()), birth, generation))
 
 
-def rollback_order(key: Key, run_id: str, target: Lineage, saved: float, generation: int) -> Order:
-    detail = wire.encode(_Target(replace(target, has_donor=True, signature=b""), saved))
+def rollback_order(key: Key, run_id: str, target: Lineage, saved: float, generation: int, salt: bytes) -> Order:
+    detail = wire.encode(_Target(replace(target, has_donor=True, signature=b""), saved, salt))
     return Order.signed(key, Kind.ROLL_BACK, _subject(run_id, target.birth, generation), detail)
 
 
@@ -86,7 +88,6 @@ class RunOrders:
                         rollbacks.append(Rollback(target.lineage, target.saved, start))
         self.forgotten = frozenset(forgotten - {b""})
         self.rollbacks = {each.start.era: each for each in rollbacks if each.start.birth not in forgotten}
-        self._starts = {each.start.head: each.start for each in self.rollbacks.values()}
 
     @functools.cached_property
     def latest(self) -> Rollback | None:
@@ -94,8 +95,7 @@ class RunOrders:
 
     def vet(self, lineage: Lineage) -> Lineage | None:
         """As it counts. All that others say of the run passes here."""
-        # A start's head can be foreseen, and an earlier claim to it would pass for the start itself.
-        if lineage.birth in self.forgotten or self._starts.get(lineage.head, lineage).era != lineage.era:
+        if lineage.birth in self.forgotten:
             return None
         if (known := self.rollbacks.get(lineage.era)) and known.start.birth == lineage.birth:
             return replace(lineage, signature=known.start.signature)
@@ -111,12 +111,13 @@ class RunOrders:
 
     def leads_to(self, lineage: Lineage, era: Era) -> bool:
         """Whether it is in that era's history, which goes back through each rollback's target."""
-        last_round = math.inf
+        epoch = rounds = math.inf
         while lineage.era != era:
             if (rollback := self.rollbacks.get(era)) is None:
                 return False
-            era, last_round = rollback.target.era, min(last_round, rollback.target.rounds)
-        return lineage.rounds <= last_round
+            target = rollback.target
+            era, epoch, rounds = target.era, min(epoch, target.epoch), min(rounds, target.rounds)
+        return lineage.epoch <= epoch and lineage.rounds <= rounds
 
     @property
     def named_heads(self) -> set[bytes]:

@@ -247,7 +247,7 @@ class Store:
         """A reader gets the first weights that came under a head, which no later donor can replace."""
         states = [each for each in self._states(run_id) if wanted.head in (b"", each[0].lineage.head)]
         if wanted.head and wanted.weights_only:
-            return min(states, key=lambda each: each[0].saved, default=None)
+            return next(iter(states), None)
         best = best_of(served for served, _ in states)
         return next((each for each in states if each[0] is best), None)
 

@@ -16,6 +16,7 @@ from p2pavg.run.keeping.ordering import OrderError
 from p2pavg.run.lineage import Lineage, Tally
 from p2pavg.run.orders import RunOrders, forget_order, rollback_order
 from p2pavg.run.record import Record
+from p2pavg.seed.kept_run import FAILURE_PAUSE
 from tests.dht import swarm
 from tests.dht.swarm import KEY, guest
 from tests.optim.trainers import assert_identical, flat
@@ -56,7 +57,7 @@ async def test_a_seed_takes_no_order_of_a_guests(world, tmp_path):
     liar = await add_reader(world, key=(key := guest(world, "mallory")))
     target, node = seed.keeper.store.served("run")[0].lineage, liar.dht.node
     for request in (
-        OrdersToStore((rollback_order(key, "run", target, 0.0, 1),), "run"),
+        OrdersToStore((rollback_order(key, "run", target, 0.0, 1, b""),), "run"),
         OrdersToStore((forget_order(key, "run", target.birth),)),
         OrdersToStore((revocation(key, "ana"),)),
     ):
@@ -75,7 +76,7 @@ async def test_a_guest_cant_begin_a_generation(world, tmp_path, monkeypatch, sig
     await together([owner, other], step_until_back)
     await train([owner, other], 5)
     key, real = guest(world, "mallory"), owner.position.current
-    forged = RunOrders("run", key, [rollback_order(key, "run", real, 0.0, 7)]).latest.start
+    forged = RunOrders("run", key, [rollback_order(key, "run", real, 0.0, 7, b"")]).latest.start
     own = {"none": b"", "its own": forged.signature}.get(signature, real.signature)
     order = real.order if signature == "of an earlier rollback" else forged.order
     early["optimizer"]["state_dict_outer"]["param_groups"][0]["p2pavg"]["version"][1].update(
@@ -125,33 +126,56 @@ async def test_what_a_guest_has_spoiled_is_undone_by_revoking_it_and_rolling_bac
     assert [each.trainers for each in await runs(await swarm.start(world, seed.peer, key=KEY))] == [1]
 
 
-@pytest.mark.parametrize("lie", ["an early epoch", "the target's epoch", "the target's head", "the start's head"])
+async def plant(world, seed, checkpoint, later=(), **claims):
+    """A guest hands a false state over to the seeds, and leaves."""
+    position = (checkpoint := copy.deepcopy(checkpoint))["optimizer"]["state_dict_outer"]["param_groups"][0]["p2pavg"]
+    position.update({"head": b"junk".hex(), "epoch": 50, "rounds": 10**6, "samples": 10**9, "steps": 10**8} | claims)
+    position["version"][1].update(later)
+    (key := guest(world, "mallory")).verifies = lambda *_: True
+    liar = await resume(world, checkpoint, key=key)
+    await liar.do(liar.step)
+    await leave([liar])
+    assert seed.keeper.store.served("run")[-1].latest.samples == 10**9
+
+
+@pytest.mark.parametrize("lie", ["an early epoch", "the target's epoch", "the target's head", "the coming era"])
 @simulated
 async def test_no_snapshot_that_a_guest_has_left_takes_an_earlier_ones_place(world, tmp_path, lie):
     seed, (owner,) = await kept_run(world, tmp_path, 1, epochs=4)
-    checkpoint, good = copy.deepcopy(await owner.do(save, owner)), await read(world, 2)
+    checkpoint, good = await owner.do(save, owner), await read(world, 2)
     await leave([owner])
     (target,) = [each for each in seed.keeper.store.served("run") if each.lineage.epoch == 2]
-    start = RunOrders("run", KEY, [rollback_order(KEY, "run", target.lineage, target.saved, 1)]).latest.start
-    head = {"the target's head": good.lineage.head, "the start's head": start.head}.get(lie, b"junk").hex()
-    epoch = 1 if lie == "an early epoch" else 2
-    position = checkpoint["optimizer"]["state_dict_outer"]["param_groups"][0]["p2pavg"]
-    position.update(head=head, epoch=epoch, rounds=10**6, samples=10**9, steps=10**8)
-    if lie == "the target's head":
-        position.update(epoch=50)
-    liar = await resume(world, checkpoint, key=guest(world, "mallory"))
-    await liar.do(liar.step)
-    await leave([liar])
-    assert (
-        seed.keeper.store.records["run"].lineage.samples == seed.keeper.store.served("run")[-1].latest.samples == 10**9
-    )
+    guess = RunOrders("run", KEY, [rollback_order(KEY, "run", target.lineage, target.saved, 1, b"")]).latest.start
+    claims = {
+        "an early epoch": {"epoch": 1},
+        "the target's epoch": {"epoch": 2},
+        "the target's head": {"head": good.lineage.head.hex()},
+        "the coming era": {"later": {"generation": 1, "order": (guess.order + bytes(64)).hex()}},
+    }
+    await plant(world, seed, checkpoint, **claims[lie])
     await as_owner(world, ordering.revoke, "mallory", 5)
-    assert torch.equal(weights(await read(world, 2)), weights(good))
+    assert (await read(world, 2)).lineage == good.lineage
     await roll_back(world, 2)
     joiner = await add_learner(world, key=KEY)
     await joiner.do(joiner.opt.load_state_from_peers)
-    assert joiner.position.current == seed.keeper.store.records["run"].lineage == start
+    assert joiner.position.current == seed.keeper.store.records["run"].lineage == joiner.driver._orders.latest.start
     assert flat(joiner.model.parameters()).tolist() == weights(await read(world)).tolist() == weights(good).tolist()
+
+
+@simulated
+async def test_a_false_snapshot_is_in_no_later_history_and_a_guests_seed_gives_way_to_an_owners(world, tmp_path):
+    seed, (owner,) = await kept_run(world, tmp_path, 1, epochs=4)
+    checkpoint = await owner.do(save, owner)
+    await leave([owner])
+    (theirs := Seed(world, tmp_path / "theirs", key=guest(world, "mallory"))).host.clock_skew = -3600
+    await theirs.start(seed.peer)
+    await plant(world, theirs, checkpoint, epoch=3, rounds=1)
+    assert (await read(world, 3)).snapshot.samples < 100
+    await as_owner(world, ordering.revoke, "mallory", 5)
+    await roll_back(world, 2)
+    await trio.sleep(FAILURE_PAUSE)  # since the seed has asked the guest in vain
+    await train([await add_learner(world, key=KEY, pace=3)], 5)
+    assert (await read(world, 3)).lineage.generation == (await roll_back(world, 3)).target.generation == 1
 
 
 @simulated

@@ -222,7 +222,8 @@ async def test_a_rollback_during_finish_leaves_the_run_unfinished(world, tmp_pat
 @simulated
 async def test_a_finished_run_is_rolled_back_and_a_follower_and_a_second_seed_go_with_it(world, tmp_path):
     seed, learners = await kept_run(world, tmp_path)
-    second = await Seed(world, tmp_path / "second", name="second", key=KEY).start(seed.peer)
+    (second := Seed(world, tmp_path / "second", name="second", key=KEY)).host.clock_skew = 0.5
+    await second.start(seed.peer)
     copy = Copy(await add_reader(world, key=KEY), every=100)
     await until(lambda: copy.epochs, 10)
     await roll_back(world, 2)
@@ -348,3 +349,15 @@ async def test_revoked_relays_put_no_blame_on_the_links_that_they_carried(world,
         await as_owner(world, ordering.revoke, f"r{number}", 5)
         await train(pair, 8 + 5 * number)
     assert "error" not in [each[0] for each in summary(await diagnose(world, key=KEY))]
+
+
+@simulated
+async def test_the_seeds_clocks_dont_choose_the_snapshot(world, tmp_path):
+    seed, learners = await kept_run(world, tmp_path, 1, epochs=4)
+    seed.host.clock_skew = -40
+    (late := Seed(world, tmp_path / "late", key=KEY)).host.clock_skew = -3600
+    await train(learners, 6)
+    await late.start(seed.peer)
+    await leave(learners)
+    assert min(late.epochs()) > 4
+    assert (await roll_back(world, 4)).target.epoch == 4

@@ -54,6 +54,7 @@ class Answers:
     seeds: dict[Contact, About] = field(default_factory=dict)
     errors: dict[Contact, str] = field(default_factory=dict)  # for each that gave no answer
     silent: list[Contact] = field(default_factory=list)  # the guesses that didn't even say that they aren't seeds
+    guests: set[Contact] = field(default_factory=set)  # the seeds that aren't known to be an owner's
     orders: RunOrders = field(default_factory=lambda: RunOrders(""))
 
     @property
@@ -91,6 +92,23 @@ class Answers:
         return None if goes_on or is_passed else end
 
 
+def snapshot_at(snapshots: Iterable[tuple[Contact, Served]], epoch: int) -> tuple[Contact, Served] | None:
+    """The newest of one history at or before that epoch. Each seed's must be in the order in which they came.
+
+    An epoch is a donor's word, and only that order is the seed's. So a snapshot never displaces an earlier one of its
+    epoch, and one that came after the run had passed `epoch` counts only if nothing else is there.
+    """
+    passed: set[Contact] = set()
+    firsts: dict[tuple[Contact, int], tuple[bool, Served]] = {}
+    for seed, each in snapshots:
+        if each.lineage.epoch > epoch:
+            passed.add(seed)
+        else:
+            firsts.setdefault((seed, each.lineage.epoch), (seed not in passed, each))
+    best = max(firsts, key=lambda key: (firsts[key][0], key[1], -firsts[key][1].saved), default=None)
+    return best and (best[0], firsts[best][1])
+
+
 @dataclass
 class Whom:
     trainers: Iterable[Contact] = ()
@@ -122,6 +140,8 @@ async def ask(
             return
         answers.errors.pop(contact, None)
         about = about.vetted(orders_of(node.gate, run_id))
+        if method is ASK_SEED and not node.is_owner(contact.peer_id):
+            answers.guests.add(contact)
         (answers.seeds if method is ASK_SEED else answers.trainers)[contact] = about
         asking.cancel_scope.deadline = min(asking.cancel_scope.deadline, trio.current_time() + wait_after(about))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterable
 from typing import Annotated
 
@@ -52,17 +51,6 @@ def best_of(states: Iterable[Served]) -> Served | None:
     best = leading(each.latest for each in listed)
     equals = [each for each in listed if best and each.latest.head == best.head]
     return min(equals, key=lambda each: each.held is not None, default=None)
-
-
-def snapshot_at(snapshots: Collection[Served], epoch: int) -> Served | None:
-    """The newest of one history at or before that epoch.
-
-    An epoch is a donor's word, and only the time is a seed's. So one that came later never displaces an earlier one of
-    its epoch, and one that came after the run had passed `epoch` counts only if nothing else is there.
-    """
-    passed = min((each.saved for each in snapshots if each.lineage.epoch > epoch), default=math.inf)
-    early = (each for each in snapshots if each.lineage.epoch <= epoch)
-    return max(early, key=lambda it: (it.saved < passed, it.lineage.epoch, -it.saved, it.lineage.era), default=None)
 
 
 def is_wanted(offered: Served, kept: Collection[Served], record: Record | None) -> bool:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from p2pavg.dht.kademlia import Kademlia
 from p2pavg.errors import DialError, NetworkError, P2PAvgError, RemoteError
-from p2pavg.net.access.orders import MAX_ORDERS, Order, revocation
+from p2pavg.net.access.orders import DIGEST_BYTES, MAX_ORDERS, Order, revocation
 from p2pavg.net.node import Node
 from p2pavg.net.rpc import MAX_CALL_SECONDS
 from p2pavg.net.tasks import open_tasks
@@ -22,8 +22,8 @@ from p2pavg.net.transport.dialler import PROVES_ABSENCE
 from p2pavg.net.wire import Contact, printable
 from p2pavg.reminders import listed
 from p2pavg.run.keeping import directory
-from p2pavg.run.keeping.inquiry import Answers, inquire, read_trainers
-from p2pavg.run.keeping.messages import STORE_ORDERS, Inquiry, OrdersToStore, snapshot_at
+from p2pavg.run.keeping.inquiry import Answers, inquire, read_trainers, snapshot_at
+from p2pavg.run.keeping.messages import STORE_ORDERS, Inquiry, OrdersToStore
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.orders import forget_order, rollback_order
 
@@ -48,11 +48,6 @@ class RolledBack(NamedTuple):
     generation: int
     seed: Contact
     trainers: int
-
-
-def _is_owner(node: Node, contact: Contact) -> bool:
-    link = node.connected(contact.peer_id)
-    return link is not None and link.grant is None
 
 
 def _check_room(node: Node, orders: Sequence[Order]) -> None:
@@ -80,7 +75,7 @@ async def _deliver(dht: Kademlia, orders: Sequence[Order], timeout: float) -> De
         delivery.heard_by.append(contact)
         if stored.obstacle:
             delivery.problems.append(f"the seed {contact} didn't store it: {printable(stored.obstacle)}")
-        elif _is_owner(node, contact):
+        elif node.is_owner(contact.peer_id):
             delivery.stored_by.append(contact)
         delivery.guests.update(map(printable, stored.guests))
 
@@ -106,8 +101,8 @@ async def _look_at(dht: Kademlia, run_id: str, timeout: float) -> Answers:
 async def roll_back(dht: Kademlia, run_id: str, epoch: int, generation: int | None, timeout: float) -> RolledBack:
     """To the newest snapshot at or before `epoch`, in the present history or that of `generation`."""
     node, answers = dht.node, await _look_at(dht, run_id, timeout)
-    kept = [(seed, it) for seed, it in answers.snapshots(generation) if it.lineage.birth and _is_owner(node, seed)]
-    if (chosen := snapshot_at([each for _, each in kept], epoch)) is None:
+    kept = [(seed, it) for seed, it in answers.snapshots(generation) if it.lineage.birth and seed not in answers.guests]
+    if (found := snapshot_at(kept, epoch)) is None:
         epochs = listed(sorted({each.lineage.epoch for _, each in kept}))
         history = "" if generation is None else f" in the history of generation {generation}"
         has = f"There are some of epoch {epochs}" if kept else "`p2pavg runs --run-id RUN` lists the snapshots"
@@ -115,8 +110,9 @@ async def roll_back(dht: Kademlia, run_id: str, epoch: int, generation: int | No
         raise OrderError(
             f"no owner's seed has a snapshot of {run_id!r} at or before epoch {epoch}{history}. {has}{silent}"
         )
-    seed, target, new = next(seed for seed, each in kept if each is chosen), chosen.lineage, answers.era[0] + 1
-    _check_room(node, [order := rollback_order(node.gate.key, run_id, target, chosen.saved, new)])
+    seed, chosen = found
+    target, new, salt = chosen.lineage, answers.era[0] + 1, node.env.rng.randbytes(DIGEST_BYTES)
+    _check_room(node, [order := rollback_order(node.gate.key, run_id, target, chosen.saved, new, salt)])
     try:
         await node.call(seed, STORE_ORDERS, OrdersToStore((order,), run_id), MAX_CALL_SECONDS)
     except RemoteError as error:
@@ -156,7 +152,7 @@ async def check_forgettable(dht: Kademlia, run_id: str, timeout: float) -> Answe
 async def forget(dht: Kademlia, run_id: str, timeout: float) -> Delivery:
     """A record that another had hidden shows once that is gone, so it looks again."""
     answers, delivery, left = await check_forgettable(dht, run_id, timeout), Delivery(), MAX_BIRTHS
-    while not answers.trainers and (births := _births(dht.node, answers)):  # or a new run has taken the id already
+    while not answers.trainers and (births := _births(answers)):  # or a new run has taken the id already
         if not left:
             raise OrderError(
                 f"{MAX_BIRTHS} runs of that id were forgotten, and there are more. If a guest makes them up, revoke "
@@ -168,7 +164,9 @@ async def forget(dht: Kademlia, run_id: str, timeout: float) -> Delivery:
     return delivery
 
 
-def _births(node: Node, answers: Answers) -> list[bytes]:
-    owners = replace(answers, seeds={seed: about for seed, about in answers.seeds.items() if _is_owner(node, seed)})
+def _births(answers: Answers) -> list[bytes]:
+    owners = replace(
+        answers, seeds={seed: about for seed, about in answers.seeds.items() if seed not in answers.guests}
+    )
     named = [*owners.lineages, *([answers.record.lineage] if answers.record else [])]
     return [each for each in dict.fromkeys(each.birth for each in named) if each]

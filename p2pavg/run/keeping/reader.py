@@ -25,8 +25,8 @@ from p2pavg.errors import P2PAvgError
 from p2pavg.net.tasks import open_tasks
 from p2pavg.net.wire import Contact
 from p2pavg.reminders import listed, remind
-from p2pavg.run.keeping.inquiry import Answers, inquire
-from p2pavg.run.keeping.messages import About, Following, Inquiry, best_of, snapshot_at
+from p2pavg.run.keeping.inquiry import Answers, inquire, snapshot_at
+from p2pavg.run.keeping.messages import About, Following, Inquiry, best_of
 from p2pavg.run.lineage import Lineage, leading, outranks
 from p2pavg.state.download import NoStateError
 
@@ -66,8 +66,9 @@ def find_state(answers: Answers, pick: Pick | None = None) -> Found | None:
     ]
     if pick:
         kept = [(seed, it) for seed, it in answers.snapshots(pick.generation) if pick.epoch in (None, it.lineage.epoch)]
-        first = None if pick.epoch is None else snapshot_at([each for _, each in kept], pick.epoch)
-        states = [(seed, each.lineage) for seed, each in kept if first is None or each.lineage == first.lineage]
+        kept = [(seed, each) for seed, each in kept if seed not in answers.guests] or kept
+        first = None if pick.epoch is None else snapshot_at(kept, pick.epoch)
+        states = [(seed, each.lineage) for seed, each in ([first] if first else kept)]
     elif final:
         states = [(contact, each) for contact, each in states if each.head == final.head]
     elif record:
