@@ -98,11 +98,11 @@ def test_the_seed_serves_while_its_initial_peer_is_down_and_restarts_after_sigki
 
 def test_initial_peers_may_be_typed_in_many_ways(monkeypatch):
     def read(*argv):
-        return read_initial_peers(cli.parse(["dht", *argv]).initial_peers)
+        return read_initial_peers(cli.parse(["dht", *argv]).initial_peers)[0]
 
     one, two = "/ip4/127.0.0.1/tcp/1", "/dns/my_host/tcp/2"
-    expected = read_initial_peers([one, two])
-    assert read() == ((), [])
+    expected, _ = read_initial_peers([one, two])
+    assert read() == ()
     assert read("--initial-peers", one, two, one + "/") == expected
     assert read("--initial_peers", one, f"--initial_peers={two}") == expected
     assert read("--initial-peers", f"['{one}',", f"'{two}']") == expected

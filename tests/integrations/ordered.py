@@ -98,7 +98,7 @@ class Run:
             return inquire(kademlia, Inquiry(self.id), 5)
 
         if IS_FIRST_RANK:
-            wait_for(lambda: any(each.epoch for _, each in self.owner._service.run(ask).snapshots()), "a snapshot")
+            wait_for(lambda: any(it.lineage.epoch for _, it in self.owner._service.run(ask).snapshots()), "a snapshot")
 
     def roll_back(self):
         """It returns once a live trainer has heard."""

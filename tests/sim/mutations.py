@@ -121,7 +121,7 @@ MUTATIONS = {
     "barred": (Memory, "bars", nothing),
     "heard-lineages": (Memory, "observe", lambda self, own, _: _observe(self, own, Peers())),
     "handover": (Scribe, "hand_over", leave_at_once),
-    "forks-give-way": (Lineage, "_standing", property(lambda self: (self.generation, min(self.samples, 1)))),
+    "forks-give-way": (Lineage, "_standing", property(lambda self: (*self.era, min(self.samples, 1)))),
     "finished-is-cleared": (memory, "updated", stay_finished),
     "checked-when-served": (Part, "compute_checksum", lambda self: self.manifest.checksum or _compute_checksum(self)),
 }
