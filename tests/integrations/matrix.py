@@ -126,7 +126,8 @@ def late(swarm):
     assert first["round"]["peers"] == 3
     if not job["options"]:
         assert first["round"]["samples"] == 3 * 2 * job["accumulation"] * job["ranks"]  # the last epoch has one step
-    assert statistics.mean(first["losses"][-7:]) < statistics.mean(first["losses"][:7])
+    founders = [each["losses"] for each in reports[: 2 * job["ranks"]]]  # either may get either slot, and so its data
+    assert sum(sum(each[-7:]) for each in founders) < sum(sum(each[:7]) for each in founders)
 
 
 def resume(swarm):
