@@ -42,9 +42,7 @@ def _duration(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    name, dht = owners.read_name(arguments), owners.client(arguments)
-    if not dht._config.key.psk:
-        raise UsageError("this needs the swarm key: give the seed's whole address, which ends in /key/...")
+    name, dht = owners.read_name(arguments), owners.keyed_client(arguments)
     if not dht._access.can_invite:
         raise UsageError(
             "p2pavg didn't generate this swarm key, so a guest could guess it offline, and become an owner. Make one "

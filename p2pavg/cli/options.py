@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from p2pavg.net.files import expand
+from p2pavg.net.files import MAX_KEY_FILE, expand
 
 if TYPE_CHECKING:
     from p2pavg.dht import DHT
     from p2pavg.net.address import Address
 
-MAX_KEY_FILE = 64 << 10
 CRAWL_INTERVAL = 5.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

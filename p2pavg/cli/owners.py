@@ -48,6 +48,14 @@ def client(arguments: argparse.Namespace) -> DHT:
     return dht
 
 
+def keyed_client(arguments: argparse.Namespace) -> DHT:
+    """For a command about guests, which a swarm with no key can't have."""
+    dht = client(arguments)
+    if not dht._config.key.psk:
+        raise UsageError("this needs the swarm key: give the seed's whole address, which ends in /key/...")
+    return dht
+
+
 def report(delivery: Delivery) -> None:
     for problem in delivery.problems:
         logger.warning("%s%s", problem[0].upper(), problem[1:])

@@ -6,7 +6,6 @@ import argparse
 import logging
 
 from p2pavg.cli import owners
-from p2pavg.cli.options import UsageError
 from p2pavg.net.access.orders import guest_subject
 from p2pavg.reminders import listed
 from p2pavg.run.keeping.ordering import revoke
@@ -20,9 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    name, dht = owners.read_name(arguments), owners.client(arguments)
-    if not dht._config.key.psk:
-        raise UsageError("this needs the swarm key: give the seed's whole address, which ends in /key/...")
+    name, dht = owners.read_name(arguments), owners.keyed_client(arguments)
     with dht:
         delivery = dht._service.run(lambda kademlia: revoke(kademlia, name, arguments.timeout))
     print(f"Revoked {name!r}." + (f" Stored by {listed(delivery.stored_by)}." if delivery.stored_by else ""))

@@ -21,11 +21,10 @@ from p2pavg.net.access.gate import Gate
 from p2pavg.net.access.key import NO_KEY, Key
 from p2pavg.net.access.text import find_slip, generate_swarm_key, is_generated, read_key, read_secret
 from p2pavg.net.address import Address, KeyedAddress
-from p2pavg.net.files import create_secret_file, expand
+from p2pavg.net.files import MAX_KEY_FILE, create_secret_file, expand
 
 logger = logging.getLogger(__name__)
 
-MAX_KEY_FILE = 64 << 10
 KEPT_SUFFIX = ".swarm-key"
 
 
@@ -73,6 +72,10 @@ def _of(text: str | bytes) -> Access:
     return Access(read_key(text), is_generated(read_secret(text)))
 
 
+def _made(secret: str) -> Access:
+    return Access(read_key(secret), can_invite=True, passed_on=secret, is_made=True)
+
+
 def _warn_of_slips(swarm_key: str | bytes) -> None:
     if isinstance(swarm_key, str) and os.path.isfile(swarm_key):  # noqa: PTH113 - pathlib's raises for a long key
         logger.warning(
@@ -103,7 +106,7 @@ def read_kept(file: Path | None) -> Access:
     except (OSError, ValueError) as error:
         why = error.strerror if isinstance(error, OSError) else error
         raise ValueError(f"can't use {file}: {why}. Restore it, or move it away to start a new swarm") from None
-    return Access(read_key(secret), True, secret, is_made=True)
+    return _made(secret)
 
 
 def given_or_kept(given: Access, file: Path | None) -> Access:
@@ -118,7 +121,7 @@ def make(file: Path | None) -> Access:
     """Raises ValueError."""
     secret = generate_swarm_key()
     if file is None:
-        return Access(read_key(secret), True, secret, is_made=True)
+        return _made(secret)
     try:
         create_secret_file(file, f"{secret}\n".encode())
     except OSError as error:

@@ -9,6 +9,8 @@ import os
 import tempfile
 from pathlib import Path
 
+MAX_KEY_FILE = 64 << 10
+
 
 def expand(name: str | os.PathLike[str]) -> Path:
     """As in a shell, a `~` that names no known home stays as it is. Containers often run as such a user."""

@@ -48,10 +48,11 @@ def read_secret(given: str | bytes) -> str:
     if not text:
         raise ValueError("the swarm key is empty; make one with `p2pavg keygen`")
     rest = _TEMPLATE.sub("", text).strip()
-    found = _find_keys(rest) or _find_keys(text)
+    uncommented = _find_keys(rest)
+    found = uncommented or _find_keys(text)
     if len(found) > 1:
         raise ValueError(f"the swarm key's text has {len(found)} different keys or invitations; leave only one in it")
-    if found and rest and not _find_keys(rest):
+    if found and rest and not uncommented:
         raise ValueError("the swarm key's text has a key in a comment, and other text beside it; leave only one in it")
     if not found and not rest:  # which anybody could guess
         raise ValueError("the swarm key's text has only comments or the variable's name; add one from `p2pavg keygen`")

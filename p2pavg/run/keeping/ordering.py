@@ -37,7 +37,6 @@ class OrderError(P2PAvgError):
 @dataclass
 class Delivery:
     stored_by: list[Contact] = field(default_factory=list)
-    heard_by: list[Contact] = field(default_factory=list)  # also those
     problems: list[str] = field(default_factory=list)  # of the seeds that didn't store it
     guests: set[str] = field(default_factory=set)  # whom the seeds have seen
 
@@ -57,22 +56,23 @@ def _check_room(node: Node, orders: Sequence[Order]) -> None:
 
 async def _deliver(dht: Kademlia, orders: Sequence[Order], timeout: float) -> Delivery:
     """A call follows the orders on its connection, so even a refusal shows that they have arrived."""
-    node, delivery = dht.node, Delivery()
+    node, delivery, is_heard = dht.node, Delivery(), False
     _check_room(node, orders)
     node.gate.add(orders)
     seeds = {each.peer_id: each for each in await directory.read_seeds(dht)}
     neighbours = {link.contact.peer_id: link.contact for link in node.links.values() if link.connections}
 
     async def tell(contact: Contact) -> None:
+        nonlocal is_heard
         try:
             stored = await node.call(contact, STORE_ORDERS, OrdersToStore(tuple(orders)), timeout)
         except NetworkError as error:
             if isinstance(error, RemoteError):
-                delivery.heard_by.append(contact)
+                is_heard = True
             if contact.peer_id in seeds:
                 delivery.problems.append(f"the seed {contact} didn't store it: {error}")
             return
-        delivery.heard_by.append(contact)
+        is_heard = True
         if stored.obstacle:
             delivery.problems.append(f"the seed {contact} didn't store it: {printable(stored.obstacle)}")
         elif node.is_owner(contact.peer_id):
@@ -82,7 +82,7 @@ async def _deliver(dht: Kademlia, orders: Sequence[Order], timeout: float) -> De
     async with open_tasks(wait=True) as tasks:
         for contact in (seeds | neighbours).values():
             tasks.start_soon(tell, contact)
-    if not delivery.heard_by:
+    if not is_heard:
         raise OrderError("no peer has confirmed that it has the order, so it may not hold. Give it again")
     return delivery
 
