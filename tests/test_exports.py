@@ -77,13 +77,13 @@ SIGNATURES = {
     "all_reduce_strategy=AllReduceStrategy.WAIT_FOR_ALL, timeout_waiting_for_peers=None, matchmaking_time=15.0, "
     "averaging_timeout=60.0, load_state_timeout=600.0, client_mode=None, averager_opts=None, tracker_opts=None, "
     "verbose=False, min_peers=1, expected_peers=None, process_group=None, max_update_ratio=20.0, num_fragments=1, "
-    "overlap_steps=0, fragment_update_alpha=0.0, model=None, **hivemind_options)",
+    "overlap_steps=0, fragment_update_alpha=0.0, model=None, config=None, **hivemind_options)",
     "DiLoCoOptimizer.step": "(closure=None, batch_size=None, scaler=None)",
     "Optimizer": "(*, dht, run_id, target_batch_size, optimizer, batch_size_per_step=None, params=None, "
     "scheduler=None, use_local_updates=False, matchmaking_time=15.0, averaging_timeout=60.0, "
     "grad_compression=NoCompression(), state_averaging_compression=NoCompression(), client_mode=None, "
     "auxiliary=False, averager_opts=None, verbose=False, max_update_ratio=20.0, model=None, "
-    "load_state_timeout=600.0, **hivemind_options)",
+    "load_state_timeout=600.0, config=None, **hivemind_options)",
     "Optimizer.step": "(closure=None, batch_size=None, scaler=None, **aliases)",
     "fetch_model": "(dht, run_id, timeout=60, epoch=None)",
     "SlotSampler": "(optimizer, length, seed=0, shards=1)",

@@ -44,12 +44,16 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     batch_size_per_step: int | None
 
     def __init__(
-        self, inner: torch.optim.Optimizer, model: torch.nn.Module | None, scheduler: SchedulerFactory | None
+        self,
+        inner: torch.optim.Optimizer,
+        model: torch.nn.Module | None,
+        scheduler: SchedulerFactory | None,
+        config: Mapping[str, Any] | None,
     ) -> None:
         internals.check()
         self.inner_optimizer = inner
         self.__setstate__({})  # sets up torch's hooks, without the groups of its own that `__init__` would make
-        self._model = Model(model, parameters_of(inner))
+        self._model = Model(model, parameters_of(inner), config)
         self._schedule = Schedule(inner, scheduler)
         self.scheduler = self._schedule.scheduler
         self._warnings: SettingsWarnings | None = None  # only on a site's first rank

@@ -76,6 +76,7 @@ class DiLoCoOptimizer(SwarmOptimizer):
         overlap_steps: int = 0,
         fragment_update_alpha: float = 0.0,
         model: torch.nn.Module | None = None,
+        config: Mapping[str, Any] | None = None,
         **hivemind_options: object,
     ) -> None:
         if not hivemind_options.pop("use_local_updates", True) or hivemind_options.pop("auxiliary", False):
@@ -105,7 +106,7 @@ class DiLoCoOptimizer(SwarmOptimizer):
             "allow_state_sharing": True,
             **check_averager_opts(averager_opts),
         }
-        super().__init__(given_optimizer("inner_optimizer", inner_optimizer, params, model), model, scheduler)
+        super().__init__(given_optimizer("inner_optimizer", inner_optimizer, params, model), model, scheduler, config)
         site = make_site(self._model, process_group)
         replica = OuterReplica(site, default_optimizer if outer_optimizer is None else outer_optimizer, cadence)
         options = RunOptions(

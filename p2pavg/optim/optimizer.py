@@ -59,6 +59,7 @@ class Optimizer(SwarmOptimizer):
         max_update_ratio: float | None = 20.0,
         model: torch.nn.Module | None = None,
         load_state_timeout: float = 600.0,
+        config: Mapping[str, Any] | None = None,
         **hivemind_options: object,
     ) -> None:
         check_options("Optimizer", hivemind_options)
@@ -85,13 +86,13 @@ class Optimizer(SwarmOptimizer):
             "allow_state_sharing": not auxiliary,
             **check_averager_opts(averager_opts),
         }
-        super().__init__(inner := given_optimizer("optimizer", optimizer, params, model), model, scheduler)
+        super().__init__(inner := given_optimizer("optimizer", optimizer, params, model), model, scheduler, config)
         site, schema = make_site(self._model, None), [SchemaEntry("use_local_updates", str(self.use_local_updates))]
         replica: Replica
         if use_local_updates:
             replica = OuterReplica(site, _TAKE_THE_MEAN, cadence)
         else:
-            replica = GradientReplica(self._model.trainable, inner)
+            replica = GradientReplica(site, inner)
             schema += describe_optimizer("the optimizer", inner)
         options = RunOptions(
             run_id=run_id,

@@ -16,6 +16,7 @@ from p2pavg.errors import ShutdownError
 from p2pavg.locks import signals_deferred
 from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim.engine.bridge import Bridge
+from p2pavg.optim.engine.inner import reset_state
 from p2pavg.optim.engine.schedule import Schedule
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.replica import Replica
@@ -176,7 +177,7 @@ class Stepper:
         if news.buffers is not None:
             self.site.model.load_buffers(news.buffers)
         if news.reset_inner and self.replica.has_copies:
-            self._inner.state.clear()
+            reset_state(self._inner)
         return news
 
     def _is_model_loaded(self) -> bool | None:

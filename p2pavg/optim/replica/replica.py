@@ -237,8 +237,9 @@ class GradientReplica(Replica):
 
     has_copies = False
 
-    def __init__(self, parameters: Sequence[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, site: Site, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(fragments=1)
+        parameters = site.parameters
         check_steps_on_mean("optimizer", optimizer, "with use_local_updates=True")
         self.optimizer, self.shared = optimizer, parameters
         self.fragments = [whole([each.numel() for each in parameters])]

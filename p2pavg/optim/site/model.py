@@ -51,7 +51,10 @@ def digest_names(optimizer: torch.optim.Optimizer) -> bytes:
 class Model:
     """`parameters` are the optimizer's. Without a module nothing has a name, and there are no buffers."""
 
-    def __init__(self, module: nn.Module | None, parameters: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, module: nn.Module | None, parameters: Sequence[torch.Tensor], config: Mapping[str, object] | None = None
+    ) -> None:
+        self.config = config
         modules = [] if module is None else list(_walk(module, "", set()))
         named: dict[int, tuple[str, torch.Tensor]] = {}  # tied parameters go by their first name
         for prefix, owner in modules:

@@ -43,6 +43,7 @@ class Piece(NamedTuple):
 
 
 Fragment = Sequence[Piece]
+AroundWrite = Callable[[torch.Tensor], contextlib.AbstractContextManager[object]]
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -65,6 +66,7 @@ class Site:
         self.model, self.parameters = model, model.trainable
         self.copier = Copier()
         self.answer: Callable[[], Any] = lambda: None  # this rank's, to a `poll`
+        self.around_write: AroundWrite = lambda _: contextlib.nullcontext()  # for each piece, on every rank
 
     def run(self, action: Callable[[], T | None]) -> T | None:
         """Every rank calls this. The first runs `action`, and all get its result."""
@@ -105,8 +107,9 @@ class Site:
 
     def _scatter(self, pieces: Fragment, values: Sequence[torch.Tensor]) -> None:
         for piece, value in zip(pieces, values, strict=True):
-            parameter = self.parameters[piece.parameter].detach()
-            _put(piece, self.copier.bring(value, parameter.device), parameter)
+            parameter = self.parameters[piece.parameter]
+            with self.around_write(parameter):
+                _put(piece, self.copier.bring(value, parameter.device), parameter.detach())
 
 
 def _put(piece: Piece, value: torch.Tensor, parameter: torch.Tensor) -> None:
@@ -274,6 +277,10 @@ class GroupSite(Site):
         if value is not None:
             sent.copy_(self.copier.bring(value, device))
         self._group.broadcast(sent)
+        with self.around_write(parameter):
+            self._take(piece, sent, parameter)
+
+    def _take(self, piece: Piece, sent: torch.Tensor, parameter: Any) -> None:
         if not is_sharded(parameter):
             _put(piece, sent, parameter.detach())
             return
