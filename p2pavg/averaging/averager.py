@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 from collections.abc import Iterator, Sequence
 from enum import Enum
@@ -13,7 +12,6 @@ from p2pavg.allreduce.tensors.payload import make_payload
 from p2pavg.arguments import check_number, to_float
 from p2pavg.averaging.control import StepControl
 from p2pavg.averaging.engine import Engine, Sharing, open_engine
-from p2pavg.averaging.orphans import Orphans
 from p2pavg.averaging.request import RoundRequest, Signals
 from p2pavg.averaging.rounds import describe
 from p2pavg.averaging.settings import Settings
@@ -36,8 +34,6 @@ from p2pavg.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
     import torch
-
-logger = logging.getLogger(__name__)
 
 _NO_COMPRESSION = NoCompression()
 
@@ -114,7 +110,7 @@ class DecentralizedAverager(Background[Engine]):
             chunk_bytes=part_size_bytes,
             reduce_device=reduce_device,
         )
-        self._averaged_tensors, self._orphans = payload.tensors, Orphans(payload.tensors)
+        self._averaged_tensors = payload.tensors
         self.total_size = sum(tensor.numel() for tensor in self._averaged_tensors)
         self.matchmaking_kwargs: dict[str, Any] = {
             name: getattr(settings, name)
@@ -242,13 +238,6 @@ class DecentralizedAverager(Background[Engine]):
         if len(packed := values.pack(gather)) > MAX_GATHER:
             raise ValueError(f"gather takes {len(packed)} bytes, which is over the limit of {MAX_GATHER}")
         engine, service = self._service.wait(), self._service
-        if (index := self._orphans.find()) is not None:
-            logger.warning(
-                "Averaging %r: %s is unchanged since the last step, and whatever held it has let it go. If it was a "
-                "gradient, zero_grad() has replaced it, and the new one isn't averaged: pass set_to_none=False",
-                self.prefix,
-                self._payload.label(index),
-            )
 
         def wake() -> None:
             with contextlib.suppress(ShutdownError):
