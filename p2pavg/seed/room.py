@@ -1,7 +1,10 @@
 """Which snapshots a seed keeps. Pure functions.
 
-1. It keeps a run's newest four, and older ones ever more thinly: about two more each time that their age doubles.
-2. To make room it deletes the oldest, of any run, but only if that makes enough.
+Any member can make them come faster, but only the seed says when. So both of the first rules go by its clock.
+
+1. It keeps a run's first, its newest four, and the others ever more thinly: about two more each time that their age
+   doubles. That holds for an age in snapshots, and for one in time: it opens no gap that is longer than it is old.
+2. To make room it deletes those, of any run, that leave the shortest gap, but only if that makes enough.
 3. It never deletes a run's newest or its best, or one whose head an order names. Each generation counts as a run of
    its own, and so does another run that had the same id.
 """
@@ -18,27 +21,46 @@ from p2pavg.seed.folder import Entry
 NEWEST = 4
 
 
-def _spare(entries: Collection[Entry], named: Container[bytes]) -> list[Entry]:
+def _histories(entries: Collection[Entry]) -> list[list[Entry]]:
+    """Each in the order of its time."""
     runs: dict[tuple[str, bytes, Era], list[Entry]] = defaultdict(list)
-    for each in entries:
+    for each in sorted(entries, key=lambda each: each.served.saved):
         runs[each.run_id, each.served.latest.birth, each.served.latest.era].append(each)
-    spare = []
-    for run in runs.values():
-        newest, best = max(each.number for each in run), best_of(each.served for each in run)
-        spare += [each for each in run if each.number != newest and each.served is not best]
+    return list(runs.values())
+
+
+def _spare(history: list[Entry], named: Container[bytes]) -> list[Entry]:
+    newest, best = max(each.number for each in history), best_of(each.served for each in history)
+    spare = (each for each in history if each.number != newest and each.served is not best)
     return [each for each in spare if each.served.lineage.head not in named]
+
+
+def _gap(history: list[Entry], entry: Entry) -> tuple[float, float]:
+    """That it would leave: its length, and when it ends."""
+    index = history.index(entry)
+    start, end = (history[at].served.saved for at in (max(index - 1, 0), min(index + 1, len(history) - 1)))
+    return end - start, end
 
 
 def thinned(entries: Collection[Entry], named: Container[bytes] = ()) -> list[Entry]:
     """Those of one run's that go. A snapshot stays for longer, the more often its number can be halved."""
-    newest = max((each.number for each in entries), default=0)
-    return [each for each in _spare(entries, named) if newest - each.number >= NEWEST * (each.number & -each.number)]
+    newest, now = max((each.number for each in entries), default=0), max((e.served.saved for e in entries), default=0)
+    going = []
+    for history in _histories(entries):
+        for each in _spare(history, named):
+            length, end = _gap(history, each)
+            is_old = newest - each.number >= NEWEST * (each.number & -each.number)
+            if is_old and length <= now - end and each is not history[0]:
+                history.remove(each)
+                going.append(each)
+    return going
 
 
 def make_room(entries: Collection[Entry], needed: int, room: int, named: Container[bytes] = ()) -> list[Entry] | None:
     """Those that go, or None if that wouldn't be enough."""
     excess, going = sum(each.served.size for each in entries) + needed - room, []
-    for each in sorted(_spare(entries, named), key=lambda each: each.served.saved):
+    spare = [(_gap(history, each), each) for history in _histories(entries) for each in _spare(history, named)]
+    for _, each in sorted(spare, key=lambda pair: pair[0]):
         if excess <= 0:
             break
         going.append(each)

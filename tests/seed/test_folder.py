@@ -150,9 +150,9 @@ async def test_a_seed_at_its_limit_of_runs_says_so(world, tmp_path, monkeypatch,
     assert (list(seed.keeper.store.records), "it takes no more runs" in caplog.text) == (["run"], True)
 
 
-def entry(number, birth=b"birth", samples=None):
+def entry(number, birth=b"birth", samples=None, saved=None):
     lineage = Lineage(b"root", b"%d" % number, number, work=Tally(number, samples or number), birth=birth)
-    return Entry(str(number), "run", number, Served(lineage, size=10, saved=number))
+    return Entry(str(number), "run", number, Served(lineage, size=10, saved=saved or number))
 
 
 def test_older_snapshots_are_kept_ever_more_thinly():
@@ -165,6 +165,20 @@ def test_older_snapshots_are_kept_ever_more_thinly():
     assert len(ages) < 25
     assert ages[-1] > 500
     assert all(older <= 2 * newer for newer, older in itertools.pairwise(ages[1:]))
+
+
+@pytest.mark.parametrize("birth", [b"birth", b"false"])
+@pytest.mark.parametrize(("fitting", "pause"), [(100, 0.01), (100, 5), (6, 0.01), (6, 1)])
+def test_a_flood_of_snapshots_leaves_one_from_shortly_before_it(birth, fitting, pause):
+    honest = [entry(number, saved=300 * number) for number in range(1, 24)]
+    began, kept = honest[-1].served.saved, []
+    for each in [*honest, *(entry(23 + count, birth, saved=began + pause * count) for count in range(1, 401))]:
+        going = room.make_room(kept, 10, 10 * fitting)
+        kept = [*(it for it in kept if it not in going), each]
+        going = room.thinned(kept)
+        kept = [it for it in kept if it not in going]
+    assert began - max(each.served.saved for each in kept if each in honest) <= 300 + 400 * pause
+    assert len(kept) < 30
 
 
 def test_the_best_snapshot_and_an_earlier_runs_newest_are_never_deleted():
