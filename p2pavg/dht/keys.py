@@ -52,7 +52,7 @@ def read_given(swarm_key: str | bytes | None, in_addresses: Sequence[str]) -> Ac
     if not all(each.key.is_of_swarm(given[0].key) for each in given):
         raise ValueError("the initial peers' addresses end in keys of different swarms")
     if swarm_key is not None:
-        _warn_of_slips(swarm_key)
+        _check_for_slips(swarm_key, what)
         given.insert(0, _of(swarm_key))
         if not given[0].key.is_of_swarm(given[-1].key):
             raise ValueError(f"{what} is of another swarm than the key in the initial peer's address. Leave one out")
@@ -76,13 +76,10 @@ def _made(secret: str) -> Access:
     return Access(read_key(secret), can_invite=True, passed_on=secret, is_made=True)
 
 
-def _warn_of_slips(swarm_key: str | bytes) -> None:
+def _check_for_slips(swarm_key: str | bytes, what: str) -> None:
     if isinstance(swarm_key, str) and os.path.isfile(swarm_key):  # noqa: PTH113 - pathlib's raises for a long key
-        logger.warning(
-            "The swarm key is the name of a file. That name is used as the secret, and the file isn't read: "
-            "give its contents as swarm_key or P2PAVG_SWARM_KEY"
-        )
-    elif slip := find_slip(read_secret(swarm_key)):
+        raise ValueError(f"{what} is the name of a file, which anybody could guess. Give that file's contents")
+    if slip := find_slip(read_secret(swarm_key)):
         logger.warning(
             "The swarm key %s. All of the text is used as the secret, so only peers with that very text can join. "
             "If that isn't meant, give every peer the key alone, in its file or variable",

@@ -98,13 +98,15 @@ def test_a_bad_key_gets_its_own_reason_at_once_which_shows_none_of_it(address, s
     assert caught.value.__cause__ is None
 
 
-def test_a_key_files_name_or_a_comment_beside_another_secret_is_pointed_out(tmp_path, monkeypatch, caplog):
+def test_a_key_files_name_is_refused_and_a_comment_beside_another_secret_is_pointed_out(tmp_path, monkeypatch, caplog):
     assert key_of(swarm_key="long" * 2000).psk != key_of(swarm_key="with\0a null").psk
     assert not caplog.messages
     (tmp_path / "key").write_text("secret")
     monkeypatch.setenv("P2PAVG_SWARM_KEY", str(tmp_path / "key"))
-    assert len({key_of(swarm_key=each).psk for each in (None, "secret", "# ours\nsecret")}) == 3
-    assert ["name of a file" in caplog.messages[0], "comment line" in caplog.messages[1]] == [True, True]
+    with pytest.raises(ValueError, match="P2PAVG_SWARM_KEY is the name of a file"):
+        key_of()
+    assert key_of(swarm_key="secret").psk != key_of(swarm_key="# ours\nsecret").psk
+    assert ["comment line" in each for each in caplog.messages] == [True]
 
 
 def test_a_revoked_guests_dht_fails_with_the_reason():
