@@ -1,4 +1,4 @@
-"""Checks on the numbers that users pass. Each returns a plain number, or raises an error that names the argument."""
+"""Checks on the numbers and names that users pass. Each returns a plain value, or raises an error that names the argument."""
 
 from __future__ import annotations
 
@@ -49,3 +49,17 @@ def check_count(name: str, value: object, most: int = 10**15, *, least: int = 1)
     if not least <= int(value) <= most:
         raise ValueError(f"{name} must be between {least} and {most:,}, not {value}")
     return int(value)
+
+
+def check_text(name: str, value: object, most: int) -> str:
+    """An error never shows the value, which may be of any size."""
+    rule = f"{name} must be a string of 1 to {most} characters"
+    if not isinstance(value, str):
+        raise ValueError(f"{rule}, not {'None' if value is None else type(value).__name__}")
+    if not 0 < len(value) <= most:
+        raise ValueError(f"{rule}, and has {len(value):,}")
+    try:
+        value.encode()
+    except UnicodeError as error:
+        raise ValueError(f"{rule}, and its {value[error.start]!r} is none that UTF-8 has") from None
+    return value

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, SupportsFloat
 
-from p2pavg.arguments import check_number, to_metrics
+from p2pavg.arguments import check_number, check_text, to_metrics
 from p2pavg.averaging.averager import DecentralizedAverager
 from p2pavg.averaging.settings import MAX_PREFIX
 from p2pavg.dht import DHT
@@ -34,8 +34,7 @@ def average_metrics(
     A key whose weights are all 0 is left out. The first call for a prefix starts an averager, with `averager_options`,
     that lasts as long as the DHT, so later calls cost one round trip. It doesn't meet those that average tensors.
     """
-    if not isinstance(prefix, str) or not 0 < len(prefix) <= MAX_PREFIX - len(_SUFFIX):
-        raise ValueError(f"prefix must be a string of 1 to {MAX_PREFIX - len(_SUFFIX)} characters, not {prefix!r}")
+    check_text("prefix", prefix, MAX_PREFIX - len(_SUFFIX))
     gather = (check_number("weight", weight), to_metrics(metrics))
     return combine(_averager(dht, prefix, averager_options).step(gather, timeout=timeout))
 

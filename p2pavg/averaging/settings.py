@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from p2pavg.arguments import check_count, check_number
+from p2pavg.arguments import check_count, check_number, check_text
 from p2pavg.matchmaking.participant import check_bits
 
 MAX_PREFIX = 512
-_AT_LEAST_ZERO = ("min_matchmaking_time", "straggler_timeout", "shutdown_timeout", "bandwidth", "averaging_alpha")
+_WAITS = ("min_matchmaking_time", "straggler_timeout", "expected_timeout", "shutdown_timeout")
+_AT_LEAST_ZERO = (*_WAITS, "bandwidth", "averaging_alpha")
 _ABOVE_ZERO = ("request_timeout", "allreduce_timeout", "next_chunk_timeout", "sender_timeout", "reducer_timeout")
 _COUNTS = ("min_group_size", "target_group_size", "expected_peers")
 
@@ -19,6 +20,7 @@ class Settings:
     target_group_size: int | None = None
     min_group_size: int = 2
     expected_peers: int | None = None
+    expected_timeout: float = 0.0  # for those, in place of `straggler_timeout`
     initial_group_bits: str = ""
     min_matchmaking_time: float = 5.0
     straggler_timeout: float = 60.0
@@ -34,8 +36,7 @@ class Settings:
     client_mode: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.prefix, str) or not 0 < len(self.prefix) <= MAX_PREFIX:
-            raise ValueError(f"prefix must be a string of 1 to {MAX_PREFIX} characters, not {self.prefix!r}")
+        check_text("prefix", self.prefix, MAX_PREFIX)
         check_bits(self.initial_group_bits)
         for name in (*_AT_LEAST_ZERO, *_ABOVE_ZERO, *_COUNTS):
             value = getattr(self, name)

@@ -47,6 +47,7 @@ from p2pavg.matchmaking.report import (
 from p2pavg.net import values
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks
+from p2pavg.net.wire import printable
 from p2pavg.reminders import remind
 
 T = TypeVar("T")
@@ -151,6 +152,8 @@ class Step:
         participant, previous, settings = self._participant, self._participant.applied, self._settings
         seat = list(round_.mark.nonces).index(self._matchmaker.mailbox)
         self._log(round_.excluded, f"round {round_.number} goes on without")
+        if round_.too_few:
+            logger.warning("Averaging %r goes on, though %s", self._prefix, printable(round_.too_few))
         with self._request.lock.exchanging():
             async with open_tasks() as tasks:
                 tasks.start_soon(self._stage, round_, seat, agenda.payload)
@@ -219,6 +222,7 @@ class Step:
             settings.min_matchmaking_time,
             settings.straggler_timeout,
             settings.expected_peers,
+            settings.expected_timeout or settings.straggler_timeout,
         )
         return Join(
             terms,

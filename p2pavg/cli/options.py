@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from p2pavg.arguments import check_text
 from p2pavg.net.files import MAX_KEY_FILE, expand
 
 if TYPE_CHECKING:
@@ -77,13 +78,10 @@ def client(arguments: argparse.Namespace) -> DHT:
 def run_id(text: str) -> str:
     from p2pavg.run.record import MAX_RUN_ID
 
-    if not 0 < len(text) <= MAX_RUN_ID:
-        raise argparse.ArgumentTypeError(f"expected 1 to {MAX_RUN_ID} characters, not {len(text):,}")
     try:
-        text.encode()
-    except UnicodeError:
-        raise argparse.ArgumentTypeError("expected UTF-8 text") from None
-    return text
+        return check_text("run_id", text, MAX_RUN_ID)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def add_seconds(parser: argparse.ArgumentParser, flag: str, default: float, meaning: str) -> None:

@@ -5,8 +5,10 @@ A group:
 1. A roster that fits in one group has one sequence of rounds. No group closes while another is at work, or without a
    *current* member while one is left: one of the newest round or, among trainers, one with the leading key.
    Of two rounds with one number, as after a cut, the newest is the one that more members have applied.
-2. A group needs `min_size` members and one that can own a share, and the first one `expected` members in the roster.
-   Peers that have found no route to each other don't make one of several groups by themselves.
+2. A group needs `min_size` members and one that can own a share. Peers that have found no route to each other don't
+   make one of several groups by themselves. While no live member has applied a round, a group also awaits `expected`
+   members in the roster, for `expected_timeout` from the first trigger or until the earliest deadline. Those who have
+   come by then are awaited as stragglers, with that timeout.
 3. Enough triggered joins for `target_size` close it at once.
 4. Otherwise the absent are awaited, and the roster must have been stable for `min_time`. The earliest deadline of a
    join cuts both short. Newcomers prolong the second for `straggler_timeout` at most, and among trainers neither.
@@ -65,6 +67,7 @@ class Close:
     members: list[Standing]
     absent: list[Exclusion]
     previous: RoundMark | None  # only where there is one sequence of rounds
+    too_few: str = ""  # how many have come, if more were expected
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,7 @@ class Candidates:
             self.comeback = set()  # too few are left of that round, so this is a search like any other
         self.newest = _newest([each.applied for each in live if each.applied])
         self.first_round = self.newest is None and not self.comeback and self.terms.expected is not None
+        self.patience = self.terms.expected_timeout if self.first_round else self.terms.straggler_timeout
         self.ranked = any(each.presence for each in self.joined)  # they are trainers
         heard = [each.presence for each in counted if each.presence and not each.silent]
         self.key = max(heard, key=lambda each: each.rank).key if heard else None
@@ -140,13 +144,24 @@ class Candidates:
         return max(enough, min((each.arrived for each in self.current if each.join), default=enough))
 
     @property
+    def first_trigger(self) -> float:
+        """A latecomer's long wait doesn't count against the others."""
+        return min((each.triggered_at for each in self.current), default=math.inf)
+
+    @property
     def start(self) -> float:
-        """Of the wait for stragglers. A latecomer's long wait doesn't count against the others."""
-        first = min((each.triggered_at for each in self.current), default=math.inf)
+        """Of the wait for stragglers."""
         if self.first_round:
             arrivals = sorted(each.added for each in self.live)
-            return max(first, *arrivals[: self.terms.expected if self.ranked else None])
-        return first
+            return max(self.first_trigger, *arrivals[: self.terms.expected if self.ranked else None])
+        return self.first_trigger
+
+    @property
+    def deadline(self) -> float:
+        """A latecomer's may have passed while it waited for an earlier round."""
+        viable = self.viable_since
+        given = [(each, each.join.deadline) for each in self.joined if each.join and each.join.deadline is not None]
+        return min((at for each, at in given if at >= viable or each in self.current), default=math.inf)
 
 
 def _newest(applied: Sequence[RoundMark]) -> RoundMark | None:
@@ -169,6 +184,7 @@ def _merge_terms(joins: Iterable[Join]) -> Terms:
         max(terms.min_time for terms in given),
         max(terms.straggler_timeout for terms in given),
         max((terms.expected for terms in given if terms.expected), default=None),
+        max(terms.expected_timeout for terms in given),
     )
 
 
@@ -188,8 +204,17 @@ def _lack_routes(members: Sequence[Standing]) -> bool:
 def decide(live: Sequence[Standing], now: float, *, has_bits: bool, registered: int) -> Close | Wait:
     """`live` are the members of one group key and schema, at least one with a join; `registered` counts all."""
     group = Candidates(live, has_bits=has_bits)
-    if group.first_round and registered < (expected := group.terms.expected or 0):
-        return Wait(f"only {registered} of the {expected} expected peers have come: {_names(live)}")
+    if not group.first_round or registered >= (expected := group.terms.expected or 0):
+        return _decide(group, now)
+    too_few = f"only {registered} of the {expected} expected peers have come"
+    until = min(group.first_trigger + group.patience, math.inf if group.shortfall(group.joined) else group.deadline)
+    if now < until:
+        return Wait(f"{too_few}: {_names(live)}", until)
+    decision = _decide(group, now)
+    return dataclasses.replace(decision, too_few=too_few) if isinstance(decision, Close) else decision
+
+
+def _decide(group: Candidates, now: float) -> Close | Wait:
     if group.single and (wait := keep_one_sequence(group)):
         return wait
     target = group.terms.target_size
@@ -218,11 +243,7 @@ def keep_one_sequence(group: Candidates) -> Wait | None:
 
 
 def _await_roster(group: Candidates, now: float) -> Wait | None:
-    # A latecomer's deadline may have passed while it waited for an earlier round.
-    viable = group.viable_since
-    deadlines = [(each, each.join.deadline) for each in group.joined if each.join and each.join.deadline is not None]
-    deadline = min((at for each, at in deadlines if at >= viable or each in group.current), default=math.inf)
-    if now >= deadline:
+    if now >= (deadline := group.deadline):
         return None
     limits = {each: awaited_until(group, each) for each in group.absent(group.joined)}
     if awaited := [each for each, until in limits.items() if until > now]:
@@ -319,7 +340,7 @@ def _is_long_silent(group: Candidates, absent: Standing) -> bool:
 def _straggler_limit(group: Candidates, seconds: float | None = None) -> float:
     terms = group.terms
     grace = min(terms.min_time, terms.straggler_timeout)  # those who come together get in together
-    return max(group.start + (terms.straggler_timeout if seconds is None else seconds), group.viable_since + grace)
+    return max(group.start + (group.patience if seconds is None else seconds), group.viable_since + grace)
 
 
 def _await_averager(group: Candidates, absent: Standing) -> float:

@@ -220,7 +220,7 @@ class Coordinator:
         identity = [(s.member.contact.peer_id, s.member.contact.incarnation, s.member.mailbox, s.nonce) for s in seats]
         round_id = hashlib.sha256(wire.encode((identity, plan))).digest()[:16]
         parent = group.previous.id if group.previous else None
-        round_ = Round(round_id, number, parent, seats, plan, excluded)
+        round_ = Round(round_id, number, parent, seats, plan, excluded, group.too_few)
         self._running[round_id] = round_, self._pulse.now()
         for each in group.members:
             self._answer(each, round_)

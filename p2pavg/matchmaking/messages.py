@@ -67,6 +67,7 @@ class Terms(Message, frozen=True):
     min_time: NonNegative
     straggler_timeout: NonNegative
     expected: Size | None
+    expected_timeout: NonNegative
 
 
 class Capacity(Message, frozen=True):
@@ -231,6 +232,7 @@ class Round(Message, frozen=True, tag=8):
     seats: Few[Seat]
     plan: Plan
     excluded: Few[Exclusion]
+    too_few: Text = ""  # how many have come, if more were expected
 
     def __post_init__(self) -> None:
         if not len(self.seats) == len(self.plan.parts) == len({seat.member.contact.peer_id for seat in self.seats}):

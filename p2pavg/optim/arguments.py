@@ -7,12 +7,13 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from p2pavg.arguments import check_between, check_count
+from p2pavg.arguments import check_between, check_count, check_number, check_text
 from p2pavg.run.header import own_prefix
 from p2pavg.run.position import Cadence
 from p2pavg.run.record import MAX_RUN_ID
 
 MAX_FRAGMENTS = 4096
+WAIT_SECONDS = 600.0
 _ONE_GROUP = "all peers of a run average in one group, or their models would part"
 _FIXED = {
     "target_group_size": _ONE_GROUP,
@@ -61,10 +62,18 @@ def check_cadence(steps: int, fragments: int, overlap: int, alpha: float, *, cal
     return Cadence(steps=steps, fragments=fragments, overlap=int(overlap), keep=keep, calls_in=calls_in)
 
 
+def check_waits(
+    given: float | None, matchmaking_time: float, expected_peers: int | None, *, calls_in: bool
+) -> tuple[float, float]:
+    """For a slow peer, and for those that are expected, which may take minutes to start under either strategy."""
+    if calls_in and given is not None and expected_peers is None:
+        raise ValueError(
+            "timeout_waiting_for_peers is for WAIT_FOR_ALL and expected_peers; NO_WAIT waits for matchmaking_time"
+        )
+    seconds = WAIT_SECONDS if given is None else check_number("timeout_waiting_for_peers", given)
+    return matchmaking_time if calls_in else seconds, seconds if calls_in and expected_peers else 0.0
+
+
 def check_run_id(run_id: object) -> None:
-    if not isinstance(run_id, str) or not run_id:
-        raise ValueError(f"run_id must be a string that names the run, not {run_id!r}")
-    if len(run_id) > MAX_RUN_ID:
-        raise ValueError(f"run_id has {len(run_id):,} characters, and the limit is {MAX_RUN_ID}")
-    if run_id.endswith(ending := own_prefix("")):
+    if check_text("run_id", run_id, MAX_RUN_ID).endswith(ending := own_prefix("")):
         raise ValueError(f"run_id can't end in {ending!r}, under which another run serves its buffers")

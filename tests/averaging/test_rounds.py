@@ -161,11 +161,21 @@ async def test_a_group_closes_before_its_earliest_deadline(world):
 async def test_expected_peers_holds_the_first_round(world):
     a, b = await start_trainers(world, 2, expected_peers=3)
     controls = [a.step(), b.step()]
-    await trio.sleep(100)
+    await trio.sleep(55)
     c = await start_trainer(world, "c", world.seed_peer, value=3, expected_peers=3)
     await trio.sleep(20)
     await finish([*controls, c.step()])
     assert a.value == c.value == 2
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [(None, 30), (10, 9)])
+@simulated
+async def test_expected_peers_are_awaited_as_long_as_stragglers_and_once(world, caplog, timeout, seconds):
+    a, b = await start_trainers(world, 2, expected_peers=3, straggler_timeout=30)
+    assert await finish([a.step(timeout=timeout), b.step()], 40) == pytest.approx(seconds, abs=0.9)
+    assert a.value == b.value == 1.5
+    assert await finish([a.step(), b.step()]) < 1
+    assert caplog.text.count("goes on, though only 2 of the 3 expected peers have come") == 2
 
 
 @simulated

@@ -153,7 +153,10 @@ def test_a_failure_leaves_the_old_file(run, trainer, tmp_path, monkeypatch):
         ("--initial-peers 127.0.0.1:1 --run-id run pipe/out/", "pipe is a file"),
         ("--initial-peers 127.0.0.1:1 --run-id run --epoch -1 out", "0 or more"),
         ("--initial-peers 127.0.0.1:1 --run-id run --epoch 1 --every 1 out", "not allowed with"),
-        (f"--initial-peers 127.0.0.1:1 --run-id {'r' * 513} out", "1 to 512 characters, not 513"),
+        (
+            f"--initial-peers 127.0.0.1:1 --run-id {'r' * 513} out",
+            "run_id must be a string of 1 to 512 characters, and has 513",
+        ),
         ("--initial-peers 127.0.0.1:1 --run-id run no/out", "no such directory"),
         ("--initial-peers 127.0.0.1:1 --run-id run pipe", "not a regular file"),
         ("--initial-peers 127.0.0.1:1 --run-id run --every 0 out", "1 or more"),

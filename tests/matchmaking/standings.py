@@ -12,7 +12,7 @@ from p2pavg.net.wire import Contact
 IDS = [Identity(bytes([index]) * 32).peer_id for index in range(8)]
 SCHEMA = Schema.of([])
 MIN_TIME, STRAGGLER = 2.0, 60.0
-TERMS = Terms(None, 2, MIN_TIME, STRAGGLER, None)
+TERMS = Terms(None, 2, MIN_TIME, STRAGGLER, None, STRAGGLER)
 NOW = 100.0
 
 

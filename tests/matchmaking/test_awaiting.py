@@ -157,7 +157,7 @@ def test_with_group_bits_a_group_that_isnt_full_waits_for_those_on_other_keys():
 def random_standings(rng):
     count = rng.randint(1, len(IDS))
     minimum = rng.randint(1, 3)
-    terms = Terms(rng.choice([None, minimum, minimum + 2]), minimum, 5.0, 60.0, None)
+    terms = Terms(rng.choice([None, minimum, minimum + 2]), minimum, 5.0, 60.0, None, 60.0)
     marks = [None, *(RoundMark(bytes([n]), n, dict.fromkeys(rng.sample(range(8), 4), 0)) for n in (1, 2))]
     live = []
     for index in range(count):
