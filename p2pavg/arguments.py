@@ -1,4 +1,4 @@
-"""Checks on the numbers and names that users pass. Each returns a plain value, or raises an error that names the argument."""
+"""Checks on the numbers and names that users pass. Each returns a plain value, or raises an error that names it."""
 
 from __future__ import annotations
 
