@@ -60,6 +60,6 @@ def check_text(name: str, value: object, most: int) -> str:
         raise ValueError(f"{rule}, and has {len(value):,}")
     try:
         value.encode()
-    except UnicodeError as error:
+    except UnicodeEncodeError as error:
         raise ValueError(f"{rule}, and its {value[error.start]!r} is none that UTF-8 has") from None
     return value
