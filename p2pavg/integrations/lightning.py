@@ -24,10 +24,11 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.data import extract_batch_size
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 
-from p2pavg.integrations import shuffling
 from p2pavg.integrations.attachment import Attachment, CallbackBase
+from p2pavg.integrations.order import Order, Place
 from p2pavg.internals import lightning as internals
 from p2pavg.optim.engine.schedule import Rates
 
@@ -119,11 +120,24 @@ class DiLoCoCallback(CallbackBase, Callback):
             self._loaded = None
             if obstacle := _find_obstacle(trainer, pl_module):
                 raise ValueError(f"DiLoCoCallback doesn't work with {obstacle}. Use DiLoCoOptimizer in your own loop")
+            self._watch_loaders(trainer)
+
+    def _watch_loaders(self, trainer: Trainer) -> None:
+        """Lightning begins to read a loader before any hook has seen it."""
+        self._order = order = Order(trainer.accumulate_grad_batches, trainer.world_size, framework_skips=False)
+        strategy = trainer.strategy
+        process = functools.partial(type(strategy).process_dataloader, strategy)
+        vars(strategy)["process_dataloader"] = lambda it: order.wrap(process(it)) if trainer.training else process(it)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if vars(trainer.strategy).pop("process_dataloader", None):
+            self._order.close()
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded or self.optimizer is None:
             return self._loaded or {}
-        return {**self._attachment.save(), "rates": self._rates.origin, "shifted": self._shifted}
+        own = {"rates": self._rates.origin, "shifted": self._shifted, "order": self._order.save()}
+        return self._attachment.save() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
@@ -134,8 +148,7 @@ class DiLoCoCallback(CallbackBase, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         internals.check(trainer)
-        self._loaders = _loaders(trainer)
-        inner, size = trainer.optimizers[0], _batch_size(self._loaders[0])
+        inner, size = trainer.optimizers[0], _batch_size(_loaders(trainer)[0])
         self._counts_samples = size is None and "batch_size" not in self._options
         self._step, self._samples, self._shifted = trainer.global_step, 0, False
         self._may_fall_short = self._is_pass_empty = False
@@ -151,34 +164,36 @@ class DiLoCoCallback(CallbackBase, Callback):
             batch_size=(size or 1) * trainer.accumulate_grad_batches * trainer.world_size,
             ranks=trainer.world_size,
         )
-        self.optimizer = attachment.optimizer
+        self.optimizer, is_resumed = attachment.optimizer, bool(self._step or saved)
         step, self._loaded = attachment.join(saved, self._step, self._plan.total), None
         if saved and saved["shifted"]:
             self._shift(trainer)
-        if self._jump_outside_pass(trainer, step):
-            internals.restart_loaders(trainer)
+        passes = trainer.current_epoch
+        went_back = self._jump_outside_pass(trainer, step)
         for config in trainer.lr_scheduler_configs:
             if why := self._plan.why_not_replayed(config):
                 attachment.warn_of_own_pace(config.scheduler, why)
-        attachment.vary_data(self._loaders, "give the DataLoader shuffle=True")
-        if attachment.salt and self._has_stale_batches(trainer):
+        internals.reload_if_due(trainer)
+        batches, data = internals.resumed_batches(trainer), getattr(trainer, "datamodule", None)
+        place = Place(passes, batches, not batches, data is not None and is_overridden("load_state_dict", data))
+        self._order.keep(_loaders(trainer))
+        self._order.start(attachment.salt, saved, place if is_resumed else None)
+        if went_back or self._order.is_changed:
             internals.restart_loaders(trainer)
 
-    def _has_stale_batches(self, trainer: Trainer) -> bool:
-        """Workers have drawn their first ones with the old seeds. But a loader that was resumed keeps its place."""
-        drawn = any(getattr(each, "num_workers", 0) for each in self._loaders) or not self._plan.steps_per_pass
-        return drawn and not (trainer.ckpt_path and any(hasattr(each, "load_state_dict") for each in self._loaders))
-
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        known, self._loaders, self._is_pass_empty = self._loaders, _loaders(trainer), True
-        for each in self._loaders:
-            if self._attachment.salt and not any(each is other for other in known):  # it was reloaded
-                shuffling.reseed_loader(each, self._attachment.salt)
+        self._is_pass_empty = True
+        self._order.keep(_loaders(trainer))
+        self._order.begin_pass(trainer.current_epoch)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._order.before_batch(self._attachment.optimizer.slot)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._is_pass_empty = False
+        self._order.after_batches(1)
         if isinstance(outputs, Mapping) and isinstance(loss := outputs.get("loss"), torch.Tensor):
             self._losses.append(loss.detach().mean())
         if self._counts_samples:
@@ -216,6 +231,7 @@ class DiLoCoCallback(CallbackBase, Callback):
         if bar := trainer.progress_bar_callback:  # which takes its title and length from where the pass begins
             bar.on_train_epoch_start(trainer, trainer.lightning_module)
         internals.skip(trainer, steps, 0)
+        self._order.begin_pass(passes)
         internals.move_in_pass(trainer, batches)
 
     def _jump_outside_pass(self, trainer: Trainer, step: int) -> bool:
@@ -251,6 +267,7 @@ class DiLoCoCallback(CallbackBase, Callback):
                 internals.set_max_steps(trainer, self._plan.total)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._order.end_pass()
         if self._may_fall_short and self._is_pass_empty:  # Lightning would go on with empty passes for ever
             self.on_train_end(trainer, pl_module)
 
@@ -266,5 +283,6 @@ class DiLoCoCallback(CallbackBase, Callback):
             attachment.ask_for_restart()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
         if self.optimizer is not None:
             self._attachment.close()

@@ -1,10 +1,11 @@
-"""Gives peers that run one script with one seed different batches, and different dropout."""
+"""The random generators behind a loader's order and a model's dropout: salting them, and putting them back."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def reseed_process(salt: int) -> None:
     np.random.seed(_mix(int(np.random.randint(2**31)), salt))
 
 
-def _parts(loader: object) -> Iterator[Any]:
+def parts(loader: object) -> Iterator[Any]:
     """The loader and the samplers in it, each once."""
     found = [loader]
     for each in found:
@@ -34,18 +35,47 @@ def _parts(loader: object) -> Iterator[Any]:
                 found.append(inner)
 
 
+def generators_of(loader: object) -> list[torch.Generator]:
+    found = (getattr(each, "generator", None) for each in parts(loader))
+    return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
+
+
 def reseed_loader(loader: object, salt: int) -> bool:
     """Return whether it is known to shuffle."""
-    shuffles, generators = False, {}
-    for each in _parts(loader):
+    shuffles = False
+    for each in parts(loader):
         if isinstance(each, DistributedSampler):
             each.seed, shuffles = _mix(each.seed, salt), shuffles or each.shuffle
         elif isinstance(getattr(each, "initial_seed", None), int):  # Accelerate's
             each.initial_seed, shuffles = _mix(each.initial_seed, salt), True
         elif hasattr(each, "generator"):  # without one it draws on the process's
             shuffles |= each is not loader
-            if isinstance(each.generator, torch.Generator):
-                generators[id(each.generator)] = each.generator
-    for generator in generators.values():
+    for generator in generators_of(loader):
         generator.manual_seed(_mix(generator.initial_seed(), salt))
     return shuffles
+
+
+def get_states(generators: Sequence[torch.Generator]) -> list[Any]:
+    """Of the process's generators and of those given, as plain data and tensors."""
+    name, keys, *rest = np.random.get_state()
+    of_numpy = name, np.asarray(keys).tolist(), *rest
+    return [random.getstate(), of_numpy, *(each.get_state() for each in (torch.default_generator, *generators))]
+
+
+def _set_states(generators: Sequence[torch.Generator], states: Sequence[Any]) -> None:
+    version, keys, gauss = states[0]
+    random.setstate((version, tuple(keys), gauss))
+    np.random.set_state(tuple(states[1]))
+    for generator, state in zip((torch.default_generator, *generators), states[2:], strict=False):
+        generator.set_state(state.cpu())
+
+
+@contextlib.contextmanager
+def drawing_from(generators: Sequence[torch.Generator], states: Sequence[Any]) -> Iterator[None]:
+    """Afterwards the process's generators are as they were, and those given go on from `states`."""
+    before = get_states([])
+    _set_states(generators, states)
+    try:
+        yield
+    finally:
+        _set_states([], before)

@@ -71,7 +71,21 @@ def set_max_steps(trainer: Any, steps: float) -> None:
 
 
 def restart_loaders(trainer: Any) -> None:
+    """With new workers, since persistent ones have a copy of the data's old order."""
+    trainer.fit_loop._data_fetcher.combined_loader.reset()
     iter(trainer.fit_loop._data_fetcher)
+
+
+def reload_if_due(trainer: Any) -> None:
+    trainer.fit_loop.setup_data()
+
+
+def resumed_batches(trainer: Any) -> int:
+    """As training begins: the batches behind it, if it goes on in the middle of a checkpoint's pass."""
+    loop = trainer.fit_loop.epoch_loop
+    progress = loop.batch_progress
+    goes_on = loop.restarting and not progress.is_last_batch and progress.current.ready < trainer.num_training_batches
+    return int(progress.current.ready) if goes_on else 0
 
 
 def check(trainer: Any) -> None:
@@ -87,7 +101,7 @@ def check(trainer: Any) -> None:
         "the fit loop's counters": counts,
         "the epoch loop's max_steps": lambda: fit.epoch_loop.max_steps == trainer.max_steps,
         "the fit loop's _data_fetcher": lambda: fit._data_fetcher.__iter__ and fit._data_fetcher.fetched >= 0,
-        "the epoch loop's batch_progress": lambda: fit.epoch_loop.batch_progress.is_last_batch in (False, True),
+        "the epoch loop's batch_progress": lambda: resumed_batches(trainer) >= 0 and fit.setup_data,
         "the fit loop's restart": lambda: isinstance(type(fit).skip, property) and fit.on_iteration_done,
         "ModelCheckpoint's last save": lambda: of_saver <= vars(ModelCheckpoint()).keys(),
     }
