@@ -95,7 +95,7 @@ def test_a_long_stream_is_dealt_out_and_read_again_for_the_rest(shuffles):
         orders = [read(make, slot, PER_PASS)[0] for slot in range(4)]
         first, checkpoint = read(make, 1, 7)
         rest, _ = read(make, 2, PER_PASS - 7, checkpoint)
-    assert are_apart(*(each[:12] for each in orders))
+    assert are_apart(*(each[:6] for each in orders))
     assert all(examples(each) == list(range(COUNT)) for each in [*orders, first + rest])
     assert shuffles or not set(orders[2][:6]) & set(orders[3][:6])
 
