@@ -24,7 +24,8 @@ from p2pavg.optim.engine.warnings import SettingsWarnings
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.torch_optimizers import parameters_of, set_mode
 from p2pavg.optim.site.model import Model
-from p2pavg.optim.site.site import Site, local_part
+from p2pavg.optim.site.site import Site
+from p2pavg.optim.site.tensors import local_part
 from p2pavg.optim.tracker import Tracker
 from p2pavg.run.events import Intent
 from p2pavg.run.report import EpochReport

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,7 @@ from p2pavg.optim.engine.sharing import Source
 from p2pavg.run.header import Pretrained
 from p2pavg.run.keeping.reader import Found, RunReader
 from p2pavg.run.lineage import Lineage
+from p2pavg.run.origin import COMPANION
 from p2pavg.state.download import SNAPSHOT_SECONDS, OnProgress
 
 
@@ -27,6 +28,7 @@ class ModelSnapshot:
     tensors: dict[str, torch.Tensor] = field(repr=False)  # by name, or by position where the run has no `model`
     epoch: int
     samples: int
+    config: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
 class Reading(NamedTuple):
@@ -47,8 +49,12 @@ class Reader(RunReader):
         header, weights = await source.weights(found.lineage.head)
         own, lineage = await source.own(header), header.lineage
         self.tell_if_behind(lineage, found.answers)
-        parameters = dict(zip(header.names or map(str, range(header.count)), weights, strict=True))
-        return Reading(ModelSnapshot(own.buffers | parameters, lineage.epoch, lineage.samples), lineage, own.pretrained)
+        tensors = dict(zip((*(header.names or map(str, range(header.count))), *header.moved), weights, strict=False))
+        tensors |= {
+            name: each for name, each in own.extras.items() if name not in tensors and not name.startswith(COMPANION)
+        }
+        config = header.origin.settings() if header.origin else {}
+        return Reading(ModelSnapshot(tensors, lineage.epoch, lineage.samples, config), lineage, own.pretrained)
 
 
 def fetch_model(dht: DHT, run_id: str, timeout: float = 60, epoch: int | None = None) -> ModelSnapshot:

@@ -9,7 +9,8 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from p2pavg.matchmaking.report import RoundReport
-from p2pavg.run.header import Header
+from p2pavg.run import masks
+from p2pavg.run.header import Header, Pretrained
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Advance, Contribution, Setup
 from p2pavg.run.orders import RunOrders
@@ -35,7 +36,23 @@ class Unapplied(NamedTuple):
     """A committed round that the shared state doesn't have yet: it is held, or came during a download."""
 
     advance: Advance
-    mean: Mean
+    mean: Mean  # the update's, if it has one, and then the extras
+
+    @property
+    def update(self) -> Mean:
+        return self.mean[: max(len(self.mean) - masks.count(self.advance.extras), 0)]
+
+    @property
+    def extras(self) -> Mean:
+        return self.mean[len(self.update) :]
+
+
+class OwnTensors(NamedTuple):
+    """What one donor has sent of its model's extras."""
+
+    extras: dict[str, Any]
+    withheld: Sequence[str] = ()
+    pretrained: Pretrained | None = None
 
 
 class SharedState(NamedTuple):
@@ -45,7 +62,8 @@ class SharedState(NamedTuple):
     held: Sequence[Unapplied]  # at most one
     parameters: Sequence[Any]
     optimizer: Any  # its state and hyperparameters, packed
-    buffers: dict[str, Any] | None = None
+    moved: Sequence[Any] = ()  # the extras that the header names
+    own: OwnTensors = OwnTensors({})
 
 
 # Orders. The trainer carries one out, takes its position, and asks again, until it is told to proceed or to fail.
@@ -105,6 +123,7 @@ class Asked:
     intent: Intent
     setup: Setup = field(default_factory=Setup)
     ends_run: bool = True  # whether a `finish` is the run's, and not just an interruption
+    has_changes: bool = False  # in a `finish`, whether the model has extras that the run lacks
     thread: int = field(default_factory=threading.get_ident)  # that waits for the answer
 
 
@@ -159,6 +178,7 @@ class Committed:
 class RoundFailed:
     why: str | None = None  # None if it was withdrawn
     fatal: Exception | None = None  # another try can't mend it
+    is_void: bool = False  # a closing round that lacked somebody
 
 
 @dataclass(frozen=True)

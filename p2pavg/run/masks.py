@@ -1,4 +1,4 @@
-"""Sets of parameters' indices, as they travel: a bit for each."""
+"""Sets of tensors' indices, as they travel: a bit for each."""
 
 from __future__ import annotations
 
@@ -17,6 +17,14 @@ def of(indices: Iterable[int]) -> bytes:
 
 def has(mask: bytes, index: int) -> bool:
     return index // 8 < len(mask) and bool(mask[index // 8] >> index % 8 & 1)
+
+
+def count(mask: bytes) -> int:
+    return int.from_bytes(mask, "little").bit_count()
+
+
+def indices(mask: bytes) -> list[int]:
+    return [8 * place + bit for place, byte in enumerate(mask) if byte for bit in range(8) if byte >> bit & 1]
 
 
 def common(masks: Iterable[bytes]) -> bytes:

@@ -14,6 +14,7 @@ from p2pavg.run.lineage import Hash, Lineage, Tally
 from p2pavg.run.metrics import MAX_METRICS, MAX_NAME_BYTES
 
 MAX_RATES = 8  # parameter groups whose learning rates are compared
+MAX_EXTRAS = 1 << 18
 NORMS_KEPT = 8
 Norms = tuple[Annotated[tuple[NonNegative, ...], msgspec.Meta(max_length=NORMS_KEPT)], ...]  # for each fragment
 Metrics = Annotated[
@@ -58,6 +59,18 @@ class Signs(Message, frozen=True):
     ban: Count = 0  # the rounds that are left of one, with this
 
 
+class Form(Message, frozen=True):
+    """Of some extras that a peer offers, as `extras.py` says."""
+
+    dtype: Name
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
+    exact: bool
+
+
+Mask = Annotated[bytes, msgspec.Meta(max_length=MAX_EXTRAS // 8)]
+Offers = Annotated[tuple[tuple[Form, Mask], ...], msgspec.Meta(max_length=MAX_EXTRAS)]
+
+
 class Update(Message, frozen=True):
     """What is known of the values that a peer brings to a round."""
 
@@ -66,13 +79,12 @@ class Update(Message, frozen=True):
     fingerprint: Hash = b""  # of the values themselves
     unused: bytes = b""  # a mask of the parameters that had no gradient
     signs: Signs | None = None  # gradients have none, and are never clipped
+    extras: Offers = ()
 
 
 class Setup(Message, frozen=True):
     """What peers may differ in and still train together, though they seldom mean to. `warnings.py` compares them."""
 
-    frozen: Hash = b""  # digests of the frozen parameters,
-    names: Hash = b""  # and of the trainable ones' names, where the trainer gave any
     inner_steps: Count = 0
     step: Count = 0  # the global step after the last landing, and
     rates: Annotated[tuple[Finite, ...], msgspec.Meta(max_length=MAX_RATES)] = ()  # the learning rates that it used
@@ -96,6 +108,7 @@ class Contribution(Message, frozen=True):
     credit: Name = ""  # to whom the ledger credits its samples
     slot: Slot | None = None
     signature: Signature = Signature()  # on its peer id. A guest's replaces both names
+    closing: Count = 0  # it has finished and brings only extras, for a round of so many peers
 
 
 class Advance(Message, frozen=True):
@@ -108,3 +121,4 @@ class Advance(Message, frozen=True):
     unused: bytes = b""  # a mask of the parameters for which no counted peer had a gradient
     momentum: Momentum = 0.0  # for the default outer optimizer
     credits: Ledger = Ledger()
+    extras: Mask = b""  # those whose new values follow the mean

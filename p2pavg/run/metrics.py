@@ -60,5 +60,9 @@ class MetricLog:
         self._open = Means()
         return self._sent.result()
 
+    def clear(self) -> None:
+        """They were of a model that has been replaced."""
+        self.latest, self._open, self._sent = {}, Means(), Means()
+
     def on_commit(self) -> None:
         self._sent = Means()

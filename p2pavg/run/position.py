@@ -28,8 +28,10 @@ class Position:
     trail: Trail = ()  # tells where two lineages parted
     ledger: Ledger = _NO_CREDITS
     joining: bool = False  # it came late, and launches when the others do
+    closing: int = 0  # what is in flight is only extras, for a round of so many peers
     finished: bool = False  # it hasn't stepped since `finish`
     doubtful: bool = False  # its parameters may not be its lineage's
+    foreign: bool = False  # some frozen ones aren't, and it takes another's if it can
 
     @classmethod
     def first(cls, fragments: int) -> Position:
@@ -63,7 +65,7 @@ class Position:
 
     def cleaned(self) -> Position:
         """Once the model has taken all the shared parameters."""
-        return replace(self, landed=(self.done,) * len(self.landed), counted=self.done, launched=None)
+        return replace(self, landed=(self.done,) * len(self.landed), counted=self.done, launched=None, closing=0)
 
     def following(self, advance: Advance) -> Position:
         norms = list(self.norms)
@@ -107,6 +109,8 @@ class Cadence:
 
     def is_regular(self, position: Position) -> bool:
         """Whether what is in flight left at its usual step, and not early, for `finish`."""
+        if position.closing:
+            return False
         return position.lineage is None or position.step >= (self.launch_step(position.lineage.fragment) or 0)
 
     def is_at_rest(self, position: Position) -> bool:
@@ -152,6 +156,8 @@ class Cadence:
             landed=tuple(landed),
             counted=position.launched or position.counted,
             launched=None,
+            closing=0,
             joining=False,
             doubtful=False,
+            foreign=False,
         )

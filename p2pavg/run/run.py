@@ -8,7 +8,7 @@ these that applies, and asks again:
    have drifted from those of its own lineage's majority, at most once in `REPAIR_EPOCHS`.
 3. A peer that would start a run again, or undo a rollback, waits for somebody to serve the run, as `memory.py` says.
 4. A fragment whose landing is due is awaited.
-5. The next fragment is launched, if its step has come or the others call.
+5. The next fragment is launched, if its step has come or the others call. At the end of `finish`, a closing round is.
 6. The trainer proceeds.
 
 At most one round is under way. One that fails is tried again from the same copy, whether or not the trainer waits.
@@ -112,6 +112,7 @@ class Run:
         self._setup, self._others = Setup(), Peers()
         self._asking: Intent | None = None
         self._ends_run = True
+        self._has_changes = self._has_closed = self._is_void = False  # for the closing round of a `finish`
         self._is_sent_back = False  # by a rollback, in a `finish` that is under way
         self._orders = RunOrders(rules.run_id)
         self._activity = Activity.IDLE
@@ -190,8 +191,8 @@ class Run:
 
     def handle(self, event: e.Event, now: float) -> None:
         match event:
-            case e.Asked(position, intent, setup, ends_run) if not self._leaving:
-                self._setup, self._ends_run = setup, ends_run
+            case e.Asked(position, intent, setup, ends_run, has_changes) if not self._leaving:
+                self._setup, self._ends_run, self._has_changes = setup, ends_run, has_changes
                 self._on_question(position, intent, now)
             case e.Moved(position):
                 self._on_position(position, now)
@@ -216,6 +217,7 @@ class Run:
             case e.Committed():
                 self._on_commit(event, now)
             case e.RoundFailed(fatal=fatal):
+                self._is_void |= event.is_void
                 self._pending.on_failure(event, now)
                 self._failure = self._failure or (e.Fail(fatal) if fatal else None)
             case e.DownloadBegan(room) if isinstance(self.mode, CatchUp):
@@ -258,6 +260,8 @@ class Run:
 
     def _on_landed(self, held: e.Committed) -> None:
         weighing, child = held.weighing, held.advance.child
+        if weighing.is_closing:
+            return
         self._watch.add(held.report, weighing, child)
         self._warnings.on_round(weighing)
         self._repair = self._find_drift(weighing, child.epoch)
@@ -362,7 +366,7 @@ class Run:
             return False  # those who have the run's work say as much as its record would
         self.mode = InStep()
         self._memory.on_entry()
-        if self.position.doubtful:
+        if self.position.doubtful or self.position.foreign:
             self._repair = [each.contact.peer_id for each in self._others.holding([self.position.current.head])]
         return True
 
@@ -376,6 +380,7 @@ class Run:
             self._activity, self._is_sent_back, self._last_step = Activity.IDLE, False, None
             return self._proceed(position, now)
         if self._is_overtaken():
+            position = position.cleaned() if position.closing else position
             if dropped := max((position.done - each).samples for each in position.landed):
                 self._emit(e.Say(f"the others train on past step {self._last_step}, so it drops {dropped} samples"))
         elif position.launched:
@@ -389,7 +394,7 @@ class Run:
         return self._proceed(dataclasses.replace(position, step=self._jump() or position.step), now)
 
     def _proceed(self, position: Position, now: float) -> e.Proceed:
-        self.position = position
+        self.position, self._has_closed = position, False
         self._bench.on_proceed(now)
         if self._watch.close(now):
             self._emit(e.Say(str(self._watch.report), warning=False))
@@ -431,7 +436,14 @@ class Run:
             unsent = lineage.epoch == self._last_step and position.unsent.samples + elsewhere > 0
         else:
             unsent = cadence.has_unsent(lineage, position.step)
-        return e.Launch(dataclasses.replace(position, launched=position.done)) if unsent else None
+        if unsent:
+            return e.Launch(dataclasses.replace(position, launched=position.done))
+        if not (self._has_changes and lineage.birth) or self._has_closed:
+            return None
+        self._has_closed, self._is_void = True, False
+        report = self._watch.report
+        peers = max(report.num_peers if report else 0, 1 + len(self._others.peers))
+        return e.Launch(dataclasses.replace(position, launched=position.done, closing=peers))
 
     def _land(self, held: e.Committed) -> e.Land:
         spoiled = self._own.peer_id in held.weighing.spoiled
@@ -456,13 +468,20 @@ class Run:
         return min((step for step in steps if self.position.step < step), default=None)
 
     def _is_landing_due(self) -> bool:
-        if self._asking is not Intent.STEP:
-            return self._asking is Intent.FINISH
+        if self._asking is not Intent.STEP or self.position.closing:
+            return self._asking is Intent.FINISH or bool(self.position.closing)
         return self.position.step >= self._cadence.next_stop(self.position) or self._is_called()
 
     def _is_overtaken(self) -> bool:
-        """Whether this peer finishes at a step that the others train on past, and has no earlier flight to land."""
+        """Whether this peer finishes at a step that the others train on past, and has no earlier flight to land.
+
+        A closing round is also off once it can't have all peers.
+        """
         position, cadence = self.position, self._cadence
+        if position.closing:
+            active = [each for each in self._others.peers if each.activity is not Activity.IDLE]
+            is_off = self._is_void or self._asking is not Intent.FINISH or 1 + len(active) < position.closing
+            return is_off or self._others.samples_on(position.current) > 0
         if self._last_step is None or cadence.steps is None or (position.launched and cadence.is_regular(position)):
             return False
         step = max(position.step, self._others.highest_step(position.current, idle=False) or position.step)
@@ -490,6 +509,7 @@ class Run:
             joining=position.joining,
             doubtful=position.doubtful,
             setup=self._setup,
+            closing=position.closing,
         )
 
     # Catching up
@@ -544,7 +564,8 @@ class Run:
         lineage, step = position.current, position.step
         if lineage.rounds:  # peers that only settle on initial parameters keep their count, to end the epoch together
             step = self._cadence.entry_step(lineage, self._others.highest_step(lineage))
-        return dataclasses.replace(position, step=step, joining=late and lineage.rounds > 0, doubtful=False)
+        joining = late and lineage.rounds > 0
+        return dataclasses.replace(position, step=step, joining=joining, doubtful=False, foreign=False)
 
     def _end_catch_up(self) -> None:
         if isinstance(self.mode, CatchUp):

@@ -116,7 +116,7 @@ class Progress:
     def _on_commit(self, event: e.Committed, now: float) -> None:
         weighing, child, own, so_far = event.weighing, event.advance.child, self._own, self._open
         self._rounds.append((event.report.round_id or "", child.rounds, child.epoch + bool(child.fragment)))
-        if event.mean is not None:  # it only attended
+        if event.mean is not None or weighing.is_closing:  # it only attended, or there were no updates
             return
         self._conduct.add(weighing)
         counted, fault = weighing.counted.get(own), (weighing.spoiled | weighing.opposed).get(own, "")

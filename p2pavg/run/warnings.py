@@ -197,16 +197,6 @@ def _compare_setups(ours: Setup, others: Mapping[PeerID, Setup], label: Callable
         return [id_ for id_, each in others.items() if own and getattr(each, field) and getattr(each, field) != own]
 
     warnings: dict[object, str] = {}
-    if odd := differing("frozen"):
-        warnings["frozen"] = (
-            f"the frozen parameters here differ from those of {listed(map(label, odd))}. They are never sent: load the "
-            "same on every peer"
-        )
-    if odd := differing("names"):
-        warnings["names"] = (
-            f"the parameters here have other names or another order than those of {listed(map(label, odd))}, and are "
-            "averaged by position. Pass them in the same order everywhere; with model= a difference is refused"
-        )
     if odd := differing("inner_steps"):
         warnings["inner_steps"] = (
             f"num_inner_steps is {ours.inner_steps} here but {others[odd[0]].inner_steps} on {label(odd[0])}, so their "

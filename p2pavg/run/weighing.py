@@ -18,7 +18,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -28,11 +28,11 @@ from p2pavg.matchmaking.report import ExchangeError, Exclusion, Phase
 from p2pavg.net import wire
 from p2pavg.net.access.key import Key, Use
 from p2pavg.net.identity import PeerID
-from p2pavg.run import masks
+from p2pavg.run import extras, masks
 from p2pavg.run.clipping import MAJORITY, Claim, find_cuts, size_of
 from p2pavg.run.ledger import Ledger
 from p2pavg.run.lineage import Lineage, Tally, leading
-from p2pavg.run.messages import Advance, Contribution
+from p2pavg.run.messages import MAX_EXTRAS, Advance, Contribution, Offers
 from p2pavg.run.orders import proven
 
 NEARLY_ALL, MOST = 0.99, 0.8  # of a round's weight: beside one other peer, and beside more
@@ -41,9 +41,12 @@ _REMEDY = "so its weight is 0 and it takes the shared parameters"
 
 
 def read_contributions(
-    gathered: Mapping[PeerID, Any], fragments: int, key: Key, run_id: str
+    gathered: Mapping[PeerID, Any], fragments: int, key: Key, run_id: str, check: Callable[[Offers], None]
 ) -> dict[PeerID, Contribution]:
-    """With the names and generations that they prove. Raises ExchangeError, which names one that is no optimizer's."""
+    """With the names and generations that they prove. Raises ExchangeError, which names one that is no optimizer's.
+
+    `check` raises ProtocolError for extras that this peer can't hold.
+    """
     contributions = {}
     for peer_id, data in gathered.items():
         try:
@@ -52,6 +55,10 @@ def read_contributions(
             each = wire.decode(data, Contribution)
             if each.lineage and each.lineage.fragment >= fragments:
                 raise ProtocolError(f"it is at fragment {each.lineage.fragment} of {fragments}")
+            if each.update:
+                if sum(masks.count(mask) for _, mask in each.update.extras) > MAX_EXTRAS:
+                    raise ProtocolError(f"it offers over {MAX_EXTRAS:,} buffers")
+                check(each.update.extras)
             if not key.verifies(each.signature, Use.CREDIT, peer_id):
                 raise ProtocolError("it is signed by neither an owner nor a guest")
             if guest := each.signature.guest:
@@ -96,6 +103,15 @@ class Weighing:
         weights = {id_: each.unsent.samples * self.factors.get(id_, 1.0) for id_, each in self.counted.items()}
         total = math.fsum(weights.values())
         self._shares = {id_: weight / total for id_, weight in weights.items()}
+        closers = {id_: each for id_, each in self.current.items() if each.closing and each.update}
+        self.is_closing = bool(closers) and all(id_ in closers for id_, each in self.current.items() if each.update)
+        self.is_void = self.is_closing and any(each.closing > len(closers) for each in closers.values())
+        if self.is_closing and not self.is_void:
+            self.extras = extras.plan(closers, dict.fromkeys(closers, 1 / len(closers)))
+        else:
+            self.extras = extras.plan(self.counted, self._shares)
+        if not (self.is_closing and self.extras):
+            self.factors |= dict.fromkeys(closers, 0.0)
 
     def _is_current(self, lineage: Lineage | None) -> bool:
         return lineage is not None and self.parent is not None and lineage.head == self.parent.head
@@ -142,7 +158,13 @@ class Weighing:
     def advance(self, round_id: str, fragments: int) -> Advance | None:
         if self.parent is None:
             return None
-        child = self.parent.after(round_id.encode(), self.work, fragments)
+        child, moved = (
+            self.parent.after(round_id.encode(), self.work, fragments),
+            masks.of(each.number for each in self.extras),
+        )
+        if self.is_closing:
+            child = replace(child, epoch=self.parent.epoch, fragment=self.parent.fragment)
+            return Advance(self.parent.head, self.parent.fragment, child, None, extras=moved)
         rests = {each.rest_step for each in self.current.values() if each.update}
         if len(rests) == 1 and (rest_step := rests.pop()) is not None:
             child = child.at_rest(rest_step)
@@ -150,7 +172,7 @@ class Weighing:
         unused = masks.common(each.update.unused for each in self.counted.values() if each.update)
         steps = max(map(self._steps, self.counted), default=0)
         momentum = _momentum(self._shares.values(), self.parent.epoch + 1, steps)
-        return Advance(self.parent.head, self.parent.fragment, child, norm, unused, momentum, self._credits())
+        return Advance(self.parent.head, self.parent.fragment, child, norm, unused, momentum, self._credits(), moved)
 
     def _credits(self) -> Ledger:
         slots = ((each.slot, each.uncounted.samples) for each in self.current.values() if each.slot is not None)

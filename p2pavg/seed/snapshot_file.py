@@ -183,7 +183,7 @@ def open_part(
         part, header = parts[0], replace(file.header, lineage=start, held=None) if start else file.header
         if (weights_only or start) and not own:
             if weights_only:
-                manifest = Manifest(b"", weights_metadata(header), part.manifest.layouts[: header.count])
+                manifest = Manifest(b"", weights_metadata(header), part.manifest.layouts[: header.weights])
             else:
                 _, *rest = values.unpack(part.manifest.metadata)
                 manifest = Manifest(b"", values.pack((wire.encode(header), *rest)), part.manifest.layouts)

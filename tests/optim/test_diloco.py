@@ -70,17 +70,18 @@ async def test_groups_frozen_and_tied_parameters(world):
     assert sum(trainers[0].opt.last_round.bytes_sent.values()) == 4 * trainable
     assert len(flat(trainers[0].opt.state_averager.optimizer.param_groups[0]["params"])) == trainable
     trainers[0].model.requires_grad_(True)
-    with pytest.raises(ValueError, match="unfrozen"):
-        await train([trainers[0]], 3)
+    await train(trainers, 3)
+    assert not torch.equal(trainers[0].model[2][0].weight, make()[2][0].weight)
+    assert torch.equal(flat(trainers[0].model.parameters()), flat(trainers[1].model.parameters()))
 
 
 @simulated
-async def test_frozen_parameters_that_differ_are_reported(world, caplog):
+async def test_frozen_parameters_that_differ_are_refused_without_a_model_too(world):
     trainers = [await add_learner(world, model=make_model(seed).apply(freeze_biases)) for seed in range(2)]
     await trio.sleep(2)
-    await train(trainers, 1)  # one may spend this epoch on downloading the other's initial parameters
-    await train(trainers, 2)
-    assert "frozen parameters here differ" in caplog.text
+    await trainers[0].do(trainers[0].step)
+    with pytest.raises(MatchmakingException, match=r"frozen parameters aren't the run's: 0\.bias, 2\.bias differ"):
+        await trainers[1].do(trainers[1].step)
 
 
 def freeze_biases(module):

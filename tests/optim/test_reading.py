@@ -49,9 +49,10 @@ async def test_a_reader_needs_no_model_and_gets_the_same_on_a_trainers_own_node(
     (trainer,) = await start_learners(world, 1, make, named=named)
     await trainer.do(trainer.train, 2)
     expected = trainer.model if named else torch.nn.ParameterList(trainer.model.parameters())
+    expected = {**expected.state_dict(), **dict(trainer.model.named_buffers())}
     for peer in (await add_reader(world), trainer.peer):
         got = await fetch(peer)
-        torch.testing.assert_close(got.tensors, dict(expected.state_dict()), rtol=0, atol=0)
+        torch.testing.assert_close(got.tensors, expected, rtol=0, atol=0)
         assert (got.epoch, got.samples) == (2, 24)
 
 

@@ -21,7 +21,7 @@ from p2pavg import DiLoCoOptimizer, Optimizer
 from p2pavg.optim.site.site import device_for_orders
 from tests.devices import DEVICE
 from tests.optim.replica.test_streaming import STREAMING
-from tests.optim.trainers import INNER, OUTER, assert_identical, batch, decay, loss_of, make_model
+from tests.optim.trainers import INNER, OUTER, assert_identical, batch, decay, flat, loss_of, make_model
 from tests.sim.learners import Learner, add_learner, start_learners, together
 from tests.sim.world import simulated
 
@@ -104,12 +104,14 @@ async def test_a_hook_sees_each_step_once(world):
 
 @alone
 @simulated
-async def test_what_torchs_get_state_dict_loses_is_named(world, tmp_path, caplog):
+async def test_torchs_get_state_dict_keeps_an_unfinished_epoch(world, tmp_path, caplog):
     saver, resumed = [await add_learner(world, run_id=name, kind=Optimizer) for name in "ab"]
     await saver.do(take_steps, saver, 8)
     await saver.do(lambda: dcp.save(dcp_state(saver), checkpoint_id=tmp_path))
     await resumed.do(dcp_resume, resumed, tmp_path)
-    assert "so 8 samples count for nothing" in caplog.text
+    assert resumed.opt.tracker.local_progress.samples_accumulated == 8
+    assert torch.equal(*(flat(each.opt._stepper.replica.own_tensors) for each in (saver, resumed)))
+    assert "count for nothing" not in caplog.text
     diloco = await add_learner(world)
     with pytest.raises(NotImplementedError, match="Flattening"):
         await diloco.do(lambda: dcp_state(diloco, flatten_optimizer_state_dict=True))
@@ -262,7 +264,6 @@ def twins(reverse=False):
     ("odd", "said"),
     [
         (lambda: twins(reverse=None), None),
-        (lambda: twins(reverse=True), "other names or another order than those of t1"),
         (lambda: {"num_inner_steps": 5}, "num_inner_steps is 3 here but 5 on t1"),
         (lambda: {"scheduler": lambda opt: lr_scheduler.StepLR(opt, 9)}, "learning rate at step 3 was"),
         (lambda: {"batch_size": 8}, "not equally as in OpenDiLoCo: t1"),

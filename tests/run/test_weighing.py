@@ -113,5 +113,5 @@ def test_every_member_comes_to_the_same_whatever_order_it_hears_them_in():
 @pytest.mark.parametrize("data", [None, b"\xc1", wire.encode(contribution(replace(START, fragment=2)))])
 def test_a_member_whose_data_is_no_optimizers_is_named(data):
     with pytest.raises(ExchangeError) as caught:
-        read_contributions({A.peer_id: wire.encode(contribution()), B.peer_id: data}, 2, NO_KEY, "run")
+        read_contributions({A.peer_id: wire.encode(contribution()), B.peer_id: data}, 2, NO_KEY, "run", lambda _: None)
     assert (caught.value.exclusion.peer_id, caught.value.exclusion.reason) == (B.peer_id, Reason.SCHEMA_MISMATCH)

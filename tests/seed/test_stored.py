@@ -34,7 +34,8 @@ def normalized(seed=0):
 def describe(learner):
     replica, position = learner.opt._stepper.replica, learner.position
     momentum = [replica.optimizer.state[each]["momentum_buffer"] for each in replica.shared]
-    values = flat([*replica.shared, *momentum, *learner.opt._model.buffers().values()]).tolist()
+    buffers = learner.model.buffers() if learner.opt._model.names else ()
+    values = flat([*replica.shared, *momentum, *buffers]).tolist()
     ledger = msgspec.json.decode(msgspec.json.encode(position.ledger))
     return {
         "head": position.current.head.hex(),

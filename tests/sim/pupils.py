@@ -13,7 +13,7 @@ import trio
 
 import p2pavg
 from p2pavg.optim.site import tensors
-from p2pavg.optim.site.site import is_sharded
+from p2pavg.optim.site.tensors import is_sharded
 from tests.optim.trainers import flat
 from tests.sim.chronicle import HOME
 from tests.sim.learners import CtrlC, Learner

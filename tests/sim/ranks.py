@@ -19,7 +19,7 @@ import trio
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from p2pavg.optim.site.site import is_sharded
+from p2pavg.optim.site.tensors import is_sharded
 from tests.dht import swarm
 from tests.optim.trainers import BATCH, batch, flat, loss_of, make_model
 from tests.sim.learners import CtrlC, Learner, add_learner, block

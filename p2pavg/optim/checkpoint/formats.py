@@ -19,10 +19,22 @@ from p2pavg.optim.replica.signs import Memory
 from p2pavg.run.ledger import Ledger
 from p2pavg.run.lineage import HASH_BYTES, IMPORTED, Lineage, Tally
 from p2pavg.run.messages import Norms, Step
+from p2pavg.run.origin import Origin
 from p2pavg.run.position import Cadence, Position
 
 VERSION = 3
-_WITH_THE_VERSION = ("default_rule", "signs", "run_id", "birth", "forked", "generation", "ledger", "order")
+_WITH_THE_VERSION = (
+    "default_rule",
+    "signs",
+    "run_id",
+    "birth",
+    "forked",
+    "generation",
+    "ledger",
+    "order",
+    "origin",
+    "changed",
+)
 
 
 class SavedPosition(msgspec.Struct):
@@ -67,6 +79,8 @@ class SavedPosition(msgspec.Struct):
     generation: Count = 0
     ledger: Ledger = Ledger()
     order: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{32}([0-9a-f]{128})?)?$")] = ""  # and then its signature
+    origin: Origin | None = None  # in place of `frozen`
+    changed: dict[str, str] = {}  # the digests of the extras in which the model differed from the run
 
     @classmethod
     def of(cls, position: Position, cadence: Cadence, run_id: str) -> SavedPosition:
@@ -80,7 +94,7 @@ class SavedPosition(msgspec.Struct):
             done=position.done,
             landed=position.landed,
             counted=position.counted,
-            launched=position.launched if cadence.overlap else None,  # without overlap the model is still as it left
+            launched=position.launched if cadence.overlap and not position.closing else None,  # or the model has it
             norms=position.norms,
             finished=position.finished,
             at_rest=cadence.is_at_rest(position),

@@ -1,15 +1,20 @@
 """Puts a peer's position into an optimizer's own `state_dict`, since trainers save that optimizer directly.
 
-`param_groups[0]["p2pavg"]` is a record of plain values. The key `"p2pavg_tensors"` has what the model's own checkpoint
-lacks: the shared parameters where they are copies, or else the gradients accumulated so far. `"p2pavg_launched"` has
-the fragment that is in flight, as it left the model.
+`param_groups[0]["p2pavg"]` is a record of plain values. Beside it are the tensors that the model's checkpoint lacks:
+
+    p2pavg_tensors    the shared parameters where they are copies, or else the gradients accumulated so far
+    p2pavg_launched   the fragment that is in flight, as it left the model
+    p2pavg_extras     the run's values of the extras that have moved, and those in flight
+
+`torch.distributed.checkpoint` keeps no such key of the model's own optimizer, so there they go inside the record's
+`version`, which it stores as one item.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,19 +25,22 @@ from p2pavg.optim.checkpoint.formats import SavedPosition
 from p2pavg.optim.checkpoint.packing import OUTER
 from p2pavg.optim.engine.stepper import Resumed, Stepper
 from p2pavg.optim.replica import optimizer_state
+from p2pavg.optim.replica.extras import Saved
 from p2pavg.optim.replica.optimizer_state import KEY
 from p2pavg.optim.replica.outer_rule import RULE
 from p2pavg.optim.replica.replica import OuterReplica
 from p2pavg.optim.replica.shared_state import check_shapes
 from p2pavg.optim.replica.torch_optimizers import describe_groups
 from p2pavg.optim.site import tensors
-from p2pavg.optim.site.site import local_part
+from p2pavg.optim.site.tensors import local_part
 from p2pavg.run.position import Position
 
 logger = logging.getLogger(__name__)
 
 TENSORS = "p2pavg_tensors"
 LAUNCHED = "p2pavg_launched"
+EXTRAS = "p2pavg_extras"
+_HELD = (TENSORS, LAUNCHED, EXTRAS)
 _HOOKS = "_p2pavg_hooks"
 
 
@@ -42,6 +50,16 @@ class _Loading(NamedTuple):
     tensors: Sequence[torch.Tensor] | None = None
     launched: Sequence[torch.Tensor] | None = None
     saved: dict[str, Any] | None = None  # what torch is given
+    extras: Any = ({}, {})
+
+
+def _take_held(record: Any, saved: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The record without its tensors, and those, wherever they were kept."""
+    match record:
+        case {"version": [number, dict(later)]}:
+            record = {**record, "version": (number, {key: each for key, each in later.items() if key not in _HELD})}
+            saved = {**saved, **later}
+    return record, {key: saved[key] for key in _HELD if key in saved}
 
 
 class Checkpoints:
@@ -53,8 +71,9 @@ class Checkpoints:
         self._loading: _Loading | None = None
         self._loaded = SavedPosition()
         if KEY in optimizer.param_groups[0]:  # it was loaded before it was handed to us
-            record = SavedPosition.read(optimizer.param_groups[0].pop(KEY), {}, self._cadence, batch)
-            self._restore(_Loading(record, record.position(self._cadence, run_id)))
+            fields, held = _take_held(optimizer.param_groups[0].pop(KEY), {})
+            record = SavedPosition.read(fields, {}, self._cadence, batch)
+            self._restore(self._with_tensors(_Loading(record, record.position(self._cadence, run_id)), held))
         # They outlive a shutdown, so that a finished run can be saved, but not a later run around the same optimizer.
         for hook in vars(optimizer).get(_HOOKS, ()):
             hook.remove()
@@ -84,21 +103,27 @@ class Checkpoints:
             if replica.in_transit:
                 return
         record = SavedPosition.of(position, self._cadence, self._run_id)
-        record.first_rank, record.frozen = self._is_first_rank, self._stepper.site.model.required_digest.hex()
+        extras, held = replica.extras.save(), dict[str, Any]()
+        record.first_rank, record.frozen = self._is_first_rank, extras.frozen.hex()
+        record.origin, record.changed = extras.origin, extras.changed
         unread = self._loaded.model_layout, self._loaded.model_values
         record.model_layout, record.model_values = self._describe_model() if self._stepper.begun else unread
         # Once a round has begun, the accumulated gradients may have become its mean.
         if self._is_first_rank and (
             replica.position if replica.has_copies else position.unsent.samples and not position.launched
         ):
-            saved[TENSORS] = [tensor.detach() for tensor in replica.own_tensors]
+            held[TENSORS] = [tensor.detach() for tensor in replica.own_tensors]
             record.has_tensors, record.unused = True, tuple(sorted(replica.unused))
         record.signs, record.default_rule = replica.signs.memory, saved["param_groups"][0].get(RULE, False)
         for group in saved["param_groups"]:
             group.pop(RULE, None)
-        saved["param_groups"][0][KEY] = record.plain()
         if self._is_first_rank and record.launched and isinstance(replica, OuterReplica):
-            saved[LAUNCHED] = replica.copy_launched(record.fragment)
+            held[LAUNCHED] = replica.copy_launched(record.fragment)
+        launched = extras.launched if record.launched else {}
+        if self._is_first_rank and (extras.values or launched):
+            held[EXTRAS] = dict(extras.values), dict(launched)
+        saved["param_groups"][0][KEY] = plain = record.plain()
+        (plain["version"][1] if optimizer is self._stepper.inner else saved).update(held)
 
     def _before_load(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
         """All is checked before anything changes."""
@@ -110,7 +135,8 @@ class Checkpoints:
         if OUTER in saved:
             raise ValueError("this is not a torch optimizer's state_dict, but a whole DiLoCoOptimizer's")
         groups, state = [dict(group) for group in saved["param_groups"]], dict(saved["state"])
-        record = SavedPosition.read(groups[0].pop(KEY, None), state, self._cadence, self._batch)
+        fields, held = _take_held(groups[0].pop(KEY, None), saved)
+        record = SavedPosition.read(fields, state, self._cadence, self._batch)
         if group_sizes(groups) != group_sizes(optimizer.param_groups):
             raise ValueError("this checkpoint has other parameter groups, or another number of parameters")
         if RULE in optimizer.param_groups[0]:
@@ -120,31 +146,43 @@ class Checkpoints:
                 # Before its first round a fresh peer has the same head, and would download no settings.
                 record.head = tensors.root_digest((), wire.encode((record.head, theirs))).hex()
         # A site's other ranks hold no outer state, and may be given the first one's checkpoint all the same.
-        plain = {key: value for key, value in saved.items() if key not in (TENSORS, LAUNCHED)}
+        plain = {key: value for key, value in saved.items() if key not in _HELD}
         plain |= {"state": state if self._is_first_rank else {}, "param_groups": groups}
-        loading = _Loading(record, record.position(self._cadence, self._run_id), saved=plain)
+        loading = self._with_tensors(_Loading(record, record.position(self._cadence, self._run_id), saved=plain), held)
         if self._is_first_rank:
-            loading = loading._replace(tensors=saved.get(TENSORS), launched=saved.get(LAUNCHED))
-            self._check(loading, state if optimizer is self._replica.optimizer else {})
+            self._check(record, optimizer, plain)
         self._loading = loading
         self._stepper.before_load()
         return plain
 
-    def _check(self, loading: _Loading, shared_state: dict[Any, Any]) -> None:
-        if not loading.record.first_rank:
+    def _with_tensors(self, loading: _Loading, held: Mapping[str, Any]) -> _Loading:
+        """Raises ValueError."""
+        if not self._is_first_rank:
+            return loading
+        own, launched, extras = held.get(TENSORS), held.get(LAUNCHED), held.get(EXTRAS, ({}, {}))
+        if own is not None:
+            check_shapes("this checkpoint", own, self._replica.own_tensors)
+            _check_finite("parameters have", own if self._replica.has_copies else None)
+        if launched is not None and loading.position.launched:
+            buffers = self._replica.buffers[loading.record.fragment]
+            check_shapes("this checkpoint's fragment in flight", launched, buffers)
+        if len(extras) != 2 or not all(
+            isinstance(part, dict) and all(isinstance(each, torch.Tensor) for each in part.values()) for part in extras
+        ):
+            raise ValueError(f"this checkpoint's {EXTRAS!r} is damaged")
+        extras = [{name: each.to("cpu", copy=True).contiguous() for name, each in part.items()} for part in extras]
+        return loading._replace(tensors=own, launched=launched, extras=extras)
+
+    def _check(self, record: SavedPosition, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+        if not record.first_rank:
             raise ValueError("this checkpoint is from a site's later rank, which has no outer state; load the first's")
-        if loading.tensors is not None:
-            check_shapes("this checkpoint", loading.tensors, self._replica.own_tensors)
-        if loading.launched is not None and loading.position.launched:
-            own = self._replica.buffers[loading.record.fragment]
-            check_shapes("this checkpoint's fragment in flight", loading.launched, own)
-        parameters = loading.tensors if self._replica.has_copies else None
-        for what, values in (("parameters have", parameters), ("optimizer state has", shared_state)):
-            if not tensors.are_finite(tensors.tensors_in(values)):
-                raise ValueError(
-                    f"this checkpoint's shared {what} a NaN or an infinity, which would spread to every peer. Resume "
-                    "from an earlier one, or start without one and take the state of the others"
-                )
+        if optimizer is self._replica.optimizer:
+            owners = optimizer_state.owners_of(optimizer, saved["param_groups"])
+            try:
+                optimizer_state.check_state(optimizer, saved["state"], owners)
+            except ValueError as error:
+                raise ValueError(f"this checkpoint is of another model: {error}") from None
+            _check_finite("optimizer state has", saved["state"])
 
     def _after_load(self, optimizer: torch.optim.Optimizer) -> None:
         if loading := self._loading:
@@ -165,8 +203,7 @@ class Checkpoints:
         lacks_tensors = self._is_first_rank and loading.tensors is None  # the later ranks never have any
         if lacks_tensors and loading.record.has_tensors and not loading.record.at_rest:
             logger.warning(
-                "This checkpoint is from mid-epoch and has lost its %r, so %d samples count for nothing. Only "
-                "state_dict() and load_state_dict() keep those, and not torch's get_state_dict",
+                "This checkpoint is from mid-epoch and has lost its %r, so %d samples count for nothing",
                 TENSORS,
                 position.unsent.samples,
             )
@@ -179,8 +216,18 @@ class Checkpoints:
         else:
             position = dataclasses.replace(position, launched=None)
         has_shared = loading.tensors is not None and position.lineage is not None and replica.has_copies
-        resumed = Resumed(self._is_model_loaded, bytes.fromhex(loading.record.frozen), loading.record.first_rank)
+        record = loading.record
+        extras = Saved(record.origin, bytes.fromhex(record.frozen), record.changed, *loading.extras)
+        resumed = Resumed(self._is_model_loaded, extras, record.first_rank)
         self._stepper.after_load(position, resumed, has_shared=has_shared)
+
+
+def _check_finite(what: str, values: object) -> None:
+    if not tensors.are_finite(tensors.tensors_in(values)):
+        raise ValueError(
+            f"this checkpoint's shared {what} a NaN or an infinity, which would spread to every peer. Resume from an "
+            "earlier one, or start without one and take the state of the others"
+        )
 
 
 def group_sizes(groups: Sequence[dict[str, Any]]) -> list[int]:

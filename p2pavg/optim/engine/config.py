@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from p2pavg.allreduce.tensors.payload import make_payload
+import torch
+
+from p2pavg.allreduce.tensors.payload import Payload, make_payload
 from p2pavg.allreduce.tensors.tensor_list import TensorList, dtype_name
 from p2pavg.averaging.settings import Settings
-from p2pavg.compression import CompressionBase, PerTensorCompression
+from p2pavg.compression import CompressionBase, NoCompression, PerTensorCompression
 from p2pavg.compression.codecs import Codec
 from p2pavg.dht.hivemind_options import check_options
 from p2pavg.matchmaking.schema import Schema, SchemaEntry
@@ -67,24 +70,28 @@ class RunConfig:
 
         whole = TensorList(map(as_real, replica.own_tensors), model.names if infos is None else infos)
         codecs = [options.compression.choose(i, whole.names[i], each.numel()) for i, each in enumerate(whole.tensors)]
-        self.payloads = [  # over the replica's buffers, for each fragment
-            make_payload(
-                map(as_real, buffers),
-                PerTensorCompression([codecs[piece.parameter] for piece in fragment]),
-                tensor_infos=[whole.names[piece.parameter] for piece in fragment],
-                chunk_bytes=chunk_bytes,
-                reduce_device=device,
-            )
-            for fragment, buffers in zip(replica.fragments, replica.buffers, strict=True)
-        ]
+        self._replica, self._names, self._codecs = replica, whole.names, codecs
+        self._make_payload = functools.partial(make_payload, chunk_bytes=chunk_bytes, reduce_device=device)
+        self.payloads = [self.payload(fragment, ()) for fragment in range(len(replica.fragments))]
         settings = [*_describe_streaming(options.cadence), *options.schema]
         self.schema = [*_describe_tensors(whole, codecs, model), *settings]
         self.schema.append(SchemaEntry("part_size_bytes", str(self.payloads[0].chunk_bytes)))
         self.state_schema = Schema.of([*_describe_tensors(whole, None, model), *settings])  # a state has no codec
 
+    def payload(self, fragment: int | None, extras: Sequence[torch.Tensor]) -> Payload:
+        """Over the replica's buffers for that fragment, and then the extras, which have no codec."""
+        replica = self._replica
+        pieces, buffers = ((), ()) if fragment is None else (replica.fragments[fragment], replica.buffers[fragment])
+        numbers = [piece.parameter for piece in pieces]
+        return self._make_payload(
+            map(as_real, (*buffers, *extras)),
+            PerTensorCompression([*(self._codecs[each] for each in numbers), *[NoCompression()] * len(extras)]),
+            tensor_infos=[*(self._names[each] for each in numbers), *[None] * len(extras)],
+        )
+
     def describe_state(self, position: Position, held: Advance | None) -> Header:
         model = self.model
-        about_model = len(model.trainable), model.names, model.required_digest, model.has_buffers
+        about_model = len(model.trainable), model.names, b"", bool(model.first_digests)
         later = position.ledger, self.state_schema, self.options.cadence.steps or 0
         return Header(position.current, position.norms, held, position.trail, *about_model, *later)
 

@@ -204,8 +204,8 @@ class Driver:
 
     def _perform(self, action: e.Action) -> None:
         match action:
-            case e.StartRound():
-                self._signals = Signals(weight=action.contribution.unsent.samples, triggered=True)
+            case e.StartRound(contribution=own):
+                self._signals = Signals(weight=1 if own.closing else own.unsent.samples, triggered=True)
                 self._tasks.start_soon(self._attend, action, self._signals)
             case e.Withdraw():
                 if self._signals:

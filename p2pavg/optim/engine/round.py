@@ -17,6 +17,7 @@ from p2pavg.errors import Reason
 from p2pavg.matchmaking.report import AllreduceException, ExchangeError, RoundReport
 from p2pavg.net import values, wire
 from p2pavg.optim.engine.config import RunConfig
+from p2pavg.optim.replica import parcels
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.run import masks
 from p2pavg.run.events import Committed, RoundFailed, StartRound
@@ -36,6 +37,7 @@ class RoundRunner:
 
     def on_adoption(self) -> None:
         self.brought = None
+        self._metric_log.clear()
 
     async def settle(self) -> None:
         """Finish the last landing on a worker, so that the trainer's thread seldom has to."""
@@ -65,33 +67,44 @@ class RoundRunner:
             # So that the same updates give the same bits, whichever peers bring them.
             seat_key=own.update.fingerprint if own.update else b"",
         )
-        report, weighing = await self._average(request, signals)
+        report, weighing, extras = await self._average(request, signals)
         if (advance := weighing.advance(report.round_id or "", self._fragments)) is None:
             return RoundFailed("only auxiliary peers met")
+        if weighing.is_void:
+            return RoundFailed(is_void=True)
         mean: list[torch.Tensor] | None = []
         if start.with_update and advance.parent == start.lineage.head:
-            await self._compute(self._replica.hold, advance, weighing, self._node.peer_id)
+            await self._compute(self._replica.hold, advance, weighing, self._node.peer_id, extras)
             mean, self.brought = None, _describe(own)
             self._metric_log.on_commit()
-        elif advance.norm is not None and not self._config.settings.auxiliary:
-            mean = await self._compute(self._copy_mean, advance.fragment)
+        elif not self._config.settings.auxiliary:
+            mean = [] if advance.norm is None else await self._compute(self._copy_mean, advance.fragment)
+            mean += extras
         seconds = trio.current_time() - began - report.seconds["matchmaking"]
         return Committed(report, weighing, advance, seconds, mean)
 
-    async def _average(self, request: RoundRequest, signals: Signals) -> tuple[RoundReport, Weighing]:
+    async def _average(
+        self, request: RoundRequest, signals: Signals
+    ) -> tuple[RoundReport, Weighing, list[torch.Tensor]]:
         """Each group that forms is weighed anew, and averages the fragment that its leading lineage is at."""
         key, run_id = self._node.gate.key, self._config.rules.run_id
         async with self._rounds.step(request, signals) as step:
             while True:
                 gathered = await step.find_group()
                 try:
-                    weighing = Weighing(read_contributions(gathered, self._fragments, key, run_id))
+                    weighing = Weighing(read_contributions(gathered, self._fragments, key, run_id, parcels.check))
                 except ExchangeError as error:
                     await step.reject(error.exclusion)
                     continue
-                payload = self._config.payloads[weighing.parent.fragment if weighing.parent else 0]
+                fragment, parts = weighing.parent.fragment if weighing.parent else 0, weighing.extras
+                payload, extras = self._config.payloads[fragment], list[torch.Tensor]()
+                if parts:
+                    extras = await self._compute(self._replica.extras.pack, parts, self._node.peer_id)
+                    payload = await self._compute(
+                        self._config.payload, None if weighing.is_closing else fragment, extras
+                    )
                 if report := await step.attempt(Agenda(payload, weighing.unweighted, weighing.factors)):
-                    return report, weighing
+                    return report, weighing, extras and await self._compute(parcels.unpack, parts, extras)
 
     async def _compute(self, function: Callable[..., T], *args: object) -> T:
         return await self._node.env.compute(math.inf, function, *args)
@@ -100,7 +113,7 @@ class RoundRunner:
         fragment, replica, own = start.lineage.fragment, self._replica, start.contribution
         update = replica.measure(fragment, own.unsent.steps)
         if not (own.unsent.samples or replica.has_copies):
-            update = Update(0.0)  # the buffers have an old mean
+            update = Update(0.0, extras=update.extras)  # the buffers have an old mean
         digest = replica.digest(fragment) if has_company and start.lineage.rounds else b""  # the root is one already
         return replace(own, update=replace(update, digest=digest, unused=masks.of(replica.unused)))
 

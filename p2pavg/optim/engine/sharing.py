@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import logging
-from collections.abc import AsyncIterator, Callable, Iterable
+import math
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -22,26 +22,28 @@ from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.site.model import Model
-from p2pavg.run.events import SharedState
-from p2pavg.run.header import Header, OwnPart, Pretrained, Wanted, own_prefix, read_header
+from p2pavg.run.events import OwnTensors, SharedState
+from p2pavg.run.header import Header, OwnPart, Wanted, own_prefix, read_header
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.orders import orders_of
+from p2pavg.run.origin import Origin
 from p2pavg.state.donor import Donor, copy_on_worker
 from p2pavg.state.download import NoStateError, OnProgress, StateRequest, download
 from p2pavg.state.messages import Offer
 from p2pavg.state.snapshot import Manifest, Snapshot
 
 T = TypeVar("T")
-logger = logging.getLogger(__name__)
 
 
 class MisfitError(P2PAvgError):
     """The run's state is for another model, or other settings."""
 
 
-class Own(NamedTuple):
-    buffers: dict[str, torch.Tensor]
-    pretrained: Pretrained | None
+def misfit(why: str) -> str:
+    return (
+        f"its state doesn't fit this peer: {why}. Nothing was overwritten. Use the run's model and settings, or "
+        "another run_id"
+    )
 
 
 @asynccontextmanager
@@ -61,23 +63,24 @@ async def serve_state(
 
     run_id = config.rules.run_id
     shared = donor(run_id, functools.partial(shared_state.take_snapshot, replica, config.describe_state))
-    own = donor(own_prefix(run_id), lambda _: _copy_own(config.model))
+    own = donor(own_prefix(run_id), functools.partial(_copy_own, config.model))
     async with shared.serving(), own.serving():
         yield lambda: shared.load + own.load
 
 
-def _copy_own(model: Model) -> Snapshot:
-    """The trainer goes on meanwhile, so the buffers may be of two steps in a row."""
-    buffers = model.buffers()
-    metadata = wire.encode(OwnPart(tuple(buffers), model.pretrained))
-    return copy_state((metadata, list(buffers.values())), NoCompression()).seal()
+def _copy_own(model: Model, wanted: Wanted) -> Snapshot:
+    """The trainer goes on meanwhile, so those that change may be of two steps in a row."""
+    extras = model.plain(wanted.extras) if wanted.extras else model.buffers()
+    withheld = tuple(name for name in model.extras if name not in extras and name in set(wanted.extras))
+    metadata = wire.encode(OwnPart(tuple(extras), model.pretrained, withheld))
+    return copy_state((metadata, list(extras.values())), NoCompression()).seal()
 
 
-def _read_own(snapshot: Snapshot) -> Own:
+def _read_own(snapshot: Snapshot) -> OwnTensors:
     metadata, tensors = restore(snapshot)
     if not isinstance(metadata, bytes) or len((part := wire.decode(metadata, OwnPart)).buffers) != len(tensors):
         raise ProtocolError("it is not a model's buffers")
-    return Own(dict(zip(part.buffers, tensors, strict=True)), part.pretrained)
+    return OwnTensors(dict(zip(part.buffers, tensors, strict=True)), part.withheld, part.pretrained)
 
 
 class Source:
@@ -95,19 +98,24 @@ class Source:
         self._timeout, self._on_progress = timeout, on_progress
 
     async def state(self, replica: Replica, schema: Schema) -> SharedState:
-        """For a joiner, which can do without the buffers. Also raises MisfitError."""
-        state = await self._download(self._run_id, Wanted(), functools.partial(shared_state.read, replica), schema)
+        """For a joiner. Also raises MisfitError."""
+
+        def find_misfit(header: Header) -> str | None:
+            if header.schema.digest != schema.digest:
+                return wire.printable(schema.first_difference("this peer", header.schema, "its trainers"))
+            return replica.extras.find_misfit(header)
+
+        state = await self._download(self._run_id, Wanted(), functools.partial(shared_state.read, replica), find_misfit)
         held = [
             each._replace(advance=replace(each.advance, child=self._vet(each.advance.child))) for each in state.held
         ]
         state = state._replace(header=replace(state.header, lineage=self._vet(state.header.lineage)), held=held)
-        if not state.header.has_buffers:
-            return state
-        try:
-            return state._replace(buffers=(await self.own(state.header)).buffers)
-        except NoStateError as error:
-            logger.warning("This peer keeps its own buffers. %s", error)
-            return state
+        wanted = (
+            await self._node.env.compute(math.inf, replica.extras.wanted, state.header)
+            if state.header.origin != Origin()
+            else ()
+        )
+        return state._replace(own=await self.own(state.header, wanted)) if wanted else state
 
     async def weights(self, head: bytes) -> tuple[Header, list[torch.Tensor]]:
         """Of a seed's snapshot with that head, or a trainer's present ones."""
@@ -120,22 +128,24 @@ class Source:
             raise NoStateError(self._run_id, dict.fromkeys(self._holders(), why), {})
         return vetted
 
-    async def own(self, header: Header) -> Own:
-        return await self._download(own_prefix(self._run_id), Wanted(header.lineage.head), _read_own)
+    async def own(self, header: Header, names: Sequence[str] = ()) -> OwnTensors:
+        """By default the buffers."""
+        wanted = Wanted(header.lineage.head, extras=tuple(names))
+        return await self._download(own_prefix(self._run_id), wanted, _read_own)
 
     async def _download(
-        self, prefix: str, wanted: Wanted, decode: Callable[[Snapshot], T], schema: Schema | None = None
+        self,
+        prefix: str,
+        wanted: Wanted,
+        decode: Callable[[Snapshot], T],
+        find_misfit: Callable[[Header], str | None] | None = None,
     ) -> T:
         async def holders() -> Iterable[Contact]:
             return self._holders()
 
         async def check_and_allocate(manifest: Manifest) -> Snapshot:
-            if schema and (theirs := read_header(manifest).schema).digest != schema.digest:
-                difference = wire.printable(schema.first_difference("this peer", theirs, "its trainers"))
-                raise MisfitError(
-                    f"its state doesn't fit this peer: {difference}. Nothing was overwritten. Use the run's model and "
-                    "settings, or another run_id"
-                )
+            if find_misfit and (why := find_misfit(read_header(manifest))):
+                raise MisfitError(misfit(why))
             return await allocate(manifest)
 
         request = StateRequest(

@@ -18,20 +18,21 @@ from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim.engine.bridge import Bridge
 from p2pavg.optim.engine.inner import reset_state
 from p2pavg.optim.engine.schedule import Schedule
+from p2pavg.optim.engine.sharing import misfit
 from p2pavg.optim.replica import shared_state
+from p2pavg.optim.replica.extras import Saved
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.signs import SignMeter
 from p2pavg.optim.replica.torch_optimizers import parameters_of
 from p2pavg.optim.site import tensors
-from p2pavg.optim.site.model import digest_names
 from p2pavg.optim.site.ranks import Rank, check_replicas, describe_rank, have_wrong_shards
 from p2pavg.optim.site.site import Site
-from p2pavg.reminders import listed
 from p2pavg.run import events as e
 from p2pavg.run.events import Intent
 from p2pavg.run.lineage import IMPORTED, Lineage, Tally
 from p2pavg.run.messages import MAX_RATES, Setup
 from p2pavg.run.metrics import check_metrics
+from p2pavg.run.origin import Origin
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Cadence, Position
 from p2pavg.run.report import EpochReport
@@ -48,7 +49,6 @@ class _News(NamedTuple):
     adopted: bool = False
     rolled_back: bool = False
     reset_inner: bool = False  # the inner optimizer's state has become useless
-    buffers: dict[str, torch.Tensor] | None = None  # a donor's
     slot: int | None = None
     finished: Lineage | None = None  # at which the run has
 
@@ -57,7 +57,7 @@ class Resumed(NamedTuple):
     """What a checkpoint says of the model."""
 
     is_model_loaded: Callable[[], bool | None]  # to be asked once the trainer has had time to load both
-    frozen_digest: bytes
+    extras: Saved
     from_first_rank: bool
 
 
@@ -72,12 +72,12 @@ class Stepper:
         self.finished: Lineage | None = None  # at which the run had, when the trainer last asked for a state
         self._slot: int | None = None  # once every rank knows it
         self._metrics: set[str] = set()
+        self._has_stale_loss = False  # the last step replaced the model, and the trainer may yet log the old one's
         self.begun = False  # the model has been read since the optimizer was made, or a checkpoint loaded
         self.site, self.replica, self.cadence = site, replica, cadence
-        self._inner, self._schedule = inner, schedule
-        self._frozen = [each for each in parameters_of(inner) if not each.requires_grad]
+        self.inner, self._schedule = inner, schedule
         self._resumed: Resumed | None = None  # until the model has been read
-        self._setup = Setup(names=digest_names(inner), inner_steps=cadence.steps or 0)
+        self._setup = Setup(inner_steps=cadence.steps or 0)
         self._bridge: Bridge | None = None
         self._payloads: Sequence[Payload] = ()
         self._closed = self._interrupted = False
@@ -101,6 +101,7 @@ class Stepper:
 
     def shutdown(self) -> None:
         self._closed = True
+        self.site.model.end()
         if self._bridge:
             self._bridge.shutdown()
 
@@ -111,7 +112,8 @@ class Stepper:
     def log_metrics(self, metrics: Mapping[str, SupportsFloat]) -> None:
         checked = check_metrics(metrics, self._metrics)
         self._metrics.update(checked)
-        if self._bridge:
+        is_stale, self._has_stale_loss = self._has_stale_loss, False
+        if self._bridge and not is_stale:
             self._bridge.tell(lambda driver: driver.log_metrics(checked))
 
     # The trainer's calls. Every rank makes them.
@@ -138,7 +140,7 @@ class Stepper:
         if self.position.done in self.position.landed:
             self._setup = replace(self._setup, step=self.global_step, rates=self._schedule.rates()[:MAX_RATES])
         self.position = self.position.after_step(samples)
-        self._lead(self._on_step)
+        self._has_stale_loss = self._lead(self._on_step).adopted
 
     def ask(self, intent: Intent, *, ends_run: bool = True) -> bool:
         """Return whether another peer's state was taken."""
@@ -154,7 +156,8 @@ class Stepper:
         self.replica.show(None)
 
     def after_load(self, position: Position, resumed: Resumed, *, has_shared: bool) -> None:
-        self.position, self._resumed, self.site.model.frozen_digest = position, resumed, resumed.frozen_digest
+        self.position, self._resumed = position, resumed
+        self.replica.extras.load(resumed.extras)
         self._may_change_settings, self.loads = True, self.loads + 1
         if has_shared:
             self._show()
@@ -164,7 +167,9 @@ class Stepper:
         lineage = Lineage(IMPORTED, b"", work=Tally(step, step * batch), rest_step=step, born=time.time())
         self.before_load()
         position = dataclasses.replace(Position.first(self.cadence.fragments), lineage=lineage)
-        self.after_load(position, Resumed(lambda: None, b"", from_first_rank=True), has_shared=False)
+        self.after_load(
+            position, Resumed(lambda: None, Saved(None, b"", {}, {}, {}), from_first_rank=True), has_shared=False
+        )
 
     def _lead(self, action: Callable[[], _News | None]) -> _News:
         """Run `action` on the first rank, and bring every rank up to date with it."""
@@ -174,10 +179,8 @@ class Stepper:
         self.adoptions, self.rollbacks = self.adoptions + news.adopted, self.rollbacks + news.rolled_back
         self._slot = news.slot if self._slot is None else self._slot
         self._schedule.seek(self.global_step)
-        if news.buffers is not None:
-            self.site.model.load_buffers(news.buffers)
         if news.reset_inner and self.replica.has_copies:
-            reset_state(self._inner)
+            reset_state(self.inner)
         return news
 
     def _is_model_loaded(self) -> bool | None:
@@ -186,7 +189,7 @@ class Stepper:
     def _describe_rank(self) -> Rank:
         resumed = self._resumed if self.position.lineage else None
         lacks = bool(resumed and not resumed.from_first_rank and resumed.is_model_loaded() is False)
-        inner = self._inner if self.replica.has_copies else None
+        inner = self.inner if self.replica.has_copies else None
         return describe_rank(self.site.parameters, inner, resumed=bool(resumed), lacks_own_model=lacks)
 
     # Only on the first rank
@@ -200,7 +203,7 @@ class Stepper:
         """Read the model only now, since a trainer may load it after it makes the optimizer, or may forget to."""
         replica, changed = self.replica, False
         check_replicas(ranks := self.site.poll())
-        self._read_frozen()
+        self._read_extras()
         loaded = False if have_wrong_shards(ranks) else self._is_model_loaded()
         if replica.position is None:
             replica.read_model()
@@ -214,19 +217,27 @@ class Stepper:
             logger.warning("The inner optimizer's state %s, and is reset", fault)
         return _News(self.position, self.report, changed, reset_inner=bool(fault))
 
-    def _read_frozen(self) -> None:
-        """With `model=` they are part of the lineage, so peers whose frozen parameters differ never average."""
-        model, saved = self.site.model, self._resumed.frozen_digest if self._resumed else None
-        digest = tensors.fast_digest(self.site.gather_frozen()) if model.frozen else b""
-        if saved and model.names is not None and digest != saved:
+    def _read_extras(self) -> None:
+        """Their origin is part of the lineage, so peers that differ in it never average."""
+        extras, own = self.replica.extras, self.position.lineage
+        with self.replica.lock:
+            digest = extras.begin(own)
+        self._check_parameters()
+        if digest and own and own.head:
+            own = replace(own, head=tensors.root_digest((), own.head + digest))
+        self.position = dataclasses.replace(self.position, lineage=own, foreign=extras.has_foreign)
+
+    def _check_parameters(self) -> None:
+        optimized, trainable = parameters_of(self.inner), set(map(id, self.site.parameters))
+        self.replica.extras.check_for_newcomers(optimized)
+        if not self.replica.has_copies and (
+            new := [each for each in optimized if each.requires_grad and id(each) not in trainable]
+        ):
+            name = next(name for name, slot in self.site.model.extras.items() if slot.get() is new[0])
             raise ValueError(
-                "the model's frozen parameters aren't those that the optimizer's checkpoint was saved with. Load the "
-                "same, in the same dtype; or to train on other ones, start a new run without that checkpoint"
+                f"{name} was unfrozen, and its gradients aren't averaged. Make a new optimizer, with a new run_id, or "
+                "pass use_local_updates=True, which shares it"
             )
-        model.frozen_digest, self._setup = digest, replace(self._setup, frozen=digest)
-        if saved == b"" and model.required_digest and (own := self.position.lineage) and own.head:
-            head = tensors.root_digest((), own.head + digest)
-            self.position = dataclasses.replace(self.position, lineage=replace(own, head=head))
 
     def _take_model(self, loaded: bool | None) -> None:
         lineage, finite = self.position.lineage, tensors.are_finite(self.replica.shared)
@@ -246,7 +257,7 @@ class Stepper:
 
     def _first_lineage(self, lineage: Lineage) -> Lineage:
         """It has no record of its step, so a scheduler that the trainer has loaded says where the run stands."""
-        prefix = self.site.model.required_digest
+        prefix = (self.replica.extras.origin or Origin()).digest
         if (step := self._schedule.loaded) and step != self.cadence.global_step(lineage, 0):
             prefix += step.to_bytes(8)
             lineage = replace(lineage, epoch=step) if self.cadence.steps is None else lineage.at_rest(step)
@@ -256,7 +267,7 @@ class Stepper:
 
     def _see_through(self) -> _News | None:
         """Without overlap the round reads the very buffers that the next step would write."""
-        if self.position.launched and not self.cadence.overlap:
+        if self.position.closing or (self.position.launched and not self.cadence.overlap):
             return self._converse(Intent.STEP)
         return _News(self.position, self.report)  # the later ranks have missed whatever the broken-off call did
 
@@ -286,7 +297,10 @@ class Stepper:
             self.replica.read_settings()
         try:
             while True:
-                match order := self.site.wait(bridge.ask(e.Asked(self.position, intent, self._setup, ends_run))):
+                changes = intent is Intent.FINISH and not self.position.launched and self.replica.extras.has_changes()
+                match order := self.site.wait(
+                    bridge.ask(e.Asked(self.position, intent, self._setup, ends_run, changes))
+                ):
                     case e.Proceed(position, report, finished):
                         self.position = self._finish(position) if intent is Intent.FINISH else position
                         news = news._replace(position=self.position, report=report, finished=finished)
@@ -307,16 +321,15 @@ class Stepper:
     def _obey(self, order: e.Launch | e.Land | e.Adopt | e.Retreat, news: _News) -> _News:
         replica, old = self.replica, self.position.current
         match order:
-            case e.Launch():
-                if any(each.requires_grad for each in self._frozen):
-                    raise ValueError(
-                        "a parameter was unfrozen, and isn't averaged; make a new optimizer, with a new run_id"
-                    )
+            case e.Launch(position):
+                self._check_parameters()
+                replica.extras.launch(None if position.closing else old.fragment)
                 replica.launch(old.fragment)
             case e.Land(position, advance, spoiled):
                 values = replica.land(position, advance)
                 self.position = position  # at once: a failed write must not repeat the landing
                 replica.write_fragment(advance.fragment, values)
+                replica.extras.write_landed(overlapped=bool(self.cadence.overlap))
                 if spoiled:
                     replica.write_model()
                 news = news._replace(reset_inner=news.reset_inner or spoiled)
@@ -325,7 +338,7 @@ class Stepper:
                 if back := position.current.era != old.era:
                     replica.signs = SignMeter(self.cadence.fragments)  # whose sizes and bans are of what was undone
                 reset = news.reset_inner or position.current.root != old.root or old.forked or back
-                news = news._replace(adopted=True, reset_inner=reset, buffers=state.buffers)
+                news = news._replace(adopted=True, reset_inner=reset)
                 news = news._replace(rolled_back=news.rolled_back or back)
             case e.Retreat():
                 replica.write_model()
@@ -340,13 +353,9 @@ class Stepper:
             if not self.replica.has_copies:  # the scheduler is then that of the optimizer which the mean steps
                 self._schedule.seek(lineage.epoch)
 
-        if state.header.frozen_digest not in (b"", self.site.model.required_digest):
-            holders = listed(each.contact for each in self.others.holding([position.current.head])) or "the others"
+        if why := self.replica.extras.find_lack(state.header, state.own):
             self.shutdown()
-            raise MatchmakingException(
-                f"the frozen parameters here differ from those of {holders}, at {position.current}. They are never "
-                "sent: load the same on every peer, in the same dtype. Nothing was overwritten"
-            )
+            raise MatchmakingException(f"at {position.current}, {misfit(why)}")
         with self.replica.lock:
             self.replica.show(None)
             seek(state.header.lineage)  # first, so that the donor's rates count, which may have been set by hand

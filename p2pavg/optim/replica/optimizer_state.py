@@ -18,6 +18,10 @@ from p2pavg.optim.site.tensors import is_plain
 KEY = "p2pavg"  # in the first group, under which a checkpoint has the peer's position
 # What only says how this machine computes.
 _LOCAL = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", KEY)
+_LIKE_THE_PARAMETER = {
+    *("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "grad_avg", "acc_delta"),
+    *("sum", "ax", "prev", "step_size", "variance"),
+}
 # A dict with one of these keys stands for something that has no plain form.
 _TENSOR, _DEQUE, _SIZE, _DTYPE = (f"p2pavg.{name}" for name in ("tensor", "deque", "size", "dtype"))
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
@@ -34,7 +38,7 @@ def hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _LOCAL and isinstance(value, plain)}
 
 
-def _owners(optimizer: torch.optim.Optimizer, groups: Sequence[Mapping[str, Any]]) -> dict[Any, torch.Tensor]:
+def owners_of(optimizer: torch.optim.Optimizer, groups: Sequence[Mapping[str, Any]]) -> dict[Any, torch.Tensor]:
     """The parameters, by their keys in a `state_dict` with those groups."""
     pairs = zip(groups, optimizer.param_groups, strict=True)
     return {key: each for saved, own in pairs for key, each in zip(saved["params"], own["params"], strict=True)}
@@ -79,7 +83,7 @@ def pack(optimizer: torch.optim.Optimizer, tensors: list[torch.Tensor]) -> Any:
 
     saved = dict(optimizer.state_dict())
     state, groups = saved.pop("state"), saved.pop("param_groups")
-    owners = _owners(optimizer, groups)
+    owners = owners_of(optimizer, groups)
     # In one order on all peers, whichever parameter each saw first.
     flat = {key: flatten(state[key], owners.get(key)) for key in sorted(state, key=repr)}
     plain = flat, flatten([hyperparameters(group) for group in groups]), flatten(saved)
@@ -114,6 +118,24 @@ def check(optimizer: torch.optim.Optimizer, packed: Packed) -> None:
         raise TypeError("it is not a state_dict")
     if len(groups) != len(optimizer.param_groups):
         raise ValueError("it has other parameter groups")
+    check_state(optimizer, state, dict(enumerate(each for group in optimizer.param_groups for each in group["params"])))
+
+
+def check_state(optimizer: torch.optim.Optimizer, state: Mapping[Any, Any], owners: Mapping[Any, torch.Tensor]) -> None:
+    """Raises ValueError if it would fail a step, or be broadcast. Only torch's own optimizers' layouts are known."""
+    if not any(each.__module__.startswith("torch.optim.") for each in type(optimizer).__mro__[:-2]):
+        return
+    for key, items in state.items():
+        if key not in owners or not isinstance(items, Mapping):
+            if isinstance(key, int):
+                raise ValueError(f"the optimizer's state for parameter {key} fits none of this model's")
+            continue
+        for name in _LIKE_THE_PARAMETER & items.keys():
+            if (value := items[name]) is not None and getattr(value, "shape", None) != owners[key].shape:
+                form = list(value.shape) if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
+                raise ValueError(
+                    f"the optimizer's {name} is {form} for parameter {key}, which is {list(owners[key].shape)}"
+                )
 
 
 def unpack(optimizer: torch.optim.Optimizer, packed: Packed) -> dict[str, Any]:
@@ -128,7 +150,7 @@ def unpack(optimizer: torch.optim.Optimizer, packed: Packed) -> dict[str, Any]:
         return _unpack(value, lay_out)
 
     own, (state, groups, rest) = optimizer.state_dict()["param_groups"], packed.plain
-    owners = _owners(optimizer, own)
+    owners = owners_of(optimizer, own)
     pairs = zip(own, for_owner(groups, None), strict=True)
     return {
         **for_owner(rest, None),
@@ -139,7 +161,7 @@ def unpack(optimizer: torch.optim.Optimizer, packed: Packed) -> dict[str, Any]:
 
 def undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
     """After `load_state_dict(saved)`. What the optimizer has put into another form stays."""
-    owners = _owners(optimizer, saved["param_groups"])
+    owners = owners_of(optimizer, saved["param_groups"])
     for key, value in saved["state"].items():
         if key in owners and owners[key] in optimizer.state:
             optimizer.state[owners[key]] = _as_saved(optimizer.state[owners[key]], value)

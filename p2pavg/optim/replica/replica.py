@@ -19,6 +19,7 @@ import torch
 
 from p2pavg.locks import SafeLock, signals_deferred
 from p2pavg.net.identity import PeerID
+from p2pavg.optim.replica.extras import Extras
 from p2pavg.optim.replica.fragments import cut, lay_out, whole
 from p2pavg.optim.replica.outer_rule import RULE
 from p2pavg.optim.replica.outer_step import AheadStep, DirectStep, is_elementwise
@@ -44,7 +45,8 @@ class Replica(ABC):
     has_copies: bool  # whether `shared` is other than the model's own parameters
     _step: DirectStep
 
-    def __init__(self, fragments: int) -> None:
+    def __init__(self, site: Site, fragments: int) -> None:
+        self.extras = Extras(site, fragments)
         self.signs = SignMeter(fragments)  # of moves; gradients have none
         self.lock = SafeLock()
         self.position: Position | None = None  # whose lineage and norms `shared` has; None while others mustn't take it
@@ -74,7 +76,11 @@ class Replica(ABC):
         """Make the model's parameters the shared ones."""
 
     @abstractmethod
-    def write_model(self) -> None: ...
+    def write_parameters(self) -> None: ...
+
+    def write_model(self) -> None:
+        self.write_parameters()
+        self.extras.write_model()
 
     @abstractmethod
     def matches_model(self) -> bool: ...
@@ -95,7 +101,8 @@ class Replica(ABC):
             self._fill_buffers(fragment)
             update, shared = self.buffers[fragment], self._shared_values(fragment)
             signs = self.signs.measure(fragment, update, shared, steps) if self.has_copies else None
-            self._measured = Update(tensors.norm(update), fingerprint=tensors.fingerprint(update), signs=signs)
+            norm, fingerprint = tensors.norm(update), tensors.fingerprint(update)
+            self._measured = Update(norm, fingerprint=fingerprint, signs=signs, extras=self.extras.offers())
         return self._measured
 
     def read_settings(self) -> None:
@@ -111,14 +118,14 @@ class Replica(ABC):
     def _shared_values(self, fragment: int) -> list[torch.Tensor]:
         return [piece.of(self.shared[piece.parameter].detach()) for piece in self.fragments[fragment]]
 
-    def hold(self, advance: Advance, weighing: Weighing, own: PeerID) -> None:
-        """Keep the mean, which a round has left in the buffers, until its fragment lands."""
+    def hold(self, advance: Advance, weighing: Weighing, own: PeerID, extras: Sequence[torch.Tensor]) -> None:
+        """Keep the mean, which a round has left in the buffers, and the extras, until its fragment lands."""
         mean = () if advance.norm is None else self.buffers[advance.fragment]
         if mean:
             self.signs.on_mean(advance.fragment, mean, weighing, own)
             self._step.prepare(advance, mean)
         with self.lock:
-            self.held = Unapplied(advance, mean)
+            self.held = Unapplied(advance, [*mean, *extras])
 
     def land(self, position: Position, advance: Advance) -> Sequence[torch.Tensor]:
         """Take the outer step. Return the fragment's new values, for `write_fragment`."""
@@ -129,15 +136,17 @@ class Replica(ABC):
             else:
                 values = self._step.land(advance, self.buffers[fragment])
             self.signs.land()
+            self.extras.land(advance.extras, self.held.extras if self.held else ())
             self.position, self.held = position, None
         return values
 
     def replay(self, missed: Unapplied) -> None:
         """Apply a round that the others applied while this peer downloaded their state."""
+        self.extras.land(missed.advance.extras, missed.extras)
         if missed.advance.norm is not None:
             self._step.read_settings()
-            self._step.prepare(*missed)
-            self._step.land(*missed)
+            self._step.prepare(missed.advance, missed.update)
+            self._step.land(missed.advance, missed.update)
             self.settle()
 
     @property
@@ -167,7 +176,7 @@ class OuterReplica(Replica):
     has_copies = True
 
     def __init__(self, site: Site, factory: Factory, cadence: Cadence) -> None:
-        super().__init__(cadence.fragments)
+        super().__init__(site, cadence.fragments)
         self._site, self._keep = site, cadence.keep
         shapes = [(each.shape if site.is_first_rank else (0,), _wide(each.dtype)) for each in site.parameters]
         self.shared = [torch.zeros(shape, dtype=dtype, device="cpu", requires_grad=True) for shape, dtype in shapes]
@@ -191,7 +200,7 @@ class OuterReplica(Replica):
     def read_model(self) -> None:
         self._site.read(self._everything, [each.detach() for each in self.shared])
 
-    def write_model(self) -> None:
+    def write_parameters(self) -> None:
         self.settle()
         self._site.write(self._everything, [each.detach() for each in self.shared])
 
@@ -238,7 +247,7 @@ class GradientReplica(Replica):
     has_copies = False
 
     def __init__(self, site: Site, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(fragments=1)
+        super().__init__(site, fragments=1)
         parameters = site.parameters
         check_steps_on_mean("optimizer", optimizer, "with use_local_updates=True")
         self.optimizer, self.shared = optimizer, parameters
@@ -263,7 +272,7 @@ class GradientReplica(Replica):
     def read_model(self) -> None:
         """They are the same tensors."""
 
-    def write_model(self) -> None:
+    def write_parameters(self) -> None:
         """They are the same tensors."""
 
     def matches_model(self) -> bool:

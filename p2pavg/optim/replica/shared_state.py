@@ -1,7 +1,7 @@
-"""A replica as a state download: its lineage, its parameters, and its optimizer's state and hyperparameters.
+"""A replica as a state download: its lineage, its parameters, the extras that have moved, and its optimizer.
 
-A donor that holds a round which hasn't landed sends that round's mean too. Nothing with a NaN or an infinity is sent
-or taken.
+A donor that holds a round which hasn't landed sends that round's mean too. No parameter or optimizer with a NaN or an
+infinity is sent or taken.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from p2pavg.averaging.snapshots import State, copy_state, restore
 from p2pavg.compression import NoCompression
@@ -21,9 +22,11 @@ from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.torch_optimizers import set_mode
 from p2pavg.optim.site.tensors import are_finite
 from p2pavg.progress import size_of
+from p2pavg.run import masks
 from p2pavg.run.events import SharedState, Unapplied
 from p2pavg.run.header import Header, Wanted, read_header
 from p2pavg.run.messages import Advance
+from p2pavg.run.origin import COMPANION, Origin
 from p2pavg.run.position import Position
 from p2pavg.state.snapshot import Snapshot
 
@@ -35,18 +38,29 @@ def take_snapshot(replica: Replica, describe: Callable[[Position, Advance | None
     with replica.transit():
         if (position := replica.position) is None:
             raise RemoteError("it hasn't taken its first step, or is loading a checkpoint")
-        tensors, (held, mean) = list(replica.shared), replica.held or (None, ())
+        (held, mean), values = replica.held or (None, ()), replica.extras.values
+        header = replace(describe(position, held), origin=replica.extras.origin)
+        header = replace(header, moved=tuple(sorted(values, key=lambda name: (name.startswith(COMPANION), name))))
+        tensors = [*replica.shared, *(values[name] for name in header.moved)]
         if wanted.weights_only:
-            state: State = (wire.encode(describe(position, None)),), tensors
+            state: State = (wire.encode(replace(header, held=None)),), tensors[: header.weights]
         else:
             optimizer = _pack_optimizer(replica, tensors)
-            state = (wire.encode(describe(position, held)), optimizer, len(tensors)), [*tensors, *mean]
+            state = (wire.encode(header), optimizer, len(tensors)), [*tensors, *mean]
         if wanted.copies and wanted.copies * (size := sum(each.nbytes for each in state[1])) > available_memory():
             raise RemoteError(f"it has too little free memory to copy its state, of {size_of(size)}")
-        if not are_finite(state[1]):
+        if not _is_finite(header, state[1], is_whole=not wanted.weights_only):
             raise RemoteError(_NOT_FINITE)
         snapshot = copy_state(state, NoCompression())
     return snapshot.seal()
+
+
+def _is_finite(header: Header, tensors: Sequence[torch.Tensor], *, is_whole: bool) -> bool:
+    """But for the extras, which may hold anything."""
+    end = len(tensors) - (masks.count(header.held.extras) if header.held else 0)
+    return are_finite(
+        [*tensors[: header.count], *(tensors[header.count + len(header.moved) : end] if is_whole else ())]
+    )
 
 
 def _pack_optimizer(replica: Replica, tensors: list[torch.Tensor]) -> Any:
@@ -69,9 +83,9 @@ def find_obstacle(replica: Replica) -> str | None:
 def read_weights(snapshot: Snapshot) -> tuple[Header, list[torch.Tensor]]:
     """For a reader. Raises ProtocolError."""
     header, (_, tensors) = read_header(snapshot.manifest), restore(snapshot)
-    if not are_finite(tensors):
+    if not _is_finite(header, tensors, is_whole=False):
         raise ProtocolError(_NOT_FINITE)
-    return header, tensors[: header.count]
+    return header, tensors[: header.weights]
 
 
 def read(replica: Replica, snapshot: Snapshot) -> SharedState:
@@ -80,11 +94,12 @@ def read(replica: Replica, snapshot: Snapshot) -> SharedState:
     try:
         _, plain, mean_starts = metadata
         held = [Unapplied(header.held, tensors[mean_starts:])] if header.held else []
-        state = SharedState(header, held, tensors[: header.count], optimizer_state.Packed(plain, tensors))
+        moved = tensors[header.count :][: len(header.moved)]
+        state = SharedState(header, held, tensors[: header.count], optimizer_state.Packed(plain, tensors), moved)
         _check_fit(replica, state)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ProtocolError(f"the state is not this run's: {wire.printable(str(error))}") from None
-    if not are_finite(tensors):
+    if not _is_finite(header, tensors, is_whole=True):
         raise ProtocolError(_NOT_FINITE)
     return state
 
@@ -95,9 +110,14 @@ def _check_fit(replica: Replica, state: SharedState) -> None:
     lineages = [state.header.lineage, *(each.advance.child for each in state.held)]
     if not max(each.fragment for each in lineages) < len(state.header.norms) == len(replica.fragments):
         raise ValueError("it has other fragments")
-    for advance, mean in state.held:
-        if advance.norm is not None:
-            check_shapes("the donor's last mean", mean, replica.buffers[advance.fragment])
+    for each in state.held:
+        if each.advance.norm is not None:
+            check_shapes("the donor's last mean", each.update, replica.buffers[each.advance.fragment])
+        if len(each.extras) != masks.count(each.advance.extras):
+            raise ValueError("its last round lacks some buffers")
+    origin = state.header.origin or Origin()
+    if len(state.moved) != len(state.header.moved) or not origin.tensors.keys() >= set(state.header.moved):
+        raise ValueError("it has other buffers than it lists")
 
 
 def load(replica: Replica, shared: SharedState) -> None:
@@ -107,6 +127,7 @@ def load(replica: Replica, shared: SharedState) -> None:
     optimizer_state.undo_casts(replica.optimizer, saved)
     for parameter, value in zip(replica.shared, shared.parameters, strict=True):
         parameter.detach().copy_(value)
+    replica.extras.adopt(shared.header, dict(zip(shared.header.moved, shared.moved, strict=True)), shared.own.extras)
     if training is not None:
         set_mode(replica.optimizer, "train" if training else "eval")
 

@@ -1,22 +1,28 @@
-"""What an optimizer knows of the model besides the values that it trains: names, frozen parameters and buffers."""
+"""What an optimizer knows of the model besides the values that it trains: names, settings and *extras*.
+
+The extras are the buffers that the model saves, the parameters that weren't trainable at the start, and the tensors of
+*companions*: modules that are no part of the model, and that all peers have to agree on too.
+"""
 
 from __future__ import annotations
 
-import logging
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
-import xxhash
 from torch import nn
 
 from p2pavg.internals.torch import WRAPPED, saved_buffers
-from p2pavg.optim.site.tensors import is_plain
-from p2pavg.reminders import listed
+from p2pavg.optim.site.configs import describe_configs
+from p2pavg.optim.site.finding import find_module
+from p2pavg.optim.site.tensors import digest_of, is_plain, is_sharded
 from p2pavg.run.header import Pretrained
-
-logger = logging.getLogger(__name__)
+from p2pavg.run.messages import MAX_EXTRAS
+from p2pavg.run.origin import COMPANION, Origin, to_json
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_in_training: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 def _walk(module: nn.Module, prefix: str, seen: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
@@ -29,69 +35,103 @@ def _walk(module: nn.Module, prefix: str, seen: set[nn.Module]) -> Iterator[tupl
             yield from _walk(child, prefix if wrapped else f"{prefix}{name}.", seen)
 
 
-def _buffers_of(module: nn.Module) -> dict[str, torch.Tensor]:
-    return dict(module.named_buffers(recurse=False, remove_duplicate=False))
+class Slot(NamedTuple):
+    """Where a tensor is. A module may replace it, so it is looked up at each use."""
+
+    owner: nn.Module | None
+    key: str
+    parameter: torch.Tensor | None  # as it was at first; None for a buffer
+
+    def get(self) -> torch.Tensor | None:
+        if self.owner is None or (self.parameter is not None and is_sharded(self.parameter)):
+            return self.parameter  # FSDP2 puts a whole copy in its place at times
+        found = getattr(self.owner, self.key, None)
+        return found if isinstance(found, torch.Tensor) and not nn.parameter.is_lazy(found) else None
 
 
-def digest_names(optimizer: torch.optim.Optimizer) -> bytes:
-    """Of the names that torch keeps for `named_parameters()`. Only the text tells a wrapper's prefix here."""
-    named = (
-        pair
-        for each in optimizer.param_groups
-        for pair in zip(each.get("param_names", ()), each["params"], strict=False)
-    )
-    names = [
-        [part for part in name.split(".") if part not in (*WRAPPED, "module")]
-        for name, each in named
-        if each.requires_grad
-    ]
-    return xxhash.xxh3_64_digest(repr(names).encode()) if names else b""
+def _slots(module: nn.Module | None, prefix: str = "") -> dict[str, Slot]:
+    """Tied parameters go by their first name."""
+    slots, seen = {}, set()
+    for path, owner in _walk(module, prefix, set()) if module is not None else ():
+        for key, each in owner.named_parameters(recurse=False):
+            if id(each) not in seen:
+                seen.add(id(each))
+                slots[path + key] = Slot(owner, key, each)
+        slots |= {path + key: Slot(owner, key, None) for key in saved_buffers(owner)}
+    return slots
+
+
+def _memory_of(tensor: torch.Tensor | None) -> int:
+    return tensor.data_ptr() if tensor is not None and is_plain(tensor) else 0
 
 
 class Model:
-    """`parameters` are the optimizer's. Without a module nothing has a name, and there are no buffers."""
+    """`parameters` are the optimizer's. Without a module they have no names, and the model is looked for."""
 
     def __init__(
         self, module: nn.Module | None, parameters: Sequence[torch.Tensor], config: Mapping[str, object] | None = None
     ) -> None:
-        self.config = config
-        modules = [] if module is None else list(_walk(module, "", set()))
-        named: dict[int, tuple[str, torch.Tensor]] = {}  # tied parameters go by their first name
-        for prefix, owner in modules:
-            for name, each in owner.named_parameters(recurse=False):
-                named.setdefault(id(each), (prefix + name, each))
+        self._config = to_json({} if config is None else config)
         self.trainable = [each for each in parameters if each.requires_grad]
         if not self.trainable:
             raise ValueError("no parameter has requires_grad set, so there is nothing to train")
+        self._module = find_module(self.trainable) if module is None else module
+        self._known = _slots(self._module)
+        named = {id(each.parameter): name for name, each in self._known.items() if each.parameter is not None}
         if module is not None and not any(id(each) in named for each in self.trainable):
             raise ValueError("none of the trainable parameters is model's; make the optimizer after wrapping the model")
-        known = [*(each for _, each in named.values()), *(each for each in parameters if id(each) not in named)]
-        self.frozen = [each for each in known if not each.requires_grad]
-        self.frozen_digest = b""  # the stepper sets it, once the trainer has had time to load the model
+        for number, each in enumerate(parameters):
+            if id(each) not in named:
+                self._known[f"parameter {number}"] = Slot(None, "", each)
+        names = tuple(named.get(id(each), str(number)) for number, each in enumerate(self.trainable))
+        self.names = None if module is None else names
+        self._order = names if module is None and named else ()
+        held = (each.parameter for each in self._known.values())
+        self.frozen = [each for each in held if each is not None and not each.requires_grad]
         self.pretrained: Pretrained | None = None  # a callback sets it, before the first step
-        names = (named[id(each)][0] if id(each) in named else str(index) for index, each in enumerate(self.trainable))
-        self.names = None if module is None else tuple(names)
-        # A module may replace its buffers, so they are looked up at each use.
-        self._saved = {prefix + name: (owner, name) for prefix, owner in modules for name in saved_buffers(owner)}
+        self.extras: dict[str, Slot] = {}
+        # Of the buffers, which a forward pass may have changed by the first step.
+        self.first_digests: dict[str, bytes] = {}
+        self._add(self._known)
+        _in_training.add(self)
 
-    @property
-    def required_digest(self) -> bytes:
-        """Of the frozen parameters, where a difference in them is refused and not only warned of."""
-        return b"" if self.names is None else self.frozen_digest
+    def _add(self, slots: Mapping[str, Slot]) -> None:
+        ours, memory = set(map(id, self.trainable)), set(map(_memory_of, self.trainable)) - {0}
+        for name, slot in slots.items():
+            if id(slot.parameter) not in ours and _memory_of(tensor := slot.get()) not in memory:
+                self.extras[name] = slot
+                if slot.parameter is None:
+                    self.first_digests[name] = digest_of(tensor)
+        if len(self.extras) > MAX_EXTRAS:
+            raise ValueError(f"the model has over {MAX_EXTRAS:,} buffers and frozen parameters")
 
-    @property
-    def has_buffers(self) -> bool:
-        return bool(self._saved)
+    def attach(self, key: str, companion: nn.Module) -> None:
+        """Before the first step. Readers don't get it, and a peer that lacks it can still join."""
+        self._add(_slots(companion, f"{COMPANION}{key}."))
+
+    def begin(self) -> None:
+        """What another of this process's optimizers trains is that one's to share."""
+        others = {id(each) for model in list(_in_training) if model is not self for each in model.trainable}
+        self.extras = {name: slot for name, slot in self.extras.items() if id(slot.parameter) not in others}
+
+    def end(self) -> None:
+        _in_training.discard(self)
+
+    def origin(self, digests: Mapping[str, bytes]) -> Origin:
+        found = {} if self._module is None else describe_configs(self._module)
+        return Origin(dict(sorted(digests.items())), self._config, to_json(found), self._order)
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        found = {name: _buffers_of(owner).get(key) for name, (owner, key) in self._saved.items()}
+        return self.plain([name for name, slot in self.extras.items() if slot.parameter is None])
+
+    def plain(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
+        """Those of these extras that any thread can read."""
+        found = {name: self.extras[name].get() for name in names if name in self.extras}
         return {name: each.detach() for name, each in found.items() if each is not None and is_plain(each)}
 
-    def load_buffers(self, given: Mapping[str, torch.Tensor]) -> None:
-        own = self.buffers()
-        fitting = {name for name, each in given.items() if name in own and own[name].shape == each.shape}
-        with torch.inference_mode():  # an evaluation may have made them
-            for name in fitting:
-                own[name].copy_(given[name])
-        if left := [name for name in own if name not in fitting]:
-            logger.warning("This peer keeps its own %s, since the donor has no buffer of that shape", listed(left))
+    def newcomers(self, optimized: Sequence[torch.Tensor]) -> dict[str, Slot]:
+        """What the model or its optimizer has gained since the start."""
+        known = {id(each) for slot in self._known.values() for each in (slot.parameter, slot.get()) if each is not None}
+        slots = {name: slot for name, slot in _slots(self._module).items() if name not in self._known}
+        slots |= {f"the optimizer's parameter {n}": Slot(None, "", each) for n, each in enumerate(optimized)}
+        return {name: slot for name, slot in slots.items() if id(slot.get()) not in known}

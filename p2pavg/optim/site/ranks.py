@@ -10,7 +10,7 @@ import torch
 
 from p2pavg.internals.torch import is_fsdp1
 from p2pavg.optim.site import tensors
-from p2pavg.optim.site.site import is_sharded, local_part
+from p2pavg.optim.site.tensors import is_sharded, local_part
 
 logger = logging.getLogger(__name__)
 

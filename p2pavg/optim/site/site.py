@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -18,11 +18,13 @@ import torch.distributed as dist
 from p2pavg.matchmaking.report import AllreduceException
 from p2pavg.optim.site.copier import Copier
 from p2pavg.optim.site.model import Model
+from p2pavg.optim.site.tensors import is_plain, is_sharded
 from p2pavg.runtime import Future, wait_until_done
 
 T = TypeVar("T")
 
 TICK_SECONDS = 0.25
+BATCH_BYTES = 16 << 20  # of extras, in one broadcast
 
 
 class Piece(NamedTuple):
@@ -44,16 +46,6 @@ class Piece(NamedTuple):
 
 Fragment = Sequence[Piece]
 AroundWrite = Callable[[torch.Tensor], contextlib.AbstractContextManager[object]]
-
-
-def is_sharded(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")  # a DTensor, whose module is slow to import
-
-
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    value: Any = tensor.detach()
-    local: torch.Tensor = value.to_local() if is_sharded(value) else value
-    return local
 
 
 class Site:
@@ -105,11 +97,51 @@ class Site:
             values = [self.copier.bring(new, own.device).lerp(own.to(new.dtype), keep) for own, new in pairs]
         self._scatter(pieces, values)
 
+    def read_extras(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
+        """Whole copies in host memory. Raises ValueError for one that has no plain values."""
+        found = {}
+        for name in names:
+            if (tensor := self._whole_extra(name)) is not None:
+                if not is_plain(tensor):
+                    raise ValueError(
+                        f"the model's {name} has changed, and can't be averaged, since it is sparse, quantized or "
+                        "sharded outside process_group. Keep it constant, or make it a buffer with persistent=False"
+                    )
+                found[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        return found
+
+    def _whole_extra(self, name: str) -> torch.Tensor | None:
+        return self.model.extras[name].get()
+
+    @torch.no_grad()
+    def write_extras(self, values: Mapping[str, torch.Tensor]) -> None:
+        """A buffer may get another shape. Raises ValueError if a parameter would."""
+        for name, value in values.items():
+            slot = self.model.extras[name]
+            if (own := slot.get()) is not None and own.shape == value.shape:
+                with self.around_write(own) if own.requires_grad else contextlib.nullcontext():
+                    _overwrite(own, value)
+            elif slot.parameter is None:
+                setattr(slot.owner, slot.key, value.to((self.parameters[0] if own is None else own).device, copy=True))
+            elif own is not None:
+                raise ValueError(f"the model's {name} is {list(own.shape)} here but {list(value.shape)} in the run")
+
     def _scatter(self, pieces: Fragment, values: Sequence[torch.Tensor]) -> None:
         for piece, value in zip(pieces, values, strict=True):
             parameter = self.parameters[piece.parameter]
             with self.around_write(parameter):
                 _put(piece, self.copier.bring(value, parameter.device), parameter.detach())
+
+
+def _overwrite(tensor: Any, whole: torch.Tensor) -> None:
+    if is_sharded(tensor):
+        from torch.distributed.tensor import DTensor
+
+        mesh, own = tensor.device_mesh, tensor.to_local()
+        own.copy_(DTensor.from_local(whole, mesh).redistribute(mesh, tensor.placements).to_local())  # only slices
+    else:
+        with torch.inference_mode():  # an evaluation may have made it
+            tensor.copy_(whole)
 
 
 def _put(piece: Piece, value: torch.Tensor, parameter: torch.Tensor) -> None:
@@ -165,6 +197,8 @@ class _Order(IntEnum):
     GATHER_FROZEN = 6
     POLL = 7
     INTERRUPT = 8
+    GATHER_EXTRA = 9
+    SCATTER_EXTRAS = 10
 
 
 class GroupSite(Site):
@@ -204,6 +238,10 @@ class GroupSite(Site):
                     pass
             elif order is _Order.GATHER_FROZEN:
                 self._whole(self.model.frozen[self._share(None)])
+            elif order is _Order.GATHER_EXTRA:
+                self._whole(cast(torch.Tensor, self.model.extras[self._share(None)].get()))
+            elif order is _Order.SCATTER_EXTRAS:
+                super().write_extras(self._share(None))
             elif order is _Order.POLL:
                 self._answers()
             elif order is _Order.SCATTER:
@@ -262,6 +300,24 @@ class GroupSite(Site):
                 self._share(index)
             yield self._whole(each) if is_sharded(each) else each
 
+    def _whole_extra(self, name: str) -> torch.Tensor | None:
+        self.tick()
+        if (tensor := super()._whole_extra(name)) is None or not is_sharded(tensor):
+            return tensor
+        self._order(_Order.GATHER_EXTRA)
+        self._share(name)
+        return self._whole(tensor)
+
+    def write_extras(self, values: Mapping[str, torch.Tensor]) -> None:
+        batch: dict[str, torch.Tensor] = {}
+        for number, (name, value) in enumerate(values.items(), 1):
+            batch[name] = value
+            if number == len(values) or sum(each.nbytes for each in batch.values()) >= BATCH_BYTES:
+                self._order(_Order.SCATTER_EXTRAS)
+                self._share(batch)
+                super().write_extras(batch)
+                batch = {}
+
     def _scatter(self, pieces: Fragment, values: Sequence[torch.Tensor]) -> None:
         self._order(_Order.SCATTER)
         self._share(pieces)
@@ -284,13 +340,9 @@ class GroupSite(Site):
         if not is_sharded(parameter):
             _put(piece, sent, parameter.detach())
             return
-        from torch.distributed.tensor import DTensor
-
-        whole, mesh = sent, parameter.device_mesh
         if not piece.is_whole:
             _put(piece, sent, whole := self._whole(parameter))
-        shard = DTensor.from_local(whole, mesh).redistribute(mesh, parameter.placements)  # only slices
-        parameter.to_local().copy_(shard.to_local())
+        _overwrite(parameter, sent if piece.is_whole else whole)
 
     def _order(self, order: _Order) -> _Order:
         """The first rank's order, on every rank."""

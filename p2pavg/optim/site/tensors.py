@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,16 @@ def is_plain(tensor: torch.Tensor) -> bool:
     wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or torch.nn.parameter.is_lazy(tensor)
     return tensor.layout == torch.strided and not wraps and not special
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # a DTensor, whose module is slow to import
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    value: Any = tensor.detach()
+    local: torch.Tensor = value.to_local() if is_sharded(value) else value
+    return local
 
 
 def contents(tensor: Any) -> Iterator[torch.Tensor]:
@@ -94,3 +104,28 @@ def fast_digest(tensors: Iterable[torch.Tensor]) -> bytes:
 def fingerprint(tensors: Iterable[torch.Tensor]) -> bytes:
     """Of values from all over each tensor, which is cheap and nearly always tells two sets apart."""
     return fast_digest(each.detach().flatten()[:: each.numel() // SAMPLE_VALUES + 1] for each in tensors)
+
+
+def digest_of(tensor: torch.Tensor | None) -> bytes:
+    """Of its form and of this rank's values. It is empty for None."""
+    if tensor is None:
+        return b""
+    hashed = xxhash.xxh3_128(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    for memory in _memory([local_part(tensor) if is_sharded(tensor) else tensor]):
+        hashed.update(memory)
+    return hashed.digest()
+
+
+def find_copies(among: Mapping[str, torch.Tensor | None], originals: Sequence[torch.Tensor]) -> set[str]:
+    """Those that have an original's values, but for rounding. It goes by a few of them."""
+
+    def sample(tensor: torch.Tensor) -> object:
+        flat = local_part(tensor).flatten()
+        return tensor.shape, fast_digest([as_real(flat[:: flat.numel() // 8 + 1]).to(torch.bfloat16)])
+
+    forms = {(each.shape, each.dtype) for each in originals}
+    like = {name: each for name, each in among.items() if each is not None and (each.shape, each.dtype) in forms}
+    samples = {name: sample(each) for name, each in like.items() if is_sharded(each) or is_plain(each)}
+    shapes = {each.shape for each in like.values()}
+    known = {sample(each) for each in originals if each.shape in shapes}
+    return {name for name, each in samples.items() if each in known}

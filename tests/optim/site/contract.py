@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from p2pavg.optim.site.site import local_part
+from p2pavg.optim.site.tensors import local_part
 
 
 def check_collectives(group, shard, sleep):

@@ -54,10 +54,10 @@ def test_a_model_that_the_optimizer_does_not_train_is_refused():
 
 @pytest.mark.parametrize("kind", [DiLoCoOptimizer, Optimizer])
 @simulated
-async def test_a_joiner_gets_one_donors_buffers_and_the_donors_still_share_one_snapshot(world, kind):
+async def test_a_joiner_gets_the_runs_buffers_and_the_donors_still_share_one_snapshot(world, kind):
     donors = await start_learners(world, 2, normalized, named=True, kind=kind)
     await together(donors, Learner.train, 2)
-    assert not torch.equal(donors[0].model[1].running_mean, donors[1].model[1].running_mean)
+    assert torch.equal(donors[0].model[1].running_mean, donors[1].model[1].running_mean)
     snapshots = [
         shared_state.take_snapshot(each.opt._stepper.replica, each.driver._config.describe_state, Wanted())
         for each in donors
@@ -65,10 +65,12 @@ async def test_a_joiner_gets_one_donors_buffers_and_the_donors_still_share_one_s
     assert snapshots[0].manifest == snapshots[1].manifest
 
     donors[0].model[1].running_var[0] = donors[1].model[1].running_var[0] = torch.inf  # buffers may hold anything
+    await together(donors, Learner.train, 3)
+    assert donors[0].model[1].running_var[0] == torch.inf
     late = await add_learner(world, model=normalized(9), named=True, kind=kind)
     assert await late.do(late.opt.load_state_from_peers)
     got = late.model.state_dict()
-    assert any(all(torch.equal(got[name], own) for name, own in each.model.state_dict().items()) for each in donors)
+    assert all(all(torch.equal(got[name], own) for name, own in each.model.state_dict().items()) for each in donors)
     assert (late.opt.run_id, late.opt.dht) == ("run", late.peer)
 
 
@@ -93,7 +95,7 @@ async def test_another_frozen_base_is_refused_and_overwrites_nothing(world, epoc
     await together(team, lambda each: each.train(epoch) if epoch else each.step())
     odd = await add_learner(world, model=adapted(1.0), named=True)
     before = odd.parameters
-    with pytest.raises(MatchmakingException, match="frozen parameters here differ from those of t"):
+    with pytest.raises(MatchmakingException, match="frozen parameters aren't the run's: base differ"):
         await odd.do(odd.opt.load_state_from_peers)
     assert torch.equal(odd.parameters, before)
     await together(team, Learner.train, 4)

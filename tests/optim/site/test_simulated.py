@@ -9,7 +9,8 @@ import torch
 import trio
 
 from p2pavg import AllreduceException
-from p2pavg.optim.site.site import GroupSite, local_part
+from p2pavg.optim.site.site import GroupSite
+from p2pavg.optim.site.tensors import local_part
 from tests.optim.replica.test_streaming import STREAMING, reference
 from tests.optim.site import contract
 from tests.optim.trainers import BATCH, OUTER, STEPS, flat, make_model, make_wide_model, reference_diloco
@@ -129,7 +130,7 @@ async def test_a_frozen_value_that_differs_on_the_last_rank_fails_all_ranks(worl
     site = await add_site(world, sharded=True, make=lambda: with_base(value=1.0), named=True)
     for error in await fail(site, lambda rank: rank.opt.load_state_from_peers()):
         assert isinstance(error, AllreduceException)
-        assert "frozen parameters here differ" in str(error)
+        assert "frozen parameters aren't the run's" in str(error)
 
 
 @both_kinds
