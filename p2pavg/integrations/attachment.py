@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import logging
-import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -16,21 +15,28 @@ import torch.distributed as dist
 from p2pavg.arguments import check_count
 from p2pavg.dht import DHT
 from p2pavg.dht.hivemind_options import check_options
-from p2pavg.integrations import shuffling
+from p2pavg.integrations import best, shuffling
+from p2pavg.integrations.terms import End, SharedRates
 from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim import DiLoCoOptimizer
+from p2pavg.optim.arguments import check_run_id
+from p2pavg.optim.diloco import WAIT_SECONDS
 from p2pavg.optim.engine.schedule import Rates
 from p2pavg.optim.site.model import Model
 from p2pavg.run.header import Pretrained
+from p2pavg.run.keeping.inquiry import inquire
+from p2pavg.run.keeping.messages import Inquiry
+from p2pavg.run.lineage import IMPORTED
 from p2pavg.run.record import new_run_advice, pull_command
 
 logger = logging.getLogger(__name__)
 
 Network = DHT | Callable[[], DHT] | None
 VERSION = 1
+INQUIRY_SECONDS = 10.0
 _FRAMEWORKS_OWN = ("inner_optimizer", "params", "model", "scheduler")
 
-# A framework may not say that training was interrupted, as in a notebook, so a successor ends the one before it.
+# A framework may not say that training has failed as it began, so a successor ends the one before it.
 _attached: weakref.WeakValueDictionary[tuple[object, str], Attachment] = weakref.WeakValueDictionary()
 
 
@@ -45,6 +51,7 @@ class CallbackBase:
             raise TypeError(f"dht must be a p2pavg.DHT, or a function that makes one, not {type(dht).__name__}")
         if given := [name for name in _FRAMEWORKS_OWN if name in options]:
             raise TypeError(f"DiLoCoCallback takes no {given[0]}: it uses the trainer's")
+        check_run_id(run_id)
         check_count("num_inner_steps", num_inner_steps)
         known = inspect.signature(DiLoCoOptimizer).parameters
         try:
@@ -76,8 +83,20 @@ class _Counter(DiLoCoOptimizer):
         self._step(None, samples, None)
 
     def begin_at(self, step: int, batch: int) -> None:
-        """The model is from a checkpoint that was saved without the callback. Its steps count as this peer's."""
-        self._stepper.begin_at(step, batch)
+        """The model is from a checkpoint without the run's state. It begins a run, unless one can be joined."""
+        if not self._stepper.site.run(self._is_served):
+            self._stepper.begin_at(step, batch)
+        elif self._stepper.site.is_first_rank:
+            logger.warning("The checkpoint has no state of run %r, so this peer takes the run's model", self.run_id)
+
+    def _is_served(self) -> bool:
+        """One that began with such a checkpoint is left out: the further of the two leads."""
+        if self.dht is None:
+            return False
+        asking = self.dht._service.submit(lambda kademlia: inquire(kademlia, Inquiry(self.run_id), INQUIRY_SECONDS))
+        answers = self._stepper.site.wait(asking)
+        served = (each.latest for about in (answers.trainers | answers.seeds).values() for each in about.served)
+        return any(each.birth and each.root != IMPORTED for each in served)
 
     def end(self, *, ends_run: bool) -> None:
         self._finish(ends_run=ends_run)
@@ -103,6 +122,8 @@ class _Counter(DiLoCoOptimizer):
 class Attachment:
     """One peer, for one call of the framework's training loop. Every rank makes one, and makes the same calls."""
 
+    _end: End  # once it has joined
+
     def __init__(
         self,
         dht: Network,
@@ -116,8 +137,9 @@ class Attachment:
         options = {"batch_size": batch_size, "process_group": dist.group.WORLD if ranks > 1 else None, **options}
         self._is_first_rank = options["process_group"] is None or dist.get_rank(options["process_group"]) == 0
         self._batch_size: int = options["batch_size"]
+        self._patience: float = options.get("timeout_waiting_for_peers") or WAIT_SECONDS
         self._entry_step = self._rollbacks = 0
-        self._last_step = math.inf
+        self._shared_rates: SharedRates | None = None
         self._stepped = self._finished = False
         if earlier := _attached.get(key := (dht, options["run_id"])):
             earlier.close()
@@ -134,12 +156,17 @@ class Attachment:
             self._stack = stack.pop_all()
         _attached[key] = self
 
-    def _on_inner_step(self, *_: object) -> None:
-        self._stepped = True
+    def _on_inner_step(self, inner: torch.optim.Optimizer, *_: object) -> None:
+        """A scaler calls a fused optimizer even after an overflow, and tells it of that."""
+        self._stepped = not getattr(inner, "found_inf", None)
+
+    def share_rates(self, schedulers: Sequence[Any]) -> None:
+        """Before `join`, for schedulers that follow a metric. No other may change the rates."""
+        self._shared_rates = SharedRates(self.optimizer, schedulers)
 
     def join(self, saved: Mapping[str, Any] | None, step: int, last_step: float) -> int:
         """`saved` is from the checkpoint that the framework resumed at `step`. Return the run's step."""
-        self._last_step = last_step
+        self._end = End(self.optimizer, last_step)
         if saved is not None:
             if saved.get("version") != VERSION:
                 raise ValueError("this checkpoint's callback state has an unknown format, as of a later p2pavg")
@@ -147,10 +174,43 @@ class Attachment:
         elif step:
             self.optimizer.begin_at(step, self._batch_size)
         self.optimizer.load_state_from_peers()
-        if step < last_step:
-            self.optimizer.refuse_if_over(last_step, resumed=saved is not None)
+        self._end.enter(None if saved is None else saved.get("end", {}))
+        if step < self.length:
+            self.optimizer.refuse_if_over(self.length, resumed=saved is not None)
+        if self._shared_rates:
+            self._shared_rates.enter()
         self._entry_step = self.optimizer.global_step if saved is None else saved["entry_step"]
         return self.optimizer.global_step
+
+    @property
+    def length(self) -> float:
+        """The run's number of steps, for schedules. `join`, `after_step` and `finish` may change it."""
+        return self._end.length
+
+    @property
+    def last_step(self) -> float:
+        """At which to finish: the run's length, or an early stop."""
+        return self._end.last_step
+
+    def refuse_other_length(self, what: str) -> NoReturn:
+        raise ValueError(
+            f"run {self.optimizer.run_id!r} ends at step {self.length}, and {what} was made for a trainer that would "
+            f"end at another. Give every peer the same max_steps, here max_steps={self.length}"
+        )
+
+    def vote_to_stop(self) -> None:
+        """Training has converged. It goes on to `last_step`, where all peers stop."""
+        self._end.vote_to_stop()
+
+    def settle_rates(self) -> None:
+        """After a scheduler may have followed its metric, and before the next step."""
+        if self._shared_rates:
+            self._shared_rates.settle()
+
+    def _follow(self) -> None:
+        self._end.follow()
+        if self._shared_rates:
+            self._shared_rates.follow()
 
     @property
     def salt(self) -> int:
@@ -184,7 +244,9 @@ class Attachment:
         stepped, self._stepped, self._finished = self._stepped, False, False
         if loss is not None and stepped:
             self.optimizer.log_metrics({"loss": loss})
+        self.settle_rates()
         self.optimizer.count((samples or self._batch_size) if stepped else 0)
+        self._follow()
         return self.optimizer.global_step
 
     def take_rollback(self) -> bool:
@@ -193,28 +255,33 @@ class Attachment:
         return known != self._rollbacks
 
     def finish(self, *, again: bool = False, ends_run: bool = True) -> bool:
-        """Return False if the run has gone back meanwhile, and so hasn't finished.
+        """Return False if the run has gone back or been lengthened meanwhile, and so hasn't finished.
 
         A stop for a time limit or a pre-emption doesn't end the run, so its model isn't called final.
         """
         if again or not self._finished:
             optimizer = self.optimizer
-            step, adoptions, rollbacks = optimizer.global_step, optimizer.adoptions, optimizer.rollbacks
+            was_at_end, rollbacks = optimizer.global_step >= self.last_step, optimizer.rollbacks
             optimizer.end(ends_run=ends_run)
-            is_earlier = optimizer.adoptions != adoptions and optimizer.global_step < self._last_step <= step
-            self._finished = optimizer.rollbacks == rollbacks and not is_earlier
+            self._follow()
+            is_short = was_at_end and optimizer.global_step < self.last_step
+            self._finished = optimizer.rollbacks == rollbacks and not is_short
         return self._finished
+
+    def take_best(self, own: best.Offer | None, load: Callable[[], object]) -> best.Outcome | None:
+        """After `finish`. None if no other peer has finished with this one, and the model is then as it was."""
+        return best.agree(self.optimizer, own, load, self._patience)
 
     def ask_for_restart(self) -> NoReturn:
         raise MatchmakingException(
-            f"run {self.optimizer.run_id!r} went back to an earlier step, and this trainer has no pass over its data "
-            f"left to make up for that. The run hasn't finished, and is at step {self.optimizer.global_step}. Start "
-            "this trainer again without a checkpoint, and it goes on from the run's state"
+            f"run {self.optimizer.run_id!r} has gone back or is longer than this trainer's own, and the trainer has no "
+            f"data left to make up for that. The run hasn't finished, and is at step {self.optimizer.global_step}. "
+            "Start this trainer again without a checkpoint, and it goes on from the run's state"
         )
 
     def save(self) -> dict[str, Any]:
         outer = self.optimizer.state_averager.optimizer.state_dict()
-        return {"version": VERSION, "outer": outer, "entry_step": self._entry_step}
+        return {"version": VERSION, "outer": outer, "entry_step": self._entry_step, "end": self._end.save()}
 
     def on_close(self, undo: Callable[[], object]) -> None:
         self._stack.callback(undo)

@@ -4,16 +4,18 @@ The Trainer calls `on_optimizer_step` after the optimizer's step, and only then 
 and decides whether to log, evaluate, save or stop. So the exchange happens in that hook, and all of those see the run's
 step and, at the end, the run's model.
 
-Once the step has gone back, the loop gets as many more passes as it needs to reach the last step.
+Once the step has gone back, or the run is longer than this trainer would be, the loop gets as many more passes as it
+needs. A stop that an evaluation asks for is for good, and all peers share it. Any other takes only this peer out.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import logging
+import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from p2pavg.integrations.attachment import Attachment, CallbackBase
+from p2pavg.integrations.best import Offer, Outcome
 from p2pavg.integrations.pretrained import describe_folder
 from p2pavg.internals import transformers as internals
 from p2pavg.optim.engine.schedule import Rates
@@ -33,6 +36,7 @@ logger = logging.getLogger(__name__)
 # The Trainer loads optimizer.pt before any hook has seen the optimizer, but torch keeps a group's unknown keys.
 _KEY = "p2pavg_callback"
 _SHARDING = {"is_deepspeed_enabled": "DeepSpeed", "is_fsdp_enabled": "FSDP", "is_fsdp_xla_enabled": "FSDP"}
+_BEST = "_best"  # push_to_hub leaves out "_*"
 _BY_METRIC = ("ReduceLROnPlateau", "GreedyLR")
 _HOW_TO_SHUFFLE = "use a dataset with a length and train_sampling_strategy='random'"
 
@@ -46,18 +50,33 @@ def _refuse_sharding(trainer: Any) -> None:
         )
 
 
-def _stoppers(trainer: Any) -> list[EarlyStoppingCallback]:
-    return [each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
-
-
-def _has_converged(trainer: Any) -> bool:
-    return any(each.early_stopping_patience_counter >= each.early_stopping_patience for each in _stoppers(trainer))
-
-
 def _forget_best(trainer: Any) -> None:
     trainer.state.best_metric = trainer.state.best_global_step = trainer.state.best_model_checkpoint = None
-    for each in _stoppers(trainer):
-        each.early_stopping_patience_counter = 0
+    for each in trainer.callback_handler.callbacks:
+        if isinstance(each, EarlyStoppingCallback):
+            each.early_stopping_patience_counter = 0
+
+
+def _final_metric(args: TrainingArguments, state: TrainerState) -> float | None:
+    name = f"eval_{(args.metric_for_best_model or '').removeprefix('eval_')}"
+    last = next((each for each in reversed(state.log_history) if name in each), None)
+    return float(last[name]) if last and last["step"] == state.global_step and math.isfinite(last[name]) else None
+
+
+def _offer_best(args: TrainingArguments, state: TrainerState) -> Offer | None:
+    if not (folder := state.best_model_checkpoint) or state.best_metric is None or not Path(folder).is_dir():
+        return None
+    step = int(folder.rpartition("-")[2])  # the best evaluation may have had no checkpoint
+    return Offer(step, float(state.best_metric), _final_metric(args, state), bool(args.greater_is_better))
+
+
+def _set_length(trainer: Any, steps: int) -> None:
+    trainer.state.max_steps = steps
+    trainer.state.compute_steps(trainer.args, steps)  # of those that were given as a share of it
+    for each in trainer.callback_handler.callbacks:
+        for name in ("training_bar", "training_tracker"):
+            if (bar := getattr(each, name, None)) is not None:
+                bar.total = steps
 
 
 def _restart_notebook_bar(trainer: Any) -> None:
@@ -86,6 +105,7 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
 
     _trainer: Any = None  # while it trains
     _loss_before: torch.Tensor
+    _best: Outcome | None = None  # on which the peers have agreed
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -94,7 +114,7 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         _refuse_sharding(trainer)
         while isinstance(inner, AcceleratedOptimizer):
             inner = inner.optimizer
-        saved = inner.param_groups[0].pop(_KEY, None)
+        saved, scheduler = inner.param_groups[0].pop(_KEY, None), given["lr_scheduler"]
         self._attachment = attachment = Attachment(
             self._dht,
             self._options,
@@ -103,26 +123,39 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
             batch_size=trainer.get_total_train_batch_size(args),
             ranks=args.world_size,
         )
-        self._trainer, self.optimizer = trainer, attachment.optimizer
+        self._trainer, self.optimizer, self._best = trainer, attachment.optimizer, None
         attachment.on_close(functools.partial(setattr, self, "_trainer", None))
-        self._went_back = self._owes_checkpoint = self._is_pass_empty = False
+        self._needs_passes = self._was_rolled_back = self._is_pass_empty = False
+        self._is_by_metric = any(each.__name__ in _BY_METRIC for each in type(scheduler).__mro__)
         try:
             attachment.optimizer.describe_for_readers(functools.partial(describe_folder, given["model"]))
+            if self._is_by_metric:
+                attachment.share_rates([scheduler])
             step = attachment.join(saved, state.global_step, state.max_steps)
-            self._rates = self._find_rates(inner, given["lr_scheduler"], state.global_step, saved and saved["rates"])
+            self._find_rates(scheduler, state, saved and saved["rates"])
             self._jump(state, step)
             attachment.vary_data([given["train_dataloader"]], _HOW_TO_SHUFFLE)
         except BaseException:
             attachment.close()
             raise
-        attachment.on_close(internals.extend_loop(trainer, self._goes_on))
+        hooks = self._before_reports, self._after_evaluation, self._goes_on, self._ends, attachment.close
+        attachment.on_close(internals.extend_loop(trainer, internals.Hooks(*hooks)))
         attachment.on_close(inner.register_state_dict_post_hook(self._on_save).remove)
 
-    def _find_rates(self, inner: torch.optim.Optimizer, scheduler: Any, step: int, origin: Any) -> Rates:
-        if not any(each.__name__ in _BY_METRIC for each in type(scheduler).__mro__):
-            return Rates(inner, [scheduler], lambda _: scheduler.step(), step, origin)
-        self._attachment.warn_of_own_pace(scheduler, "goes by a metric")
-        return Rates(inner, [], lambda _: None, step, origin)
+    def _find_rates(self, scheduler: Any, state: TrainerState, origin: Any) -> None:
+        """A resumed scheduler is behind if its checkpoint had no optimizer, and has the rate of the old length."""
+        step = state.global_step
+        if self._is_by_metric:
+            self._rates = Rates(self._attachment.optimizer.inner_optimizer, [], lambda _: None)
+        elif step and internals.makes_scheduler(self._trainer):
+            self._follow(internals.remake_scheduler(self._trainer, state.max_steps), 0, step)
+        else:
+            self._follow(scheduler, min(getattr(scheduler, "last_epoch", step), step), step, origin)
+
+    def _follow(self, scheduler: Any, position: int, step: int, origin: Any = None) -> None:
+        inner = self._attachment.optimizer.inner_optimizer
+        self._rates = Rates(inner, [scheduler], lambda _: scheduler.step(), position, origin)
+        self._rates.move(position, step)
 
     def _on_save(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
         saved["param_groups"][0][_KEY] = {**self._attachment.save(), "rates": self._rates.origin}
@@ -130,13 +163,26 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
     def _jump(self, state: TrainerState, step: int) -> None:
         if self._attachment.take_rollback():
             _forget_best(self._trainer)
-            self._owes_checkpoint = True
+            self._was_rolled_back = True
+        if self._attachment.length != state.max_steps:
+            self._take_length(state)
         if skipped := step - state.global_step:
             self._rates.move(state.global_step, step)
             internals.skip_steps(self._trainer, skipped)
         if skipped < 0:
             _restart_notebook_bar(self._trainer)
-            self._went_back = True
+            self._needs_passes = True
+
+    def _take_length(self, state: TrainerState) -> None:
+        trainer, length = self._trainer, self._attachment.length
+        if math.isinf(length):
+            raise ValueError("the run has no last step, and this trainer needs one. Give every peer the same max_steps")
+        if not self._is_by_metric:
+            if not internals.makes_scheduler(trainer):
+                self._attachment.refuse_other_length("the scheduler that the Trainer was given")
+            self._follow(internals.remake_scheduler(trainer, int(length)), 0, state.global_step)
+        _set_length(trainer, int(length))
+        self._needs_passes = True
 
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -152,41 +198,78 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         attachment, step = self._attachment, state.global_step
-        try:
-            if step < state.max_steps:  # the Trainer takes one step even in a run that is over, which `finish` undoes
-                step = attachment.after_step(float(internals.unlogged_loss(self._trainer) - self._loss_before))
-            if step >= state.max_steps and not attachment.finish(again=True):
-                step = attachment.optimizer.global_step
-        except BaseException:
-            attachment.close()
-            raise
+        if step < attachment.last_step:  # the Trainer takes one step even in a run that is over, which `finish` undoes
+            step = attachment.after_step(float(internals.unlogged_loss(self._trainer) - self._loss_before))
+        if step >= attachment.last_step and not attachment.finish(again=True):
+            step = attachment.optimizer.global_step
         self._jump(state, step - 1)  # the Trainer has yet to count this one
+        if self._trainer.accelerator.optimizer_step_was_skipped:  # it counts that step, but its scheduler doesn't
+            self._rates.move(step - 1, step)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
-        if state.global_step == self._rates.origin["step"]:  # the jump couldn't take them to the step before that
-            self._rates.rewind()
-        if self._owes_checkpoint and args.save_strategy != "no":  # no sooner: a first step reads what was resumed
-            control.should_save, self._owes_checkpoint = True, False
-            if args.should_save and args.output_dir:
+        if state.global_step == self._rates.origin["step"] and not self._is_by_metric:
+            self._rates.rewind()  # the jump couldn't take them to the step before that
+        if self._attachment.last_step <= state.global_step < state.max_steps:  # as the Trainer does at its own end
+            control.should_training_stop = True
+            control.should_evaluate |= args.eval_strategy == "steps"
+            control.should_save |= args.save_strategy == "steps"
+        if self._was_rolled_back:  # no sooner: a first step reads what was resumed, and an evaluation may be under way
+            _forget_best(self._trainer)
+            self._was_rolled_back, saves = False, args.save_strategy != "no"
+            control.should_save |= saves
+            if saves and args.should_save and args.output_dir:
                 _set_aside_checkpoints(Path(args.output_dir), state.global_step)
 
+    def _finish(self, *, ends_run: bool) -> bool:
+        """Between steps. Return False if training has to go on."""
+        attachment, trainer = self._attachment, self._trainer
+        has_finished = attachment.finish(ends_run=ends_run)
+        if not has_finished or trainer.state.global_step < attachment.last_step:
+            self._jump(trainer.state, attachment.optimizer.global_step)
+        if ends_run and not has_finished:
+            trainer.control.should_training_stop, self._needs_passes = False, True
+        return has_finished or not ends_run
+
+    def _before_reports(self) -> None:
+        trainer = self._trainer
+        if trainer.control.should_training_stop and trainer.state.global_step < self._attachment.last_step:
+            self._finish(ends_run=False)
+
+    def _after_evaluation(self, has_converged: bool) -> None:
+        attachment, trainer = self._attachment, self._trainer
+        attachment.settle_rates()
+        if has_converged:
+            attachment.vote_to_stop()
+            trainer.control.should_training_stop = trainer.state.global_step >= attachment.last_step
+            if trainer.control.should_training_stop:
+                self._finish(ends_run=True)
+
     def _goes_on(self) -> bool:
-        """The loop is out of passes, or was stopped. `load_best_model_at_end` has yet to replace the model."""
+        """The loop is out of passes, or was stopped."""
         trainer, attachment = self._trainer, self._attachment
-        state, control = trainer.state, trainer.control
-        is_early = state.global_step < state.max_steps
-        if is_early and self._went_back and not control.should_training_stop:
+        is_early, is_stopped = trainer.state.global_step < attachment.last_step, trainer.control.should_training_stop
+        if is_early and self._needs_passes and not is_stopped:
             return True
-        is_short = is_early and self._went_back and self._is_pass_empty
-        ends_run = not (is_early and control.should_training_stop) or _has_converged(trainer)
-        with contextlib.ExitStack() as stack:
-            stack.callback(attachment.close)
-            if not attachment.finish(ends_run=ends_run):
-                self._jump(state, attachment.optimizer.global_step)
-                if ends_run:
-                    control.should_training_stop = False
-                    stack.pop_all()
-                    return True
-        if is_short:
+        if not self._finish(ends_run=not (is_early and is_stopped)):
+            return True
+        if is_early and self._needs_passes and self._is_pass_empty:
             attachment.ask_for_restart()
         return False
+
+    def _ends(self, load_best: Callable[[], object]) -> bool:
+        """Return whether the Trainer may load its own best checkpoint."""
+        trainer = self._trainer
+        if trainer.args.load_best_model_at_end:
+            self._best = self._attachment.take_best(_offer_best(trainer.args, trainer.state), load_best)
+        self._attachment.close()
+        if self._best and not self._best.is_own:
+            internals.save_locally(trainer, str(Path(trainer.args.output_dir, _BEST)))
+        return self._best is None
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+        """No sooner, or `save_total_limit=1` would leave no checkpoint to resume."""
+        if self._best and not self._best.is_own:
+            winner = self._best.winner
+            state.best_model_checkpoint = str(Path(args.output_dir or "", _BEST))
+            state.best_global_step = winner.step if winner else state.global_step
+            state.best_metric = winner.metric if winner else _final_metric(args, state)

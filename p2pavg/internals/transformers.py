@@ -3,24 +3,37 @@
 Only the Trainer has each step's loss, however a subclass computes that. And after a jump of `state.global_step` alone,
 it would divide losses by steps that weren't taken, and hand them to the loggers before any callback of the user's.
 
-Its loop fixes the number of passes before the first, which is too few once the step has gone back.
+Its loop fixes the number of passes and the schedule before the first, and the run may need others. And no hook is told
+of an error, of who has asked for a stop, or of the best checkpoint before that replaces the model.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
+from transformers.trainer_utils import has_length
 
 from p2pavg.internals import check_parts
 
 RELEASES = ">=5.27,<5.28"
-_PARTS = ("_tr_loss", "_globalstep_last_logged", "_initial_global_step", "_run_epoch", "_finalize_training")
+_COUNTERS = ("_tr_loss", "_globalstep_last_logged", "_initial_global_step", "_created_lr_scheduler")
+_METHODS = ("_run_epoch", "_maybe_log_save_evaluate", "_evaluate", "_finalize_training", "_load_best_model")
+
+
+class Hooks(NamedTuple):
+    before_reports: Callable[[], object]  # a step's or a pass's log, evaluation and checkpoint
+    after_evaluation: Callable[[bool], object]  # and a scheduler's step by its metric. Whether it has asked for a stop
+    goes_on: Callable[[], bool]  # with another pass, once the loop has ended
+    ends: Callable[[Callable[[], object]], bool]  # given how to load the best checkpoint. Whether the Trainer should
+    on_error: Callable[[], object]
 
 
 def _callers() -> Iterator[dict[str, Any]]:
@@ -35,31 +48,98 @@ def _next_pass() -> dict[str, Any]:
     """The arguments of a pass that would follow the loop's last."""
     names = inspect.signature(transformers.Trainer._run_epoch).parameters.keys() - {"self", "epoch"}
     loop = next(each for each in _callers() if names <= each.keys())
-    return {name: loop[name] for name in names} | {"epoch": loop["num_train_epochs"], "resume_from_checkpoint": None}
+    return {name: loop[name] for name in names} | {"epoch": max(loop["num_train_epochs"], loop["epochs_trained"])}
 
 
 def calling_trainer() -> Any:
     """Call it as training begins."""
     if (trainer := next((each["self"] for each in _callers()), None)) is None:
         raise RuntimeError("DiLoCoCallback works only among the callbacks of a transformers.Trainer")
-    parts = {f"Trainer.{name}": functools.partial(hasattr, trainer, name) for name in _PARTS}
+    parts = {f"Trainer.{name}": functools.partial(hasattr, trainer, name) for name in (*_COUNTERS, *_METHODS)}
     check_parts("transformers", transformers.__version__, RELEASES, {**parts, "the Trainer's loop": _next_pass})
     return trainer
 
 
-def extend_loop(trainer: Any, goes_on: Callable[[], bool]) -> Callable[[], object]:
-    """Call it as training begins. The loop then ends only once `goes_on()` is false. Return how to undo that."""
-    state, arguments, finalize = trainer.state, _next_pass(), trainer._finalize_training
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    setattr(owner, name, method)
+    try:
+        yield
+    finally:
+        vars(owner).pop(name, None)
+        vars(owner).update(before)
 
-    def extended(*args: Any, **options: Any) -> Any:
-        epochs = itertools.count(arguments.pop("epoch", 0))
-        while trainer.state is state and goes_on():  # after Ctrl-C, a later `train` may come here without the callback
+
+def extend_loop(trainer: Any, hooks: Hooks) -> Callable[[], object]:
+    """Call it as training begins. Return how to undo it."""
+    state, arguments, stack = trainer.state, _next_pass(), contextlib.ExitStack()
+
+    def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
+        method = getattr(owner, name)
+
+        def wrapper(*args: Any, **options: Any) -> Any:
+            if trainer.state is not state:  # another callback raised as training began, and this is a later `train`
+                return method(*args, **options)
+            try:
+                return around(method, *args, **options)
+            except BaseException:
+                hooks.on_error()
+                raise
+
+        stack.enter_context(_replaced(owner, name, wrapper))
+
+    def run_pass(method: Callable[..., Any], **options: Any) -> Any:
+        if not has_length(options["train_dataloader"]):  # a stream's pass is cut at the trainer's own last step
+            steps = max(options["num_update_steps_per_epoch"], state.max_steps)
+            options["num_update_steps_per_epoch"] = steps
+            options["steps_in_epoch"] = steps * trainer.args.gradient_accumulation_steps
+        return method(**options)
+
+    def report(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        hooks.before_reports()
+        return method(*args, **options)
+
+    def evaluate(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        was_stopping, metrics = trainer.control.should_training_stop, method(*args, **options)
+        hooks.after_evaluation(trainer.control.should_training_stop and not was_stopping)
+        return metrics
+
+    def finalize(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        epochs, load_best = itertools.count(arguments.pop("epoch")), trainer._load_best_model
+        while hooks.goes_on():
             trainer.control = trainer.callback_handler.on_epoch_begin(trainer.args, state, trainer.control)
             trainer._run_epoch(epoch=next(epochs), **arguments)
-        return finalize(*args, **options)
+        with _replaced(trainer, "_load_best_model", load_best if hooks.ends(load_best) else lambda: None):
+            return method(*args, **options)
 
-    trainer._finalize_training = extended
-    return lambda: vars(trainer).pop("_finalize_training", None)
+    wrap(trainer.callback_handler, "on_epoch_begin", operator.call)
+    wrap(trainer, "_run_epoch", run_pass)
+    wrap(trainer, "_maybe_log_save_evaluate", report)
+    wrap(trainer, "_evaluate", evaluate)
+    wrap(trainer, "_finalize_training", finalize)
+    return stack.close
+
+
+def makes_scheduler(trainer: Any) -> bool:
+    """As against having been given one. A subclass that makes its own seldom notes that."""
+    return trainer._created_lr_scheduler or type(trainer).create_scheduler is not transformers.Trainer.create_scheduler
+
+
+def remake_scheduler(trainer: Any, steps: int) -> Any:
+    """At its start."""
+    for group in trainer.optimizer.param_groups:
+        if isinstance(group.get("initial_lr"), float):
+            group["lr"] = group["initial_lr"]
+    trainer.lr_scheduler = None
+    trainer.create_scheduler(num_training_steps=steps)
+    trainer.callback_handler.lr_scheduler = trainer.lr_scheduler
+    return trainer.lr_scheduler
+
+
+def save_locally(trainer: Any, folder: str) -> None:
+    """Without a push to the Hub."""
+    trainer.save_model(folder, _internal_call=True)
 
 
 def unlogged_loss(trainer: Any) -> torch.Tensor:
