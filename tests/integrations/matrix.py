@@ -4,6 +4,7 @@ A run has 21 steps: three passes of 7 over the data, in epochs of 4. Its third p
 """
 
 import contextlib
+import functools
 import importlib
 import itertools
 import json
@@ -20,6 +21,7 @@ from pathlib import Path
 import psutil
 
 from p2pavg import DHT
+from tests.integrations import homes
 from tests.optim.torchrun import ROOT, command, rank_environment
 
 FRAMEWORKS = ("transformers", "lightning")
@@ -48,9 +50,9 @@ class Swarm:
         self._processes = {}
         stack.callback(self.kill)
 
-    def start(self, name, *, plain=False, company="", **changes):
+    def start(self, name, *, plain=False, company="", module="tests.integrations.trainers", **changes):
         job = self.job | {"name": name, "seed": None if plain else self.seed, "company": company, **changes}
-        self._processes[name] = self._launch("tests.integrations.trainers", json.dumps(job))
+        self._processes[name] = self._launch(module, json.dumps(job))
 
     def _launch(self, module, *arguments):
         if self.job["ranks"] == 1:
@@ -211,11 +213,38 @@ CASES = {
     "two-ranks-resume-mixed": (resume, {"ranks": 2, "accumulation": 3, "bf16": True, "options": STREAMING}),
 }
 
+OF_TRANSFORMERS = {
+    "lengths": (homes.lengths, {}),
+    "two-ranks-lengths": (homes.lengths, {"ranks": 2}),
+    "shorter": (homes.shorter, {}),
+    "own-scheduler": (homes.own_scheduler, {}),
+    "converged": (homes.early_stop, {}),
+    "converged-streaming": (homes.early_stop, {"options": STREAMING}),
+    "two-ranks-converged": (homes.early_stop, {"ranks": 2}),
+    "time-limit": (homes.time_limit, {}),
+    "stop-together": (homes.stop_together, {}),
+    "best-of-three": (homes.best_of_three, {}),
+    "best-of-one": (homes.best_in_vain, {}),
+    "best-after-a-death": (functools.partial(homes.best_in_vain, arguments=homes.BEST, dies_at=8), {}),
+    "plateau": (homes.plateau, {}),
+    "two-ranks-plateau": (homes.plateau, {"ranks": 2}),
+    "greedy": (functools.partial(homes.plateau, kind="greedy", min_lr=1e-4), {}),
+    "overflows": (homes.overflows, {}),
+    "interrupted": (homes.interrupted, {}),
+    "rejoin": (homes.rejoin, {}),
+    "other-config": (homes.other_config, {}),
+    "schedule-free": (homes.schedule_free, {}),
+    **{kind: (functools.partial(homes.pulled, kind=kind), {}) for kind in ("classifier", "sft", "dpo")},
+}
+CASES |= OF_TRANSFORMERS
+
 
 def run(frameworks, cases):
     os.environ.update(rank_environment())
     multiprocessing.set_forkserver_preload(["tests.integrations.preload"])
     for case, framework in itertools.product(cases, frameworks):
+        if case in OF_TRANSFORMERS and framework != "transformers":
+            continue
         scenario, settings = CASES[case]
         with contextlib.ExitStack() as stack:
             scenario(Swarm(framework, stack, **settings))

@@ -145,8 +145,9 @@ class Transformers(Run):
         return get_last_checkpoint(self.folder)
 
     def stop(self, *, converged=False):
-        self.stopper.early_stopping_patience_counter = 99 * converged
-        self.trainer.control.should_training_stop = True
+        if converged:  # at the next evaluation
+            self.stopper.early_stopping_patience = 0
+        self.trainer.control.should_training_stop = not converged
 
     def fit(self, resume, *, stream=None, **settings):
         import transformers
