@@ -118,6 +118,8 @@ def train(job, report):
     class Witness(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, optimizer, **_):
             (folder / f"{job.name}.{'stepped' if rates else 'joined'}").touch()
+            if len(rates) == 1:  # steps take so little that a run might end without a peer
+                wait_for(lambda: all((folder / f"{each}.stepped").exists() for each in job.company), "the others")
             if state.global_step == job.waits_at:
                 (folder / f"{job.name}.held").touch()
                 wait_for((folder / job.waits_for).exists, job.waits_for)
@@ -161,7 +163,7 @@ def train(job, report):
     state, ledger = trainer.state, diloco.optimizer.ledger
     report |= {"step": state.global_step, "weights": weights(), "samples": ledger.get(job.name)}
     report["best"] = state.best_global_step
-    if state.best_model_checkpoint:
+    if trainer.args.load_best_model_at_end and state.best_model_checkpoint:
         trainer._load_best_model()
         assert weights() == report["weights"]
 
@@ -181,6 +183,7 @@ def main(text):
 
 def start(swarm, name, peers=2, **job):
     (swarm.folder / f"{name}.joined").unlink(missing_ok=True)
+    job.setdefault("company", "ab" if peers == 2 else "")
     swarm.start(
         name, module="tests.integrations.homes", **job | {"options": swarm.job["options"] | {"expected_peers": peers}}
     )
@@ -188,7 +191,8 @@ def start(swarm, name, peers=2, **job):
 
 def pair(swarm, first, second, **both):
     """The first has stepped when the second starts. Return the reports of all their ranks."""
-    (swarm.folder / "a.stepped").unlink(missing_ok=True)
+    for name in "ab":
+        (swarm.folder / f"{name}.stepped").unlink(missing_ok=True)
     start(swarm, "a", **both | first)
     swarm.wait_for("a.stepped")
     start(swarm, "b", **both | second)
@@ -226,7 +230,7 @@ def shorter(swarm):
 def own_scheduler(swarm):
     start(swarm, "a", peers=1, has_scheduler=True, waits_at=5, waits_for="go")
     swarm.wait_for("a.held")
-    start(swarm, "b", rows=30, has_scheduler=True)
+    start(swarm, "b", peers=1, rows=30, has_scheduler=True)
     assert "ValueError: run 'run' ends at step 8, and the scheduler" in swarm.reports("b")[0]["error"]
     (swarm.folder / "go").touch()
     check_alike(swarm.reports("a"), 8)
@@ -234,8 +238,8 @@ def own_scheduler(swarm):
 
 def early_stop(swarm):
     """Only the second converges, at step 9. Its best checkpoint, of step 6, is better than the first's."""
-    both = {"patience": 1, "arguments": BEST | {"max_steps": 30}}
-    reports = pair(swarm, {}, {"scores": {"6": -99}}, **both)
+    both = {"arguments": BEST | {"max_steps": 30}}
+    reports = pair(swarm, {}, {"scores": {"6": -99}}, patience=1, **both)
     check_alike(reports, 15 if swarm.job["options"] else 12)
     first, second = reports[0], reports[swarm.job["ranks"]]
     assert (first["weights"], first["best"], second["best"]) == (second["saved"]["6"], 6, 6)
@@ -256,8 +260,8 @@ def stop_together(swarm):
 
 
 def best_of_three(swarm):
-    """The second evaluates on harder data, and the third has joined after the last of its checkpoints would be."""
-    both = {"kind": "classifier", "waits_at": 10, "waits_for": "c.joined", "arguments": BEST | {"max_steps": 11}}
+    """The second evaluates on harder data, and the third joins late and has evaluated nothing."""
+    both = {"kind": "classifier", "waits_at": 9, "waits_for": "c.stepped", "arguments": BEST | {"max_steps": 11}}
     save_base(swarm.folder / "base")
     start(swarm, "a", scores={"3": -12}, **both)
     start(swarm, "b", scores={"6": -20}, base_score=50, **both)
@@ -280,7 +284,7 @@ def best_in_vain(swarm, **second):
 def plateau(swarm, kind="reduce_lr_on_plateau", **options):
     arguments = BEST | {"max_steps": 24, "lr_scheduler_type": kind, "load_best_model_at_end": False}
     arguments["lr_scheduler_kwargs"] = {"patience": 1, "factor": 0.5, **options}
-    both = {"arguments": arguments, "waits_at": 17, "waits_for": "c.joined"}
+    both = {"arguments": arguments, "waits_at": 17, "waits_for": "c.stepped"}
     start(swarm, "a", scores={"else": 0}, **both)
     start(swarm, "b", scores={"else": 0, "3": 1}, **both)
     swarm.wait_for("a.held", "b.held")
@@ -292,7 +296,7 @@ def plateau(swarm, kind="reduce_lr_on_plateau", **options):
 def overflows(swarm):
     first, second = ({"overflows": 3, "arguments": {"optim": each}} for each in ("adamw_torch", "adamw_torch_fused"))
     check_alike(reports := pair(swarm, first, second), 8)
-    assert [each["samples"] for each in reports] == [5 * BATCH] * 2 or len(reports[1]["rates"]) < 8
+    assert [each["samples"] for each in reports] == [5 * BATCH] * 2
     assert len(set(reports[0]["rates"].values())) > 6
 
 
@@ -308,8 +312,9 @@ def rejoin(swarm):
     start(swarm, "b", arguments=arguments, stops_at=6)
     swarm.reports("b")
     swarm.wait_for("a.held")
+    (swarm.folder / "b.stepped").unlink()
     start(swarm, "b", arguments=arguments, resumes=True)
-    swarm.wait_for("b.joined")
+    swarm.wait_for("b.stepped")
     (swarm.folder / "go").touch()
     check_alike(swarm.reports("a", "b"), 16)
 

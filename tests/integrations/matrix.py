@@ -75,8 +75,12 @@ class Swarm:
         self._wait(lambda: all((self.folder / mark).exists() for mark in marks), marks)
 
     def kill(self):
-        running = [psutil.Process(process.pid) for process, poll in self._processes.values() if poll() is None]
-        for each in [child for process in running for child in (*process.children(recursive=True), process)]:
+        running = []
+        for process, poll in self._processes.values():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if poll() is None:
+                    running += [*(parent := psutil.Process(process.pid)).children(recursive=True), parent]
+        for each in running:
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.kill()
         for _, poll in self._processes.values():

@@ -12,7 +12,7 @@ from tests.sim.world import simulated, until
 
 BLOCKING = {"num_inner_steps": 4, "scheduler": None, "named": True}
 STREAMING = BLOCKING | {"num_fragments": 2, "overlap_steps": 2}
-CADENCES = [BLOCKING, STREAMING, BLOCKING | {"overlap_steps": 3}, BLOCKING | {"all_reduce_strategy": "NO_WAIT"}]
+CADENCES = [BLOCKING, STREAMING, BLOCKING | {"overlap_steps": 2}, BLOCKING | {"all_reduce_strategy": "NO_WAIT"}]
 
 
 class Loop:
