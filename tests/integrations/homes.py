@@ -286,7 +286,7 @@ def plateau(swarm, kind="reduce_lr_on_plateau", **options):
     arguments["lr_scheduler_kwargs"] = {"patience": 1, "factor": 0.5, **options}
     both = {"arguments": arguments, "waits_at": 17, "waits_for": "c.stepped"}
     start(swarm, "a", scores={"else": 0}, **both)
-    start(swarm, "b", scores={"else": 0, "3": 1}, **both)
+    start(swarm, "b", scores={"else": 5}, **both)
     swarm.wait_for("a.held", "b.held")
     start(swarm, "c", arguments=arguments)
     check_alike(reports := swarm.reports("a", "b", "c"), 24)
