@@ -27,11 +27,13 @@ from p2pavg.run.header import Pretrained
 from p2pavg.run.keeping.inquiry import inquire
 from p2pavg.run.keeping.messages import Inquiry
 from p2pavg.run.lineage import IMPORTED
+from p2pavg.run.origin import COMPANION
 from p2pavg.run.record import new_run_advice, pull_command
 
 logger = logging.getLogger(__name__)
 
 Network = DHT | Callable[[], DHT] | None
+Describe = Callable[[Model, Sequence[str]], Pretrained | None]
 VERSION = 1
 INQUIRY_SECONDS = 10.0
 _FRAMEWORKS_OWN = ("inner_optimizer", "params", "model", "scheduler")
@@ -101,10 +103,6 @@ class _Counter(DiLoCoOptimizer):
     def end(self, *, ends_run: bool) -> None:
         self._finish(ends_run=ends_run)
 
-    def describe_for_readers(self, describe: Callable[[Model], Pretrained | None]) -> None:
-        if self._stepper.site.is_first_rank:
-            self._model.pretrained = describe(self._model)
-
     def refuse_if_over(self, last_step: float, *, resumed: bool) -> None:
         """The trainer would go on to save a model. Its user may have meant a new run, or have a better one there."""
         stepper, reached = self._stepper, self.global_step
@@ -140,6 +138,8 @@ class Attachment:
         self._patience: float = options.get("timeout_waiting_for_peers") or WAIT_SECONDS
         self._entry_step = self._rollbacks = 0
         self._shared_rates: SharedRates | None = None
+        self._describe: Describe | None = None
+        self._described: set[str] | None = None  # the extras that had moved
         self._stepped = self._finished = False
         if earlier := _attached.get(key := (dht, options["run_id"])):
             earlier.close()
@@ -160,6 +160,10 @@ class Attachment:
         """A scaler calls a fused optimizer even after an overflow, and tells it of that."""
         self._stepped = not getattr(inner, "found_inf", None)
 
+    def describe_for_readers(self, describe: Describe) -> None:
+        """Before `join`. It is called again whenever other extras of the model are in the run's state."""
+        self._describe = describe
+
     def share_rates(self, schedulers: Sequence[Any]) -> None:
         """Before `join`, for schedulers that follow a metric. No other may change the rates."""
         self._shared_rates = SharedRates(self.optimizer, schedulers)
@@ -173,7 +177,9 @@ class Attachment:
             self.optimizer.state_averager.optimizer.load_state_dict(saved["outer"])
         elif step:
             self.optimizer.begin_at(step, self._batch_size)
+        self._update_description()
         self.optimizer.load_state_from_peers()
+        self._update_description()
         self._end.enter(None if saved is None else saved.get("end", {}))
         if step < self.length:
             self.optimizer.refuse_if_over(self.length, resumed=saved is not None)
@@ -209,8 +215,16 @@ class Attachment:
 
     def _follow(self) -> None:
         self._end.follow()
+        self._update_description()
         if self._shared_rates:
             self._shared_rates.follow()
+
+    def _update_description(self) -> None:
+        if self._describe and self._is_first_rank:
+            model, moved = self.optimizer._model, self.optimizer._stepper.replica.extras.values
+            if moved.keys() != self._described:
+                model.pretrained = self._describe(model, [name for name in moved if not name.startswith(COMPANION)])
+                self._described = set(moved)
 
     @property
     def salt(self) -> int:

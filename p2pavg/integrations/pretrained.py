@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,17 +17,17 @@ from p2pavg.reminders import listed
 from p2pavg.run.header import FileName, Pretrained
 
 
-def describe_folder(module: torch.nn.Module, model: Model) -> Pretrained | None:
-    """None for a model of the user's own class, which has no `from_pretrained`."""
+def describe_folder(module: torch.nn.Module, model: Model, moved: Sequence[str] = ()) -> Pretrained | None:
+    """`moved` are the extras in the run's state. None for a model of the user's own class, without `from_pretrained`."""
     try:
-        return _describe(extract_model_from_parallel(module, keep_torch_compile=False), model)
+        return _describe(extract_model_from_parallel(module, keep_torch_compile=False), model, moved)
     except Exception as error:  # a model that can't be saved can still be trained
         return Pretrained({}, "model.safetensors", {}, printable(f"its trainers couldn't describe it: {error!r}"))
 
 
-def _describe(module: torch.nn.Module, model: Model) -> Pretrained | None:
+def _describe(module: torch.nn.Module, model: Model, moved: Sequence[str]) -> Pretrained | None:
     if getattr(module, "peft_config", None):
-        return _describe_adapter(module, model)
+        return _describe_adapter(module, model, moved)
     if not isinstance(module, PreTrainedModel):
         return None
     config = copy.deepcopy(module.config)
@@ -35,12 +35,12 @@ def _describe(module: torch.nn.Module, model: Model) -> Pretrained | None:
     files: dict[FileName, bytes] = {"config.json": config.to_json_string().encode()}
     if module.can_generate() and (generation := getattr(module, "generation_config", None)):
         files["generation_config.json"] = generation.to_json_string().encode()
-    names, obstacle = _match(module.state_dict(), model)
+    names, obstacle = _match(module.state_dict(), model, moved)
     first = {own: name for name, own in reversed(names.items())}  # of a tied tensor, as Transformers saves it
     return Pretrained(files, "model.safetensors", {name: own for own, name in sorted(first.items())}, obstacle)
 
 
-def _describe_adapter(module: Any, model: Model) -> Pretrained:
+def _describe_adapter(module: Any, model: Model, moved: Sequence[str]) -> Pretrained:
     import peft
 
     (adapter, config), *others = module.peft_config.items()
@@ -52,9 +52,10 @@ def _describe_adapter(module: Any, model: Model) -> Pretrained:
     settings = {key: sorted(value) if isinstance(value, set) else value for key, value in config.to_dict().items()}
     text = json.dumps({**settings, "inference_mode": True}, indent=2, sort_keys=True, default=str)
     files: dict[FileName, bytes] = {"adapter_config.json": text.encode()}
-    names, obstacle = _match(saved, model)
-    if unsaved := [name for name in model.names or () if name not in names.values()]:
-        obstacle = printable(f"it trains {listed(unsaved)}, which peft doesn't save as they are")
+    names, obstacle = _match(saved, model, moved)
+    used = [name for name in moved if ".original_module." not in name]  # peft calls a copy of each of those
+    if unsaved := [name for name in (*(model.names or ()), *used) if name not in names.values()]:
+        obstacle = printable(f"it changes {listed(unsaved)}, which peft doesn't save as they are")
     if others:
         obstacle = "its model has several adapters"
     elif _is_resized(module, config.base_model_name_or_path) and not _trains_embeddings(module):
@@ -75,15 +76,15 @@ def _is_resized(module: Any, base: str | None) -> bool:
     return bool(getattr(saved, "vocab_size", None) != getattr(module.config, "vocab_size", None))
 
 
-def _match(saved: Mapping[str, Any], model: Model) -> tuple[dict[str, str], str]:
+def _match(saved: Mapping[str, Any], model: Model, moved: Sequence[str]) -> tuple[dict[str, str], str]:
     """The run's name of each tensor that the folder needs, and what is wrong with that."""
 
     def identity(tensor: torch.Tensor) -> object:
         return tensor.device, tensor.data_ptr(), tensor.shape
 
-    shared = {**model.buffers(), **dict(zip(model.names or (), model.trainable, strict=False))}
+    shared = {**model.buffers(), **model.plain(moved), **dict(zip(model.names or (), model.trainable, strict=False))}
     known = {identity(each): name for name, each in shared.items()}
     found = {name: known.get(identity(each)) for name, each in saved.items() if isinstance(each, torch.Tensor)}
     lacking = [name for name, own in found.items() if own is None]
-    obstacle = printable(f"it doesn't train {listed(lacking)}, and what is frozen never travels") if lacking else ""
+    obstacle = printable(f"it doesn't change {listed(lacking)}, and what is constant never travels") if lacking else ""
     return {name: own for name, own in found.items() if own}, obstacle

@@ -128,7 +128,7 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         self._needs_passes = self._was_rolled_back = self._is_pass_empty = False
         self._is_by_metric = any(each.__name__ in _BY_METRIC for each in type(scheduler).__mro__)
         try:
-            attachment.optimizer.describe_for_readers(functools.partial(describe_folder, given["model"]))
+            attachment.describe_for_readers(functools.partial(describe_folder, given["model"]))
             if self._is_by_metric:
                 attachment.share_rates([scheduler])
             step = attachment.join(saved, state.global_step, state.max_steps)

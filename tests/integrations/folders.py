@@ -16,13 +16,14 @@ SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_
 TOKENS = torch.arange(6).unsqueeze(0)
 
 
-def pull(module, folder):
-    """After some training."""
+def pull(module, folder, moved=()):
+    """After some training, which has also changed the frozen tensors `moved`."""
     model = Model(module, list(module.parameters()))
-    for each in model.trainable:
+    for each in (*model.trainable, *model.plain(moved).values()):
         torch.nn.init.normal_(each, std=0.1)
     tensors = {name: each.detach().float() for name, each in zip(model.names, model.trainable, strict=True)}
-    reading = Reading(ModelSnapshot(tensors, 1, 1), Lineage(b"", b""), describe_folder(module, model))
+    snapshot = ModelSnapshot(tensors | model.plain(moved), 1, 1)
+    reading = Reading(snapshot, Lineage(b"", b""), describe_folder(module, model, moved))
     Destination(f"{folder}/", "run").write(reading)
     return folder
 
@@ -59,4 +60,8 @@ def check(folder):
     ]:
         with pytest.raises(P2PAvgError, match=words):
             pull(module, folder / "refused")
+    with pytest.raises(P2PAvgError, match=r"changes base_model\.model\.model\.norm\.weight"):
+        pull(adapters[0], folder / "refused", ["base_model.model.model.norm.weight"])
     assert not (folder / "refused").exists()
+    loaded = LlamaForCausalLM.from_pretrained(pull(frozen, folder / "moved", ["model.norm.weight"]))
+    assert torch.equal(loaded.eval()(TOKENS).logits, frozen.eval()(TOKENS).logits)

@@ -76,7 +76,11 @@ def make_trainer(job, settings, **given):
         del given["compute_metrics"]
         given |= {"processing_class": make_tokenizer(), "train_dataset": data, "eval_dataset": data}
         lora = peft.LoraConfig(task_type="CAUSAL_LM") if job.kind == "dpo" else None
-        return kind(str(base), args=config(**settings, bf16=False), peft_config=lora, **given)
+        trainer = kind(str(base), args=config(**settings, bf16=False), peft_config=lora, **given)
+        if job.kind == "sft":  # with a frozen tensor that moves
+            norm = trainer.model.model.norm.requires_grad_(False)
+            norm.register_forward_pre_hook(lambda it, _: (it.weight.data.add_(0.01 * it.training), None)[1])
+        return trainer
     if job.kind == "classifier":
         model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", lora_alpha=job.alpha))
