@@ -15,7 +15,7 @@ import torch.distributed as dist
 from p2pavg.arguments import check_count
 from p2pavg.dht import DHT
 from p2pavg.dht.hivemind_options import check_options
-from p2pavg.integrations import best, shuffling
+from p2pavg.integrations import best
 from p2pavg.integrations.terms import End, SharedRates
 from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim import DiLoCoOptimizer
@@ -23,6 +23,7 @@ from p2pavg.optim.arguments import check_run_id
 from p2pavg.optim.diloco import WAIT_SECONDS
 from p2pavg.optim.engine.schedule import Rates
 from p2pavg.optim.site.model import Model
+from p2pavg.progress import logs_above_bars
 from p2pavg.run.header import Pretrained
 from p2pavg.run.keeping.inquiry import inquire
 from p2pavg.run.keeping.messages import Inquiry
@@ -144,6 +145,7 @@ class Attachment:
         if earlier := _attached.get(key := (dht, options["run_id"])):
             earlier.close()
         with contextlib.ExitStack() as stack:
+            stack.enter_context(logs_above_bars())
             own = None if not self._is_first_rank else stack.enter_context(dht()) if callable(dht) else dht
             if isinstance(own, DHT) and callable(dht) and not own._can_be_found:
                 raise ValueError(
@@ -230,19 +232,6 @@ class Attachment:
     def salt(self) -> int:
         """For seeds; 0 for a run's first peer. One that takes over a dead peer's slot doesn't repeat its batches."""
         return self.optimizer.slot + (self._entry_step << 16)
-
-    def vary_data(self, loaders: Sequence[object], advice: str) -> None:
-        """`advice` says how to make the framework shuffle."""
-        if salt := self.salt:
-            shuffling.reseed_process(salt)
-            shuffled = [shuffling.reseed_loader(each, salt) for each in loaders]
-            if not all(shuffled) and self._is_first_rank:
-                logger.warning(
-                    "The training data comes in an order that p2pavg can't change, so peers with the same data take "
-                    "the same batches, and gain nothing from each other. Unless each has its own, %s, or choose a "
-                    "shard by the callback's optimizer.slot when iteration begins",
-                    advice,
-                )
 
     def warn_of_own_pace(self, scheduler: object, why: str) -> None:
         if self._is_first_rank:

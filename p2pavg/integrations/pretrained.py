@@ -18,7 +18,7 @@ from p2pavg.run.header import FileName, Pretrained
 
 
 def describe_folder(module: torch.nn.Module, model: Model, moved: Sequence[str] = ()) -> Pretrained | None:
-    """`moved` are the extras in the run's state. None for a model of the user's own class, without `from_pretrained`."""
+    """`moved` are the extras in the run's state. None for a class of the user's own, without `from_pretrained`."""
     try:
         return _describe(extract_model_from_parallel(module, keep_torch_compile=False), model, moved)
     except Exception as error:  # a model that can't be saved can still be trained

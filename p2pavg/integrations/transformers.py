@@ -4,8 +4,8 @@ The Trainer calls `on_optimizer_step` after the optimizer's step, and only then 
 and decides whether to log, evaluate, save or stop. So the exchange happens in that hook, and all of those see the run's
 step and, at the end, the run's model.
 
-Once the step has gone back, or the run is longer than this trainer would be, the loop gets as many more passes as it
-needs. A stop that an evaluation asks for is for good, and all peers share it. Any other takes only this peer out.
+The loop gets as many passes as it needs to reach the run's last step. A stop that an evaluation asks for is for good,
+and all peers share it. Any other takes only this peer out.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl,
 
 from p2pavg.integrations.attachment import Attachment, CallbackBase
 from p2pavg.integrations.best import Offer, Outcome
+from p2pavg.integrations.order import Order, Place
 from p2pavg.integrations.pretrained import describe_folder
 from p2pavg.internals import transformers as internals
 from p2pavg.optim.engine.schedule import Rates
@@ -38,7 +39,6 @@ _KEY = "p2pavg_callback"
 _SHARDING = {"is_deepspeed_enabled": "DeepSpeed", "is_fsdp_enabled": "FSDP", "is_fsdp_xla_enabled": "FSDP"}
 _BEST = "_best"  # push_to_hub leaves out "_*"
 _BY_METRIC = ("ReduceLROnPlateau", "GreedyLR")
-_HOW_TO_SHUFFLE = "use a dataset with a length and train_sampling_strategy='random'"
 
 
 def _refuse_sharding(trainer: Any) -> None:
@@ -125,21 +125,32 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         )
         self._trainer, self.optimizer, self._best = trainer, attachment.optimizer, None
         attachment.on_close(functools.partial(setattr, self, "_trainer", None))
-        self._needs_passes = self._was_rolled_back = self._is_pass_empty = False
+        self._needs_more_data = self._was_rolled_back = self._is_pass_empty = False
         self._is_by_metric = any(each.__name__ in _BY_METRIC for each in type(scheduler).__mro__)
         try:
             attachment.describe_for_readers(functools.partial(describe_folder, given["model"]))
             if self._is_by_metric:
                 attachment.share_rates([scheduler])
+            place = Place(*internals.resumed_place(), args.ignore_data_skip) if state.global_step else None
             step = attachment.join(saved, state.global_step, state.max_steps)
             self._find_rates(scheduler, state, saved and saved["rates"])
             self._jump(state, step)
-            attachment.vary_data([given["train_dataloader"]], _HOW_TO_SHUFFLE)
+            self._order = order = Order(args.gradient_accumulation_steps, args.world_size, framework_skips=True)
+            attachment.on_close(order.close)
+            order.wrap(given["train_dataloader"])
+            order.start(attachment.salt, saved, place)
         except BaseException:
             attachment.close()
             raise
-        hooks = self._before_reports, self._after_evaluation, self._goes_on, self._ends, attachment.close
-        attachment.on_close(internals.extend_loop(trainer, internals.Hooks(*hooks)))
+        hooks = internals.Hooks(
+            place=lambda: (order.passes, order.batches),
+            before_reports=self._before_reports,
+            after_evaluation=self._after_evaluation,
+            goes_on=self._goes_on,
+            ends=self._ends,
+            on_error=attachment.close,
+        )
+        attachment.on_close(internals.extend_loop(trainer, hooks))
         attachment.on_close(inner.register_state_dict_post_hook(self._on_save).remove)
 
     def _find_rates(self, scheduler: Any, state: TrainerState, origin: Any) -> None:
@@ -158,7 +169,8 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         self._rates.move(position, step)
 
     def _on_save(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-        saved["param_groups"][0][_KEY] = {**self._attachment.save(), "rates": self._rates.origin}
+        own = {"rates": self._rates.origin, "order": self._order.save()}
+        saved["param_groups"][0][_KEY] = self._attachment.save() | own
 
     def _jump(self, state: TrainerState, step: int) -> None:
         if self._attachment.take_rollback():
@@ -171,7 +183,7 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
             internals.skip_steps(self._trainer, skipped)
         if skipped < 0:
             _restart_notebook_bar(self._trainer)
-            self._needs_passes = True
+            self._needs_more_data = True
 
     def _take_length(self, state: TrainerState) -> None:
         trainer, length = self._trainer, self._attachment.length
@@ -182,17 +194,22 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
                 self._attachment.refuse_other_length("the scheduler that the Trainer was given")
             self._follow(internals.remake_scheduler(trainer, int(length)), 0, state.global_step)
         _set_length(trainer, int(length))
-        self._needs_passes = True
+        self._needs_more_data = True
 
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         self._is_pass_empty = True
+        self._order.begin_pass()
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+        self._order.end_pass()
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         self._loss_before, self._is_pass_empty = internals.unlogged_loss(self._trainer), False
+        self._order.before_batch(self._attachment.optimizer.slot)
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -207,6 +224,9 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
             self._rates.move(step - 1, step)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+        reading = self._trainer.accelerator.gradient_state
+        ends_pass = reading.end_of_dataloader or not reading.in_dataloader
+        self._order.after_batches(self._trainer.current_gradient_accumulation_steps, ends_pass=ends_pass)
         if state.global_step == self._rates.origin["step"] and not self._is_by_metric:
             self._rates.rewind()  # the jump couldn't take them to the step before that
         if self._attachment.last_step <= state.global_step < state.max_steps:  # as the Trainer does at its own end
@@ -227,7 +247,7 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         if not has_finished or trainer.state.global_step < attachment.last_step:
             self._jump(trainer.state, attachment.optimizer.global_step)
         if ends_run and not has_finished:
-            trainer.control.should_training_stop, self._needs_passes = False, True
+            trainer.control.should_training_stop, self._needs_more_data = False, True
         return has_finished or not ends_run
 
     def _before_reports(self) -> None:
@@ -248,11 +268,11 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         """The loop is out of passes, or was stopped."""
         trainer, attachment = self._trainer, self._attachment
         is_early, is_stopped = trainer.state.global_step < attachment.last_step, trainer.control.should_training_stop
-        if is_early and self._needs_passes and not is_stopped:
+        if is_early and not is_stopped:
             return True
-        if not self._finish(ends_run=not (is_early and is_stopped)):
+        if not self._finish(ends_run=not is_early):
             return True
-        if is_early and self._needs_passes and self._is_pass_empty:
+        if is_early and self._needs_more_data and self._is_pass_empty:
             attachment.ask_for_restart()
         return False
 

@@ -29,6 +29,7 @@ _METHODS = ("_run_epoch", "_maybe_log_save_evaluate", "_evaluate", "_finalize_tr
 
 
 class Hooks(NamedTuple):
+    place: Callable[[], tuple[int, int]]  # a pass's number, and the batches to leave out of it
     before_reports: Callable[[], object]  # a step's or a pass's log, evaluation and checkpoint
     after_evaluation: Callable[[bool], object]  # and a scheduler's step by its metric. Whether it has asked for a stop
     goes_on: Callable[[], bool]  # with another pass, once the loop has ended
@@ -90,6 +91,9 @@ def extend_loop(trainer: Any, hooks: Hooks) -> Callable[[], object]:
         stack.enter_context(_replaced(owner, name, wrapper))
 
     def run_pass(method: Callable[..., Any], **options: Any) -> Any:
+        is_first, (passes, batches) = options["epoch"] == options["epochs_trained"], hooks.place()
+        options |= {"epoch": passes, "epochs_trained": passes if is_first else -1}
+        options["steps_trained_in_current_epoch"] = batches
         if not has_length(options["train_dataloader"]):  # a stream's pass is cut at the trainer's own last step
             steps = max(options["num_update_steps_per_epoch"], state.max_steps)
             options["num_update_steps_per_epoch"] = steps
@@ -119,6 +123,12 @@ def extend_loop(trainer: Any, hooks: Hooks) -> Callable[[], object]:
     wrap(trainer, "_evaluate", evaluate)
     wrap(trainer, "_finalize_training", finalize)
     return stack.close
+
+
+def resumed_place() -> tuple[int, int]:
+    """As training begins: the passes and batches that the Trainer would leave out."""
+    arguments = _next_pass()
+    return arguments["epochs_trained"], arguments["steps_trained_in_current_epoch"]
 
 
 def makes_scheduler(trainer: Any) -> bool:

@@ -203,6 +203,8 @@ CASES = {
     "orders": (lambda swarm: swarm.run_alone("tests.integrations.ordered"), {}),
     "orders-widely": (lambda swarm: swarm.run_alone("tests.integrations.ordered", "check_widely"), {}),
     "two-ranks-orders": (lambda swarm: swarm.run_alone("tests.integrations.ordered", "check_ranks"), {"ranks": 2}),
+    "data": (lambda swarm: swarm.run_alone("tests.integrations.orders_of_data"), {}),
+    "two-ranks-data": (lambda swarm: swarm.run_alone("tests.integrations.orders_of_data"), {"ranks": 2}),
     "late": (late, {}),
     "accumulation": (late, {"accumulation": 3}),
     "bf16": (late, {"bf16": True}),

@@ -6,9 +6,7 @@ import sys
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
 
-from p2pavg.integrations.shuffling import reseed_loader
 from p2pavg.optim.engine.schedule import Rates
 from tests.optim.torchrun import ROOT
 
@@ -17,10 +15,10 @@ from tests.optim.torchrun import ROOT
 @pytest.mark.timeout(600)
 def test_three_peers_join_late_resume_and_end_alike_and_obey_an_owner_and_the_examples_run():
     """In one process and its forks, since the imports cost more than all the rest."""
-    cases = ["resume-mixed", "corners", "examples", "stored", "orders"]
+    cases = ["resume-mixed", "corners", "examples", "stored", "orders", "converged"]
     line = [sys.executable, "-m", "tests.integrations.matrix", *cases]
     result = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stdout.count(": passed")) == (0, 10), result.stdout + result.stderr
+    assert (result.returncode, result.stdout.count(": passed")) == (0, 11), result.stdout + result.stderr
 
 
 def test_rates_go_forward_and_back_to_the_bits_of_stepping_even_past_a_resume():
@@ -36,25 +34,3 @@ def test_rates_go_forward_and_back_to_the_bits_of_stepping_even_past_a_resume():
     for old, new in [(20, 3), (3, 17), (17, 0)]:
         resumed.move(old, new)
         assert read() == stepped[new]
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(0)},
-        lambda: {"sampler": DistributedSampler(range(40), num_replicas=2, rank=0)},
-    ],
-)
-def test_a_loader_with_a_seed_of_its_own_is_reseeded(options):
-    def order(salt):
-        loader = DataLoader(range(40), 40, **options())
-        assert reseed_loader(loader, salt)
-        return next(iter(loader)).tolist()
-
-    assert order(1) == order(1) != order(2)
-
-
-def test_a_fixed_order_is_noticed():
-    unshuffled = DistributedSampler(range(4), num_replicas=2, rank=0, shuffle=False)
-    loaders = [DataLoader(range(4)), DataLoader(range(4), sampler=unshuffled), iter(range(4))]
-    assert [reseed_loader(each, 1) for each in loaders] == [False] * 3
