@@ -271,6 +271,11 @@ class Attachment:
             self._finished = optimizer.rollbacks == rollbacks and not is_short
         return self._finished
 
+    @property
+    def state_name(self) -> str:
+        """Of the run's present state."""
+        return self.optimizer._stepper.position.current.head.hex()[:8]
+
     def take_best(self, own: best.Offer | None, load: Callable[[], object]) -> best.Outcome | None:
         """After `finish`. None if no other peer has finished with this one, and the model is then as it was."""
         return best.agree(self.optimizer, own, load, self._patience)

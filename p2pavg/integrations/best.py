@@ -83,8 +83,9 @@ class _Meeting:
         self._lineage, report = self._stepper.position.current, self._stepper.report
         if report and report.epoch == self._lineage.epoch:
             self._company = set(report.members) - {dht.peer_id}
-        else:  # it has taken the final state from them
-            self._company = {each.contact.peer_id for each in self._stepper.others.on([self._lineage.head])}
+        else:  # it has taken the final state from them, or has resumed a run that was over
+            holders = self._stepper.others.on([self._lineage.head]) if self._stepper.adoptions else ()
+            self._company = {each.contact.peer_id for each in holders}
 
     def hold(self, own: Offer | None, load: Callable[[], object]) -> Outcome | None:
         if self._company <= self._training_on():

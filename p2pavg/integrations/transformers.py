@@ -37,7 +37,6 @@ logger = logging.getLogger(__name__)
 # The Trainer loads optimizer.pt before any hook has seen the optimizer, but torch keeps a group's unknown keys.
 _KEY = "p2pavg_callback"
 _SHARDING = {"is_deepspeed_enabled": "DeepSpeed", "is_fsdp_enabled": "FSDP", "is_fsdp_xla_enabled": "FSDP"}
-_BEST = "_best"  # push_to_hub leaves out "_*"
 _BY_METRIC = ("ReduceLROnPlateau", "GreedyLR")
 
 
@@ -278,18 +277,28 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
 
     def _ends(self, load_best: Callable[[], object]) -> bool:
         """Return whether the Trainer may load its own best checkpoint."""
-        trainer = self._trainer
-        if trainer.args.load_best_model_at_end:
-            self._best = self._attachment.take_best(_offer_best(trainer.args, trainer.state), load_best)
-        self._attachment.close()
+        trainer, attachment = self._trainer, self._attachment
+        args, state = trainer.args, trainer.state
+        if args.load_best_model_at_end:
+            self._best = attachment.take_best(_offer_best(args, state), load_best)
+        attachment.close()
         if self._best and not self._best.is_own:
-            internals.save_locally(trainer, str(Path(trainer.args.output_dir, _BEST)))
+            internals.save_locally(trainer, str(self._best_folder(args)))
+        elif args.load_best_model_at_end and not self._best and self._best_folder(args).is_dir():  # resumed at the end
+            own, state.best_model_checkpoint = state.best_model_checkpoint, str(self._best_folder(args))
+            load_best()
+            state.best_model_checkpoint, self._best = own, Outcome(None)
         return self._best is None
+
+    def _best_folder(self, args: TrainingArguments) -> Path:
+        """For a model that the peers have agreed on, and that none of this one's checkpoints has."""
+        return Path(args.output_dir or "", f"_best-{self._attachment.state_name}")  # push_to_hub leaves out "_*"
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         """No sooner, or `save_total_limit=1` would leave no checkpoint to resume."""
         if self._best and not self._best.is_own:
-            winner = self._best.winner
-            state.best_model_checkpoint = str(Path(args.output_dir or "", _BEST))
-            state.best_global_step = winner.step if winner else state.global_step
-            state.best_metric = winner.metric if winner else _final_metric(args, state)
+            state.best_model_checkpoint = str(self._best_folder(args))
+            if winner := self._best.winner:
+                state.best_global_step, state.best_metric = winner.step, winner.metric
+            elif self.optimizer and self.optimizer.last_round:
+                state.best_global_step, state.best_metric = state.global_step, _final_metric(args, state)

@@ -251,6 +251,14 @@ def early_stop(swarm):
     check_alike(pair(swarm, {}, {}, resumes=True, **both), 30)
 
 
+def best_again(swarm):
+    """A script that resumes is run once more."""
+    check_alike(reports := pair(swarm, {}, {"scores": {"6": -99}}, arguments=BEST), 8)
+    for name in "ab":
+        start(swarm, name, peers=1, arguments=BEST, resumes=True)
+    check_alike([*reports, *swarm.reports("a", "b")], 8)
+
+
 def time_limit(swarm):
     first, second = pair(swarm, {}, {"stops_at": 6}, arguments=BEST | {"max_steps": 16})
     assert (first["step"], first["best"], first["weights"]) == (16, 16, first["saved"]["16"])

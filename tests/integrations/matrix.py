@@ -118,7 +118,8 @@ def check(swarm, reports, plain, total=TOTAL):
         if total == TOTAL:
             assert each["checkpoint"] == each["weights"]
         if each["logged"] and job["ranks"] == 1:
-            assert math.isclose(each["logged"][0], statistics.mean(each["losses"][: job["accumulation"]]), rel_tol=1e-4)
+            loss, batches = each["logged"][0]  # fewer than usual at the end of a pass
+            assert math.isclose(loss, statistics.mean(each["losses"][:batches]), rel_tol=1e-4)
 
 
 def late(swarm):
@@ -230,6 +231,7 @@ OF_TRANSFORMERS = {
     "time-limit": (homes.time_limit, {}),
     "stop-together": (homes.stop_together, {}),
     "best-of-three": (homes.best_of_three, {}),
+    "best-again": (homes.best_again, {}),
     "best-of-one": (homes.best_in_vain, {}),
     "best-after-a-death": (functools.partial(homes.best_in_vain, arguments=homes.BEST, dies_at=8), {}),
     "plateau": (homes.plateau, {}),

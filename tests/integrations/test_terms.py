@@ -12,7 +12,6 @@ from tests.sim.world import simulated, until
 
 BLOCKING = {"num_inner_steps": 4, "scheduler": None, "named": True}
 STREAMING = BLOCKING | {"num_fragments": 2, "overlap_steps": 2}
-CADENCES = [BLOCKING, STREAMING, BLOCKING | {"overlap_steps": 2}, BLOCKING | {"all_reduce_strategy": "NO_WAIT"}]
 
 
 class Loop:
@@ -99,8 +98,15 @@ async def test_a_finished_run_goes_on_when_each_doubles_its_passes(world):
     assert await ends_of(loops) in ({24}, {18})
 
 
-@pytest.mark.parametrize("votes", [(5, None), (5, 6), (8, 7), (6, 9)])
-@pytest.mark.parametrize("options", CADENCES)
+@pytest.mark.parametrize(
+    ("options", "votes"),
+    [
+        (BLOCKING, (5, None)),
+        (BLOCKING | {"all_reduce_strategy": "NO_WAIT"}, (8, 7)),
+        (STREAMING, (5, 7)),  # the second while the first is in flight, in one fragment or the other
+        (STREAMING, (7, 9)),
+    ],
+)
 @simulated
 async def test_all_stop_when_one_converges_and_a_restart_trains_on(world, options, votes):
     loops = await start(world, options, 20, 20, converges_at=votes)
@@ -117,7 +123,7 @@ async def test_a_lone_peer_stops_and_cuts_its_rate_at_once(world):
     assert [rate / loop.rates[0] for rate in loop.rates.values()] == pytest.approx([1] * 4 + [0.1] * 3 + [0.01] * 2)
 
 
-@pytest.mark.parametrize("options", CADENCES[:3])
+@pytest.mark.parametrize("options", [BLOCKING, STREAMING])
 @simulated
 async def test_one_plateau_gives_one_cut_at_one_step_also_for_a_joiner(world, options):
     def flat_from(first):

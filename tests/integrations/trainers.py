@@ -118,7 +118,7 @@ def train_with_transformers(job):
             control.should_training_stop |= state.global_step == job.stop_at
 
         def on_log(self, *_, logs, **__):
-            witness.logged += [logs["loss"]] if "loss" in logs else []
+            witness.logged += [(logs["loss"], len(witness.net.losses))] if "loss" in logs else []
 
     arguments = transformers.TrainingArguments(
         output,
