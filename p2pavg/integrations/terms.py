@@ -34,7 +34,7 @@ ENDLESS = 2**62
 MAX_GROUPS = 512  # of parameters, whose rates are shared
 
 
-class _Variable(torch.nn.Module):
+class Variable(torch.nn.Module):
     """A round takes integers whole from one peer, where it would average floats."""
 
     numbers: torch.Tensor
@@ -69,8 +69,8 @@ class End:
     def __init__(self, optimizer: DiLoCoOptimizer, asked: float) -> None:
         self._stepper, self._run_id = optimizer._stepper, optimizer.run_id
         self._asked = self._known = int(min(asked, ENDLESS))
-        self._length = _Variable(optimizer, "length", [self._asked, 0])  # and a count, so that every write travels
-        self._stop = _Variable(optimizer, "stop", [0])
+        self._length = Variable(optimizer, "length", [self._asked, 0])  # and a count, so that every write travels
+        self._stop = Variable(optimizer, "stop", [0])
         self._unheard_until = 0  # the step by which this peer's length has landed
         self._start = self._adoptions = self._rollbacks = 0
         self._has_had_company = False
@@ -166,7 +166,7 @@ class SharedRates:
         self._applied, self._rollbacks = self._own(), 0
         if len(self._applied) > MAX_GROUPS:
             raise ValueError(f"{type(schedulers[0]).__name__} works with at most {MAX_GROUPS} parameter groups")
-        self._plan = _Variable(optimizer, "rates", [0, *_bits(self._applied) * 2])  # a step, and those before and after
+        self._plan = Variable(optimizer, "rates", [0, *_bits(self._applied) * 2])  # a step, and those before and after
 
     def _own(self) -> list[float]:
         return [float(group["lr"]) for group in self._optimizer.param_groups]
