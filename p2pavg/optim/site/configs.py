@@ -32,6 +32,7 @@ _REWRITTEN = (
 )
 _LEFT_OUT = re.compile(f"{_ORIGIN}|{_LOADING}|{_INITIALISING}|{_COMPUTING}|{_REGULARISING}|{_REWRITTEN}")
 _PRIVATE_TEXT = re.compile(r"[/\\]|^hf_")  # a path or a token, under a key of the user's own
+_MARKS = {"model": "model_type", "peft": "peft_type"}  # an attribute of each kind of config
 _TABLES = ("id2label", "alpha_pattern")  # in which an entry that only one peer has is a difference
 
 Value = bool | int | float | str | None
@@ -46,7 +47,7 @@ def describe_configs(model: nn.Module) -> dict[str, Value]:
         given = [("peft", adapters[name]) for name in sorted(adapters)] if isinstance(adapters, dict) else []
         own: Any = getattr(module, "config", None)
         for kind, config in [("model", own), *given]:
-            if id(config) not in seen and hasattr(config, f"{kind}_type") and hasattr(config, "to_dict"):
+            if id(config) not in seen and hasattr(config, _MARKS[kind]) and hasattr(config, "to_dict"):
                 found[kind].append(config.to_dict())
                 seen.update(map(id, [config, *vars(config).values()]))  # a part's config is in the whole's
     return {
