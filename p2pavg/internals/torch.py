@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,21 +34,25 @@ class ScaledOptimizer(torch.optim.Optimizer):
         return is_scaler
 
 
-def unscale(wrapper: ScaledOptimizer, inner: torch.optim.Optimizer, scaler: Any) -> bool:
-    """Unscale the gradients unless the trainer has, through either optimizer. Return False if they overflowed."""
-    if hasattr(wrapper, "found_inf"):  # the call came from `scaler.step(wrapper)`
-        overflows = _overflows(wrapper._scaler, inner)
-        if (scale := vars(wrapper)["grad_scale"]) is not None and not overflows:
-            factor = 1 / float(scale)  # on the host, since not every device has float64
-            for group in inner.param_groups:
-                for gradient in (each.grad for each in group["params"] if each.grad is not None):
-                    gradient.mul_(factor)
-        return not (wrapper.found_inf or any(overflows))
-    if scaler is None or not scaler.is_enabled():
+def unscale(wrapper: ScaledOptimizer, inner: torch.optim.Optimizer, members: Sequence[Any], scaler: Any) -> bool:
+    """Unscale the gradients unless the trainer has, through any of the optimizers. Return False if they overflowed.
+
+    `members` are those that `inner` consists of, or else itself.
+    """
+    through_wrapper = hasattr(wrapper, "found_inf")  # the call came from `scaler.step(wrapper)`
+    scaler = wrapper._scaler if through_wrapper else scaler
+    if not through_wrapper and (scaler is None or not scaler.is_enabled()):
         return True
-    if not (_overflows(scaler, wrapper) or _overflows(scaler, inner)):
-        scaler.unscale_(inner)
-    return not any(_overflows(scaler, wrapper) + _overflows(scaler, inner))
+    scaled = [] if _overflows(scaler, inner) else [each for each in members if not _overflows(scaler, each)]
+    if through_wrapper and (scale := vars(wrapper)["grad_scale"]) is not None:
+        factor = 1 / float(scale)  # on the host, since not every device has float64
+        for group in (group for each in scaled for group in each.param_groups):
+            for gradient in (each.grad for each in group["params"] if each.grad is not None):
+                gradient.mul_(factor)
+    elif not _overflows(scaler, wrapper):
+        for each in scaled:
+            scaler.unscale_(each)
+    return not any(flag for each in {wrapper, inner, *members} for flag in _overflows(scaler, each))
 
 
 def _overflows(scaler: Any, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -69,6 +73,31 @@ def note_step(optimizer: torch.optim.Optimizer) -> None:
 
 def step_between_hooks(optimizer: torch.optim.Optimizer, step: Callable[[torch.optim.Optimizer], None]) -> None:
     torch.optim.Optimizer.profile_hook_step(step)(optimizer)
+
+
+def save_between_hooks(optimizer: torch.optim.Optimizer, save: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    for before in optimizer._optimizer_state_dict_pre_hooks.values():
+        before(optimizer)
+    saved = save()
+    for after in optimizer._optimizer_state_dict_post_hooks.values():
+        saved = after(optimizer, saved) or saved
+    return saved
+
+
+def load_between_hooks(
+    optimizer: torch.optim.Optimizer, load: Callable[[dict[str, Any]], None], saved: dict[str, Any]
+) -> None:
+    saved = dict(saved)
+    for before in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        saved = before(optimizer, saved) or saved
+    load(saved)
+    for after in optimizer._optimizer_load_state_dict_post_hooks.values():
+        after(optimizer)
+
+
+def takes_state_hooks(optimizer: object) -> bool:
+    """A wrapper that skips torch's constructor doesn't."""
+    return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")
 
 
 def saved_buffers(module: torch.nn.Module) -> list[str]:
@@ -97,7 +126,7 @@ class _Probe(ScaledOptimizer):
         self.param_groups, self.inner = groups, self
 
     def step(self, closure: object = None) -> Any:
-        return unscale(self, self.inner, None)
+        return unscale(self, self.inner, [self.inner], None)
 
 
 def _unscales_once() -> bool:
@@ -113,6 +142,14 @@ def _sees_steps() -> bool:
     return has_scheduler(probe) and probe.step() and vars(probe)["_opt_called"] is True
 
 
+def _runs_state_hooks() -> bool:
+    probe = torch.optim.Optimizer([torch.zeros(1, device="cpu")], {})
+    probe.register_state_dict_post_hook(lambda *_: {"saved": True})
+    probe.register_load_state_dict_pre_hook(lambda _, saved: saved | {"loaded": True})
+    load_between_hooks(probe, (loaded := dict[str, Any]()).update, save_between_hooks(probe, dict))
+    return takes_state_hooks(probe) and len(loaded) == 2
+
+
 def _counts_uses() -> bool:
     holders, view = count_holders(tensor := torch.zeros(1, device="cpu")), tensor.view(1).add_(1)
     return count_holders(view) > count_holders(tensor) > holders and count_writes(tensor) == 1
@@ -125,6 +162,7 @@ def check() -> None:
         "GradScaler._per_optimizer_states and _step_supports_amp_scaling": _unscales_once,
         "LRScheduler's _wrapped_by_lr_sched and _opt_called": _sees_steps,
         "Optimizer.profile_hook_step": lambda: torch.optim.Optimizer.profile_hook_step,
+        "Optimizer's state_dict hooks": _runs_state_hooks,
         "Module._buffers": lambda: "running_mean" in saved_buffers(torch.nn.BatchNorm1d(1, device="cpu")),
         "Tensor._use_count and _version": _counts_uses,
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, Self, SupportsFloat
@@ -18,11 +18,13 @@ from p2pavg.optim.arguments import check_run_id
 from p2pavg.optim.checkpoint.hooks import Checkpoints
 from p2pavg.optim.engine.bridge import Bridge
 from p2pavg.optim.engine.config import RunConfig, RunOptions
+from p2pavg.optim.engine.inner import Follower
 from p2pavg.optim.engine.schedule import Schedule, SchedulerFactory
 from p2pavg.optim.engine.stepper import Stepper
 from p2pavg.optim.engine.warnings import SettingsWarnings
+from p2pavg.optim.replica.combined import members_of
 from p2pavg.optim.replica.replica import Replica
-from p2pavg.optim.replica.torch_optimizers import parameters_of, set_mode
+from p2pavg.optim.replica.torch_optimizers import is_evaluating, parameters_of, set_mode
 from p2pavg.optim.site.model import Model
 from p2pavg.optim.site.site import Site
 from p2pavg.optim.site.tensors import local_part
@@ -56,7 +58,6 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self.__setstate__({})  # sets up torch's hooks, without the groups of its own that `__init__` would make
         self._model = Model(model, parameters_of(inner), config)
         self._schedule = Schedule(inner, scheduler)
-        self.scheduler = self._schedule.scheduler
         self._warnings: SettingsWarnings | None = None  # only on a site's first rank
 
     def _start(
@@ -69,6 +70,8 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self.client_mode = bool(options.averager_options["client_mode"] or not getattr(dht, "_listens", True))
         self.auxiliary = bool(options.averager_options.get("auxiliary"))
         self._stepper = stepper = Stepper(site, replica, options.cadence, self.inner_optimizer, self._schedule)
+        self._followers = [Follower(each) for each in members_of(self.inner_optimizer) if replica.has_copies]
+        site.around_write = self._around_write
         self.state_averager, self.tracker = StateAverager(saved, self.inner_optimizer), Tracker(stepper)
         self._checkpoints = Checkpoints(saved, stepper, options.run_id, options.batch)
         if site.is_first_rank:
@@ -89,6 +92,10 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
         return self.inner_optimizer.defaults
+
+    @property
+    def scheduler(self) -> Any:
+        return self._schedule.scheduler
 
     @property
     def local_epoch(self) -> int:
@@ -142,8 +149,8 @@ class SwarmOptimizer(internals.ScaledOptimizer):
 
     def load_state_from_peers(self) -> bool:
         """Take the run's state now if others are ahead, and return whether they were. `step` does the same."""
-        self._stepper.prepare()
-        with self._warning_of_settings(steps=False):
+        self._prepare()
+        with self._around_call(steps=False):
             return self._stepper.ask(Intent.LOAD)
 
     def finish(self) -> None:
@@ -151,8 +158,31 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self._finish(ends_run=True)
 
     def _finish(self, *, ends_run: bool) -> None:
-        self._stepper.prepare()
+        self._prepare()
+        steps_in_eval = not self._stepper.replica.has_copies and is_evaluating(self.inner_optimizer)
+        if steps_in_eval:
+            self.train()
         self._stepper.ask(Intent.FINISH, ends_run=ends_run)
+        self._level_modes()
+        if steps_in_eval:
+            self.eval()
+
+    def _prepare(self) -> bool:
+        for each in self._followers:
+            each.forget()
+        return self._stepper.prepare()
+
+    @contextlib.contextmanager
+    def _around_write(self, parameter: torch.Tensor) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for each in self._followers:
+                stack.enter_context(each.around_write(parameter, after_load=not self._stepper.begun))
+            yield
+
+    def _level_modes(self) -> None:
+        """The model is the run's, and is to stay so through `eval` and `train`."""
+        for each in self._followers:
+            each.level_modes()
 
     def is_alive(self) -> bool:
         return self._stepper.is_alive()
@@ -185,12 +215,16 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         if samples is None:
             raise ValueError("pass batch_size to step(), or batch_size_per_step to the constructor")
         before = self.global_step if self._stepper.begun else None
-        outdated = self._stepper.prepare() and closure is None  # the gradients are of parameters that were replaced
-        counts = internals.unscale(self, self.inner_optimizer, scaler) and not outdated
+        outdated = self._prepare() and closure is None  # the gradients are of parameters that were replaced
+        counts = (
+            internals.unscale(self, self.inner_optimizer, members_of(self.inner_optimizer), scaler) and not outdated
+        )
         if outdated and before not in (None, self.global_step):
             return None  # the end of a broken-off call has moved it on, and one more step could pass the run's last
         loss = self._use_gradients(closure, samples) if counts else None
-        with self._warning_of_settings(steps=True):
+        for each in self._followers if counts and samples else ():
+            each.after_step()
+        with self._around_call(steps=True):
             self._stepper.step(samples if counts else 0)
         return loss
 
@@ -207,5 +241,10 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         """Whether a scheduler was made outside this optimizer, and so doesn't follow the run."""
         return self.scheduler is None and "initial_lr" in self.param_groups[0]
 
-    def _warning_of_settings(self, *, steps: bool) -> contextlib.AbstractContextManager[None]:
-        return self._warnings.around_call(steps=steps) if self._warnings else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _around_call(self, *, steps: bool) -> Iterator[None]:
+        adoptions = self._stepper.adoptions
+        with self._warnings.around_call(steps=steps) if self._warnings else contextlib.nullcontext():
+            yield
+        if self._stepper.adoptions != adoptions:
+            self._level_modes()

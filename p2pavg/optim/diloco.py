@@ -18,9 +18,10 @@ from p2pavg.optim.checkpoint import packing
 from p2pavg.optim.checkpoint.hooks import group_sizes
 from p2pavg.optim.engine.config import RunOptions
 from p2pavg.optim.engine.schedule import SchedulerFactory
+from p2pavg.optim.replica.combined import load_standard_state_dict, standard_state_dict
 from p2pavg.optim.replica.outer_rule import default_optimizer
 from p2pavg.optim.replica.replica import OuterReplica
-from p2pavg.optim.replica.torch_optimizers import Factory, describe_optimizer, given_optimizer
+from p2pavg.optim.replica.torch_optimizers import Factory, Given, describe_optimizer, given_optimizer
 from p2pavg.optim.site.site import make_site
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class DiLoCoOptimizer(SwarmOptimizer):
         batch_size: int,
         num_inner_steps: int,
         outer_optimizer: Factory | None = None,
-        inner_optimizer: torch.optim.Optimizer | Factory,
+        inner_optimizer: Given,
         params: Iterable[Any] | None = None,
         scheduler: SchedulerFactory | None = None,
         grad_compression: CompressionBase = _NO_COMPRESSION,
@@ -131,9 +132,13 @@ class DiLoCoOptimizer(SwarmOptimizer):
             raise ValueError("timeout_waiting_for_peers is for WAIT_FOR_ALL; NO_WAIT waits for matchmaking_time")
         return matchmaking_time
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """For parameters that the model had from the start."""
+        self.inner_optimizer.add_param_group(param_group)
+
     def state_dict(self) -> dict[str, Any]:
         """With the model's own, all that a resume needs, at any step. It is no collective."""
-        outer, inner = self.state_averager.optimizer.state_dict(), self.inner_optimizer.state_dict()
+        outer, inner = self.state_averager.optimizer.state_dict(), standard_state_dict(self.inner_optimizer)
         return packing.pack(outer, inner, is_first_rank=self._stepper.site.is_first_rank)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -141,5 +146,5 @@ class DiLoCoOptimizer(SwarmOptimizer):
         if group_sizes(inner["param_groups"]) != group_sizes(self.param_groups):  # before the outer half is loaded
             raise ValueError("this checkpoint's inner optimizer has other parameter groups")
         self.state_averager.optimizer.load_state_dict(outer)
-        self.inner_optimizer.load_state_dict(inner)
+        load_standard_state_dict(self.inner_optimizer, inner)
         self._checkpoints.undo_casts(self.inner_optimizer, inner)

@@ -13,13 +13,15 @@ from p2pavg.arguments import check_count, check_number
 from p2pavg.compression.codecs import CompressionBase, NoCompression, check_compression
 from p2pavg.dht import DHT
 from p2pavg.dht.hivemind_options import check_options
+from p2pavg.internals.torch import takes_state_hooks
 from p2pavg.matchmaking.schema import SchemaEntry
 from p2pavg.optim.arguments import check_averager_opts, check_ratio
 from p2pavg.optim.base import SwarmOptimizer
 from p2pavg.optim.engine.config import RunOptions
 from p2pavg.optim.engine.schedule import SchedulerFactory
+from p2pavg.optim.replica.combined import Combined
 from p2pavg.optim.replica.replica import GradientReplica, OuterReplica, Replica
-from p2pavg.optim.replica.torch_optimizers import Factory, describe_optimizer, given_optimizer
+from p2pavg.optim.replica.torch_optimizers import Given, describe_optimizer, given_optimizer
 from p2pavg.optim.site.site import make_site
 from p2pavg.run.events import Intent
 from p2pavg.run.position import Cadence
@@ -43,7 +45,7 @@ class Optimizer(SwarmOptimizer):
         dht: DHT,
         run_id: str,
         target_batch_size: int,
-        optimizer: torch.optim.Optimizer | Factory,
+        optimizer: Given,
         batch_size_per_step: int | None = None,
         params: Iterable[Any] | None = None,
         scheduler: SchedulerFactory | None = None,
@@ -86,7 +88,9 @@ class Optimizer(SwarmOptimizer):
             "allow_state_sharing": not auxiliary,
             **check_averager_opts(averager_opts),
         }
-        super().__init__(inner := given_optimizer("optimizer", optimizer, params, model), model, scheduler, config)
+        inner = given_optimizer("optimizer", optimizer, params, model)
+        inner = inner if takes_state_hooks(inner) else Combined([inner])  # a checkpoint's position travels in those
+        super().__init__(inner, model, scheduler, config)
         site, schema = make_site(self._model, None), [SchemaEntry("use_local_updates", str(self.use_local_updates))]
         replica: Replica
         if use_local_updates:

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 
 from p2pavg.matchmaking.schema import SchemaEntry
 from p2pavg.optim.replica import optimizer_state
+from p2pavg.optim.replica.combined import Combined, members_of, needs_closure
 
 Factory = Callable[[Any], torch.optim.Optimizer]
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
+Given = Optimizers | Callable[[Any], Optimizers]
+SCHEDULED = ("lr", "momentum", "betas")  # what a scheduler may change in each group
+_MEMBERS = ("param_groups", "state", "step", "zero_grad", "state_dict", "load_state_dict")
+_COUNTS = ("step", "k", "counter", "weight_sum", "lr_max")  # that optimizers add to their groups as they step
 
 
 def build_optimizer(name: str, factory: Factory, parameters: Any) -> torch.optim.Optimizer:
@@ -22,23 +29,53 @@ def build_optimizer(name: str, factory: Factory, parameters: Any) -> torch.optim
     return optimizer
 
 
+def _looks_like_optimizer(value: object) -> bool:
+    """Some wrappers are no subclass of torch's."""
+    return all(hasattr(value, name) for name in _MEMBERS)
+
+
+def _as_one(name: str, given: object, verb: str) -> torch.optim.Optimizer:
+    if isinstance(given, torch.optim.Optimizer):
+        return given
+    members: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    if not members:
+        raise ValueError(f"{name} must {verb} at least one optimizer, not an empty list")
+    for each in members:
+        if not _looks_like_optimizer(each):
+            hint = ". For factories, pass one that returns the list" if callable(each) and members is given else ""
+            what = f"{'a list with a ' if members is given else ''}{type(each).__name__}"
+            raise TypeError(f"{name} must {verb} a torch.optim.Optimizer or a list of them, not {what}{hint}")
+    members, owners = [one for each in members for one in members_of(each)], dict[int, int]()
+    for number, each in enumerate(members):
+        for parameter in parameters_of(each):
+            if (first := owners.setdefault(id(parameter), number)) != number:
+                raise ValueError(
+                    f"{name}'s optimizers {first} ({type(members[first]).__name__}) and {number} ({type(each).__name__}) "
+                    f"both have a parameter of shape {list(parameter.shape)}, which would be stepped twice; give each "
+                    "parameter to one"
+                )
+    return Combined(members)
+
+
 def given_optimizer(
-    name: str, given: torch.optim.Optimizer | Factory, params: Iterable[Any] | None, model: torch.nn.Module | None
+    name: str, given: Given, params: Iterable[Any] | None, model: torch.nn.Module | None
 ) -> torch.optim.Optimizer:
+    """A list of them becomes one."""
     if not isinstance(model, torch.nn.Module | None):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if isinstance(params, torch.Tensor | torch.nn.Module):
         raise TypeError("params must be an iterable of parameters or of groups, such as model.parameters()")
-    if not isinstance(given, torch.optim.Optimizer):
+    if callable(given) and not isinstance(given, torch.optim.Optimizer):
         if params is not None:
-            return build_optimizer(name, given, list(params))
+            return _as_one(name, given(list(params)), "return")
         if model is None:
             raise ValueError(f"model or params is needed, since {name} is a factory")
-        return build_optimizer(name, given, list(model.parameters()))
-    held = {id(each) for each in parameters_of(given)}
+        return _as_one(name, given(list(model.parameters())), "return")
+    optimizer = _as_one(name, given, "be a factory, or")
+    held = {id(each) for each in parameters_of(optimizer)}
     if any(isinstance(each, torch.Tensor) and each.requires_grad and id(each) not in held for each in params or ()):
         raise ValueError(f"params has a trainable parameter that {name} doesn't; give both the same ones")
-    return given
+    return optimizer
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -48,23 +85,44 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 def check_steps_on_mean(name: str, optimizer: torch.optim.Optimizer, instead: str) -> None:
     """Raises ValueError unless one dense gradient is all that its step needs."""
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure and closure.default is closure.empty:
-        need = "a closure, to compute the loss again"
-    elif isinstance(optimizer, torch.optim.SparseAdam):
-        need = "sparse gradients"
-    else:
-        return
-    raise ValueError(
-        f"{name} can't be {type(optimizer).__name__}, which needs {need}: it would get only the peers' mean, which is "
-        f"dense. It works {instead}"
-    )
+    for each in members_of(optimizer):
+        if needs_closure(each) or isinstance(each, torch.optim.SparseAdam):
+            need = "a closure, to compute the loss again" if needs_closure(each) else "sparse gradients"
+            raise ValueError(
+                f"{name} can't be {type(each).__name__}, which needs {need}: it would get only the peers' mean, which "
+                f"is dense. It works {instead}"
+            )
 
 
 def set_mode(optimizer: torch.optim.Optimizer, mode: Literal["train", "eval"]) -> None:
     """Schedule-free optimizers have to be told, and keep other values in the parameters for each."""
     if callable(switch := getattr(optimizer, mode, None)):
         switch()
+
+
+def is_evaluating(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it has modes, and isn't in that for training."""
+    places = (place for each in members_of(optimizer) for place in (vars(each), each.param_groups[0]))
+    return any(place.get("train_mode") is False for place in places)
+
+
+def restart_counts(optimizers: Sequence[Any]) -> None:
+    """Take what their steps have put into their groups back to where it began. They are one, and those that it wraps."""
+    kinds = {kind for each in optimizers for kind in type(each).__mro__}
+    settings = {
+        *SCHEDULED,
+        "weight_decay",
+        *(name for kind in kinds for name in inspect.signature(kind.__init__).parameters),
+    }
+    defaults = {key: value for each in optimizers for key, value in getattr(each, "defaults", {}).items()}
+    for group in (group for each in optimizers for group in each.param_groups):
+        for key, value in group.items():
+            is_number = type(value) in (int, float) or (torch.is_tensor(value) and value.numel() == 1)
+            if is_number and key not in settings:
+                if type(defaults.get(key)) in (int, float):
+                    group[key] = torch.full_like(value, defaults[key]) if torch.is_tensor(value) else defaults[key]
+                elif key in _COUNTS or math.isnan(value):
+                    group[key] = torch.zeros_like(value) if torch.is_tensor(value) else type(value)(0)
 
 
 def given_settings(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,7 +133,8 @@ def given_settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def describe_optimizer(title: str, optimizer: torch.optim.Optimizer) -> list[SchemaEntry]:
-    return [SchemaEntry(title, type(optimizer).__name__), *describe_groups(title, optimizer.param_groups)]
+    names = " with ".join(type(each).__name__ for each in members_of(optimizer))
+    return [SchemaEntry(title, names), *describe_groups(title, optimizer.param_groups)]
 
 
 def describe_groups(title: str, groups: Iterable[Mapping[str, Any]]) -> list[SchemaEntry]:
