@@ -162,7 +162,7 @@ class InNumpy(Masters):
     @torch.no_grad()
     def step(self, closure=None):
         for each, master in zip(self.param_groups[0]["params"], self.copies, strict=True):
-            master -= self.param_groups[0]["lr"] * each.grad.float().cpu().numpy()
+            master[...] -= self.param_groups[0]["lr"] * each.grad.float().cpu().numpy()
             each.copy_(torch.tensor(master))
 
 

@@ -145,7 +145,11 @@ def _find(optimizer: Any, lookalikes: frozenset[Kind], *, shrunk: bool, cleared:
 def try_out(optimizer: Any, lookalikes: frozenset[Kind]) -> Findings | None:
     """None if no twin of it will step. `lookalikes` were equal to the weights before any step."""
     for shrunk, cleared in itertools.product((False, True), (True, False)):
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
-            with torch.compiler.set_stance("force_eager"):
-                return _find(optimizer, lookalikes, shrunk=shrunk, cleared=cleared)
+        with (
+            contextlib.suppress(Exception),
+            warnings.catch_warnings(action="ignore"),
+            torch.inference_mode(False),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            return _find(optimizer, lookalikes, shrunk=shrunk, cleared=cleared)
     return None

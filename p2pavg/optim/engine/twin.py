@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import enum
+import functools
 import inspect
 import random
 import types
@@ -80,7 +82,7 @@ class _Copier:
                 made = value
             case _ if hasattr(value, "__del__"):  # it would free what the original uses
                 raise NoTwin
-            case _ if hasattr(value, "__dict__") and type(value).__new__ is object.__new__:
+            case _ if hasattr(value, "__dict__") and not isinstance(value, enum.Enum | functools.partial):
                 made = self.made[id(value)] = object.__new__(type(value))
                 for name, each in vars(value).items():
                     if is_hook(name):
@@ -96,7 +98,7 @@ class _Fence(TorchFunctionMode):
     """A step may reach the original's tensors through a closure or a global, and other ranks through a collective."""
 
     def __init__(self, own: Sequence[torch.Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._own = weakref.WeakValueDictionary({id(each): each for each in own})
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -125,7 +125,7 @@ class Combined(torch.optim.Optimizer):
 
     def _merge(self) -> dict[str, Any]:
         """As one optimizer's with all the groups."""
-        state, groups, numbers = {}, [], itertools.count()
+        state, groups, numbers = dict[int, Any](), [], itertools.count()
         for each in self.optimizers:
             rest = dict(standard_state_dict(each))
             own, rest["state"] = [dict(group) for group in rest.pop("param_groups")], dict(rest["state"])

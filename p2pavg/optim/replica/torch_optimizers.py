@@ -50,9 +50,9 @@ def _as_one(name: str, given: object, verb: str) -> torch.optim.Optimizer:
         for parameter in parameters_of(each):
             if (first := owners.setdefault(id(parameter), number)) != number:
                 raise ValueError(
-                    f"{name}'s optimizers {first} ({type(members[first]).__name__}) and {number} ({type(each).__name__}) "
-                    f"both have a parameter of shape {list(parameter.shape)}, which would be stepped twice; give each "
-                    "parameter to one"
+                    f"{name}'s optimizers {first} ({type(members[first]).__name__}) and {number} "
+                    f"({type(each).__name__}) both have a parameter of shape {list(parameter.shape)}, which would be "
+                    "stepped twice; give each parameter to one"
                 )
     return Combined(members)
 
@@ -107,8 +107,8 @@ def is_evaluating(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def restart_counts(optimizers: Sequence[Any]) -> None:
-    """Take what their steps have put into their groups back to where it began. They are one, and those that it wraps."""
-    kinds = {kind for each in optimizers for kind in type(each).__mro__}
+    """Set back what steps have counted in the groups of an optimizer, and of those that it wraps."""
+    kinds: set[Any] = {kind for each in optimizers for kind in type(each).__mro__}
     settings = {
         *SCHEDULED,
         "weight_decay",
