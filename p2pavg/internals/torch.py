@@ -95,6 +95,11 @@ def load_between_hooks(
         after(optimizer)
 
 
+def is_hook(name: str) -> bool:
+    """Whether an attribute is what others have hung on an optimizer or a module, through torch or p2pavg."""
+    return name.endswith("_hooks") or name.startswith("_p2pavg")
+
+
 def takes_state_hooks(optimizer: object) -> bool:
     """A wrapper that skips torch's constructor doesn't."""
     return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")

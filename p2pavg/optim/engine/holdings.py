@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from p2pavg.internals.torch import is_hook
 from p2pavg.optim.replica.torch_optimizers import parameters_of
 from p2pavg.optim.site.site import local_part
 from p2pavg.optim.site.tensors import is_plain
@@ -28,11 +29,6 @@ class Held(NamedTuple):
 
 
 Holdings = dict[torch.Tensor, list[Held]]
-
-
-def is_hook(name: object) -> bool:
-    """Whether an attribute is what others have hung on an optimizer or a module."""
-    return isinstance(name, str) and (name.endswith("_hooks") or name.startswith("_p2pavg"))
 
 
 def _attributes(value: object) -> dict[str, Any]:

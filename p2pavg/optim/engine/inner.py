@@ -97,9 +97,9 @@ class Follower:
             self._holdings, self._seen = holdings, self._seen | unknown
         if self._findings.undoes:
             raise ValueError(
-                f"the inner optimizer can't be {type(self._optimizer).__name__}: it works out the weights from state of "
-                "its own that p2pavg can't move, so its next step would undo every average. Choose another, or keep "
-                "its copy of each parameter as a tensor in optimizer.state[parameter]"
+                f"the inner optimizer can't be {type(self._optimizer).__name__}: it works out the weights from state "
+                "that p2pavg can't move, so its next step would undo every average. Choose another, or keep its copy "
+                "of each parameter as a tensor in optimizer.state[parameter]"
             )
         return self._holdings
 

@@ -41,7 +41,7 @@ def _written(own: Any, new: Any) -> Any:
 
 
 def set_rates(group: dict[str, Any], values: Mapping[str, Any]) -> None:
-    """A tensor is written in place, as torch's schedulers do it, since a captured or compiled step reads that memory."""
+    """A tensor is written in place, as torch's schedulers do, since a captured or compiled step reads that memory."""
     group.update({key: _written(group.get(key), value) for key, value in values.items()})
 
 
@@ -98,7 +98,7 @@ class Rates:
         """To the origin. Return its step."""
         for scheduler, state in zip(self._schedulers, copy.deepcopy(self.origin["schedulers"]), strict=True):
             if any("added" in each for each in self.origin["groups"]):
-                state |= _lengthened(state, scheduler.state_dict(), len(self._optimizer.param_groups))
+                state.update(_lengthened(state, scheduler.state_dict(), len(self._optimizer.param_groups)))
             scheduler.load_state_dict(state)
         self._set_groups(None)
         return int(self.origin["step"])

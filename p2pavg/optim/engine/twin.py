@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from p2pavg.optim.engine.holdings import is_hook
+from p2pavg.internals.torch import is_hook
 from p2pavg.optim.replica.torch_optimizers import parameters_of
 from p2pavg.optim.site.site import local_part
 from p2pavg.optim.site.tensors import is_plain, tensors_in
