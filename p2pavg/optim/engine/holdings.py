@@ -15,8 +15,7 @@ import torch
 
 from p2pavg.internals.torch import is_hook
 from p2pavg.optim.replica.torch_optimizers import parameters_of
-from p2pavg.optim.site.site import local_part
-from p2pavg.optim.site.tensors import is_plain
+from p2pavg.optim.site.tensors import is_plain, local_part
 
 Kind = tuple[str, ...]
 ANY = "*"  # in a kind, for whatever tells one parameter from the next

@@ -20,8 +20,7 @@ from p2pavg.optim.engine.holdings import Holdings, Kind, kinds_in, nested, of_ki
 from p2pavg.optim.engine.trial import Findings, try_out
 from p2pavg.optim.replica.combined import members_of
 from p2pavg.optim.replica.torch_optimizers import parameters_of, restart_counts
-from p2pavg.optim.site.site import is_sharded, local_part
-from p2pavg.optim.site.tensors import SAMPLE_VALUES, are_finite, as_real, tensors_in
+from p2pavg.optim.site.tensors import SAMPLE_VALUES, are_finite, as_real, is_sharded, local_part, tensors_in
 
 ALIKE = 0.1  # the most distance from the weights, as a share of their spread
 _FOLLOWER = "_p2pavg_follower"

@@ -20,8 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from p2pavg.internals.torch import is_hook
 from p2pavg.optim.replica.torch_optimizers import parameters_of
-from p2pavg.optim.site.site import local_part
-from p2pavg.optim.site.tensors import is_plain, tensors_in
+from p2pavg.optim.site.tensors import is_plain, local_part, tensors_in
 
 MAX_BYTES = 1 << 20  # of tensors, in a twin of full size
 MAX_OBJECTS = 200_000
