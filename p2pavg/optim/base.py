@@ -18,7 +18,9 @@ from p2pavg.optim.arguments import check_run_id
 from p2pavg.optim.checkpoint.hooks import Checkpoints
 from p2pavg.optim.engine.bridge import Bridge
 from p2pavg.optim.engine.config import RunConfig, RunOptions
+from p2pavg.optim.engine.holdings import nested
 from p2pavg.optim.engine.inner import Follower
+from p2pavg.optim.engine.outside import OutsideSchedulers
 from p2pavg.optim.engine.schedule import Schedule, SchedulerFactory
 from p2pavg.optim.engine.stepper import Stepper
 from p2pavg.optim.engine.warnings import SettingsWarnings
@@ -71,6 +73,8 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self.auxiliary = bool(options.averager_options.get("auxiliary"))
         self._stepper = stepper = Stepper(site, replica, options.cadence, self.inner_optimizer, self._schedule)
         self._followers = [Follower(each) for each in members_of(self.inner_optimizer) if replica.has_copies]
+        scheduled = [self, *nested(self.inner_optimizer)] if self._has_stray_scheduler() else []
+        self._outside = OutsideSchedulers(stepper, scheduled, self._schedule.own)
         site.around_write = self._around_write
         self.state_averager, self.tracker = StateAverager(saved, self.inner_optimizer), Tracker(stepper)
         self._checkpoints = Checkpoints(saved, stepper, options.run_id, options.batch)
@@ -78,7 +82,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
             if dht is None:
                 raise TypeError("dht must be a p2pavg.DHT; only the later ranks of a process_group may pass None")
             config = RunConfig(options, replica, self._model)
-            self._warnings = SettingsWarnings(stepper, config, self._has_stray_scheduler)
+            self._warnings = SettingsWarnings(stepper, config)
             stepper.connect(Bridge(dht, config, replica), config.payloads)
 
     @property
@@ -150,6 +154,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     def load_state_from_peers(self) -> bool:
         """Take the run's state now if others are ahead, and return whether they were. `step` does the same."""
         self._prepare()
+        self._outside.before_call(steps=False)
         with self._around_call(steps=False):
             return self._stepper.ask(Intent.LOAD)
 
@@ -170,6 +175,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     def _prepare(self) -> bool:
         for each in self._followers:
             each.forget()
+        self._outside.attach()
         return self._stepper.prepare()
 
     @contextlib.contextmanager
@@ -221,6 +227,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         )
         if outdated and before not in (None, self.global_step):
             return None  # the end of a broken-off call has moved it on, and one more step could pass the run's last
+        self._outside.before_call(steps=True)
         loss = self._use_gradients(closure, samples) if counts else None
         for each in self._followers if counts and samples else ():
             each.after_step()
@@ -238,13 +245,14 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         return self.inner_optimizer.step() if closure is None else self.inner_optimizer.step(closure)
 
     def _has_stray_scheduler(self) -> bool:
-        """Whether a scheduler was made outside this optimizer, and so doesn't follow the run."""
-        return self.scheduler is None and "initial_lr" in self.param_groups[0]
+        """Whether the trainer may make a scheduler outside this optimizer, and step it by itself."""
+        return True
 
     @contextlib.contextmanager
     def _around_call(self, *, steps: bool) -> Iterator[None]:
         adoptions = self._stepper.adoptions
         with self._warnings.around_call(steps=steps) if self._warnings else contextlib.nullcontext():
             yield
+        self._outside.after_call()
         if self._stepper.adoptions != adoptions:
             self._level_modes()

@@ -1,6 +1,7 @@
 """Inner optimizers that keep their own copy of the weights, and peers that can learn only from one another."""
 
 import functools
+import math
 import warnings
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from tests.devices import DEVICE
 from tests.sim.learners import add_learner, together
 from tests.sim.world import simulated
 
-RATE, H, TOTAL = 0.05, 10, 150
+RATE, H, TOTAL = 0.05, 20, 120
 
 
 class Masters(torch.optim.Optimizer):
@@ -230,6 +231,14 @@ class Halves(nn.Module):
         return float(self(None).detach()) * 2 / sum(each.numel() for each in self.weights)
 
 
+def _alone(factory, model, peer):
+    optimizer = factory(list(model.parameters()))
+    getattr(optimizer, "train", lambda: None)()
+    for _ in range(TOTAL // 3):
+        take_step(model, optimizer, peer)
+    return model.error
+
+
 def take_step(model, optimizer, peer):
     def closure():
         model.zero_grad()
@@ -243,7 +252,6 @@ def take_step(model, optimizer, peer):
 def train(learner, until=TOTAL):
     learner.opt.train()
     while learner.opt.global_step < until:
-        learner.sleep(0.1)
         take_step(learner.model, learner.opt, learner.index)
 
 
@@ -256,7 +264,7 @@ async def add_halves(world, factory, dtype=torch.float32, spread=0.0, width=8, *
 def measure(factory, dtype=torch.float32, spread=0.0):
     """The errors of plain torch on all the data for a third of the steps, and of two peers, who must end as one.
 
-    A peer alone would stay above 0.5. None if plain torch fails, or learns too little to tell.
+    Peers that undo each average would end above 0.25. None if plain torch fails, or learns too little to tell.
     """
     errors = []
 
@@ -269,27 +277,26 @@ def measure(factory, dtype=torch.float32, spread=0.0):
 
     with warnings.catch_warnings(action="ignore"):
         try:
-            optimizer = factory(list((model := Halves(dtype, spread)).parameters()))
-            getattr(optimizer, "train", lambda: None)()
-            for _ in range(TOTAL // 3):
-                take_step(model, optimizer, None)
+            plain, lone = (_alone(factory, Halves(dtype, spread), peer) for peer in (None, 0))
         except Exception:
             return None
-        if not model.error < 0.9:
+        if not (plain < 0.2 and math.isfinite(lone)):
             return None
         scenario()
-    return model.error, errors[0]
+    return plain, errors[0]
 
 
 def check(name, dtype=torch.float32, spread=0.0):
     """Returns "learns", "refused" or "too little in torch too", or raises."""
     try:
-        errors = measure(EVERY[name], dtype, spread)
+        errors = measure(factory := EVERY[name], dtype, spread)
+        if errors is None and isinstance(factory, functools.partial):
+            errors = measure(functools.partial(factory, lr=10 * RATE), dtype, spread)
     except ValueError as error:
         if name in REFUSED and "would undo every average" in str(error):
             return "refused"
         raise
     if errors is None:
         return "too little in torch too"
-    assert errors[1] < errors[0] + 0.05, f"the peers' error is {errors[1]:.3f}, and plain torch's {errors[0]:.3f}"
+    assert errors[1] < max(errors[0], 0.12), f"the peers' error is {errors[1]:.3f}, and plain torch's {errors[0]:.3f}"
     return "learns"

@@ -119,7 +119,7 @@ def _lengthened(old: Mapping[str, Any], now: Mapping[str, Any], groups: int) -> 
     return {key: old[key] + now[key][len(old[key]) :] for key in lists if isinstance(old.get(key), list)}
 
 
-def _last_epoch(scheduler: Any) -> int:
+def last_epoch(scheduler: Any) -> int:
     """A chain has none of its own, but its `state_dict` has a list of its members' states."""
 
     def find(state: Mapping[str, Any]) -> int:
@@ -137,7 +137,7 @@ class Schedulers:
 
     @property
     def last_epoch(self) -> int:
-        return _last_epoch(self.schedulers[0])
+        return last_epoch(self.schedulers[0])
 
     def get_last_lr(self) -> list[Any]:
         return [rate for each in self.schedulers for rate in each.get_last_lr()]
@@ -205,7 +205,7 @@ class Schedule:
         To undo a trainer's step afterwards wouldn't do, since OneCycleLR raises in one that goes past its end.
         """
         kind: Any = type(scheduler)
-        first_epoch = _last_epoch(scheduler)
+        first_epoch = last_epoch(scheduler)
 
         def step(*args: Any, **options: Any) -> None:
             if self._moving:
@@ -217,7 +217,7 @@ class Schedule:
         def load_state_dict(*args: Any, **options: Any) -> None:
             kind.load_state_dict(scheduler, *args, **options)
             if not self._moving:
-                self.loaded = max(_last_epoch(scheduler) - first_epoch, 0)
+                self.loaded = max(last_epoch(scheduler) - first_epoch, 0)
 
         def without_own(state: Any) -> Any:
             if not isinstance(state, dict):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.engine.stepper import Stepper
@@ -28,13 +28,13 @@ _CODECS = (  # with their bytes a value
 
 
 class SettingsWarnings:
-    def __init__(self, stepper: Stepper, config: RunConfig, has_stray_scheduler: Callable[[], bool]) -> None:
-        self._stepper, self._options, self._has_stray_scheduler = stepper, config.options, has_stray_scheduler
+    def __init__(self, stepper: Stepper, config: RunConfig) -> None:
+        self._stepper, self._options = stepper, config.options
         values = sum(each.numel() for each in stepper.replica.shared)
         self._bytes_per_value = sum(each.offsets[-1] for each in config.payloads) / max(values, 1)
         # Whether this epoch's times will be worth advice. A stream's first has start-up costs, and a joiner's is short.
         self._typical = not stepper.cadence.streams
-        self._advised = self._warned_of_scheduler = False
+        self._advised = False
         self._outer = OuterSettings(stepper.replica) if stepper.cadence.steps else None
 
     @contextlib.contextmanager
@@ -45,19 +45,9 @@ class SettingsWarnings:
         if steps and self._outer and (warning := self._outer.take_warning()):
             logger.warning("Run %r: %s", self._options.run_id, warning)
         if stepper.adoptions != adoptions and stepper.position.epoch:
-            self._on_joined(stepper.position.epoch)
+            self._typical = False
         if stepper.report and stepper.report is not report:
             self._on_epoch(stepper.report, is_first=report is None)
-
-    def _on_joined(self, epoch: int) -> None:
-        self._typical = False
-        if self._has_stray_scheduler() and not self._warned_of_scheduler:
-            self._warned_of_scheduler = True
-            logger.warning(
-                "This peer has joined at epoch %d, and a scheduler that was made outside the optimizer doesn't know. "
-                "Pass it as scheduler=, a factory, and it follows the run",
-                epoch,
-            )
 
     def _on_epoch(self, report: EpochReport, *, is_first: bool) -> None:
         options, replica = self._options, self._stepper.replica
