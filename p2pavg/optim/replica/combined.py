@@ -34,7 +34,8 @@ def standard_state_dict(optimizer: Any) -> dict[str, Any]:
 
 
 def load_standard_state_dict(optimizer: Any, saved: dict[str, Any]) -> None:
-    optimizer.load_state_dict(saved["param_groups"][0].get(_WHOLE, [saved])[0])
+    is_packed = _WHOLE in saved["param_groups"][0] and not isinstance(optimizer, Combined)  # or it is a member's
+    optimizer.load_state_dict(saved["param_groups"][0][_WHOLE][0] if is_packed else saved)
 
 
 class _State(MutableMapping[Any, Any]):
