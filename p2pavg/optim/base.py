@@ -26,7 +26,7 @@ from p2pavg.optim.engine.stepper import Stepper
 from p2pavg.optim.engine.warnings import SettingsWarnings
 from p2pavg.optim.replica.combined import members_of
 from p2pavg.optim.replica.replica import Replica
-from p2pavg.optim.replica.torch_optimizers import is_evaluating, parameters_of, set_mode
+from p2pavg.optim.replica.torch_optimizers import has_modes, is_evaluating, parameters_of, set_mode
 from p2pavg.optim.site.model import Model
 from p2pavg.optim.site.site import Site
 from p2pavg.optim.site.tensors import local_part
@@ -145,8 +145,13 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self._set_mode("eval")
 
     def _set_mode(self, mode: Literal["train", "eval"]) -> None:
+        """After `finish` the model is the run's, whatever average of its own the optimizer would put there."""
+        is_final = self._stepper.position.finished and self._followers and has_modes(self.inner_optimizer)
         with signals_deferred(), self._stepper.replica.lock:  # a handler's `shutdown` would need that lock
+            kept = [(own, own.to("cpu", copy=True)) for own in map(local_part, self._model.trainable) if is_final]
             set_mode(self.inner_optimizer, mode)
+            for own, values in kept:
+                own.copy_(values)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise ValueError("the parameters of a run are fixed; make a new optimizer, with a new run_id, for other ones")

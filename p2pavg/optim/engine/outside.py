@@ -40,7 +40,7 @@ def _find(optimizers: Collection[object], own: Collection[object]) -> list[Any]:
     places = {id(each): number for number, each in enumerate(optimizers)}
     found = [each for each in live if id(vars(each).get("optimizer")) in places]
     lists = (value for each in (*found, *own) for value in vars(each).values() if isinstance(value, list | tuple))
-    taken = {id(each) for members in (own, *lists) for each in members}
+    taken = {*map(id, own), *(id(one) for members in lists for one in members)}
     found = [each for each in found if id(each) not in taken and "step" not in vars(each)]  # not an earlier run's
     return sorted(found, key=lambda each: (places[id(each.optimizer)], type(each).__name__))
 

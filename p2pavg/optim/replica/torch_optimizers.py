@@ -100,6 +100,10 @@ def set_mode(optimizer: torch.optim.Optimizer, mode: Literal["train", "eval"]) -
         switch()
 
 
+def has_modes(optimizer: torch.optim.Optimizer) -> bool:
+    return any(hasattr(each, "eval") for each in members_of(optimizer))
+
+
 def is_evaluating(optimizer: torch.optim.Optimizer) -> bool:
     """Whether it has modes, and isn't in that for training."""
     places = (place for each in members_of(optimizer) for place in (vars(each), each.param_groups[0]))
