@@ -91,7 +91,7 @@ class Teacher(Classifier):
         super().__init__()
         self.student = nn.Sequential(nn.Flatten(), nn.Linear(108, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2))
         self.teacher = copy.deepcopy(self.student).requires_grad_(False)
-        self.register_buffer("queue", normalize(torch.randn(7 * BATCH, 2)))
+        self.register_buffer("queue", normalize(torch.randn(101 * BATCH, 2)))
         self.register_buffer("pointer", torch.zeros(1, dtype=torch.long))
 
     def forward(self, inputs):
@@ -215,20 +215,21 @@ async def _train(world, case, folder):
         if last == LAST:
             learner.opt.finish()
 
-    async def add(seed):
-        return await add_learner(world, model=case.build(seed), named=True, scheduler=None, **STYLES[case.style])
+    async def add(index, seed):
+        options = {"named": True, "scheduler": None, **STYLES[case.style]}
+        return await add_learner(world, index=index, model=case.build(seed), **options)
 
     await Seed(world, folder).start()
-    learners = [await add(0), await add(0 if case.cast in ("together", "resumed") else 1)]
+    learners = [await add(0, 0), await add(1, 0 if case.cast in ("together", "resumed") else 1)]
     await trio.sleep(2)
     await together(learners, train_to, LATE)
     if case.cast == "joiner":
-        learners.append(await add(2))
+        learners.append(await add(2, 2))
     elif case.cast == "resumed":
         checkpoints = [save(each) for each in learners]
         for each in learners:
             each.process.kill()
-        learners = [await add(seed) for seed in (3, 4)]
+        learners = [await add(0, 3), await add(1, 4)]
         for learner, saved in zip(learners, checkpoints, strict=True):
             learner.model.load_state_dict(saved["model"])
             await learner.do(learner.opt.load_state_dict, saved["optimizer"])
