@@ -169,7 +169,11 @@ class Case(NamedTuple):
 
     def build(self, seed):
         torch.manual_seed(seed)
-        return MODELS[self.model]().to(getattr(torch, self.dtype))
+        model = MODELS[self.model]().to(getattr(torch, self.dtype))
+        for each in model.modules():
+            if getattr(each, "momentum", None):
+                each.momentum = 0.5  # or a batch norm would lag far behind its weights, in so short a run
+        return model
 
     def batch(self, index, step, size=BATCH):
         inputs, labels = MODELS[self.model].draw(torch.Generator().manual_seed(1000 * index + step), size)
@@ -241,9 +245,15 @@ async def _train(world, case, folder):
     return models | {"a reader of the seed": load_snapshot(case.build(6), await fetch(reader))}
 
 
-def check(case):
+def _simulate(case):
     with tempfile.TemporaryDirectory() as folder:
-        (_, first), *others = simulate(lambda world: _train(world, case, Path(folder)), limit=3600).items()
+        return simulate(lambda world: _train(world, case, Path(folder)), limit=3600)
+
+
+def check(case):
+    (_, first), *others = _simulate(case).items()
+    if case.cast == "resumed" and "kind" not in STYLES[case.style]:  # an Optimizer's epochs depend on timing
+        others.append(("an unbroken run", _simulate(case._replace(cast="together"))["t0"]))
     outputs, loss = _evaluate(case, first)
     for name, model in others:
         assert not (odd := differences(first.state_dict(), model.state_dict())), f"{name} has another {odd}"
