@@ -61,7 +61,7 @@ class ResNet(Classifier):
 
 
 class MovingAverage(Classifier):
-    """It writes one buffer in place and replaces another, as people do."""
+    """It writes one buffer in place and replaces another, as people do. A third is random and constant."""
 
     moving = ("mean", "scale", "calls", "is_warm")
 
@@ -69,7 +69,7 @@ class MovingAverage(Classifier):
         super().__init__()
         self.head = nn.Linear(3, 2)
         buffers = {"mean": torch.zeros(3), "scale": torch.ones(3), "calls": torch.tensor(0)}
-        for name, value in (buffers | {"is_warm": torch.tensor(False), "mask": torch.tensor([1, 1, 0])}).items():
+        for name, value in (buffers | {"is_warm": torch.tensor(False), "gain": 0.5 + torch.rand(3)}).items():
             self.register_buffer(name, value)
 
     def forward(self, inputs):
@@ -79,7 +79,7 @@ class MovingAverage(Classifier):
             self.scale = 0.7 * self.scale + 0.3 * features.std(0)
             self.calls += 1
             self.is_warm |= self.calls > 6
-        return self.head((features - self.mean) / self.scale * self.mask)
+        return self.head((features - self.mean) / self.scale * self.gain)
 
 
 class Teacher(Classifier):
