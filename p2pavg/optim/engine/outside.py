@@ -35,7 +35,7 @@ def _find(optimizers: Collection[object], own: Collection[object]) -> list[Any]:
         return []
     kinds: list[type] = [LRScheduler]
     for kind in kinds:
-        kinds += [each for each in kind.__subclasses__() if each not in kinds]
+        kinds += set(kind.__subclasses__()).difference(kinds)
     live: list[Any] = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
     places = {id(each): number for number, each in enumerate(optimizers)}
     found = [each for each in live if id(vars(each).get("optimizer")) in places]
