@@ -233,15 +233,6 @@ class Attachment:
         """For seeds; 0 for a run's first peer. One that takes over a dead peer's slot doesn't repeat its batches."""
         return self.optimizer.slot + (self._entry_step << 16)
 
-    def warn_of_own_pace(self, scheduler: object, why: str) -> None:
-        if self._is_first_rank:
-            logger.warning(
-                "%s %s, so it can't follow the run: each peer's learning rate goes its own way, and a joiner's starts "
-                "anew",
-                type(scheduler).__name__,
-                why,
-            )
-
     def after_step(self, loss: float | None, samples: int | None = None) -> int:
         """Call it also when a gradient scaler has skipped the step. Return the run's step."""
         stepped, self._stepped, self._finished = self._stepped, False, False

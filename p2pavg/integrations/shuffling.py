@@ -40,19 +40,14 @@ def generators_of(loader: object) -> list[torch.Generator]:
     return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
 
 
-def reseed_loader(loader: object, salt: int) -> bool:
-    """Return whether it is known to shuffle."""
-    shuffles = False
+def reseed_loader(loader: object, salt: int) -> None:
     for each in parts(loader):
         if isinstance(each, DistributedSampler):
-            each.seed, shuffles = _mix(each.seed, salt), shuffles or each.shuffle
+            each.seed = _mix(each.seed, salt)
         elif isinstance(getattr(each, "initial_seed", None), int):  # Accelerate's
-            each.initial_seed, shuffles = _mix(each.initial_seed, salt), True
-        elif hasattr(each, "generator"):  # without one it draws on the process's
-            shuffles |= each is not loader
+            each.initial_seed = _mix(each.initial_seed, salt)
     for generator in generators_of(loader):
         generator.manual_seed(_mix(generator.initial_seed(), salt))
-    return shuffles
 
 
 def get_states(generators: Sequence[torch.Generator]) -> list[Any]:

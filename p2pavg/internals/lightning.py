@@ -1,11 +1,15 @@
-"""The Trainer's loops. Its step, its pass and its last step can be read through the Trainer, but not set."""
+"""The Trainer's loops, and the state of some callbacks.
+
+Its step, its pass and its last step can be read through the Trainer, but not set.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
 import lightning
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.core import optimizer as optimizers
 
 from p2pavg.internals import check_parts
 
@@ -66,8 +70,33 @@ def forget_last_save(saver: ModelCheckpoint) -> None:
     saver._last_global_step_saved, saver._last_checkpoint_saved = 0, ""
 
 
-def set_max_steps(trainer: Any, steps: float) -> None:
-    trainer.fit_loop.epoch_loop.max_steps = steps
+def only_tunes(finder: LearningRateFinder) -> bool:
+    """The `Tuner`'s ends the fit before training begins."""
+    return bool(getattr(finder, "_early_exit", False))
+
+
+def averaged_model(callback: WeightAveraging) -> Any:
+    return callback._average_model
+
+
+def set_last_average(callback: WeightAveraging, step: int, passes: int) -> None:
+    """It makes no update up to those."""
+    callback._latest_update_step, callback._latest_update_epoch = step, passes
+
+
+def configure_optimizers(module: Any) -> tuple[Any, list[Any]]:
+    """A new optimizer, and its schedulers' configs."""
+    made, configs = optimizers._init_optimizers_and_lr_schedulers(module)
+    return made[0], configs
+
+
+def may_stop_early(trainer: Any) -> bool:
+    """By `min_epochs` and `min_steps`."""
+    return bool(trainer.fit_loop._can_stop_early)
+
+
+def set_limits(trainer: Any, steps: float, passes: int | None) -> None:
+    trainer.fit_loop.epoch_loop.max_steps, trainer.fit_loop.max_epochs = steps, passes
 
 
 def restart_loaders(trainer: Any) -> None:
@@ -97,6 +126,7 @@ def check(trainer: Any) -> None:
         return bool(moved == (2, 1))
 
     fit, of_saver = trainer.fit_loop, {"_last_global_step_saved", "_last_checkpoint_saved"}
+    of_average = {"_average_model", "_latest_update_step", "_latest_update_epoch"}
     parts = {
         "the fit loop's counters": counts,
         "the epoch loop's max_steps": lambda: fit.epoch_loop.max_steps == trainer.max_steps,
@@ -104,5 +134,8 @@ def check(trainer: Any) -> None:
         "the epoch loop's batch_progress": lambda: resumed_batches(trainer) >= 0 and fit.setup_data,
         "the fit loop's restart": lambda: isinstance(type(fit).skip, property) and fit.on_iteration_done,
         "ModelCheckpoint's last save": lambda: of_saver <= vars(ModelCheckpoint()).keys(),
+        "WeightAveraging's state": lambda: of_average <= vars(WeightAveraging()).keys(),
+        "the fit loop's limits": lambda: fit.max_epochs == trainer.max_epochs and fit._can_stop_early in (False, True),
+        "_init_optimizers_and_lr_schedulers": lambda: optimizers._init_optimizers_and_lr_schedulers,
     }
     check_parts("lightning", lightning.__version__, RELEASES, parts)

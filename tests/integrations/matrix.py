@@ -204,6 +204,7 @@ CASES = {
     "orders": (lambda swarm: swarm.run_alone("tests.integrations.ordered"), {}),
     "orders-widely": (lambda swarm: swarm.run_alone("tests.integrations.ordered", "check_widely"), {}),
     "two-ranks-orders": (lambda swarm: swarm.run_alone("tests.integrations.ordered", "check_ranks"), {"ranks": 2}),
+    "callbacks": (lambda swarm: swarm.run_alone("tests.integrations.lightning_callbacks"), {}),
     "data": (lambda swarm: swarm.run_alone("tests.integrations.orders_of_data"), {}),
     "two-ranks-data": (lambda swarm: swarm.run_alone("tests.integrations.orders_of_data"), {"ranks": 2}),
     "late": (late, {}),

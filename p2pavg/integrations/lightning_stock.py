@@ -1,0 +1,141 @@
+"""What Lightning's own callbacks need in order to leave one model on all peers, and which of them can't."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import posixpath
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+
+from p2pavg.integrations.attachment import Attachment
+from p2pavg.integrations.best import Offer
+from p2pavg.internals import lightning as internals
+
+_OWN_LOOP = "Use DiLoCoOptimizer in your own loop"
+_REFUSED = {
+    callbacks.GradientAccumulationScheduler: f"under which the run's last step isn't known. {_OWN_LOOP}",
+    callbacks.StochasticWeightAveraging: "whose average and batch norm would be each peer's own. Use WeightAveraging",
+    callbacks.ModelPruning: "whose masks would be each peer's own. Prune before or after the run",
+}
+_CONVERGED = EarlyStoppingReason.PATIENCE_EXHAUSTED, EarlyStoppingReason.STOPPING_THRESHOLD
+
+
+def _of_kind(trainer: Any, kind: Any) -> list[Any]:
+    return [each for each in trainer.callbacks if isinstance(each, kind)]
+
+
+def _find_obstacle(trainer: Trainer, module: LightningModule) -> str | None:
+    strategy = trainer.strategy
+    if isinstance(strategy, DeepSpeedStrategy) or not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):
+        return f"{type(strategy).__name__}, only on one device or under DDP. {_OWN_LOOP}"
+    if not module.automatic_optimization:
+        return f"manual optimization. {_OWN_LOOP}"
+    if any(not internals.only_tunes(each) for each in _of_kind(trainer, callbacks.LearningRateFinder)):
+        return "LearningRateFinder, whose rate would be each peer's own. Run Tuner.lr_find once, and give all its rate"
+    return next((f"{kind.__name__}, {why}" for kind, why in _REFUSED.items() if _of_kind(trainer, kind)), None)
+
+
+def refuse_obstacles(trainer: Trainer, module: LightningModule) -> None:
+    if obstacle := _find_obstacle(trainer, module):
+        raise ValueError(f"DiLoCoCallback doesn't work with {obstacle}")
+
+
+def put_behind(trainer: Any, own: Callback) -> None:
+    """An average must replace the model only after the run has finished, and finetuning must find the first groups."""
+    place, later = trainer.callbacks.index(own), (callbacks.WeightAveraging, callbacks.BaseFinetuning)
+    earlier = trainer.callbacks[:place]
+    stay, move = ([each for each in earlier if isinstance(each, later) == moves] for moves in (False, True))
+    trainer.callbacks = [*stay, own, *move, *trainer.callbacks[place + 1 :]]
+
+
+class Averages:
+    """Each peer averages its own weights, and the rounds average those averages."""
+
+    def __init__(self, trainer: Trainer, attachment: Attachment) -> None:
+        self._trainer, self._callbacks = trainer, _of_kind(trainer, callbacks.WeightAveraging)
+        for number, each in enumerate(self._callbacks):
+            attachment.optimizer._model.attach(f"average {number}", internals.averaged_model(each))
+
+    def update_early(self, *of_batch: Any) -> None:
+        """For the last step, so that the last round has it."""
+        for each in self._callbacks:
+            each.on_train_batch_end(self._trainer, self._trainer.lightning_module, *of_batch)
+            each.on_train_epoch_end(self._trainer, self._trainer.lightning_module)
+
+    def skip_to_now(self, *, ends_pass: bool) -> None:
+        for each in self._callbacks:
+            internals.set_last_average(each, self._trainer.global_step, self._trainer.current_epoch - (not ends_pass))
+
+
+def divert_early_stops(trainer: Trainer, attachment: Attachment, on_converged: Callable[[], object]) -> None:
+    """A stop for divergence or a NaN stays this peer's own."""
+
+    def diverted(stopper: callbacks.EarlyStopping, hook: Callable[..., None], *arguments: object) -> None:
+        was_stopping, trainer.should_stop = trainer.should_stop, False
+        hook(*arguments)
+        is_good = stopper.stopping_reason in _CONVERGED
+        has_converged = trainer.should_stop and trainer.strategy.reduce_boolean_decision(is_good, all=False)
+        trainer.should_stop = was_stopping or (trainer.should_stop and not has_converged)
+        if has_converged:
+            on_converged()
+
+    for each in trainer.early_stopping_callbacks:
+        for name in ("on_train_epoch_end", "on_validation_end"):
+            vars(each)[name] = functools.partial(diverted, each, functools.partial(getattr(type(each), name), each))
+            attachment.on_close(functools.partial(vars(each).pop, name, None))
+
+
+def forget_best(trainer: Trainer) -> None:
+    """Their files stay."""
+    worst = {"min": torch.tensor(math.inf), "max": torch.tensor(-math.inf)}
+    for saver in _of_kind(trainer, callbacks.ModelCheckpoint):
+        saver.best_k_models, saver.kth_value = {}, worst[saver.mode]
+        saver.best_model_path = saver.kth_best_model_path = ""
+        saver.best_model_score = saver.current_score = None
+        internals.forget_last_save(saver)
+        if saver.monitor and not saver.every_n_epochs:  # it would give the next checkpoint an undone score
+            trainer.callback_metrics.pop(saver.monitor, None)
+    for stopper in trainer.early_stopping_callbacks:
+        stopper.best_score, stopper.wait_count, stopper.stopped_epoch = worst[stopper.mode], 0, 0
+        stopper.stopping_reason, stopper.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
+
+
+def _tensors(module: LightningModule) -> dict[str, torch.Tensor]:
+    return {name: each for name, each in module.state_dict().items() if isinstance(each, torch.Tensor)}
+
+
+def agree_on_best(trainer: Trainer, attachment: Attachment, *, has_validated: bool) -> None:
+    """After the finish. Every peer's `best_model_path` then has the same weights, and the model stays the run's."""
+    saver, module = trainer.checkpoint_callback, trainer.lightning_module
+    if not isinstance(saver, callbacks.ModelCheckpoint) or not saver.monitor or not saver.save_top_k:
+        return
+    if not trainer.strategy.broadcast(bool(attachment.optimizer._stepper.others.peers)):
+        return
+    final = {name: each.to("cpu", copy=True) for name, each in _tensors(module).items()}
+    offer, best = None, {}
+    if trainer.is_global_zero and saver.best_model_score is not None:
+        with contextlib.suppress(FileNotFoundError):
+            checkpoint = trainer.strategy.load_checkpoint(saver.best_model_path, weights_only=False)  # its own file
+            best, metric = checkpoint["state_dict"], trainer.callback_metrics.get(saver.monitor)
+            is_final = all(name in best and torch.equal(best[name].cpu(), each) for name, each in final.items())
+            # The last step's would be taken for the run's model, which a weight average isn't.
+            step = trainer.global_step if is_final else min(checkpoint["global_step"], trainer.global_step - 1)
+            last = float(metric) if has_validated and metric is not None else None
+            offer = Offer(step, float(saver.best_model_score), last, saver.mode == "max")
+    try:
+        outcome = attachment.take_best(offer, lambda: module.load_state_dict(best, strict=False))
+        if outcome and not outcome.is_own:
+            path = posixpath.join(str(saver.dirpath), f"best-of-run{saver.FILE_EXTENSION}")
+            trainer.save_checkpoint(path, weights_only=True)
+            saver.best_model_path = path
+            saver.best_model_score = torch.tensor(outcome.winner.metric) if outcome.winner else None
+    finally:
+        for name, each in _tensors(module).items():
+            each.copy_(final[name])
