@@ -39,6 +39,7 @@ class Note(Message, frozen=True):
 
     lineage: Lineage | None = None  # None while it has none to offer, and for an auxiliary peer
     activity: Activity = Activity.IDLE
+    foreign: bool = False  # as its position is
 
 
 class Gauge(Message, frozen=True):

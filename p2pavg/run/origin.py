@@ -49,9 +49,13 @@ def to_json(config: object) -> str:
     def as_plain(value: object) -> object:
         if isinstance(value, Mapping):
             return dict(value)
-        raise TypeError(f"config may hold only dicts, lists, strings, numbers and None, not a {type(value).__name__}")
+        raise TypeError(f"it has a {type(value).__name__}")
 
-    if len(text := json.dumps(_parse(json.dumps(config, default=as_plain)), sort_keys=True)) > MAX_CONFIG:
+    try:
+        text = json.dumps(json.loads(json.dumps(config, default=as_plain)), sort_keys=True)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TypeError(f"config may hold only dicts, lists, strings, numbers and None, but {error}") from None
+    if len(text) > MAX_CONFIG:
         raise ValueError(f"config takes {len(text):,} characters as JSON, and the limit is {MAX_CONFIG:,}")
     return text
 

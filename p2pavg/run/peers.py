@@ -24,6 +24,7 @@ class Peer(NamedTuple):
     lineage: Lineage
     activity: Activity
     gauge: Gauge
+    foreign: bool = False
 
 
 class Kept(NamedTuple):
@@ -50,7 +51,7 @@ class Peers:
             with contextlib.suppress(ProtocolError):  # it is then one with nothing to offer
                 note, gauge = wire.decode(presence.note, Note), wire.decode(presence.gauge, Gauge)
                 if note.lineage and note.lineage.fragment < fragments and (lineage := orders.vet(note.lineage)):
-                    peers.append(Peer(member.contact, lineage, note.activity, gauge))
+                    peers.append(Peer(member.contact, lineage, note.activity, gauge, note.foreign))
         echo = next((presence for member, presence in view.entries if member.contact.peer_id == own), None)
         slot = echo.slot if echo else None
         same_slot = tuple(member.contact for member, each in others if slot is not None and each.slot == slot)

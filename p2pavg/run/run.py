@@ -132,7 +132,7 @@ class Run:
     @property
     def note(self) -> Note:
         waiting = Activity.LAUNCHED if self._cadence.is_regular(self.position) else Activity.FINISHING
-        return Note(self._announced(), waiting if self._pending.is_calling else self._activity)
+        return Note(self._announced(), waiting if self._pending.is_calling else self._activity, self.position.foreign)
 
     @property
     def gauge(self) -> Gauge:
@@ -366,8 +366,11 @@ class Run:
             return False  # those who have the run's work say as much as its record would
         self.mode = InStep()
         self._memory.on_entry()
-        if self.position.doubtful or self.position.foreign:
-            self._repair = [each.contact.peer_id for each in self._others.holding([self.position.current.head])]
+        heads = [self.position.lineage.head] if self.position.lineage else []
+        if self.position.doubtful:
+            self._repair = [each.contact.peer_id for each in self._others.holding(heads)]
+        elif self.position.foreign:
+            self._repair = [each.contact.peer_id for each in self._others.on(heads) if not each.foreign] or None
         return True
 
     def _next_in_step(self, now: float) -> e.Order | None:

@@ -80,7 +80,7 @@ async def test_frozen_parameters_that_differ_are_refused_without_a_model_too(wor
     trainers = [await add_learner(world, model=make_model(seed).apply(freeze_biases)) for seed in range(2)]
     await trio.sleep(2)
     await trainers[0].do(trainers[0].step)
-    with pytest.raises(MatchmakingException, match=r"frozen parameters aren't the run's: 0\.bias, 2\.bias differ"):
+    with pytest.raises(MatchmakingException, match=r"frozen parameters aren't the run's, in 0\.bias, 2\.bias"):
         await trainers[1].do(trainers[1].step)
 
 

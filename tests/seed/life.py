@@ -44,6 +44,7 @@ class Parting(NamedTuple):
 
 
 class Life:
+    extras = None
     keeps_checkpoints = True
 
     def __init__(self, world, folder):

@@ -141,7 +141,7 @@ class Obedience(Chronicle):
         if (own := pupil.position.lineage) and not self.is_out(pupil):
             self.check_untainted(own, pupil)
         if (taken := self._sent_back.pop(pupil, None)) and pupil.opt._stepper.replica.has_copies:
-            require(not pupil.opt._stepper._inner.state, BACK, f"{pupil} has kept its inner optimizer's state")
+            require(not pupil.opt._stepper.inner.state, BACK, f"{pupil} has kept its inner optimizer's state")
         if taken and taken.current.head == own.head:
             weights = self._read_state(pupil)[0]
             require(torch.equal(pupil.parameters, weights), BACK, f"{pupil}'s model isn't that of {own}")

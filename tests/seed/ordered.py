@@ -15,6 +15,7 @@ import functools
 import logging
 import math
 import os
+import random
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -76,6 +77,7 @@ class Ordered:
         self._keys, self._layouts, self._relays, self._leaving = {}, {}, [], set()
         self._crashed, self._cut_off = set(), set()  # the ids of those that a diagnosis may report for that
         self._era, self._monitor = FIRST_ERA, None
+        self.extras = random.Random(f"extras {world.seed}").choice([None, "before", "after"])  # when its buffers change
 
     def note(self, text):
         logging.getLogger("p2pavg.chaos").debug(text)
@@ -149,7 +151,11 @@ class Ordered:
         host = self._place(self.world.add_host(behind=self.world.add_router(ports=ports) if self._homes else None))
         if self.values > 1000 and rng.random() < 0.3:
             host.rate = rng.uniform(1e5, 3e5)
-        peer, whole, site = await self._join(name, self._keys[name], host=host), make_model(0, self.values), []
+        peer, whole, site = (
+            await self._join(name, self._keys[name], host=host),
+            make_model(0, self.values, self.extras),
+            [],
+        )
         if name not in self._layouts:
             optimizer = await open_optimizer(self.kind, dht=peer, params=whole.parameters(), **self.recipe)
             return Pupil(name, 0, peer, whole, optimizer, run=self)
@@ -486,8 +492,9 @@ class Ordered:
         require(end.era == self._era, ONE, f"{first} ends at {end}")
         for each in others:
             is_same = each.position.current.head == end.head and torch.equal(each.parameters, first.parameters)
+            is_same &= each.extras == first.extras
             require(is_same and each.opt.ledger == first.opt.ledger, ONE, f"{each} and {first} end differently")
-        parameters, leavers = first.parameters, self.live
+        whole, leavers = flat([first.parameters, *(each for _, each in sorted(first.model.named_buffers()))]), self.live
         self._leaving.update(leavers)
         await self._await(lambda: not any(each.busy for each in leavers), ONE, "they don't shut down")
         for each in leavers:
@@ -495,7 +502,8 @@ class Ordered:
             each.exited = True
         async with self._owner() as reader:
             reading = await reader.process.run(Reader(reader.dht, RUN, TIMEOUT).fetch)
-        is_final = reading.lineage.head == end.head and torch.equal(flat(reading.snapshot.tensors.values()), parameters)
+        read = flat(each for _, each in sorted(reading.snapshot.tensors.items()))
+        is_final = reading.lineage.head == end.head and torch.equal(read, whole)
         require(is_final, ONE, f"the run ended at {end}, and a reader gets {reading.lineage}")
 
     async def _forget(self):

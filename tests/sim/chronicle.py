@@ -108,7 +108,7 @@ class Chronicle(logging.Handler):
             require(
                 tensors.norm(map(torch.detach, replica.shared)) < SANE, HOME, f"{pupil}'s shared parameters are wild"
             )
-        bits = tensors.fast_digest(values)
+        bits = tensors.fast_digest([*values, *(each for _, each in sorted(replica.extras.values.items()))])
         require(self.may_drift or self._bits.setdefault(lineage.head, bits) == bits, BITS, f"{pupil} at {lineage}")
 
     async def watch_for_silence(self):

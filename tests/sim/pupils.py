@@ -54,9 +54,14 @@ def pick_recipe(rng, size, timeout):
     return p2pavg.DiLoCoOptimizer, usual, -(-steps // fragments)
 
 
-def make_model(seed, values):
+def make_model(seed, values, has_extras=False):
     numbers = np.random.default_rng(seed)
-    return torch.nn.ParameterList(torch.from_numpy(numbers.random(size, np.float32)) for size in (values, 8))
+    model = torch.nn.ParameterList(torch.from_numpy(numbers.random(size, np.float32)) for size in (values, 8))
+    if has_extras:
+        model.register_buffer("statistic", torch.zeros(3))
+        model.register_buffer("counter", torch.tensor(2**60))
+        model.register_buffer("constant", torch.tensor(float(seed)))
+    return model
 
 
 @dataclass(eq=False, repr=False)
@@ -99,10 +104,23 @@ class Pupil(Learner):
     def step(self):
         self.sleep(self.pace * self.run.rng.uniform(0.9, 1))
         self.backward()
+        self._move_extras("before")
         self.attempt(self.opt.step, batch_size=self.batch)
+        self._move_extras("after")
         self.run.note(f"{self} has stepped to {self.opt.global_step}, at {self.position.lineage}")
         if self.agreed(self.run.rng.random) < 0.3:
             self.save()
+
+    def _move_extras(self, when):
+        if self.run.extras == when:
+            self.model.statistic.lerp_(torch.full((3,), self.pace), 0.1)
+            self.model.counter += 1
+
+    @property
+    def extras(self):
+        first, *later = ([each.tolist() for each in rank.model.buffers()] for rank in self.ranks)
+        require(all(each == first for each in later), IN_STEP, f"{self} has the buffers {first}, and not {later}")
+        return first
 
     def backward(self):
         self._suffer()
@@ -241,5 +259,6 @@ class RankPupil(Pupil):
 def _shared_tensor(saved, optimizer):
     outer, has_copies = saved.get("state_dict_outer", saved), optimizer._stepper.replica.has_copies
     if has_copies:
-        return next(iter(outer.get("p2pavg_tensors", ())), None)
+        within = outer["param_groups"][0]["p2pavg"]["version"][1]
+        return next(iter({**outer, **within}.get("p2pavg_tensors", ())), None)
     return next((each for state in outer["state"].values() for each in state.values() if each is not None), None)

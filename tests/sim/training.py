@@ -60,6 +60,7 @@ class Training(Faults):
         self._has_sites = self.kind is not Optimizer and self._site_rng.random() < 0.35
         if not faults and random.Random(f"divergence {world.seed}").random() < 0.15:  # likewise
             self.faults.insert(0, "diverge")
+        self.extras = random.Random(f"extras {world.seed}").choice([None, "before", "after"])  # a step; likewise
         self.layouts = {}  # for a machine that has several ranks, how many, and whether they are sharded
         self.machines = []
         for _ in range(self.size):
@@ -98,7 +99,7 @@ class Training(Faults):
     async def run(self):
         rng = self.rng
         roles = [(each.host.dialable, each.options) for each in self.machines]
-        self.note(f"{self.label}, {self.faults}, {self.recipe}, {roles}, sites: {self.layouts}")
+        self.note(f"{self.label}, {self.faults}, {self.recipe}, {roles}, sites: {self.layouts}, extras: {self.extras}")
         with listening(self.ledger):
             self.world.nursery.start_soon(self.ledger.watch_for_silence)
             await self._start_seed()
@@ -128,7 +129,7 @@ class Training(Faults):
         dht = {"client": options.pop("client", False), "peer_timeout": TIMEOUT, "identity": identity}
         dht |= {"ensure_bootstrap_success": False, "startup_timeout": 10}
         peer = await swarm.start(self.world, self.seed, name=name, host=host, **dht)
-        model = make_model(0 if self._same_start else rng.getrandbits(16), values or self.values)
+        model = make_model(0 if self._same_start else rng.getrandbits(16), values or self.values, self.extras)
         if name in self.layouts:
             pupil = await self._make_site(name, peer, model, options)
         else:
@@ -422,6 +423,8 @@ class Training(Faults):
         for each in others:
             same = each.position.current.head == first.position.current.head and each.bits == first.bits
             require(same, BITS, f"{first} finished at {first.position.lineage}, and {each} at {each.position.lineage}")
+        extras = {str(each): each.extras for each in self.healthy}
+        require(all(each == first.extras for each in extras.values()), BITS, f"they finished with the buffers {extras}")
         require(first.opt.global_step == self.goal, BITS, f"they finished at step {first.opt.global_step}")
         self.ledger.check_state(first)
 

@@ -5,14 +5,14 @@
    *moved*, and its value is part of the shared state.
 3. One that has got a NaN doesn't leave, and takes its last good value again.
 4. A joiner takes what has moved, and asks a donor for each other one in which it differs. It then offers that as it is,
-   so that the shared state has it from there on, for seeds, readers and checkpoints.
-5. But frozen parameters that differ in over a tenth of the model are another base model, which is refused.
+   so that the shared state has it from there on, for seeds, readers and checkpoints. `base_model.py` says when it
+   is refused instead.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,8 +20,8 @@ from msgspec.structs import replace
 
 from p2pavg.allreduce.tensors.torch_bridge import DTYPE_FORMATS
 from p2pavg.net.identity import PeerID
-from p2pavg.net.wire import printable
 from p2pavg.optim.replica import parcels
+from p2pavg.optim.replica.base_model import ADVICE, BaseModel
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.site import Site
 from p2pavg.optim.site.watch import Watch
@@ -36,10 +36,8 @@ from p2pavg.run.origin import COMPANION, Origin, find_difference
 
 logger = logging.getLogger(__name__)
 
-SMALL_SHARE = 0.1
 SPARE_VALUES = 1 << 16  # a buffer up to this size is copied at the start, for rule 3
 Values = dict[str, torch.Tensor]
-_SAME_BASE = "Load the same base model, in the same dtype, or seed torch before you make it"
 
 
 class Saved(NamedTuple):
@@ -68,9 +66,8 @@ class Extras:
     def __init__(self, site: Site, fragments: int) -> None:
         self.values: Values = {}  # of those that have moved. The dict is replaced, and it and they never change
         self._site, self._model, self._fragments, self._watch = site, site.model, fragments, Watch(site.model)
-        self._origin = self._own = Origin()  # the lineage's; and this peer's model, as it was read
+        self._origin, self._base = Origin(), BaseModel(site)
         self._loaded: Saved | None = None  # until the model has been read
-        self._copies: set[str] = set()  # frozen parameters that began as copies of trainable ones, as a teacher does
         self._spare: Values = {}
         self._launched: Values = {}
         self._changed: dict[str, bytes] = {}  # with their digests, at the last look
@@ -86,10 +83,6 @@ class Extras:
     def _names(self) -> list[str]:
         return [name for name in self._origin.tensors if name in self._model.extras]
 
-    def _is_parameter(self, name: str) -> bool:
-        slot = self._model.extras.get(name)
-        return slot is not None and slot.parameter is not None and not name.startswith(COMPANION)
-
     # The start
 
     def save(self) -> Saved:
@@ -99,72 +92,61 @@ class Extras:
         return Saved(self._origin, b"", changed, self.values, self._launched)
 
     def load(self, saved: Saved) -> None:
+        """The model's own checkpoint may lack what has moved, as peft's does.
+
+        That is put in now, since a forward pass may change it before the first step. Later ranks get it then.
+        """
         self._loaded, self.values = saved, saved.values
+        own = self._model.plain(list(saved.values))
+        lacking = [name for name, each in own.items() if saved.changed.get(name) != tensors.digest_of(each).hex()]
+        self._site.write_own_extras({name: saved.values[name] for name in lacking})
 
     def begin(self, lineage: Lineage | None) -> bytes:
         """Read the model. Return a digest for the lineage's head, if that lacks this origin. Raises ValueError."""
         model, saved = self._model, self._loaded if lineage else None
-        model.begin()
-        parameters = {name: slot.get() for name, slot in model.extras.items() if slot.parameter is not None}
-        self._watch.accept(parameters)
-        digests = {name: self._watch.digest(name) for name in parameters}
-        for name in (name for name, each in parameters.items() if each is not None and tensors.is_sharded(each)):
-            digests[name] = tensors.digest_of(self._site.read_extras([name])[name])
-        self._own, self._copies = (
-            model.origin(model.first_digests | digests),
-            tensors.find_copies(parameters, model.trainable),
-        )
+        self._base.read(self._watch)
         small = (name for name, each in model.buffers().items() if each.numel() <= SPARE_VALUES)
         self._spare = self._site.read_extras(list(small))
         if lineage and saved:
             self._resume(saved, is_fork=lineage.forked)
         else:
-            self._take(self._own, {})
+            self._take(self._base.origin, {})
         self._loaded, self._changed = None, self._watch.changed(self._names, self.values)
         return b"" if saved and saved.origin == self._origin else self._origin.digest
 
     def _take(self, origin: Origin, values: Values) -> None:
         """Once the model has been read."""
-        self._origin, self.values, self._unwritten, self._launched, self._owed = origin, values, set(values), {}, set()
+        self._origin, self.values, self._unwritten, self._launched, self._owed = origin, values, set(), {}, set()
         for name in self._names:
-            if name in self._model.first_digests or self._own.tensors[name] != origin.tensors[name]:
+            if name in self._model.first_digests or self._base.origin.tensors[name] != origin.tensors[name]:
                 self._watch.expect(name, origin.tensors[name])
 
-    def _unknown(self) -> dict[str, bytes]:
-        """For a state that doesn't say what its buffers were. Their first round makes all peers agree on them."""
-        return {name: b"" if name in self._model.first_digests else each for name, each in self._own.tensors.items()}
-
-    def _has_other_frozen(self, digest: bytes) -> bool:
-        """By the one digest that earlier formats have."""
-        return bool(digest and self._model.names) and digest != tensors.fast_digest(self._site.gather_frozen())
-
     def _resume(self, saved: Saved, *, is_fork: bool) -> None:
-        own, theirs, whose = self._own, saved.origin or self._own, "the optimizer's checkpoint"
+        own, theirs, whose = self._base.origin, saved.origin or self._base.origin, "the optimizer's checkpoint"
         if is_fork or theirs.config == "{}":
             theirs = replace(theirs, config=own.config, found=own.found if is_fork else theirs.found)
         if why := find_difference(own, theirs, whose):
             raise ValueError(f"{why}. To go on with that change, resume it under another run_id")
-        foreign = self._find_foreign(theirs.tensors, {*saved.values, *saved.changed})
-        why = self._find_other_base(foreign, f"those that {whose} was saved with")
-        if not why and self._has_other_frozen(saved.frozen):
-            why = f"the model's frozen parameters aren't those that {whose} was saved with. {_SAME_BASE}"
-        if why:
+        foreign, those = self._base.find_foreign(theirs.tensors, {*saved.values, *saved.changed}), f"those of {whose}"
+        if why := self._base.find_other_base(foreign, those) or self._base.find_other_digest(saved.frozen, those):
             raise ValueError(f"{why}. To train on other ones, start a new run without that checkpoint")
 
         known = saved.origin.tensors if saved.origin else {}
         kept = {name: each for name, each in known.items() if name in own.tensors or name.startswith(COMPANION)}
-        origin = replace(theirs, tensors=dict(sorted((self._unknown() | kept).items())))
+        origin = replace(theirs, tensors=dict(sorted((self._base.without_buffers() | kept).items())))
         self._take(origin, {name: each for name, each in saved.values.items() if name in kept})
         self._launched = {name: each for name, each in saved.launched.items() if name in kept}
-        for name in self._names:
-            if name in self.values and saved.changed.get(name) == self._watch.digest(name).hex():
-                self._watch.expect(name, tensors.digest_of(self.values[name]))
-                self._unwritten.remove(name)  # the model's checkpoint has brought this peer's own, later value
-        self._write({name: self.values[name] for name in sorted(self._unwritten)})
+        moved = [name for name in self._names if name in self.values]
+        plain = list(self._model.plain(moved))
+        if self._site.size > 1:
+            self._site.write_extras(self._site.read_extras(plain))
+        for name in moved:
+            self._watch.expect(name, tensors.digest_of(self.values[name]))
+        self._write({name: self.values[name] for name in moved if name not in plain and name not in saved.changed})
         self._owe(foreign)
         if foreign:
             logger.warning(
-                "The model's frozen %s differ from those that %s was saved with, as a new random head does. This peer "
+                "The model's frozen parameters differ in %s from those of %s, as a new random head does. This peer "
                 "takes the run's if another has them, and otherwise its own become the run's",
                 listed(foreign),
                 whose,
@@ -178,38 +160,17 @@ class Extras:
     def has_foreign(self) -> bool:
         return bool(self._owed)
 
-    def _find_foreign(self, theirs: Mapping[str, bytes], moved: Collection[str]) -> list[str]:
-        """The parameters that this peer has loaded with other values."""
-        ours = self._own.tensors
-        differing = (name for name, digest in theirs.items() if digest and ours.get(name, digest) != digest)
-        return [name for name in differing if self._is_parameter(name) and name not in moved]
-
-    def _is_small(self, names: Collection[str]) -> bool:
-        slots = self._model.extras
-        sizes = {name: each.parameter.numel() for name, each in slots.items() if each.parameter is not None}
-        whole = sum(each.numel() for each in self._model.trainable)
-        whole += sum(size for name, size in sizes.items() if self._is_parameter(name))
-        return sum(sizes[name] for name in names) <= SMALL_SHARE * whole
-
-    def _find_other_base(self, foreign: Sequence[str], whose: str) -> str | None:
-        frozen = set(map(id, self._model.frozen))
-        base = [name for name in foreign if id(self._model.extras[name].parameter) in frozen]
-        if self._is_small(base := [name for name in base if name not in self._copies]):
-            return None
-        return f"the model's frozen parameters aren't {whose}: {listed(base)} differ. {_SAME_BASE}"
-
     # Joining. The trainer waits meanwhile, so the network thread may read all this.
 
     def find_misfit(self, header: Header) -> str | None:
         """Raises ProtocolError."""
         if (theirs := header.origin) is None:
             return None
-        odd = sorted(name for name in theirs.tensors.keys() ^ self._own.tensors if not name.startswith(COMPANION))
-        if odd and self._model.names is not None:
-            return printable(f"{odd[0]} is only in {'the run' if odd[0] in theirs.tensors else 'this peer'}'s model")
-        foreign = self._find_foreign(theirs.tensors, header.moved)
+        if why := self._base.find_stranger(theirs):
+            return why
+        foreign = self._base.find_foreign(theirs.tensors, header.moved)
         foreign = [name for name in foreign if self._origin.tensors.get(name) != theirs.tensors[name]]
-        return find_difference(self._own, theirs, "the run") or self._find_other_base(foreign, "the run's")
+        return find_difference(self._base.origin, theirs, "the run") or self._base.find_other_base(foreign, "the run's")
 
     def wanted(self, header: Header) -> list[str]:
         """Those that haven't moved in that lineage, and in which this peer may differ from it."""
@@ -228,32 +189,32 @@ class Extras:
     def find_lack(self, header: Header, own: OwnTensors) -> str | None:
         """Why this peer can't do without those that it wanted and didn't get. Seeds have no frozen parameter."""
         if header.origin is None:
-            return (
-                f"its frozen parameters differ. {_SAME_BASE}" if self._has_other_frozen(header.frozen_digest) else None
-            )
-        lacking = [name for name in self.wanted(header) if name not in own.extras and self._is_parameter(name)]
+            return self._base.find_other_digest(header.frozen_digest, "the run's")
+        lacking = [name for name in self.wanted(header) if name not in own.extras and self._base.is_parameter(name)]
         if moved := [name for name in lacking if name in self.values]:
             return f"it has {listed(moved)} as at the start, and nobody can send those values. Start this peer again"
-        foreign = [name for name in lacking if self._own.tensors[name] != header.origin.tensors[name]]
-        if not self._is_small(foreign) or set(foreign) & set(own.withheld):
-            return f"its frozen {listed(foreign)} differ from this peer's, and nobody can send them. {_SAME_BASE}"
+        foreign = [name for name in lacking if self._base.origin.tensors[name] != header.origin.tensors[name]]
+        if not self._base.is_small(foreign) or set(foreign) & set(own.withheld):
+            return f"the frozen parameters differ in {listed(foreign)}, and nobody can send the run's. {ADVICE}"
         return None
 
     def adopt(self, header: Header, values: Values, given: Values) -> None:
         """The model takes what has moved in `write_model`."""
         wanted = self.wanted(header)
-        self._origin = origin = header.origin or replace(self._own, tensors=self._unknown())
+        self._origin = origin = header.origin or replace(self._base.origin, tensors=self._base.without_buffers())
         self.values, self._unwritten, self._launched = values, set(values), {}
         self._write({name: given[name] for name in wanted if name in given})
         for name in wanted:
             self._watch.expect(name, origin.tensors[name])
-        self._owe(foreign := [name for name in self._find_foreign(origin.tensors, values) if name in wanted])
+        self._owe(foreign := [name for name in self._base.find_foreign(origin.tensors, values) if name in wanted])
         if names := [name for name in foreign if name in given]:
-            logger.warning("The model's frozen %s differed from the run's, which replace them", listed(names))
+            logger.warning(
+                "The model's frozen parameters differed from the run's, and it has taken the run's %s", listed(names)
+            )
         if names := [name for name in foreign if name not in given]:
             logger.warning(
-                "The model's frozen %s differ from the run's, which nobody has now, and take their place. That is "
-                "harmless if the model doesn't use them. Otherwise seed torch before you make it",
+                "The model's frozen parameters differ in %s from the run's, which nobody has now, so this peer's take "
+                "their place. That is harmless if the model doesn't use them. Otherwise seed torch before you make it",
                 listed(names),
             )
 

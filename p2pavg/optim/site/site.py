@@ -113,9 +113,12 @@ class Site:
     def _whole_extra(self, name: str) -> torch.Tensor | None:
         return self.model.extras[name].get()
 
-    @torch.no_grad()
     def write_extras(self, values: Mapping[str, torch.Tensor]) -> None:
-        """A buffer may get another shape. Raises ValueError if a parameter would."""
+        self.write_own_extras(values)
+
+    @torch.no_grad()
+    def write_own_extras(self, values: Mapping[str, torch.Tensor]) -> None:
+        """On this rank. A buffer may get another shape. Raises ValueError if a parameter would."""
         for name, value in values.items():
             slot = self.model.extras[name]
             if (own := slot.get()) is not None and own.shape == value.shape:
@@ -241,7 +244,7 @@ class GroupSite(Site):
             elif order is _Order.GATHER_EXTRA:
                 self._whole(cast(torch.Tensor, self.model.extras[self._share(None)].get()))
             elif order is _Order.SCATTER_EXTRAS:
-                super().write_extras(self._share(None))
+                self.write_own_extras(self._share(None))
             elif order is _Order.POLL:
                 self._answers()
             elif order is _Order.SCATTER:
@@ -315,7 +318,7 @@ class GroupSite(Site):
             if number == len(values) or sum(each.nbytes for each in batch.values()) >= BATCH_BYTES:
                 self._order(_Order.SCATTER_EXTRAS)
                 self._share(batch)
-                super().write_extras(batch)
+                self.write_own_extras(batch)
                 batch = {}
 
     def _scatter(self, pieces: Fragment, values: Sequence[torch.Tensor]) -> None:

@@ -95,7 +95,7 @@ async def test_another_frozen_base_is_refused_and_overwrites_nothing(world, epoc
     await together(team, lambda each: each.train(epoch) if epoch else each.step())
     odd = await add_learner(world, model=adapted(1.0), named=True)
     before = odd.parameters
-    with pytest.raises(MatchmakingException, match="frozen parameters aren't the run's: base differ"):
+    with pytest.raises(MatchmakingException, match="frozen parameters aren't the run's, in base"):
         await odd.do(odd.opt.load_state_from_peers)
     assert torch.equal(odd.parameters, before)
     await together(team, Learner.train, 4)
@@ -117,7 +117,7 @@ async def test_a_resume_on_another_base_is_refused(world):
     await one.do(one.train, 1)
     await one.do(one.opt.load_state_dict, copy.deepcopy(one.opt.state_dict()))
     one.model.base[7] = 1
-    with pytest.raises(ValueError, match="frozen parameters aren't those that the optimizer's checkpoint"):
+    with pytest.raises(ValueError, match="frozen parameters aren't those of the optimizer's checkpoint"):
         await one.do(one.step)
     one.model.base[7] = 0
     await one.do(one.train, 2)

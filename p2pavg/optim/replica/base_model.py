@@ -1,0 +1,79 @@
+"""This peer's model as it was read at the start, and whether a run or a checkpoint can be of the same model.
+
+Frozen parameters may differ in up to a tenth of the model's values, as an unused random head does. More is another base
+model. Those that began as copies of trainable ones, as a momentum teacher does, don't count towards that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from p2pavg.net.wire import printable
+from p2pavg.optim.site import tensors
+from p2pavg.optim.site.site import Site
+from p2pavg.optim.site.watch import Watch
+from p2pavg.reminders import listed
+from p2pavg.run.origin import COMPANION, Origin
+
+SMALL_SHARE = 0.1
+ADVICE = "Load the same base model, in the same dtype, or seed torch before you make it"
+
+
+class BaseModel:
+    def __init__(self, site: Site) -> None:
+        self.origin = Origin()
+        self._site, self._model = site, site.model
+        self._copies: set[str] = set()
+
+    def read(self, watch: Watch) -> None:
+        model = self._model
+        model.begin()
+        parameters = {name: slot.get() for name, slot in model.extras.items() if slot.parameter is not None}
+        watch.accept(parameters)
+        digests = {name: watch.digest(name) for name in parameters}
+        for name, each in parameters.items():
+            if each is not None and tensors.is_sharded(each):
+                digests[name] = tensors.digest_of(self._site.read_extras([name])[name])
+        self.origin = model.origin(model.first_digests | digests)
+        self._copies = tensors.find_copies(parameters, model.trainable)
+
+    def is_parameter(self, name: str) -> bool:
+        slot = self._model.extras.get(name)
+        return slot is not None and slot.parameter is not None and not name.startswith(COMPANION)
+
+    def without_buffers(self) -> dict[str, bytes]:
+        """For a state that doesn't say what its buffers were. Their first round makes all peers agree on them."""
+        return {name: b"" if name in self._model.first_digests else each for name, each in self.origin.tensors.items()}
+
+    def find_stranger(self, theirs: Origin) -> str | None:
+        odd = sorted(name for name in theirs.tensors.keys() ^ self.origin.tensors if not name.startswith(COMPANION))
+        if not odd or self._model.names is None:
+            return None
+        return printable(f"{odd[0]} is only in {'the run' if odd[0] in theirs.tensors else 'this peer'}'s model")
+
+    def find_foreign(self, theirs: Mapping[str, bytes], moved: Collection[str]) -> list[str]:
+        """The parameters that this peer has loaded with other values."""
+        ours = self.origin.tensors
+        differing = (name for name, digest in theirs.items() if digest and ours.get(name, digest) != digest)
+        return [name for name in differing if self.is_parameter(name) and name not in moved]
+
+    def is_small(self, names: Collection[str]) -> bool:
+        slots = self._model.extras.items()
+        sizes = {name: slot.parameter.numel() for name, slot in slots if slot.parameter is not None}
+        whole = sum(each.numel() for each in self._model.trainable)
+        whole += sum(size for name, size in sizes.items() if self.is_parameter(name))
+        return sum(sizes[name] for name in names) <= SMALL_SHARE * whole
+
+    def find_other_base(self, foreign: Sequence[str], whose: str) -> str | None:
+        frozen, slots = set(map(id, self._model.frozen)), self._model.extras
+        if self.is_small(
+            base := [name for name in foreign if id(slots[name].parameter) in frozen and name not in self._copies]
+        ):
+            return None
+        return f"the model's frozen parameters aren't {whose}, in {listed(base)}. {ADVICE}"
+
+    def find_other_digest(self, digest: bytes, whose: str) -> str | None:
+        """Earlier formats have one digest of all frozen parameters."""
+        if digest and self._model.names and digest != tensors.fast_digest(self._site.gather_frozen()):
+            return f"the model's frozen parameters aren't {whose}. {ADVICE}"
+        return None
