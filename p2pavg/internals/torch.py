@@ -110,6 +110,11 @@ def saved_buffers(module: torch.nn.Module) -> list[str]:
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
 
 
+def is_pretrained(parameter: torch.Tensor) -> bool:
+    """Whether Transformers has loaded it from a file. Without this mark a reader only gets less."""
+    return "_is_hf_initialized" in vars(parameter)
+
+
 def is_fsdp1(parameter: torch.Tensor) -> bool:
     return bool(vars(parameter).keys() & {"_is_flat_param", "_fsdp_flattened"})
 

@@ -149,6 +149,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         is_final = self._stepper.position.finished and self._followers and has_modes(self.inner_optimizer)
         with signals_deferred(), self._stepper.replica.lock:  # a handler's `shutdown` would need that lock
             kept = [(own, own.to("cpu", copy=True)) for own in map(local_part, self._model.trainable) if is_final]
+            self._checkpoints.before_mode_change()
             set_mode(self.inner_optimizer, mode)
             for own, values in kept:
                 own.copy_(values)

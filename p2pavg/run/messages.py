@@ -87,6 +87,7 @@ class Setup(Message, frozen=True):
     """What peers may differ in and still train together, though they seldom mean to. `warnings.py` compares them."""
 
     inner_steps: Count = 0
+    scheduled: bool = False  # a scheduler or a callback goes by the run's step
     step: Count = 0  # the global step after the last landing, and
     rates: Annotated[tuple[Finite, ...], msgspec.Meta(max_length=MAX_RATES)] = ()  # the learning rates that it used
 

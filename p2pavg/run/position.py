@@ -31,7 +31,7 @@ class Position:
     closing: int = 0  # what is in flight is only extras, for a round of so many peers
     finished: bool = False  # it hasn't stepped since `finish`
     doubtful: bool = False  # its parameters may not be its lineage's
-    foreign: bool = False  # some frozen ones aren't, and it takes another's if it can
+    foreign: bool = False  # some frozen ones may not be, and it takes another's if it can
 
     @classmethod
     def first(cls, fragments: int) -> Position:

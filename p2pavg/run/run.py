@@ -55,7 +55,7 @@ from p2pavg.run.pending_round import PendingRound
 from p2pavg.run.position import Cadence, Position
 from p2pavg.run.record import Record
 from p2pavg.run.report import Doing, Stopwatch
-from p2pavg.run.warnings import Warnings, find_absurdity, find_forgotten
+from p2pavg.run.warnings import Warnings, find_absurdity, find_forgotten, find_other_pace
 from p2pavg.run.weighing import Weighing
 
 REPAIR_EPOCHS = 16  # between two downloads for drift, which processors that round differently renew in every round
@@ -267,6 +267,8 @@ class Run:
         self._repair = self._find_drift(weighing, child.epoch)
         if why := self._warnings.find_dead_end(weighing):
             self._failure = e.Fail(AllreduceException(f"run {self._rules.run_id!r} can't go on: {why}", held.report))
+        elif why := find_other_pace(weighing, self._own.peer_id):
+            self._failure = self._refusal(why)
 
     def _find_drift(self, weighing: Weighing, epoch: int) -> list[PeerID] | None:
         """The peers whose parameters this one should take, if its own have drifted from theirs."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 
 from p2pavg.net.identity import PeerID
@@ -42,6 +42,22 @@ def find_forgotten(own: Lineage | None, orders: RunOrders) -> str | None:
     return (
         f"this peer is at {own}, in a run that an owner has had the swarm forget. To go on from there, resume its "
         "checkpoint under another run_id. For a new run under this one, start without the checkpoint"
+    )
+
+
+def find_other_pace(weighing: Weighing, own: PeerID) -> str | None:
+    """Peers whose epochs differ in length count other steps. The length of most of those that were there stays."""
+    members = {id_: each for id_, each in weighing.current.items() if each.update and each.setup.inner_steps}
+    if own not in members or not (ours := members[own].setup).scheduled:
+        return None
+    votes = Counter((not each.joining, each.setup.inner_steps) for each in members.values())
+    _, steps = max(votes, key=lambda vote: (vote[0], votes[vote], vote[1]))
+    if steps == ours.inner_steps:
+        return None
+    theirs = listed(weighing.label(id_) for id_, each in members.items() if each.setup.inner_steps == steps)
+    return (
+        f"num_inner_steps is {ours.inner_steps} here but {steps} on {theirs}, so this peer would have another schedule "
+        "and another last step. Use theirs. For peers of different speeds, use all_reduce_strategy=NO_WAIT"
     )
 
 
@@ -200,7 +216,7 @@ def _compare_setups(ours: Setup, others: Mapping[PeerID, Setup], label: Callable
     if odd := differing("inner_steps"):
         warnings["inner_steps"] = (
             f"num_inner_steps is {ours.inner_steps} here but {others[odd[0]].inner_steps} on {label(odd[0])}, so their "
-            "global_step and their schedulers run apart, and finish() can't end them together"
+            "global_step runs apart. To finish together, count epochs by local_epoch"
         )
     for peer_id, each in others.items():
         if rates := _other_rates(ours, each):

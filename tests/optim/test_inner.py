@@ -118,6 +118,18 @@ async def test_schedule_free_peers_end_with_one_model_in_either_mode(world):
     assert pair[0].model.error < 0.1
 
 
+@pytest.mark.parametrize("steps", [3, 4])
+@simulated
+async def test_a_checkpoint_from_the_mode_for_evaluation_resumes_an_unbroken_run(world, caplog, steps):
+    options = {"inner_optimizer": schedulefree.AdamWScheduleFree}
+    saver = await add_learner(world, **options)
+    await saver.do(lambda: (saver.opt.train(), take_steps(saver, steps), saver.opt.eval()))
+    resumed = await resume(world, save(saver), 0, run_id="other", **options)
+    await together([saver, resumed], lambda each: (each.opt.train(), take_steps(each, 4)))
+    assert torch.equal(saver.parameters, resumed.parameters)
+    assert "aren't those of" not in caplog.text
+
+
 def muon_with_adamw(params):
     matrices, rest = ([each for each in params if (each.dim() == 2) == is_matrix] for is_matrix in (True, False))
     return [torch.optim.Muon(matrices, lr=0.02), torch.optim.AdamW(rest, lr=0.01)]

@@ -173,3 +173,14 @@ async def test_a_joiners_loss_from_before_its_download_is_not_published(world, l
     await trio.sleep(4)
     await first.do(train, first)
     assert (first.opt.last_round.num_peers, first.opt.last_round.metrics) == (2, {"loss": 1})
+
+
+@simulated
+async def test_a_joiner_with_a_schedule_and_another_length_of_epoch_is_refused(world):
+    first, odd = await add_learner(world), await add_learner(world, num_inner_steps=5)
+    await first.do(first.train, 1)
+    first.begin(first.train, 9)
+    with pytest.raises(MatchmakingException, match="num_inner_steps is 5 here but 3 on t0"):
+        await odd.do(odd.train, 9)
+    await first.do(first.sleep, 30)
+    assert (first.error, first.opt.local_epoch) == (None, 9)

@@ -264,7 +264,7 @@ def twins(reverse=False):
     ("odd", "said"),
     [
         (lambda: twins(reverse=None), None),
-        (lambda: {"num_inner_steps": 5}, "num_inner_steps is 3 here but 5 on t1"),
+        (lambda: {"num_inner_steps": 5, "scheduler": None}, "num_inner_steps is 3 here but 5 on t1"),
         (lambda: {"scheduler": lambda opt: lr_scheduler.StepLR(opt, 9)}, "learning rate at step 3 was"),
         (lambda: {"batch_size": 8}, "not equally as in OpenDiLoCo: t1"),
     ],

@@ -30,7 +30,7 @@ from p2pavg.optim.replica.optimizer_state import KEY
 from p2pavg.optim.replica.outer_rule import RULE
 from p2pavg.optim.replica.replica import OuterReplica
 from p2pavg.optim.replica.shared_state import check_shapes
-from p2pavg.optim.replica.torch_optimizers import describe_groups
+from p2pavg.optim.replica.torch_optimizers import describe_groups, has_modes, is_evaluating
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.tensors import local_part
 from p2pavg.run.position import Position
@@ -69,7 +69,7 @@ class Checkpoints:
         self._stepper, self._replica, self._cadence, self._batch = stepper, stepper.replica, stepper.cadence, batch
         self._is_first_rank, self._run_id = stepper.site.is_first_rank, run_id
         self._loading: _Loading | None = None
-        self._loaded = SavedPosition()
+        self._loaded, self._was_loaded = SavedPosition(), False
         if KEY in optimizer.param_groups[0]:  # it was loaded before it was handed to us
             fields, held = _take_held(optimizer.param_groups[0].pop(KEY), {})
             record = SavedPosition.read(fields, {}, self._cadence, batch)
@@ -93,9 +93,17 @@ class Checkpoints:
         return self._describe_layout(), tensors.fingerprint(map(local_part, self._stepper.site.parameters)).hex()
 
     def _is_model_loaded(self) -> bool | None:
-        """None if that can't be told, as when the model has been cast or sharded anew."""
+        """None if that can't be told, as when the model has been cast or sharded anew, or a mode has changed it."""
         layout, values = self._describe_model()
-        return values == self._loaded.model_values if layout == self._loaded.model_layout else None
+        if layout != self._loaded.model_layout:
+            return None
+        if self._was_loaded or values == self._loaded.model_values:
+            return True
+        return None if has_modes(self._stepper.inner) and not is_evaluating(self._stepper.inner) else False
+
+    def before_mode_change(self) -> None:
+        """A schedule-free optimizer is saved in its mode for evaluation, and leaving that changes the model."""
+        self._was_loaded = not self._stepper.begun and bool(self._is_model_loaded())
 
     def _on_save(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
         replica, position = self._replica, self._stepper.position
@@ -198,6 +206,7 @@ class Checkpoints:
 
     def _restore(self, loading: _Loading) -> None:
         replica, position, self._loaded = self._replica, loading.position, loading.record
+        self._was_loaded = False
         replica.restore_unused(loading.record.unused)
         replica.signs.memory = loading.record.signs
         lacks_tensors = self._is_first_rank and loading.tensors is None  # the later ranks never have any

@@ -23,7 +23,7 @@ from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.extras import Saved
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.signs import SignMeter
-from p2pavg.optim.replica.torch_optimizers import parameters_of
+from p2pavg.optim.replica.torch_optimizers import has_modes, parameters_of
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.ranks import Rank, check_replicas, describe_rank, have_wrong_shards
 from p2pavg.optim.site.site import Site
@@ -32,7 +32,7 @@ from p2pavg.run.events import Intent
 from p2pavg.run.lineage import IMPORTED, Lineage, Tally
 from p2pavg.run.messages import MAX_RATES, Setup
 from p2pavg.run.metrics import check_metrics
-from p2pavg.run.origin import Origin
+from p2pavg.run.origin import COMPANION, Origin
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Cadence, Position
 from p2pavg.run.report import EpochReport
@@ -156,7 +156,7 @@ class Stepper:
         self.replica.show(None)
 
     def after_load(self, position: Position, resumed: Resumed, *, has_shared: bool) -> None:
-        self.position, self._resumed = position, resumed
+        self.position, self._resumed = dataclasses.replace(position, foreign=True), resumed  # until it is read
         self.replica.extras.load(resumed.extras)
         self._may_change_settings, self.loads = True, self.loads + 1
         if has_shared:
@@ -205,10 +205,11 @@ class Stepper:
         check_replicas(ranks := self.site.poll())
         self._read_extras()
         loaded = False if have_wrong_shards(ranks) else self._is_model_loaded()
+        is_exact = self.cadence.is_at_rest(self.position) and not (loaded and has_modes(self.inner))
         if replica.position is None:
             replica.read_model()
             self._take_model(loaded)
-        elif changed := not replica.matches_model() if self.cadence.is_at_rest(self.position) else loaded is False:
+        elif changed := not replica.matches_model() if is_exact else loaded is False:
             logger.warning("The model's parameters aren't those of the optimizer's checkpoint; taking the shared ones")
             replica.write_model()
             self.position = self.position.cleaned()
@@ -223,6 +224,8 @@ class Stepper:
         with self.replica.lock:
             digest = extras.begin(own)
         self._check_parameters()
+        has_companions = any(name.startswith(COMPANION) for name in self.site.model.extras)
+        self._setup = replace(self._setup, scheduled=self._schedule.scheduler is not None or has_companions)
         if digest and own and own.head:
             own = replace(own, head=tensors.root_digest((), own.head + digest))
         self.position = dataclasses.replace(self.position, lineage=own, foreign=extras.has_foreign)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+from p2pavg.internals.torch import is_pretrained
 from p2pavg.net.wire import printable
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.site import Site
@@ -40,6 +41,13 @@ class BaseModel:
     def is_parameter(self, name: str) -> bool:
         slot = self._model.extras.get(name)
         return slot is not None and slot.parameter is not None and not name.startswith(COMPANION)
+
+    def find_random(self) -> list[str]:
+        """The frozen parameters that a pretrained model's files lacked, so that nobody else can load them."""
+        slots = self._model.extras.items()
+        loaded = {name: is_pretrained(slot.parameter) for name, slot in slots if slot.parameter is not None}
+        new = [name for name, each in loaded.items() if not each and self.is_parameter(name)]
+        return new if any(loaded.values()) and self.is_small(new) and len(self._model.plain(new)) == len(new) else []
 
     def without_buffers(self) -> dict[str, bytes]:
         """For a state that doesn't say what its buffers were. Their first round makes all peers agree on them."""

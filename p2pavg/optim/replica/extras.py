@@ -7,6 +7,7 @@
 4. A joiner takes what has moved, and asks a donor for each other one in which it differs. It then offers that as it is,
    so that the shared state has it from there on, for seeds, readers and checkpoints. `base_model.py` says when it
    is refused instead.
+5. So does any peer with the frozen parameters that it knows to be random.
 """
 
 from __future__ import annotations
@@ -65,6 +66,7 @@ def _carry_over(launched: torch.Tensor, now: torch.Tensor, result: torch.Tensor)
 class Extras:
     def __init__(self, site: Site, fragments: int) -> None:
         self.values: Values = {}  # of those that have moved. The dict is replaced, and it and they never change
+        self.has_foreign = False  # it has resumed with some frozen parameters that aren't the checkpoint's
         self._site, self._model, self._fragments, self._watch = site, site.model, fragments, Watch(site.model)
         self._origin, self._base = Origin(), BaseModel(site)
         self._loaded: Saved | None = None  # until the model has been read
@@ -111,6 +113,8 @@ class Extras:
             self._resume(saved, is_fork=lineage.forked)
         else:
             self._take(self._base.origin, {})
+        self.has_foreign = bool(self._owed)
+        self._owed |= set(self._base.find_random()) - self.values.keys()
         self._loaded, self._changed = None, self._watch.changed(self._names, self.values)
         return b"" if saved and saved.origin == self._origin else self._origin.digest
 
@@ -155,10 +159,6 @@ class Extras:
     def _owe(self, names: Collection[str]) -> None:
         self._owed = set(names)
         self._watch.accept(names)
-
-    @property
-    def has_foreign(self) -> bool:
-        return bool(self._owed)
 
     # Joining. The trainer waits meanwhile, so the network thread may read all this.
 

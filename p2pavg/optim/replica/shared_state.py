@@ -19,7 +19,7 @@ from p2pavg.net import wire
 from p2pavg.net.host.machine import available_memory
 from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.replica import Replica
-from p2pavg.optim.replica.torch_optimizers import set_mode
+from p2pavg.optim.replica.torch_optimizers import is_evaluating, set_mode
 from p2pavg.optim.site.tensors import are_finite
 from p2pavg.progress import size_of
 from p2pavg.run import masks
@@ -121,15 +121,14 @@ def _check_fit(replica: Replica, state: SharedState) -> None:
 
 
 def load(replica: Replica, shared: SharedState) -> None:
-    training = replica.optimizer.param_groups[0].get("train_mode")  # a schedule-free one's, which the donor's replaces
+    evaluating = is_evaluating(replica.optimizer)  # a schedule-free one's mode, which the donor's replaces
     with replica.transit():
         replica.optimizer.load_state_dict(saved := optimizer_state.unpack(replica.optimizer, shared.optimizer))
     optimizer_state.undo_casts(replica.optimizer, saved)
     for parameter, value in zip(replica.shared, shared.parameters, strict=True):
         parameter.detach().copy_(value)
     replica.extras.adopt(shared.header, dict(zip(shared.header.moved, shared.moved, strict=True)), shared.own.extras)
-    if training is not None:
-        set_mode(replica.optimizer, "train" if training else "eval")
+    set_mode(replica.optimizer, "eval" if evaluating else "train")
 
 
 def check_shapes(what: str, given: Sequence[torch.Tensor], own: Sequence[torch.Tensor]) -> None:
