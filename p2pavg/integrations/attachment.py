@@ -19,8 +19,7 @@ from p2pavg.integrations import best
 from p2pavg.integrations.terms import End, SharedRates
 from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim import DiLoCoOptimizer
-from p2pavg.optim.arguments import check_run_id
-from p2pavg.optim.diloco import WAIT_SECONDS
+from p2pavg.optim.arguments import WAIT_SECONDS, check_run_id
 from p2pavg.optim.engine.schedule import Rates
 from p2pavg.optim.site.model import Model
 from p2pavg.progress import logs_above_bars

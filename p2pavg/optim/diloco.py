@@ -12,7 +12,7 @@ from p2pavg.arguments import check_count, check_number
 from p2pavg.compression.codecs import CompressionBase, NoCompression, check_compression
 from p2pavg.dht import DHT
 from p2pavg.dht.hivemind_options import check_options
-from p2pavg.optim.arguments import check_averager_opts, check_cadence, check_ratio
+from p2pavg.optim.arguments import check_averager_opts, check_cadence, check_ratio, check_waits
 from p2pavg.optim.base import SwarmOptimizer
 from p2pavg.optim.checkpoint import packing
 from p2pavg.optim.checkpoint.hooks import group_sizes
@@ -27,7 +27,6 @@ from p2pavg.optim.site.site import make_site
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-WAIT_SECONDS = 600.0
 _NO_COMPRESSION = NoCompression()
 
 
@@ -86,23 +85,24 @@ class DiLoCoOptimizer(SwarmOptimizer):
         check_compression(state_averaging_compression, "state_averaging_compression")
         self.batch_size_per_step = check_count("batch_size", batch_size)
         try:
-            self._strategy = AllReduceStrategy(all_reduce_strategy)
+            strategy = AllReduceStrategy(all_reduce_strategy)
         except ValueError:
             raise ValueError(
                 f"all_reduce_strategy must be p2pavg's WAIT_FOR_ALL or NO_WAIT, not {all_reduce_strategy!r}"
             ) from None
-        calls_in = self._strategy is AllReduceStrategy.NO_WAIT
+        calls_in = strategy is AllReduceStrategy.NO_WAIT
         cadence = check_cadence(num_inner_steps, num_fragments, overlap_steps, fragment_update_alpha, calls_in=calls_in)
         self.num_inner_steps = int(num_inner_steps)
         self.target_batch_size = self.batch_size_per_step * self.num_inner_steps  # as in OpenDiLoCo: this peer's own
         self.averaging_timeout = check_number("averaging_timeout", averaging_timeout, zero=False)
         matchmaking_time = check_number("matchmaking_time", matchmaking_time)
-        patience = self._patience(timeout_waiting_for_peers, matchmaking_time)
+        patience, at_first = check_waits(timeout_waiting_for_peers, matchmaking_time, expected_peers, calls_in=calls_in)
         averager_options = {
             "min_group_size": check_count("min_peers", min_peers),
             "min_matchmaking_time": matchmaking_time,
             "straggler_timeout": patience,
             "expected_peers": expected_peers,
+            "expected_timeout": at_first,
             "client_mode": client_mode,
             "allow_state_sharing": True,
             **check_averager_opts(averager_opts),
@@ -118,23 +118,12 @@ class DiLoCoOptimizer(SwarmOptimizer):
             compression_name="grad_compression",
             max_update_ratio=check_ratio(max_update_ratio),
             schema=describe_optimizer("the outer optimizer", replica.optimizer),
-            round_timeout=patience + self.averaging_timeout,
+            round_timeout=max(patience, at_first) + self.averaging_timeout,
             load_timeout=check_number("load_state_timeout", load_state_timeout, zero=False),
             verbose=verbose,
             averager_options=averager_options,
         )
         self._start(dht, site, replica, replica.optimizer, options)
-
-    def _patience(self, given: float | None, matchmaking_time: float) -> float:
-        if self._strategy is AllReduceStrategy.WAIT_FOR_ALL:
-            return WAIT_SECONDS if given is None else check_number("timeout_waiting_for_peers", given)
-        if given is not None:
-            raise ValueError("timeout_waiting_for_peers is for WAIT_FOR_ALL; NO_WAIT waits for matchmaking_time")
-        return matchmaking_time
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """For parameters that the model had from the start."""
-        self.inner_optimizer.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
         """With the model's own, all that a resume needs, at any step. It is no collective."""

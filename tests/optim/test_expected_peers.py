@@ -46,3 +46,10 @@ async def test_a_resumed_peer_awaits_them_only_if_no_live_peer_has_had_a_round(w
     last = await resume(world, saved, 1, **EXPECTING)
     assert 30 <= await train([last], 4) < 40
     assert caplog.text.count(GOES_ON.format(1)) == 1
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [(None, 600), (100, 100)])
+@simulated
+async def test_no_wait_gives_the_expected_as_long_to_start(world, timeout, seconds):
+    options = EXPECTING | {"timeout_waiting_for_peers": timeout, "all_reduce_strategy": "NO_WAIT"}
+    assert seconds <= await train(await start_learners(world, 2, **options), 2) < seconds + 5
