@@ -22,9 +22,10 @@ PACE_PER_MEMBER = 0.005  # a board costs the coordinator n * n entries
 
 
 class Slots:
-    """A small number for each member that wants one: the least that no other live member has. It is kept for life.
+    """A small number for each member that wants one: the least that no other live member has.
 
-    This is the coordinator's part. A member learns its slot from the board, and from then on states it itself.
+    This is the coordinator's part. A member learns its slot from the board, and from then on states it itself. Of two
+    that got the same while they were apart, the junior moves. A slot only rises, so a late board can't move it back.
     """
 
     def __init__(self) -> None:
@@ -34,12 +35,15 @@ class Slots:
         """`members` are by mailbox, the most senior first, and include those that are only silent."""
         self._given = {mailbox: slot for mailbox, slot in self._given.items() if mailbox in members}
         self._given |= {mailbox: each.slot for mailbox, each in members.items() if each.slot is not None}
+        seniors: set[tuple[bytes, int | None]] = set()
         for mailbox, each in members.items():
-            if heard_all and each.wants_slot and mailbox not in self._given:
+            slot = self._given.get(mailbox)
+            if heard_all and (each.wants_slot if slot is None else (each.schema, slot) in seniors):
                 taken = {slot for other, slot in self._given.items() if members[other].schema == each.schema}
-                self._given[mailbox] = next(slot for slot in itertools.count() if slot not in taken)
+                self._given[mailbox] = next(free for free in itertools.count(slot or 0) if free not in taken)
+            seniors.add((each.schema, self._given.get(mailbox)))
         return {
-            mailbox: replace(each, slot=self._given[mailbox]) if each.slot is None and mailbox in self._given else each
+            mailbox: each if each.slot == self._given.get(mailbox) else replace(each, slot=self._given[mailbox])
             for mailbox, each in members.items()
         }
 

@@ -58,7 +58,7 @@ class SlotSampler(Sampler[int]):
             start = position.ledger.samples_of(slot) + position.uncounted.samples
             for index in self._order(slot, start + stepper.site.rank, stepper.site.size):
                 yield index
-                if (stepper.adoptions, stepper.loads) != sought:
+                if (stepper.adoptions, stepper.loads) != sought or optimizer.slot != slot:
                     break
 
     def _order(self, slot: int, place: int, stride: int) -> Iterator[int]:

@@ -40,7 +40,6 @@ class Peers:
     count: int = 0  # all of them
     complete: bool = False  # nobody who could be asked is still to answer
     slot: int | None = None  # this peer's
-    same_slot: tuple[Contact, ...] = ()
     outstaked: bool = False  # the run is others', whose model or settings differ
     kept: tuple[Kept, ...] = ()  # by seeds, which are in no round
 
@@ -53,9 +52,7 @@ class Peers:
                 if note.lineage and note.lineage.fragment < fragments and (lineage := orders.vet(note.lineage)):
                     peers.append(Peer(member.contact, lineage, note.activity, gauge, note.foreign))
         echo = next((presence for member, presence in view.entries if member.contact.peer_id == own), None)
-        slot = echo.slot if echo else None
-        same_slot = tuple(member.contact for member, each in others if slot is not None and each.slot == slot)
-        return cls(tuple(peers), len(others), view.complete, slot, same_slot, view.outstaked)
+        return cls(tuple(peers), len(others), view.complete, echo.slot if echo else None, view.outstaked)
 
     def leader(self, own: Lineage | None = None) -> Lineage | None:
         """A seed's state has a donor, but doesn't lead for that alone: the trainers would go back to it forever."""

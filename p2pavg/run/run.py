@@ -285,7 +285,6 @@ class Run:
         if before and after and after.rounds > before.rounds:
             self._bench.on_round_elsewhere()
         self._others = others
-        self._warnings.on_news(others)
 
     def _on_commit(self, event: e.Committed, now: float) -> None:
         self._pending.on_commit()

@@ -117,12 +117,6 @@ class Warnings:
         else:
             self._emit(Say(f"this peer is new, and takes the state of those at {new}{dropped}", warning=bool(dropped)))
 
-    def on_news(self, others: Peers) -> None:
-        if twins := [each for each in others.same_slot if ("slot", each.peer_id) not in self._said]:
-            self._said.extend(("slot", each.peer_id) for each in twins)
-            text = f"{listed(twins)} got slot {others.slot} too, while the network was split or this peer was cut off"
-            self._emit(Say(f"{text}. If the slot chooses the data, restart one of them"))
-
     def on_no_repair(self) -> None:
         self._emit(Say("this peer keeps its drifted parameters, since nobody who has the right ones could give them"))
 

@@ -1,9 +1,12 @@
 """A number for each peer, and the numbers that they publish."""
 
+import itertools
+
 import pytest
 import torch
 import trio
 
+from p2pavg import SlotSampler
 from tests.sim.learners import Learner, add_learner, start_learners, together
 from tests.sim.world import simulated, until
 
@@ -31,14 +34,22 @@ async def test_slots_are_the_smallest_free_ones_and_outlast_the_coordinator(worl
 
 
 @simulated
-async def test_one_slot_on_both_sides_of_a_partition_is_reported(world, caplog):
-    first, second = await start_learners(world, 2)
+async def test_of_two_that_got_one_slot_in_a_partition_one_moves_with_its_sampler(world, caplog):
+    def draw(learner):
+        learner.train(learner.opt.local_epoch + 1)
+        return learner.opt.slot, {index % 2 for index in itertools.islice(samplers[learner], 20)}
+
+    first, second = learners = await start_learners(world, 2)
+    samplers = {each: iter(SlotSampler(each.opt, 100, shards=2)) for each in learners}
     world.block([first.host], [second.host, world.seed_peer.host])
     world.block([second.host, world.seed_peer.host], [first.host])
     await trio.sleep(40)
-    assert await together([first, second], slot_of) == [0, 0]
+    assert await together(learners, slot_of) == [0, 0]
+    assert await together(learners, draw) == [(0, {0}), (0, {0})]
     world.heal()
-    await until(lambda: caplog.text.count("got slot 0 too") == 2, 200)
+    await until(lambda: "got slot 0 too" in caplog.text, 200)
+    assert sorted(await together(learners, draw)) == [(0, {0}), (1, {1})]
+    assert caplog.text.count("got slot") == 1
 
 
 @simulated

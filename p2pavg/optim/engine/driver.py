@@ -198,7 +198,10 @@ class Driver:
         if others != self._heard:  # not just its own echo
             self._heard = others
             self.send(e.Heard(others))
-        if self._slot is None and others.slot is not None:
+        if others.slot is not None and (self._slot is None or others.slot > self._slot):
+            if self._slot is not None:
+                text = f"another peer got slot {self._slot} too while they were apart, so this one's is now"
+                self._perform(e.Say(f"{text} {others.slot}. Data that you chose by it yourself has to be chosen anew"))
             self._slot = others.slot
             self._answered.notify()
 

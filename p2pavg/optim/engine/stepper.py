@@ -177,7 +177,7 @@ class Stepper:
         news = self.site.run(action) or _News(self.position, self.report)
         self.position, self.report, self._interrupted = news.position, news.report, False
         self.adoptions, self.rollbacks = self.adoptions + news.adopted, self.rollbacks + news.rolled_back
-        self._slot = news.slot if self._slot is None else self._slot
+        self._slot = max((each for each in (self._slot, news.slot) if each is not None), default=None)
         self._schedule.seek(self.global_step)
         if news.reset_inner and self.replica.has_copies:
             reset_state(self.inner)
