@@ -32,7 +32,7 @@ from p2pavg.integrations.lightning_timetable import Timetable
 from p2pavg.integrations.order import Order, Place
 from p2pavg.integrations.running_out import do_all_run_out
 from p2pavg.internals import lightning as internals
-from p2pavg.optim.diloco import WAIT_SECONDS
+from p2pavg.optim.arguments import WAIT_SECONDS
 
 __all__ = ["DiLoCoCallback"]
 

@@ -50,7 +50,7 @@ def find_other_pace(weighing: Weighing, own: PeerID) -> str | None:
     members = {id_: each for id_, each in weighing.current.items() if each.update and each.setup.inner_steps}
     if own not in members or not (ours := members[own].setup).scheduled:
         return None
-    votes = Counter((not each.joining, each.setup.inner_steps) for each in members.values())
+    votes = Counter(((not each.joining, each.setup.scheduled), each.setup.inner_steps) for each in members.values())
     _, steps = max(votes, key=lambda vote: (vote[0], votes[vote], vote[1]))
     if steps == ours.inner_steps:
         return None
