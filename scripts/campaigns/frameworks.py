@@ -3,6 +3,7 @@
     scripts/campaign frameworks
 
 Each case requires identical weights, different batches, and the learning rates of a trainer without the callback.
+Others give Transformers' and TRL's trainers different lengths, stops and best checkpoints, and require one model.
 """
 
 from scripts.rig.arguments import make_parser

@@ -43,10 +43,11 @@ def check_transformers(dht, folder):
     import transformers
 
     from p2pavg.integrations.transformers import DiLoCoCallback
-    from tests.integrations import folders
+    from tests.integrations import configs, folders
 
     check_arguments(DiLoCoCallback, dht)
     folders.check(folder)
+    configs.check(folder)
 
     class Interrupt(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):

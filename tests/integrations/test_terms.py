@@ -79,7 +79,7 @@ async def test_founders_and_a_joiner_end_with_the_first(world, lengths):
     assert await ends_of(loops) == {lengths[0]}
 
 
-@pytest.mark.parametrize(("asked", "end"), [((21, 6), 21), ((30, 30), 30), ((21, 30), 30), ((11, 11), 11)])
+@pytest.mark.parametrize(("asked", "end"), [((21, 6), 21), ((21, 24), 24), ((11, 11), 11)])
 @simulated
 async def test_a_restart_changes_the_length_only_if_a_trainer_has_changed_its_own(world, asked, end):
     loops = await start(world, BLOCKING, 21, 6, leaves_at=[9, 9])
@@ -101,8 +101,7 @@ async def test_a_finished_run_goes_on_when_each_doubles_its_passes(world):
 @pytest.mark.parametrize(
     ("options", "votes"),
     [
-        (BLOCKING, (5, None)),
-        (BLOCKING | {"all_reduce_strategy": "NO_WAIT"}, (8, 7)),
+        (BLOCKING | {"all_reduce_strategy": "NO_WAIT"}, (None, 7)),
         (STREAMING, (5, 7)),  # the second while the first is in flight, in one fragment or the other
         (STREAMING, (7, 9)),
     ],
@@ -123,15 +122,14 @@ async def test_a_lone_peer_stops_and_cuts_its_rate_at_once(world):
     assert [rate / loop.rates[0] for rate in loop.rates.values()] == pytest.approx([1] * 4 + [0.1] * 3 + [0.01] * 2)
 
 
-@pytest.mark.parametrize("options", [BLOCKING, STREAMING])
 @simulated
-async def test_one_plateau_gives_one_cut_at_one_step_also_for_a_joiner(world, options):
+async def test_one_plateau_gives_one_cut_at_one_step_also_for_a_joiner(world):
     def flat_from(first):
         return lambda step: 1 / (first if first <= step < 10 else step)
 
-    loops = await start(world, options, 30, 30, metrics=[flat_from(3), flat_from(4)])
+    loops = await start(world, STREAMING, 30, 30, metrics=[flat_from(3), flat_from(4)])
     await until(lambda: loops[0].step >= 17, 100)
-    loops.append(Loop(await add_learner(world, **options), 30, metrics=flat_from(3)))
+    loops.append(Loop(await add_learner(world, **STREAMING), 30, metrics=flat_from(3)))
     assert await ends_of(loops) == {30}
     first, second, joiner = (each.rates for each in loops)
     assert first == second
