@@ -20,7 +20,7 @@ BEST = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3, "save_strate
 BEST |= {"metric_for_best_model": "score", "greater_is_better": False, "load_best_model_at_end": True}
 USUAL = {"kind": "net", "rows": 16, "arguments": {}, "scores": {}, "base_score": 0, "patience": None, "alpha": 8}
 USUAL |= dict.fromkeys(["stops_at", "raises_at", "dies_at", "waits_at", "waits_for", "resumes", "has_scheduler"])
-USUAL |= {"overflows": 0, "pulls": False}
+USUAL |= {"overflows": 0, "pulls": False, "streams": False, "dies_loading": False}
 TOKENS = torch.arange(1, 7).unsqueeze(0)
 
 
@@ -37,6 +37,14 @@ class Net(torch.nn.Module):
             self.mean.data.lerp_(x.mean(0), 0.1)
         output = self.layers(x - self.mean).squeeze(1)
         return {"loss": (output - labels).square().mean(), "output": output}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
 
 
 def make_tokenizer():
@@ -91,7 +99,8 @@ def make_trainer(job, settings, **given):
         optimizer = torch.optim.AdamW(model.parameters())
         given["optimizers"] = optimizer, transformers.get_linear_schedule_with_warmup(optimizer, 0, job.rows // BATCH)
     arguments = transformers.TrainingArguments(**settings)
-    return transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:4], **given)
+    rows = Stream(data) if job.streams else data
+    return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=data[:4], **given)
 
 
 def pull_and_load(job):
@@ -156,6 +165,8 @@ def train(job, report):
     settings |= {"warmup_steps": 0.2, "report_to": [], **job.arguments}
     trainer = make_trainer(job, settings, callbacks=callbacks, compute_metrics=score)
     trainer.remove_callback(transformers.PrinterCallback)
+    if job.dies_loading:
+        trainer._load_best_model = lambda: os._exit(0)
     if job.overflows:
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu")  # fp16=True makes one only on a GPU
         trainer.model.layers[0].weight.register_hook(lambda it: it / (trainer.state.global_step >= job.overflows))
@@ -166,7 +177,7 @@ def train(job, report):
         return
     state, ledger = trainer.state, diloco.optimizer.ledger
     report |= {"step": state.global_step, "weights": weights(), "samples": ledger.get(job.name)}
-    report["best"] = state.best_global_step
+    report |= {"best": state.best_global_step, "passes": state.epoch}
     if trainer.args.load_best_model_at_end and state.best_model_checkpoint:
         trainer._load_best_model()
         assert weights() == report["weights"]
@@ -229,6 +240,13 @@ def lengths(swarm):
 
 def shorter(swarm):
     check_alike(pair(swarm, {"arguments": {"max_steps": 7}}, {"rows": 60}), 7)
+
+
+def streams(swarm):
+    """The second's is read on past its own last step, and not begun again."""
+    first, second = ({"arguments": {"max_steps": steps}} for steps in (14, 5))
+    check_alike(reports := pair(swarm, first, second, rows=40, streams=True), 14)
+    assert reports[1]["passes"] <= 1
 
 
 def own_scheduler(swarm):
@@ -353,6 +371,7 @@ def schedule_free(swarm):
     arguments = BEST | {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"}
     check_alike(reports := pair(swarm, {}, {"scores": {"6": -99}}, arguments=arguments), 8)
     assert reports[0]["weights"] == reports[1]["saved"]["6"]
+    assert reports[0]["saved"]["8"] == reports[1]["saved"]["8"]
 
 
 if __name__ == "__main__":

@@ -235,6 +235,11 @@ OF_TRANSFORMERS = {
     "best-again": (homes.best_again, {}),
     "best-of-one": (homes.best_in_vain, {}),
     "best-after-a-death": (functools.partial(homes.best_in_vain, arguments=homes.BEST, dies_at=8), {}),
+    "best-of-the-dying": (
+        functools.partial(homes.best_in_vain, arguments=homes.BEST, scores={"6": -999}, dies_loading=True),
+        {},
+    ),
+    "streams": (homes.streams, {}),
     "plateau": (homes.plateau, {}),
     "two-ranks-plateau": (homes.plateau, {"ranks": 2}),
     "greedy": (functools.partial(homes.plateau, kind="greedy", min_lr=1e-4), {}),

@@ -405,6 +405,8 @@ def check_widely(kind, make):
     if kind is Lightning:
         variants += [{"max_steps": TOTAL, "max_epochs": -1}, {"at_pass_end": False}, {"bar": "RichProgressBar"}]
         out_of_data(make, {"max_epochs": -1})
+    else:  # a scheduler that remembered the undone scores would cut the rate
+        variants += [{"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0}}]
     for settings, scenario, passes in itertools.product(variants, (live, in_finish, resumed), (1, 3)):
         scenario(make, settings=settings, passes=passes)
 
