@@ -47,13 +47,15 @@ def _describe_adapter(module: Any, model: Model, moved: Sequence[str]) -> Pretra
     saved = peft.get_peft_model_state_dict(module, adapter_name=adapter, save_embedding_layers=False)
     if config.is_prompt_learning and len(prompts := list(module.prompt_encoder[adapter].parameters())) == 1:
         saved["prompt_embeddings"] = prompts[0]  # of which peft has given a copy
+    used = [name for name in moved if ".original_module." not in name]  # peft calls a copy of each of those
+    # Every loader takes the base's own tensors from an adapter's file too, unless peft has wrapped their layer.
+    saved |= model.plain([name for name in used if not {"base_layer", adapter} & set(name.split("."))])
     if not isinstance(module, peft.PeftModel):  # Transformers' own add_adapter
         saved = {f"base_model.model.{name}": each for name, each in saved.items()}
     settings = {key: sorted(value) if isinstance(value, set) else value for key, value in config.to_dict().items()}
     text = json.dumps({**settings, "inference_mode": True}, indent=2, sort_keys=True, default=str)
     files: dict[FileName, bytes] = {"adapter_config.json": text.encode()}
     names, obstacle = _match(saved, model, moved)
-    used = [name for name in moved if ".original_module." not in name]  # peft calls a copy of each of those
     if unsaved := [name for name in (*(model.names or ()), *used) if name not in names.values()]:
         obstacle = printable(f"it changes {listed(unsaved)}, which peft doesn't save as they are")
     if others:

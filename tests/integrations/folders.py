@@ -60,8 +60,12 @@ def check(folder):
     ]:
         with pytest.raises(P2PAvgError, match=words):
             pull(module, folder / "refused")
-    with pytest.raises(P2PAvgError, match=r"changes base_model\.model\.model\.norm\.weight"):
-        pull(adapters[0], folder / "refused", ["base_model.model.model.norm.weight"])
+    with pytest.raises(P2PAvgError, match=r"changes \S+q_proj\.base_layer\.weight"):
+        pull(adapters[0], folder / "refused", ["base_model.model.model.layers.0.self_attn.q_proj.base_layer.weight"])
     assert not (folder / "refused").exists()
-    loaded = LlamaForCausalLM.from_pretrained(pull(frozen, folder / "moved", ["model.norm.weight"]))
-    assert torch.equal(loaded.eval()(TOKENS).logits, frozen.eval()(TOKENS).logits)
+    wrapped = peft.get_peft_model(base(), lora())
+    for number, (module, prefix) in enumerate([(frozen, ""), (added, ""), (wrapped, "base_model.model.")]):
+        path = pull(module, folder / f"moved {number}", [f"{prefix}model.norm.weight"])
+        loaded = [LlamaForCausalLM.from_pretrained(path)]
+        loaded += [] if module is frozen else [peft.PeftModel.from_pretrained(base(), path)]
+        assert all(torch.equal(each.eval()(TOKENS).logits, module.eval()(TOKENS).logits) for each in loaded), number
