@@ -128,20 +128,23 @@ class TransformersResNet(Wrapped):
 
 
 class LoraClassifier(Wrapped):
-    """Only its base is the same everywhere. peft trains a copy of the random head, and keeps that frozen."""
+    """Its base lacks the pooler and the head, so those are random. Both are frozen, but for a copy of the head."""
 
     draw = staticmethod(tokens)
 
     def __init__(self):
         from peft import LoraConfig, get_peft_model
-        from transformers import BertConfig, BertForSequenceClassification
+        from transformers import BertConfig, BertForSequenceClassification, BertModel, logging
 
         super().__init__()
         sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+        sizes |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}  # a checkpoint has no random state
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            net = BertForSequenceClassification(BertConfig(vocab_size=16, initializer_range=0.1, **sizes))
-        net.classifier.reset_parameters()
+            base = BertModel(config := BertConfig(vocab_size=16, initializer_range=0.1, **sizes), False)
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        net = BertForSequenceClassification.from_pretrained(None, config=config, state_dict=base.state_dict()).train()
         self.net = get_peft_model(net, LoraConfig(task_type="SEQ_CLS", r=2))
 
 
