@@ -72,7 +72,8 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self.client_mode = bool(options.averager_options["client_mode"] or not getattr(dht, "_listens", True))
         self.auxiliary = bool(options.averager_options.get("auxiliary"))
         self._stepper = stepper = Stepper(site, replica, options.cadence, self.inner_optimizer, self._schedule)
-        self._followers = [Follower(each) for each in members_of(self.inner_optimizer) if replica.has_copies]
+        followers = [Follower(each, is_written=replica.has_copies) for each in members_of(self.inner_optimizer)]
+        self._followers, self._downloaded = (followers, []) if replica.has_copies else ([], followers)
         scheduled = [self, *nested(self.inner_optimizer)] if self._has_stray_scheduler() else []
         self._outside = OutsideSchedulers(stepper, scheduled, self._schedule.own)
         site.around_write = self._around_write
@@ -262,3 +263,9 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self._outside.after_call()
         if self._stepper.adoptions != adoptions:
             self._level_modes()
+            try:
+                for each in self._downloaded:
+                    each.after_download(has_stepped=bool(self.local_epoch))
+            except ValueError:
+                self.shutdown()  # its next step would spoil the state that it offers
+                raise

@@ -125,6 +125,10 @@ class DiLoCoOptimizer(SwarmOptimizer):
         )
         self._start(dht, site, replica, replica.optimizer, options)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """For parameters that the model had from the start."""
+        self.inner_optimizer.add_param_group(param_group)
+
     def state_dict(self) -> dict[str, Any]:
         """With the model's own, all that a resume needs, at any step. It is no collective."""
         outer, inner = self.state_averager.optimizer.state_dict(), standard_state_dict(self.inner_optimizer)

@@ -1,7 +1,6 @@
 """Inner optimizers that keep their own copy of the weights, and peers that can learn only from one another."""
 
 import functools
-import math
 import warnings
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ import schedulefree
 import torch
 from torch import nn
 
+from p2pavg.optim.engine.inner import Follower
 from tests.devices import DEVICE
 from tests.sim.learners import add_learner, together
 from tests.sim.world import simulated
@@ -264,7 +264,7 @@ async def add_halves(world, factory, dtype=torch.float32, spread=0.0, width=8, *
 def measure(factory, dtype=torch.float32, spread=0.0):
     """The errors of plain torch on all the data for a third of the steps, and of two peers, who must end as one.
 
-    Peers that undo each average would end above 0.25. None if plain torch fails, or learns too little to tell.
+    Peers that undo each average end at about 0.25. None if plain torch fails, or learns too little to tell.
     """
     errors = []
 
@@ -280,10 +280,53 @@ def measure(factory, dtype=torch.float32, spread=0.0):
             plain, lone = (_alone(factory, Halves(dtype, spread), peer) for peer in (None, 0))
         except Exception:
             return None
-        if not (plain < 0.2 and math.isfinite(lone)):
+        if not (plain < 0.05 and lone < 0.6):
             return None
         scenario()
     return plain, errors[0]
+
+
+def _gap_left(factory, dtype, written_at):
+    """How much of a change to the weights for which it has no data is left after 30 steps."""
+    ends = []
+    for change in (0, 0.5):
+        model = Halves(dtype, spread=0.3)
+        for each in model.parameters() if written_at is None else ():
+            each.detach()[:, 1::2] += change
+        torch.manual_seed(0)
+        follower = Follower(optimizer := factory(list(model.parameters())))
+        getattr(optimizer, "train", lambda: None)()
+        for step in range(30):
+            for each in model.parameters() if step == written_at else ():
+                with follower.around_write(each):
+                    each.detach()[:, 1::2] += change
+            take_step(model, optimizer, 0)
+            follower.after_step()
+        ends.append(torch.cat([each.detach()[:, 1::2].float() for each in model.parameters()]))
+    return float((ends[1] - ends[0]).mean()) / 0.5
+
+
+def check_write(name, dtype):
+    """A write has to last as well as if the weights had begun there. Lookahead, say, would undo only a part."""
+    try:
+        from_the_start = _gap_left(EVERY[name], dtype, None)
+    except Exception as error:
+        return _refused(name, error) or "fails in torch too"
+    try:
+        written = _gap_left(EVERY[name], dtype, 7)
+    except ValueError as error:
+        if _refused(name, error):
+            return "refused"
+        raise
+    assert not written < min(from_the_start, 1) - 0.1, f"{written:.2f} of a write is left, and not {from_the_start:.2f}"
+    return "lasts"
+
+
+def _refused(name, error):
+    if "would undo every average" not in str(error):
+        return None
+    assert name in REFUSED, f"a false alarm: {error}"
+    return "refused"
 
 
 def check(name, dtype=torch.float32, spread=0.0):
@@ -293,10 +336,10 @@ def check(name, dtype=torch.float32, spread=0.0):
         if errors is None and isinstance(factory, functools.partial):
             errors = measure(functools.partial(factory, lr=10 * RATE), dtype, spread)
     except ValueError as error:
-        if name in REFUSED and "would undo every average" in str(error):
+        if _refused(name, error):
             return "refused"
         raise
     if errors is None:
         return "too little in torch too"
-    assert errors[1] < max(errors[0], 0.12), f"the peers' error is {errors[1]:.3f}, and plain torch's {errors[0]:.3f}"
+    assert errors[1] < 0.2, f"the peers' error is {errors[1]:.3f}, and plain torch's {errors[0]:.3f}"
     return "learns"

@@ -130,6 +130,17 @@ async def test_a_checkpoint_from_the_mode_for_evaluation_resumes_an_unbroken_run
     assert "aren't those of" not in caplog.text
 
 
+@simulated
+async def test_copies_that_no_download_brings_are_set_at_the_start_and_refused_later(world):
+    options = {"kind": Optimizer, "optimizer": own_weights.InAList, "target_batch_size": 8}
+    pair = [await add_learner(world, seed=seed, **options) for seed in range(2)]
+    await together(pair, lambda each: (each.opt.load_state_from_peers(), each.train(2)))
+    assert torch.equal(pair[0].parameters, pair[1].parameters)
+    late = await add_learner(world, **options)
+    with pytest.raises(ValueError, match="can't join with InAList"):
+        await late.do(late.opt.load_state_from_peers)
+
+
 def muon_with_adamw(params):
     matrices, rest = ([each for each in params if (each.dim() == 2) == is_matrix] for is_matrix in (True, False))
     return [torch.optim.Muon(matrices, lr=0.02), torch.optim.AdamW(rest, lr=0.01)]

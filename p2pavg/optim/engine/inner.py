@@ -20,7 +20,16 @@ from p2pavg.optim.engine.holdings import Holdings, Kind, kinds_in, nested, of_ki
 from p2pavg.optim.engine.trial import Findings, try_out
 from p2pavg.optim.replica.combined import members_of
 from p2pavg.optim.replica.torch_optimizers import parameters_of, restart_counts
-from p2pavg.optim.site.tensors import SAMPLE_VALUES, are_finite, as_real, is_sharded, local_part, tensors_in
+from p2pavg.optim.site.tensors import (
+    SAMPLE_VALUES,
+    are_finite,
+    as_real,
+    fingerprint,
+    is_plain,
+    is_sharded,
+    local_part,
+    tensors_in,
+)
 
 ALIKE = 0.1  # the most distance from the weights, as a share of their spread
 _FOLLOWER = "_p2pavg_follower"
@@ -64,7 +73,9 @@ def _lookalikes(holdings: Holdings, known: frozenset[Kind] = frozenset()) -> fro
 class Follower:
     """Keeps one optimizer at the model's weights."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Any, *, is_written: bool = True) -> None:
+        """Not `is_written` is one that steps on the peers' mean, and whose state is downloaded with the weights."""
+        self._is_written = is_written
         self._optimizer, self._is_torchs, wrapped = optimizer, type(optimizer) in _TORCHS, nested(optimizer)
         self._known = _MOMENTS | (_TORCHS_STATISTICS if any(isinstance(each, _TORCHS) for each in wrapped) else set())
         has_state = any(state for each in wrapped for state in each.state.values() if isinstance(state, dict))
@@ -88,13 +99,15 @@ class Follower:
         if self._holdings is None:
             holdings = survey(self._optimizer)
             unknown = {kind for kind in kinds_in(holdings) if kind[-1] not in self._known}
-            if unknown - self._seen and (findings := try_out(self._optimizer, self._first_lookalikes & unknown)):
+            if unknown - self._seen and (
+                findings := try_out(self._optimizer, unknown, self._first_lookalikes & unknown)
+            ):
                 self._findings, self._is_proven, self._was_tried = findings, True, True
             elif unknown and not self._was_tried:
                 copies = (self._first_lookalikes | _lookalikes(holdings, self._findings.copies)) & unknown
                 self._findings = self._findings._replace(copies=copies)
             self._holdings, self._seen = holdings, self._seen | unknown
-        if self._findings.undoes:
+        if self._findings.undoes and self._is_written:
             raise ValueError(
                 f"the inner optimizer can't be {type(self._optimizer).__name__}: it works out the weights from state "
                 "that p2pavg can't move, so its next step would undo every average. Choose another, or keep its copy "
@@ -157,6 +170,22 @@ class Follower:
                 each.copy_(torch.where(after == before, each, after + offset))
         if watches and not torch.equal(_sample(old), _sample(own)):
             self._write = _Write(parameter, _sample(old), _sample(own))
+
+    def after_download(self, *, has_stepped: bool) -> None:
+        """For one that isn't written: copies that its `state_dict` lacks haven't come. Raises ValueError."""
+        self.forget()
+        copies = [one for each in self._look() for one in of_kinds(self._look(), each, self._findings.copies)]
+        saved = [each for each in tensors_in(self._optimizer.state_dict() if copies else ()) if is_plain(each)]
+        places, values = {each.untyped_storage().data_ptr() for each in saved}, {fingerprint([each]) for each in saved}
+        if any(
+            each.untyped_storage().data_ptr() not in places and fingerprint([each]) not in values for each in copies
+        ):
+            if has_stepped:
+                raise ValueError(
+                    f"this peer can't join with {type(self._optimizer).__name__}, whose state_dict lacks its copy of "
+                    "the weights. Keep that in optimizer.state[parameter], or pass use_local_updates=True"
+                )
+            self._level()
 
     def level_modes(self) -> None:
         """A schedule-free optimizer's `eval` and `train` move the weights by their distance from its copies."""

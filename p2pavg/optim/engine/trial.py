@@ -13,13 +13,13 @@ import contextlib
 import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from p2pavg.optim.engine.holdings import Holdings, Kind, kinds_in, nested, of_kinds, survey
-from p2pavg.optim.engine.twin import Twin
+from p2pavg.optim.engine.twin import Build, Twin
 from p2pavg.optim.replica.torch_optimizers import restart_counts, set_mode
 from p2pavg.optim.site.tensors import as_real
 
@@ -47,8 +47,8 @@ def _with_weights(holdings: Holdings, parameter: torch.Tensor) -> list[tuple[Kin
 class _Pair:
     """Two twins, after their steps. `parted` are the kinds that were moved with the weights."""
 
-    def __init__(self, optimizer: Any, parted: frozenset[Kind], *, shrunk: bool, cleared: bool) -> None:
-        self._twins = [Twin(optimizer, shrunk=shrunk) for _ in range(2)]
+    def __init__(self, optimizer: Any, parted: frozenset[Kind], build: Build, *, cleared: bool) -> None:
+        self._twins = [Twin(optimizer, build) for _ in range(2)]
         for twin, sign in zip(self._twins, (1, -1), strict=True):
             with twin.fenced():
                 _start_anew(twin.optimizer, cleared=cleared)
@@ -119,9 +119,11 @@ def _move(twin: Twin, kinds: frozenset[Kind], moves: list[torch.Tensor]) -> None
             each.add_(move)
 
 
-def _find(optimizer: Any, lookalikes: frozenset[Kind], *, shrunk: bool, cleared: bool) -> Findings:
+def _find(
+    optimizer: Any, doubtful: Collection[Kind], lookalikes: frozenset[Kind], build: Build, *, cleared: bool
+) -> Findings:
     def attempt(parted: frozenset[Kind]) -> _Pair:
-        return _Pair(optimizer, parted, shrunk=shrunk, cleared=cleared)
+        return _Pair(optimizer, parted, build, cleared=cleared)
 
     parted, pair = frozenset[Kind](), attempt(frozenset())
     statistics = frozenset(pair.misses) - (frozenset(pair.given) - pair.changed) - {_WEIGHTS}
@@ -129,7 +131,7 @@ def _find(optimizer: Any, lookalikes: frozenset[Kind], *, shrunk: bool, cleared:
         parted, pair = unmoved, attempt(unmoved)
     while pair.miss > CLOSE:
         better = {}
-        for kind in (each for each in pair.given if each not in parted):
+        for kind in (each for each in pair.given if each in doubtful and each not in parted):
             with contextlib.suppress(Exception):  # a second moment mayn't be negative
                 other = attempt(parted | {kind})
                 if other.miss < pair.miss - CLOSE / 2 and other.misses[kind] < other.miss + FAR:
@@ -142,14 +144,14 @@ def _find(optimizer: Any, lookalikes: frozenset[Kind], *, shrunk: bool, cleared:
     return Findings(copies, statistics - copies, cleared, pair.undoes(copies))
 
 
-def try_out(optimizer: Any, lookalikes: frozenset[Kind]) -> Findings | None:
-    """None if no twin of it will step. `lookalikes` were equal to the weights before any step."""
-    for shrunk, cleared in itertools.product((False, True), (True, False)):
+def try_out(optimizer: Any, doubtful: Collection[Kind], lookalikes: frozenset[Kind]) -> Findings | None:
+    """None if no twin of it will step. Of the `doubtful` kinds, `lookalikes` were like the weights at the start."""
+    for shrunk, steps_all, cleared in itertools.product((False, True), (False, True), (True, False)):
         with (
             contextlib.suppress(Exception),
             warnings.catch_warnings(action="ignore"),
             torch.inference_mode(False),
             torch.compiler.set_stance("force_eager"),
         ):
-            return _find(optimizer, lookalikes, shrunk=shrunk, cleared=cleared)
+            return _find(optimizer, doubtful, lookalikes, Build(shrunk, steps_all), cleared=cleared)
     return None

@@ -12,7 +12,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from p2pavg.optim.site.tensors import is_plain, local_part, tensors_in
 
 MAX_BYTES = 1 << 20  # of tensors, in a twin of full size
 MAX_OBJECTS = 200_000
+MAX_GROUPS = 4  # that count as different sorts
 SIDE = 8  # of each dimension, in a shrunk twin
 
 
@@ -121,12 +122,28 @@ def _same_chance() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-class Twin:
-    """With `shrunk` it has only a corner of each tensor, which an optimizer with flat buffers won't step."""
+class Build(NamedTuple):
+    shrunk: bool  # it has only a corner of each tensor, which an optimizer with flat buffers won't step
+    steps_all: bool  # or else only a parameter of each sort gets gradients, which some optimizers won't have
 
-    def __init__(self, optimizer: Any, *, shrunk: bool) -> None:
-        copier = _Copier(shrunk=shrunk)
-        self.parameters = [copier.copy(each) for each in parameters_of(optimizer) if each.requires_grad]
+
+def _one_of_each_sort(optimizer: Any) -> list[torch.Tensor]:
+    sorts: dict[object, torch.Tensor] = {}
+    for number, group in enumerate(optimizer.param_groups):
+        for each in (each for each in group["params"] if each.requires_grad):
+            sort = min(number, MAX_GROUPS), each.dtype, each.dim()
+            sorts[sort] = max(sorts.get(sort, each), each, key=lambda one: min(local_part(one).numel(), SIDE**2))
+    return list(sorts.values())
+
+
+class Twin:
+    """`parameters` are those that it steps."""
+
+    def __init__(self, optimizer: Any, build: Build) -> None:
+        copier, everyone = _Copier(shrunk=build.shrunk), parameters_of(optimizer)
+        copier.copy(everyone)  # first, for whatever is kept under their ids
+        chosen = everyone if build.steps_all else _one_of_each_sort(optimizer)
+        self.parameters = [copier.copy(each) for each in chosen if each.requires_grad]
         self.optimizer = copier.copy(optimizer)
         self._fence = _Fence([each for each in copier.made.values() if isinstance(each, torch.Tensor)])
         self._generator = torch.Generator().manual_seed(0)
