@@ -53,7 +53,7 @@ _OPTIONS: dict[Owner, dict[str, _Refused | None]] = {
         "reuse_grad_buffers": _Refused("pass False, and call zero_grad() after every step as with any optimizer"),
         "grad_averager_factory": _Refused("choose a codec with grad_compression", _given),
         "average_opt_statistics": _Refused(f"optimizer statistics aren't averaged; {_OWN_AVERAGER}"),
-        "extra_tensors": _Refused(f"only parameters and gradients are averaged; {_OWN_AVERAGER}"),
+        "extra_tensors": _Refused("pass model=, whose buffers are averaged"),
     },
 }
 
