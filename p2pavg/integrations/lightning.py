@@ -191,7 +191,8 @@ class DiLoCoCallback(CallbackBase, Callback):
     def _on_converged(self, trainer: Trainer) -> None:
         self._has_converged = True
         if internals.may_stop_early(trainer):
-            self._attachment.vote_to_stop()
+            if self._step < self._last_step:
+                self._attachment.vote_to_stop()
             self._shift(trainer)
             trainer.should_stop |= self._step >= self._last_step
 
@@ -255,17 +256,19 @@ class DiLoCoCallback(CallbackBase, Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.optimizer is not None and trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._validated_at = self._step
-            self._finish_again()
+            self._finish_again(trainer)
 
-    def _finish_again(self) -> None:
+    def _finish_again(self, trainer: Trainer) -> None:
         """Later hooks of the last batch may have moved the model, as a momentum teacher's does."""
         if self._owes_finish:
             self._owes_finish = False
-            self._attachment.finish(again=True)
+            if not self._attachment.finish(again=True):
+                trainer.should_stop, self._may_fall_short = False, True
+                self._jump(trainer, self._attachment.optimizer.global_step)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._order.end_pass()
-        self._finish_again()
+        self._finish_again(trainer)
         if self._may_fall_short and self._is_pass_empty:  # Lightning would go on with empty passes for ever
             self.on_train_end(trainer, pl_module)
 

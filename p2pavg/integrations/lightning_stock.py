@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -111,6 +112,11 @@ def _tensors(module: LightningModule) -> dict[str, torch.Tensor]:
     return {name: each for name, each in module.state_dict().items() if isinstance(each, torch.Tensor)}
 
 
+def _holds(module: LightningModule, state: Mapping[str, Any]) -> bool:
+    tensors = _tensors(module).items()
+    return all(name in state and torch.equal(state[name].cpu(), each.cpu()) for name, each in tensors)
+
+
 def agree_on_best(trainer: Trainer, attachment: Attachment, *, has_validated: bool) -> None:
     """After the finish. Every peer's `best_model_path` then has the same weights, and the model stays the run's."""
     saver, module = trainer.checkpoint_callback, trainer.lightning_module
@@ -124,15 +130,17 @@ def agree_on_best(trainer: Trainer, attachment: Attachment, *, has_validated: bo
         with contextlib.suppress(FileNotFoundError):
             checkpoint = trainer.strategy.load_checkpoint(saver.best_model_path, weights_only=False)  # its own file
             best, metric = checkpoint["state_dict"], trainer.callback_metrics.get(saver.monitor)
-            is_final = all(name in best and torch.equal(best[name].cpu(), each) for name, each in final.items())
+            is_final = _holds(module, best)
             # The last step's would be taken for the run's model, which a weight average isn't.
             step = trainer.global_step if is_final else min(checkpoint["global_step"], trainer.global_step - 1)
             last = float(metric) if has_validated and metric is not None else None
             offer = Offer(step, float(saver.best_model_score), last, saver.mode == "max")
     try:
         outcome = attachment.take_best(offer, lambda: module.load_state_dict(best, strict=False))
-        if outcome and not outcome.is_own:
-            path = posixpath.join(str(saver.dirpath), f"best-of-run{saver.FILE_EXTENSION}")
+        if outcome and not trainer.strategy.broadcast(outcome.is_own or _holds(module, best)):
+            names = (f"best-of-run{f'-v{each}' if each else ''}{saver.FILE_EXTENSION}" for each in itertools.count())
+            paths = (posixpath.join(str(saver.dirpath), each) for each in names)
+            path = next(each for each in paths if not saver.file_exists(each, trainer))
             trainer.save_checkpoint(path, weights_only=True)
             saver.best_model_path = path
             saver.best_model_score = torch.tensor(outcome.winner.metric) if outcome.winner else None

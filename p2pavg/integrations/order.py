@@ -113,7 +113,7 @@ class Order:
         is_far = length_of(source.items) is None and self.batches > source.window.items  # too far to read again
         if not (drawn and has_read_ahead and not is_far) if source.keepers else is_restored:
             return Resumed(self.passes, self._turns, None, self.batches, 0)
-        if drawn and self._ranks > 1:  # those are the first rank's generators
+        if drawn and self._ranks > 1 and not source.is_split:  # those are the first rank's generators
             drawn = {**drawn, "random": None}
         origin = drawn["had"] if drawn else 0
         return Resumed(self.passes, self._turns, drawn, origin, 0 if self._framework_skips else self.batches - origin)

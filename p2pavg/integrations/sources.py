@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
 from p2pavg.integrations import shuffling
 from p2pavg.integrations.turning import Reader, Turn, Window, turned
@@ -46,6 +46,7 @@ class Source:
     per_step: int  # batches
     per_batch: int = 1  # items
     is_stream: bool = False
+    is_split: bool = False  # all ranks draw one order, and each takes its part
     samplers: Sequence[Any] = ()
     generators: Sequence[Any] = ()
     keepers: Sequence[Any] = ()  # the parts that know their own place
@@ -70,17 +71,18 @@ class Source:
         with shuffling.drawing_from(self.generators, drawn["random"]) if drawn["random"] else contextlib.nullcontext():
             return itertools.chain(list(itertools.islice(items := iter(self.items), 1)), items)
 
-    def _draw(self, had: int) -> Iterator[Any]:
+    def _draw(self, had: int, turns: Sequence[Turn]) -> Iterator[Any]:
         states = shuffling.get_states(self.generators)
         items: Iterator[Any] = iter(self.items)
-        self.drawn = {"had": had, "random": states, "kept": copy.deepcopy([each.state_dict() for each in self.keepers])}
+        kept = [each.state_dict() for each in self.keepers] if turns else []
+        self.drawn = {"had": had, "random": states, "kept": copy.deepcopy(kept)}
         return items
 
     def _resume(self, resumed: Resumed) -> Iterator[Any]:
         for each in self.samplers:
             each.set_epoch(resumed.passes)
         if not (drawn := resumed.drawn):
-            return self._draw(resumed.origin)
+            return self._draw(resumed.origin, resumed.turns)
         for each, state in zip(self.keepers, copy.deepcopy(drawn["kept"]), strict=False):
             each.load_state_dict(state)
         self.drawn = drawn
@@ -89,7 +91,7 @@ class Source:
     def __iter__(self) -> Iterator[Any]:
         resumed, self.resumed = self.resumed, None
         turns, origin = (resumed.turns, resumed.origin) if resumed else (self.usual, 0)
-        first = [self._resume(resumed) if resumed else self._draw(0)]
+        first = [self._resume(resumed) if resumed else self._draw(0, turns)]
         drawn = self.drawn or {}
 
         def start() -> Iterator[Any]:
@@ -176,6 +178,10 @@ def take_over(loader: Any, per_step: int, ranks: int, *, with_states: bool) -> t
         is_finite = (length_of(indices) or math.inf) <= INDICES.items
         source = Source(indices, base, INDICES if is_finite else ENDLESS_INDICES, per_step)
     source.generators = shuffling.generators_of(base)
+    splitters = (
+        isinstance(each, DistributedSampler) or hasattr(each, "process_index") for each in shuffling.parts(base)
+    )
+    source.is_split = any(splitters)
     if with_states:
         parts = list(shuffling.parts(base))[1:]
         source.samplers = [each for each in parts if hasattr(each, "set_epoch")]

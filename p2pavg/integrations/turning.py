@@ -1,7 +1,7 @@
 """Another order of any sequence of indices, examples or batches, which leaves none of them out.
 
 A *turn* leaves the first items in place, and begins the rest at a later point. What it has passed over comes last. Of a
-stream that is too long to hold, it takes every n-th step's items, as a DDP rank does, and then reads the stream again
+stream that is too long to hold, it then takes every n-th step's items, as a DDP rank does, and reads the stream again
 for the others.
 """
 
@@ -69,16 +69,14 @@ def turned(read: Reader, turn: Turn, per_step: int, window: Window, *, may_rerea
     """`read` starts the sequence anew. A step's items stay together, since a sampler may have grouped them."""
     yield from itertools.islice(items := read(), turn.after)
     ahead, is_all = _read_ahead(items, window)
-    numerator, stride = turn.share.as_integer_ratio()
+    unit = per_step if len(ahead) >= MIN_STEPS * per_step else 1
+    units = max(math.ceil(len(ahead) / unit), 1)
+    passed = (math.ceil(turn.share * units) + turn.steps * per_step // unit) % units * unit
+    held = [ahead.popleft() for _ in range(passed)]
+    items = itertools.chain(_drain(ahead), () if is_all else items)
+    numerator, stride = turn.share.as_integer_ratio() if may_reread and not is_all else (0, 1)
     first = int(share_of(numerator) * stride)  # the slot that has this share
-    if may_reread and not is_all and stride > 1:
-        items = itertools.chain(_drain(ahead), items)
-        for sweep in range(stride):
-            rest = itertools.islice(read(), turn.after, None) if sweep else items
-            yield from (item for index, item in enumerate(rest) if (index // per_step - first) % stride == sweep)
-    elif ahead:
-        unit = per_step if len(ahead) >= MIN_STEPS * per_step else 1
-        units = math.ceil(len(ahead) / unit)
-        passed = (math.ceil(turn.share * units) + turn.steps * per_step // unit) % units * unit
-        held = [ahead.popleft() for _ in range(passed)]
-        yield from itertools.chain(_drain(ahead), () if is_all else items, held)
+    for sweep in range(stride):
+        rest = itertools.islice(read(), turn.after + passed, None) if sweep else items
+        yield from (item for index, item in enumerate(rest, passed) if (index // per_step - first) % stride == sweep)
+    yield from held

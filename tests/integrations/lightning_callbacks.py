@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import functools
 import itertools
 import logging
 import sys
@@ -90,7 +91,7 @@ class Job:
         callbacks = list(self.callbacks)
         if run_id:
             options = {"run_id": run_id, "num_inner_steps": 4, "matchmaking_time": 0.1, **self.options, **options}
-            self.diloco = DiLoCoCallback(dht=lambda: p2pavg.DHT(), **options)
+            self.diloco = DiLoCoCallback(dht=functools.partial(p2pavg.DHT), **options)  # another for each peer
             callbacks.insert(place, self.diloco)
         quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
         settings = {"max_epochs": PASSES, "num_sanity_val_steps": 1, "default_root_dir": self.folder, **self.settings}
@@ -267,6 +268,9 @@ def best_checkpoints(folder):
         peers = together(*(make(each, *(kind() for kind in others)) for each in bests))
         (state,) = {saved_state(each.last_checkpoint) for each in peers}
         assert (state == peers[0].state) == (bests[0] == TOTAL)
+        for each in peers:
+            each.trainer.validate(each.net, ckpt_path="best", verbose=False)
+        assert peers[0].state == peers[1].state
 
 
 def plateaus(folder):

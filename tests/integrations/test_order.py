@@ -91,13 +91,13 @@ def test_a_long_stream_is_dealt_out_and_read_again_for_the_rest(shuffles):
     def make():
         return DataLoader(Stream(shuffles=shuffles), BATCH)
 
-    with mock.patch.object(sources, "EXAMPLES", Window(8)):
+    with mock.patch.object(sources, "EXAMPLES", Window(31)):
         orders = [read(make, slot, PER_PASS)[0] for slot in range(4)]
         first, checkpoint = read(make, 1, 7)
         rest, _ = read(make, 2, PER_PASS - 7, checkpoint)
-    assert are_apart(*(each[:6] for each in orders))
+    assert are_apart(*(each[:5] for each in orders))
     assert all(examples(each) == list(range(COUNT)) for each in [*orders, first + rest])
-    assert shuffles or not set(orders[2][:6]) & set(orders[3][:6])
+    assert shuffles or not set(examples(orders[2][:5])) & set(examples(orders[3][:5]))
 
 
 def test_what_can_be_read_only_once_loses_nothing_and_large_items_are_not_hoarded():
