@@ -175,8 +175,11 @@ class CatchUp:
         return None
 
     def holders(self, others: Peers) -> list[Contact]:
-        """Those whose state the kept means would bring up to date."""
-        contacts = (each.contact for each in others.holding(self._heads))
+        """Those whose state the kept means would bring up to date. One with other frozen values is the last resort."""
+        foreign = {each.contact for each in others.on(self._heads) if each.foreign}
+        if len(foreign) == len(others.on(self._heads)):
+            foreign = set()
+        contacts = (each.contact for each in others.holding(self._heads) if each.contact not in foreign)
         return [each for each in contacts if self.among is None or each.peer_id in self.among]
 
     def explain(self, others: Peers) -> str:

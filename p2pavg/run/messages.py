@@ -15,6 +15,7 @@ from p2pavg.run.metrics import MAX_METRICS, MAX_NAME_BYTES
 
 MAX_RATES = 8  # parameter groups whose learning rates are compared
 MAX_EXTRAS = 1 << 18
+MAX_LATE, MAX_NAME = 64, 100  # tensors that a model has gained, and are compared; characters of their names
 NORMS_KEPT = 8
 Norms = tuple[Annotated[tuple[NonNegative, ...], msgspec.Meta(max_length=NORMS_KEPT)], ...]  # for each fragment
 Metrics = Annotated[
@@ -84,9 +85,12 @@ class Update(Message, frozen=True):
 
 
 class Setup(Message, frozen=True):
-    """What peers may differ in and still train together, though they seldom mean to. `warnings.py` compares them."""
+    """What peers seldom mean to differ in, and that only a round can show. `warnings.py` compares them."""
 
     inner_steps: Count = 0
+    late: Annotated[
+        dict[Annotated[str, msgspec.Meta(max_length=MAX_NAME)], Hash], msgspec.Meta(max_length=MAX_LATE)
+    ] = msgspec.field(default_factory=dict)
     scheduled: bool = False  # a scheduler or a callback goes by the run's step
     step: Count = 0  # the global step after the last landing, and
     rates: Annotated[tuple[Finite, ...], msgspec.Meta(max_length=MAX_RATES)] = ()  # the learning rates that it used

@@ -41,6 +41,13 @@ class Origin(wire.Message, frozen=True):
         return _parse(self.found) | _parse(self.config)
 
 
+def came_late(name: str) -> str:
+    return (
+        f"{name} wasn't in the model when the run began, so it can't be shared. Have it there, frozen if need be, "
+        "before you make the optimizer with model=. Or make a new one, with a new run_id"
+    )
+
+
 def to_json(config: object) -> str:
     """Raises TypeError or ValueError."""
     if not isinstance(config, Mapping):

@@ -54,6 +54,10 @@ class Peers:
         echo = next((presence for member, presence in view.entries if member.contact.peer_id == own), None)
         return cls(tuple(peers), len(others), view.complete, echo.slot if echo else None, view.outstaked)
 
+    @property
+    def active(self) -> int:
+        return sum(each.activity is not Activity.IDLE for each in self.peers)
+
     def leader(self, own: Lineage | None = None) -> Lineage | None:
         """A seed's state has a donor, but doesn't lead for that alone: the trainers would go back to it forever."""
         live = [own, *(each.lineage for each in self.peers)]

@@ -55,7 +55,7 @@ from p2pavg.run.pending_round import PendingRound
 from p2pavg.run.position import Cadence, Position
 from p2pavg.run.record import Record
 from p2pavg.run.report import Doing, Stopwatch
-from p2pavg.run.warnings import Warnings, find_absurdity, find_forgotten, find_other_pace
+from p2pavg.run.warnings import Warnings, find_absurdity, find_forgotten, find_other_latecomer, find_other_pace
 from p2pavg.run.weighing import Weighing
 
 REPAIR_EPOCHS = 16  # between two downloads for drift, which processors that round differently renew in every round
@@ -70,6 +70,7 @@ class Rules:
     load_timeout: float
     max_update_ratio: float | None
     shares_state: bool
+    min_peers: int = 1
 
 
 class Outlook(NamedTuple):
@@ -112,7 +113,8 @@ class Run:
         self._setup, self._others = Setup(), Peers()
         self._asking: Intent | None = None
         self._ends_run = True
-        self._has_changes = self._has_closed = self._is_void = False  # for the closing round of a `finish`
+        self._has_changes = self._is_void = False  # for the closing round of a `finish`,
+        self._closing_until: float | None = None  # once that has been launched
         self._is_sent_back = False  # by a rollback, in a `finish` that is under way
         self._orders = RunOrders(rules.run_id)
         self._activity = Activity.IDLE
@@ -259,7 +261,7 @@ class Run:
             self._on_landed(mode.round)
 
     def _on_landed(self, held: e.Committed) -> None:
-        weighing, child = held.weighing, held.advance.child
+        weighing, child, own = held.weighing, held.advance.child, self._own.peer_id
         if weighing.is_closing:
             return
         self._watch.add(held.report, weighing, child)
@@ -267,7 +269,7 @@ class Run:
         self._repair = self._find_drift(weighing, child.epoch)
         if why := self._warnings.find_dead_end(weighing):
             self._failure = e.Fail(AllreduceException(f"run {self._rules.run_id!r} can't go on: {why}", held.report))
-        elif why := find_other_pace(weighing, self._own.peer_id):
+        elif why := find_other_pace(weighing, own) or find_other_latecomer(weighing, own):
             self._failure = self._refusal(why)
 
     def _find_drift(self, weighing: Weighing, epoch: int) -> list[PeerID] | None:
@@ -304,6 +306,8 @@ class Run:
         self._disowned = self._disowned or find_forgotten(self.position.lineage, self._orders)
         self._disowned = self._disowned or find_absurdity(self._announced(), self._others)
         self._memory.observe(self._announced(), self._others)
+        if self.position.closing and self._closing_until is not None:
+            self._is_void |= now >= self._closing_until
         if self._asking:
             if order := self._next_order(now):
                 self._asking = None
@@ -313,6 +317,8 @@ class Run:
             self._watch.switch(Doing.COMPUTING if free else Doing.EXCHANGING if copying else Doing.WAITING, now)
             self._memory.observe(self._announced(), self._others)  # the order may have ended the run
         self._tend_flight(now)
+        if self.position.closing and self._closing_until is not None and not self._is_void:
+            self.deadline = min(self.deadline, self._closing_until)
         actions, self._actions = self._actions, []
         return actions
 
@@ -389,7 +395,7 @@ class Run:
                 self._emit(e.Say(f"the others train on past step {self._last_step}, so it drops {dropped} samples"))
         elif position.launched:
             return None if self._is_landing_due() else self._proceed(position, now)
-        elif self._asking is not Intent.LOAD and (launch := self._launch()):
+        elif self._asking is not Intent.LOAD and (launch := self._launch(now)):
             return launch
         if self._asking is Intent.FINISH:
             self._activity = Activity.IDLE
@@ -398,7 +404,7 @@ class Run:
         return self._proceed(dataclasses.replace(position, step=self._jump() or position.step), now)
 
     def _proceed(self, position: Position, now: float) -> e.Proceed:
-        self.position, self._has_closed = position, False
+        self.position, self._closing_until = position, None
         self._bench.on_proceed(now)
         if self._watch.close(now):
             self._emit(e.Say(str(self._watch.report), warning=False))
@@ -425,7 +431,7 @@ class Run:
 
     # Launching and landing
 
-    def _launch(self) -> e.Launch | None:
+    def _launch(self, now: float) -> e.Launch | None:
         position, cadence, lineage = self.position, self._cadence, self.position.current
         elsewhere = self._others.samples_on(lineage)
         if (due := cadence.is_due(position, elsewhere)) or self._is_called():
@@ -442,11 +448,11 @@ class Run:
             unsent = cadence.has_unsent(lineage, position.step)
         if unsent:
             return e.Launch(dataclasses.replace(position, launched=position.done))
-        if not (self._has_changes and lineage.birth) or self._has_closed:
-            return None
-        self._has_closed, self._is_void = True, False
         report = self._watch.report
-        peers = max(report.num_peers if report else 0, 1 + len(self._others.peers))
+        peers = max(report.num_peers if report else 0, 1 + self._others.active, self._rules.min_peers)
+        if not (self._has_changes and lineage.birth) or self._closing_until is not None:
+            return None
+        self._closing_until, self._is_void = now + self._rules.patience + self._rules.news_timeout, False
         return e.Launch(dataclasses.replace(position, launched=position.done, closing=peers))
 
     def _land(self, held: e.Committed) -> e.Land:
@@ -483,8 +489,7 @@ class Run:
         """
         position, cadence = self.position, self._cadence
         if position.closing:
-            active = [each for each in self._others.peers if each.activity is not Activity.IDLE]
-            is_off = self._is_void or self._asking is not Intent.FINISH or 1 + len(active) < position.closing
+            is_off = self._is_void or self._asking is not Intent.FINISH or 1 + self._others.active < position.closing
             return is_off or self._others.samples_on(position.current) > 0
         if self._last_step is None or cadence.steps is None or (position.launched and cadence.is_regular(position)):
             return False

@@ -13,6 +13,7 @@ from p2pavg.run.events import Action, Say
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Setup
 from p2pavg.run.orders import RunOrders
+from p2pavg.run.origin import came_late
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Position
 from p2pavg.run.weighing import Weighing
@@ -59,6 +60,17 @@ def find_other_pace(weighing: Weighing, own: PeerID) -> str | None:
         f"num_inner_steps is {ours.inner_steps} here but {steps} on {theirs}, so this peer would have another schedule "
         "and another last step. Use theirs. For peers of different speeds, use all_reduce_strategy=NO_WAIT"
     )
+
+
+def find_other_latecomer(weighing: Weighing, own: PeerID) -> str | None:
+    """A tensor that the model has gained since the start, such as a pruning mask. The first who was there stays."""
+    ours = weighing.contributions[own].setup.late
+    for peer_id, each in sorted(weighing.current.items(), key=lambda item: item[1].joining):
+        if peer_id == own:
+            break
+        if name := next((name for name, digest in each.setup.late.items() if ours.get(name, digest) != digest), None):
+            return f"its model differs from that of {weighing.label(peer_id)}, but {came_late(name)}"
+    return None
 
 
 class Conduct:

@@ -7,8 +7,9 @@ import pytest
 import torch
 import trio
 from torch import nn
+from torch.nn.utils import prune
 
-from p2pavg import Blockwise4BitQuantization, Optimizer
+from p2pavg import Blockwise4BitQuantization, MatchmakingException, Optimizer
 from p2pavg.errors import ProtocolError
 from p2pavg.optim.replica import parcels
 from p2pavg.run.messages import Form
@@ -149,11 +150,13 @@ async def test_a_nan_in_the_statistics_stays_at_home_and_is_mended(world, count)
     assert team[0].model.student[1].running_mean.isfinite().all()
 
 
-@pytest.mark.parametrize("second", ["finishes", "has nothing new", "dies", "trains on"])
+@pytest.mark.parametrize("second", ["finishes", "has nothing new", "dies", "trains on", "stalls"])
 @simulated
 async def test_what_changes_after_the_last_exchange_is_taken_by_all_or_none(world, second):
     a, b = await start_learners(world, 2, functools.partial(with_buffers, level=torch.tensor(0.0)), min_peers=2)
     a.model.level += 1
+    idle = await add_learner(world, model=with_buffers(level=torch.tensor(0.0)))
+    await idle.do(idle.opt.load_state_from_peers)
     await together([a, b], Learner.train, 1)
     a.model.level += 2
     a.begin(a.opt.finish)
@@ -161,16 +164,16 @@ async def test_what_changes_after_the_last_exchange_is_taken_by_all_or_none(worl
     b.model.level += 4 * (second != "has nothing new")
     if second == "dies":
         b.process.kill()
-    else:
+    elif second != "stalls":
         await b.do(b.step if second == "trains on" else b.opt.finish)
-    await until(lambda: not a.busy, 20)
+    await until(lambda: not a.busy, 620 if second == "stalls" else 20)
     assert (a.error, a.model.level, a.opt.global_step, a.opt.local_epoch) == (
         None,
         1 + 3 * (second == "finishes"),
         3,
         1,
     )
-    assert second in ("dies", "trains on") or b.model.level == a.model.level
+    assert second in ("dies", "trains on", "stalls") or b.model.level == a.model.level
 
 
 @pytest.mark.parametrize(("steps", "options"), [(2, {}), (7, {}), (11, STREAMING), (4, {"kind": Optimizer})])
@@ -229,6 +232,11 @@ async def add_finetuner(world, **options):
     return await add_learner(world, model=model, named=True, **options)
 
 
+def add_gain(learner):
+    learner.model[1].gain = nn.Parameter(torch.ones(1))
+    learner.opt.inner_optimizer.add_param_group({"params": [learner.model[1].gain]})
+
+
 def unfreeze(learner):
     learner.opt.inner_optimizer.add_param_group({"params": learner.model[0].requires_grad_(True).parameters()})
 
@@ -249,7 +257,7 @@ async def test_a_backbone_that_is_unfrozen_is_averaged_and_a_joiner_gets_it(worl
     ("options", "change", "said"),
     [
         ({"kind": Optimizer}, unfreeze, r"0\.weight was unfrozen"),
-        ({}, lambda each: each.model[1].register_parameter("gain", nn.Parameter(torch.ones(1))), r"1\.gain wasn't in"),
+        ({}, add_gain, r"1\.gain wasn't in"),
         ({}, lambda each: each.opt.inner_optimizer.add_param_group({"params": [torch.ones(1)]}), "parameter 2 wasn't"),
     ],
 )
@@ -287,3 +295,59 @@ async def test_two_optimizers_of_one_model_leave_each_others_parameters_alone(wo
 def test_an_offer_that_this_peer_cannot_hold_is_refused(form):
     with pytest.raises(ProtocolError):
         parcels.check(((form, b"\x01"),))
+
+
+@simulated
+async def test_a_teacher_that_is_replaced_and_a_few_rows_of_a_large_bank_are_noticed(world, monkeypatch):
+    monkeypatch.setattr("p2pavg.optim.site.watch.TURN_BYTES", 0)
+
+    def make():
+        (model := Net()).bank = nn.Parameter(torch.zeros(5000, device=DEVICE), requires_grad=False)
+        return model
+
+    def train(each):
+        each.train_to(4, finish=False)
+        each.model.teacher = copy.deepcopy(each.model.student[0]).requires_grad_(False)
+        each.model.bank.data[1] = each.index + 1
+        each.train_to(6)
+
+    await together(pair := await start_learners(world, 2, make, named=True), train)
+    assert_one_model(*(each.model for each in pair), (await fetch(await add_reader(world))).tensors)
+
+
+@simulated
+async def test_with_bare_parameters_the_model_around_them_is_shared_however_it_is_wrapped(world):
+    models = [Net(), Net()]
+    wrapper = nn.ModuleDict({"online": models[0].student, "average": copy.deepcopy(models[0].student)})
+    whole = [await add_learner(world, model=each.student) for each in models]
+    heads = [
+        await add_learner(world, model=(each := Net()), params=each.student[3].parameters(), run_id="head")
+        for _ in "ab"
+    ]
+    await together([*whole, *heads], Learner.train_to, 9)
+    assert_one_model(wrapper.online, models[1].student)
+    assert_one_model(*(each.model for each in heads))
+
+
+@simulated
+async def test_a_landing_does_not_spoil_another_optimizers_backward_pass(world):
+    gan = nn.ModuleDict({"maker": Net().student, "judge": nn.Linear(1, 1, device=DEVICE)})
+    judge = await add_learner(world, model=gan, named=True, params=gan.judge.parameters(), num_inner_steps=1)
+    fake = gan.maker(batch(0, 0)[0].to(DEVICE))
+    gan.judge(fake.detach()).sum().backward()
+    await judge.do(judge.opt.step)
+    fake.sum().backward()
+    assert judge.opt.local_epoch == 1
+
+
+@simulated
+async def test_pruning_masks_that_differ_are_refused(world):
+    pair = await start_learners(world, 2, named=True)
+    await together(pair, Learner.train, 1)
+    for each in pair:
+        prune.l1_unstructured(each.model[0], "weight", 1 + each.index)
+        each.begin(each.train, 3)
+    await until(lambda: not any(each.busy for each in pair), 700)
+    (error,) = [each.error for each in pair if each.error]
+    assert isinstance(error, MatchmakingException)
+    assert "0.weight_mask wasn't in the model" in str(error)

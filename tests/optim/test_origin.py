@@ -10,7 +10,7 @@ from torch import nn
 
 from p2pavg import DiLoCoOptimizer, MatchmakingException, Optimizer
 from tests.devices import DEVICE
-from tests.optim.test_extras import assert_one_model
+from tests.optim.test_extras import assert_one_model, with_buffers
 from tests.optim.test_reading import add_reader, fetch
 from tests.optim.trainers import INNER, make_model
 from tests.seed.seeds import Seed
@@ -62,7 +62,7 @@ async def test_a_resume_with_a_new_head_takes_the_runs_if_anybody_has_it(world, 
     await together(team, Learner.train_to, 12)
     assert_one_model(*(each.model for each in team))
     assert (team[0].model.head[0] == 1) == is_held
-    assert "differ in head from those of the optimizer's checkpoint" in caplog.text
+    assert "differs in head from that of the optimizer's checkpoint" in caplog.text
 
 
 @simulated
@@ -184,3 +184,28 @@ async def test_a_joiner_with_a_schedule_and_another_length_of_epoch_is_refused(w
         await odd.do(odd.train, 9)
     await first.do(first.sleep, 30)
     assert (first.error, first.opt.local_epoch) == (None, 9)
+
+
+@simulated
+async def test_neither_a_resumed_peer_nor_its_joiner_imposes_what_it_has_not_loaded(world):
+    def make(value):
+        (model := adapted(value)).register_buffer("features", torch.tensor(float(value), device=DEVICE))
+        return {"model": model, "named": True}
+
+    first = await add_learner(world, **make(1))
+    await first.do(first.train, 1)
+    resumed = [await add_learner(world, **make(3)) for _ in range(3)]
+    await together(resumed, lambda each: each.opt.load_state_dict(save(first)["optimizer"]))
+    await trio.sleep(3)
+    joiner = await add_learner(world, **make(2))
+    await joiner.do(joiner.opt.load_state_from_peers)
+    await together(team := [first, joiner, resumed[0]], Learner.train_to, 12)
+    assert [(each.model.head[0], each.model.features) for each in team] == [(1, 1)] * 3
+
+
+@simulated
+async def test_a_constant_buffer_of_another_shape_is_refused(world):
+    first, odd = [await add_learner(world, model=with_buffers(rope=torch.ones(size)), named=True) for size in (4, 8)]
+    await first.do(first.step)
+    with pytest.raises(MatchmakingException, match=r"rope is \[8\] here but \[4\] in the run"):
+        await odd.do(odd.step)

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.structs import replace
 
+from p2pavg.errors import ProtocolError
 from p2pavg.net.wire import Count
 from p2pavg.optim.replica.optimizer_state import KEY
 from p2pavg.optim.replica.signs import Memory
@@ -139,12 +140,14 @@ class SavedPosition(msgspec.Struct):
                 record.done, record.at_rest = Tally(record.epoch_steps, record.epoch_samples), not record.epoch_steps
                 record.steps, record.rounds = -(-record.samples // batch), record.epoch
             record._check()
-        except ValueError as error:
+        except (ProtocolError, ValueError) as error:
             raise ValueError(f"this checkpoint's {KEY!r} record is damaged: {error}") from None
         return record
 
     def _check(self) -> None:
         self._lineage()
+        if self.origin:
+            self.origin.settings()
         if not self.fragment < len(self.landed) == len(self.norms):
             raise ValueError("its fragments don't add up")
         latest = self.launched or self.done

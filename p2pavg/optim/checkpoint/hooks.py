@@ -174,10 +174,23 @@ class Checkpoints:
         if launched is not None and loading.position.launched:
             buffers = self._replica.buffers[loading.record.fragment]
             check_shapes("this checkpoint's fragment in flight", launched, buffers)
-        if len(extras) != 2 or not all(
-            isinstance(part, dict) and all(isinstance(each, torch.Tensor) for each in part.values()) for part in extras
+        if (
+            not isinstance(extras, list | tuple)
+            or len(extras) != 2
+            or not all(
+                isinstance(part, dict) and all(isinstance(each, torch.Tensor) for each in part.values())
+                for part in extras
+            )
         ):
             raise ValueError(f"this checkpoint's {EXTRAS!r} is damaged")
+        for name, slot in self._stepper.site.model.extras.items():
+            if (
+                slot.parameter is not None
+                and (shape := extras[0].get(name, slot.parameter).shape) != slot.parameter.shape
+            ):
+                raise ValueError(
+                    f"{name} is {list(shape)} in this checkpoint but {list(slot.parameter.shape)} in the model"
+                )
         extras = [{name: each.to("cpu", copy=True).contiguous() for name, each in part.items()} for part in extras]
         return loading._replace(tensors=own, launched=launched, extras=extras)
 

@@ -66,6 +66,7 @@ class RunConfig:
             load_timeout=options.load_timeout,
             max_update_ratio=options.max_update_ratio,
             shares_state=shares_state,
+            min_peers=self.settings.min_group_size,
         )
 
         whole = TensorList(map(as_real, replica.own_tensors), model.names if infos is None else infos)

@@ -32,7 +32,7 @@ from p2pavg.run.events import Intent
 from p2pavg.run.lineage import IMPORTED, Lineage, Tally
 from p2pavg.run.messages import MAX_RATES, Setup
 from p2pavg.run.metrics import check_metrics
-from p2pavg.run.origin import COMPANION, Origin
+from p2pavg.run.origin import COMPANION, Origin, came_late
 from p2pavg.run.peers import Peers
 from p2pavg.run.position import Cadence, Position
 from p2pavg.run.report import EpochReport
@@ -101,7 +101,7 @@ class Stepper:
 
     def shutdown(self) -> None:
         self._closed = True
-        self.site.model.end()
+        self.site.model.set_training(False)
         if self._bridge:
             self._bridge.shutdown()
 
@@ -112,8 +112,7 @@ class Stepper:
     def log_metrics(self, metrics: Mapping[str, SupportsFloat]) -> None:
         checked = check_metrics(metrics, self._metrics)
         self._metrics.update(checked)
-        is_stale, self._has_stale_loss = self._has_stale_loss, False
-        if self._bridge and not is_stale:
+        if self._bridge and not self._has_stale_loss:
             self._bridge.tell(lambda driver: driver.log_metrics(checked))
 
     # The trainer's calls. Every rank makes them.
@@ -140,12 +139,14 @@ class Stepper:
         if self.position.done in self.position.landed:
             self._setup = replace(self._setup, step=self.global_step, rates=self._schedule.rates()[:MAX_RATES])
         self.position = self.position.after_step(samples)
+        self.site.model.set_training(True)
         self._has_stale_loss = self._lead(self._on_step).adopted
 
     def ask(self, intent: Intent, *, ends_run: bool = True) -> bool:
         """Return whether another peer's state was taken."""
         news = self._lead(lambda: self._converse(intent, ends_run=ends_run))
-        self.finished = news.finished
+        self.finished, self._has_stale_loss = news.finished, False
+        self.site.model.set_training(not self.position.finished)
         return news.adopted
 
     def before_load(self) -> None:
@@ -231,16 +232,17 @@ class Stepper:
         self.position = dataclasses.replace(self.position, lineage=own, foreign=extras.has_foreign)
 
     def _check_parameters(self) -> None:
-        optimized, trainable = parameters_of(self.inner), set(map(id, self.site.parameters))
-        self.replica.extras.check_for_newcomers(optimized)
-        if not self.replica.has_copies and (
-            new := [each for each in optimized if each.requires_grad and id(each) not in trainable]
-        ):
-            name = next(name for name, slot in self.site.model.extras.items() if slot.get() is new[0])
-            raise ValueError(
-                f"{name} was unfrozen, and its gradients aren't averaged. Make a new optimizer, with a new run_id, or "
-                "pass use_local_updates=True, which shares it"
-            )
+        model, trainable = self.site.model, set(map(id, self.site.parameters))
+        known = trainable | set(map(id, model.untrained))
+        for number, each in enumerate(parameters_of(self.inner)):
+            if id(each) not in known:
+                raise ValueError(came_late(model.name_of(each) or f"the optimizer's parameter {number}"))
+            if each.requires_grad and id(each) not in trainable and not self.replica.has_copies:
+                raise ValueError(
+                    f"{model.name_of(each)} was unfrozen, and its gradients aren't averaged. Make a new optimizer, "
+                    "with a new run_id, or pass use_local_updates=True, which shares it"
+                )
+        self._setup = replace(self._setup, late=self.replica.extras.check_newcomers())
 
     def _take_model(self, loaded: bool | None) -> None:
         lineage, finite = self.position.lineage, tensors.are_finite(self.replica.shared)
@@ -298,9 +300,13 @@ class Stepper:
         if self._may_change_settings and intent is not Intent.LOAD:
             self._may_change_settings = False
             self.replica.read_settings()
+        if intent is Intent.FINISH and not self.position.finished:
+            self.replica.extras.distrust()
         try:
             while True:
-                changes = intent is Intent.FINISH and not self.position.launched and self.replica.extras.has_changes()
+                changes = (
+                    intent is Intent.FINISH and not self.position.launched and bool(self.replica.extras.find_changes())
+                )
                 match order := self.site.wait(
                     bridge.ask(e.Asked(self.position, intent, self._setup, ends_run, changes))
                 ):
@@ -318,7 +324,9 @@ class Stepper:
             raise
 
     def _finish(self, position: Position) -> Position:
-        self.replica.write_model()
+        self.replica.write_parameters()
+        if position.current.birth:
+            self.replica.extras.drop_changes()
         return dataclasses.replace(position, finished=True)
 
     def _obey(self, order: e.Launch | e.Land | e.Adopt | e.Retreat, news: _News) -> _News:

@@ -11,12 +11,15 @@ from collections.abc import Collection, Mapping, Sequence
 from p2pavg.internals.torch import is_pretrained
 from p2pavg.net.wire import printable
 from p2pavg.optim.site import tensors
+from p2pavg.optim.site.finding import AROUND
 from p2pavg.optim.site.site import Site
 from p2pavg.optim.site.watch import Watch
 from p2pavg.reminders import listed
-from p2pavg.run.origin import COMPANION, Origin
+from p2pavg.run.messages import MAX_LATE, MAX_NAME
+from p2pavg.run.origin import COMPANION, Origin, came_late
 
 SMALL_SHARE = 0.1
+HASHED_VALUES = 1 << 20  # of a newcomer, which is sampled if it has more
 ADVICE = "Load the same base model, in the same dtype, or seed torch before you make it"
 
 
@@ -25,11 +28,13 @@ class BaseModel:
         self.origin = Origin()
         self._site, self._model = site, site.model
         self._copies: set[str] = set()
+        self._late: dict[str, bytes] = {}
 
     def read(self, watch: Watch) -> None:
         model = self._model
         model.begin()
-        parameters = {name: slot.get() for name, slot in model.extras.items() if slot.parameter is not None}
+        model.refresh()
+        parameters = {name: slot.get() for name, slot in model.extras.items() if name not in model.first_digests}
         watch.accept(parameters)
         digests = {name: watch.digest(name) for name in parameters}
         for name, each in parameters.items():
@@ -64,6 +69,29 @@ class BaseModel:
         ours = self.origin.tensors
         differing = (name for name, digest in theirs.items() if digest and ours.get(name, digest) != digest)
         return [name for name in differing if self.is_parameter(name) and name not in moved]
+
+    def find_unloaded(self, theirs: Mapping[str, bytes], moved: Collection[str], watch: Watch) -> list[str]:
+        """The buffers that are still as this peer made them, and not as a checkpoint's model had them."""
+        first = {name: each for name, each in self._model.first_digests.items() if not name.startswith(COMPANION)}
+        differing = (
+            name for name, each in first.items() if theirs.get(name, b"") not in (b"", each) and name not in moved
+        )
+        return [name for name in differing if watch.digest(name) == first[name]]
+
+    def check_newcomers(self, known: Collection[str]) -> dict[str, bytes]:
+        """What the run lacks may stay while it is constant. Return its digests. Raises ValueError."""
+        model = self._model
+        outside = {name: slot for name, slot in model.extras.items() if name not in known and model.names}
+        digests: dict[str, bytes] = {}
+        for name, slot in (model.newcomers() | outside).items():
+            if (tensor := slot.get()) is not None and not name.startswith((COMPANION, AROUND)):
+                is_large = tensor.numel() > HASHED_VALUES and tensors.is_plain(tensor)
+                digest = tensors.fingerprint([tensor]) if is_large else tensors.digest_of(tensor)
+                if self._late.setdefault(name, digest) != digest:
+                    raise ValueError(came_late(name))
+                if len(digests) < MAX_LATE and not tensors.is_sharded(tensor):
+                    digests[printable(name)[-MAX_NAME:]] = digest
+        return digests
 
     def is_small(self, names: Collection[str]) -> bool:
         slots = self._model.extras.items()

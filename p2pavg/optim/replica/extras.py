@@ -75,7 +75,6 @@ class Extras:
         self._changed: dict[str, bytes] = {}  # with their digests, at the last look
         self._unwritten: set[str] = set()  # of `values`
         self._owed: set[str] = set()  # to be offered as they are
-        self._late: dict[str, bytes] = {}  # buffers that aren't the run's, and are let be while they are constant
 
     @property
     def origin(self) -> Origin | None:
@@ -147,10 +146,10 @@ class Extras:
         for name in moved:
             self._watch.expect(name, tensors.digest_of(self.values[name]))
         self._write({name: self.values[name] for name in moved if name not in plain and name not in saved.changed})
-        self._owe(foreign)
+        self._owe(foreign := foreign + self._base.find_unloaded(known, {*saved.values, *saved.changed}, self._watch))
         if foreign:
             logger.warning(
-                "The model's frozen parameters differ in %s from those of %s, as a new random head does. This peer "
+                "The model differs in %s from that of %s, as one with a new random head does. This peer "
                 "takes the run's if another has them, and otherwise its own become the run's",
                 listed(foreign),
                 whose,
@@ -190,6 +189,11 @@ class Extras:
         """Why this peer can't do without those that it wanted and didn't get. Seeds have no frozen parameter."""
         if header.origin is None:
             return self._base.find_other_digest(header.frozen_digest, "the run's")
+        for name, ours in self._model.plain(list(own.extras)).items():
+            theirs = own.extras[name]
+            if ours.shape != theirs.shape and tensors.digest_of(theirs) == header.origin.tensors.get(name):
+                if name not in self.values and name not in self._changed:
+                    return f"{name} is {list(ours.shape)} here but {list(theirs.shape)} in the run"
         lacking = [name for name in self.wanted(header) if name not in own.extras and self._base.is_parameter(name)]
         if moved := [name for name in lacking if name in self.values]:
             return f"it has {listed(moved)} as at the start, and nobody can send those values. Start this peer again"
@@ -220,23 +224,31 @@ class Extras:
 
     # Rounds
 
-    def check_for_newcomers(self, optimized: Sequence[torch.Tensor]) -> None:
-        """Raises ValueError for what can't be shared, since the run doesn't have it."""
-        model = self._model
-        outside = {name: slot for name, slot in model.extras.items() if name not in self._origin.tensors}
-        new = model.newcomers(optimized)
-        for name, slot in (new | outside).items():
-            if name.startswith(COMPANION):
-                continue
-            digest = tensors.digest_of(slot.get())
-            if (name in new and slot.parameter is not None) or self._late.setdefault(name, digest) != digest:
-                raise ValueError(
-                    f"{name} wasn't in the model when the run began, so it can't be averaged. Have it there, frozen if "
-                    "need be, before you make the optimizer with model=. Or make a new one, with a new run_id"
-                )
+    def check_newcomers(self) -> dict[str, bytes]:
+        return self._base.check_newcomers(self._origin.tensors)
 
-    def has_changes(self) -> bool:
-        return bool(self._watch.changed(self._names, self.values))
+    def distrust(self) -> None:
+        self._watch.distrust()
+
+    def find_changes(self) -> list[str]:
+        return list(self._watch.changed(self._names, self.values))
+
+    def drop_changes(self) -> None:
+        """At the end of `finish`, those that no round has taken."""
+        changes = self.find_changes()
+        spare = {name: self._spare[name] for name in changes if name in self._spare and name not in self.values}
+        self._write(
+            {name: each for name, each in spare.items() if tensors.digest_of(each) == self._origin.tensors[name]}
+        )
+        self.write_model()
+        kept = self.find_changes()
+        for names, fate in ([name for name in changes if name not in kept], "dropped"), (kept, "only this peer's"):
+            if names := [name for name in names if not name.startswith(COMPANION)]:
+                logger.warning(
+                    "Not all peers finished with changes since the last exchange, so those to %s are %s",
+                    listed(names),
+                    fate,
+                )
 
     def launch(self, fragment: int | None) -> None:
         """With None, those of all fragments."""

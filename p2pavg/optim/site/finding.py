@@ -8,6 +8,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import nn
 
+AROUND = "../"
+
 
 def _live_modules() -> list[nn.Module]:
     """By their types alone, since `isinstance` wakes lazy objects."""
@@ -19,30 +21,28 @@ def _live_modules() -> list[nn.Module]:
     return [each for each in gc.get_objects() if type(each) in kinds]
 
 
-def _trains_only(module: nn.Module, ours: Collection[int]) -> list[int]:
-    """Its trainable parameters, or none if it has others than ours."""
-    held = []
+def _held(module: nn.Module, ours: Collection[int]) -> list[int]:
     try:
-        for each in nn.Module.parameters(module):
-            if id(each) in ours:
-                held.append(id(each))
-            elif each.requires_grad:
-                return []
+        return [id(each) for each in nn.Module.parameters(module) if id(each) in ours]
     except (AttributeError, RuntimeError):  # another thread is making it
         return []
-    return held
 
 
-def find_module(trainable: Sequence[torch.Tensor]) -> nn.Module | None:
-    """The outermost one that trains nothing else. If it takes several to hold all the parameters, a list of those."""
+def find_modules(trainable: Sequence[torch.Tensor]) -> dict[str, nn.Module]:
+    """By the prefixes of their names: the innermost that holds all the parameters, and then the outermost.
+
+    Names begin at the first, since peers may wrap it differently. If no module holds all, it is a list of several.
+    """
     if not any(isinstance(each, nn.Parameter) for each in trainable):
-        return None
+        return {}
     places = {id(each): number for number, each in enumerate(trainable)}
-    fitting = [(each, held) for each in _live_modules() if (held := _trains_only(each, places))]
-    fitting.sort(key=lambda pair: (len(pair[1]), len(list(pair[0].modules()))), reverse=True)
+    holders = [(each, held) for each in _live_modules() if (held := _held(each, places))]
+    holders.sort(key=lambda pair: (len(pair[1]), len(list(pair[0].modules()))), reverse=True)
+    if whole := [module for module, held in holders if len(held) == len(places)]:
+        inside = set(whole[0].modules())
+        return {"": [each for each in whole if each in inside][-1], AROUND: whole[0]}
     chosen: dict[int, nn.Module] = {}
-    for module, held in fitting:
+    for module, held in holders:
         if all(each in places for each in held):
             chosen[min(map(places.pop, held))] = module
-    modules = [module for _, module in sorted(chosen.items())]
-    return nn.ModuleList(modules) if len(modules) > 1 else next(iter(modules), None)
+    return {"": nn.ModuleList(module for _, module in sorted(chosen.items()))} if chosen else {}

@@ -15,7 +15,7 @@ from torch import nn
 
 from p2pavg.internals.torch import WRAPPED, saved_buffers
 from p2pavg.optim.site.configs import describe_configs
-from p2pavg.optim.site.finding import find_module
+from p2pavg.optim.site.finding import find_modules
 from p2pavg.optim.site.tensors import digest_of, is_plain, is_sharded
 from p2pavg.run.header import Pretrained
 from p2pavg.run.messages import MAX_EXTRAS
@@ -49,15 +49,16 @@ class Slot(NamedTuple):
         return found if isinstance(found, torch.Tensor) and not nn.parameter.is_lazy(found) else None
 
 
-def _slots(module: nn.Module | None, prefix: str = "") -> dict[str, Slot]:
+def _slots(roots: Mapping[str, nn.Module]) -> dict[str, Slot]:
     """Tied parameters go by their first name."""
-    slots, seen = {}, set()
-    for path, owner in _walk(module, prefix, set()) if module is not None else ():
-        for key, each in owner.named_parameters(recurse=False):
-            if id(each) not in seen:
-                seen.add(id(each))
-                slots[path + key] = Slot(owner, key, each)
-        slots |= {path + key: Slot(owner, key, None) for key in saved_buffers(owner)}
+    slots, seen, modules = {}, set(), set[nn.Module]()
+    for prefix, root in roots.items():
+        for path, owner in _walk(root, prefix, modules) if root not in modules else ():
+            for key, each in owner.named_parameters(recurse=False):
+                if id(each) not in seen:
+                    seen.add(id(each))
+                    slots[path + key] = Slot(owner, key, each)
+            slots |= {path + key: Slot(owner, key, None) for key in saved_buffers(owner)}
     return slots
 
 
@@ -75,8 +76,8 @@ class Model:
         self.trainable = [each for each in parameters if each.requires_grad]
         if not self.trainable:
             raise ValueError("no parameter has requires_grad set, so there is nothing to train")
-        self._module = find_module(self.trainable) if module is None else module
-        self._known = _slots(self._module)
+        self._roots = find_modules(self.trainable) if module is None else {"": module}
+        self._known = _slots(self._roots)
         named = {id(each.parameter): name for name, each in self._known.items() if each.parameter is not None}
         if module is not None and not any(id(each) in named for each in self.trainable):
             raise ValueError("none of the trainable parameters is model's; make the optimizer after wrapping the model")
@@ -86,40 +87,61 @@ class Model:
         names = tuple(named.get(id(each), str(number)) for number, each in enumerate(self.trainable))
         self.names = None if module is None else names
         self._order = names if module is None and named else ()
-        held = (each.parameter for each in self._known.values())
+        held = [each.parameter for each in self._known.values()]
         self.frozen = [each for each in held if each is not None and not each.requires_grad]
         self.pretrained: Pretrained | None = None  # a callback sets it, before the first step
         self.extras: dict[str, Slot] = {}
-        # Of the buffers, which a forward pass may have changed by the first step.
+        # Of the plain buffers, which a forward pass may have changed by the first step.
         self.first_digests: dict[str, bytes] = {}
-        self._add(self._known)
-        _in_training.add(self)
+        given = set(
+            map(id, parameters)
+        )  # of a model that was only found, other trainable ones are none of our business
+        foreign = {id(each) for each in held if each is not None and each.requires_grad and module is None} - given
+        self._add({name: slot for name, slot in self._known.items() if id(slot.parameter) not in foreign})
+        self.set_training(True)
 
     def _add(self, slots: Mapping[str, Slot]) -> None:
         ours, memory = set(map(id, self.trainable)), set(map(_memory_of, self.trainable)) - {0}
         for name, slot in slots.items():
             if id(slot.parameter) not in ours and _memory_of(tensor := slot.get()) not in memory:
                 self.extras[name] = slot
-                if slot.parameter is None:
+                if slot.parameter is None and (tensor is None or is_plain(tensor)):
                     self.first_digests[name] = digest_of(tensor)
         if len(self.extras) > MAX_EXTRAS:
             raise ValueError(f"the model has over {MAX_EXTRAS:,} buffers and frozen parameters")
 
     def attach(self, key: str, companion: nn.Module) -> None:
         """Before the first step. Readers don't get it, and a peer that lacks it can still join."""
-        self._add(_slots(companion, f"{COMPANION}{key}."))
+        self._add(_slots({f"{COMPANION}{key}.": companion}))
 
     def begin(self) -> None:
         """What another of this process's optimizers trains is that one's to share."""
         others = {id(each) for model in list(_in_training) if model is not self for each in model.trainable}
         self.extras = {name: slot for name, slot in self.extras.items() if id(slot.parameter) not in others}
 
-    def end(self) -> None:
-        _in_training.discard(self)
+    def set_training(self, training: bool) -> None:
+        (_in_training.add if training else _in_training.discard)(self)
+
+    def refresh(self) -> None:
+        """The model may have replaced a submodule, as one does that copies its student into its teacher."""
+        now = _slots(self._roots) if self.extras else {}
+        if moved := {
+            name: now[name] for name, slot in self.extras.items() if now.get(name, slot).owner is not slot.owner
+        }:
+            self.extras = self.extras | moved
 
     def origin(self, digests: Mapping[str, bytes]) -> Origin:
-        found = {} if self._module is None else describe_configs(self._module)
+        found = describe_configs(list(self._roots.values())[-1]) if self._roots else {}
         return Origin(dict(sorted(digests.items())), self._config, to_json(found), self._order)
+
+    @property
+    def untrained(self) -> list[torch.Tensor | None]:
+        """The extras that are or were parameters."""
+        return [
+            each
+            for name, slot in self.extras.items()
+            for each in (slot.parameter, self._known.get(name, slot).parameter)
+        ]
 
     def buffers(self) -> dict[str, torch.Tensor]:
         return self.plain([name for name, slot in self.extras.items() if slot.parameter is None])
@@ -129,9 +151,12 @@ class Model:
         found = {name: self.extras[name].get() for name in names if name in self.extras}
         return {name: each.detach() for name, each in found.items() if each is not None and is_plain(each)}
 
-    def newcomers(self, optimized: Sequence[torch.Tensor]) -> dict[str, Slot]:
-        """What the model or its optimizer has gained since the start."""
+    def newcomers(self) -> dict[str, Slot]:
+        """What the model has gained since the start."""
         known = {id(each) for slot in self._known.values() for each in (slot.parameter, slot.get()) if each is not None}
-        slots = {name: slot for name, slot in _slots(self._module).items() if name not in self._known}
-        slots |= {f"the optimizer's parameter {n}": Slot(None, "", each) for n, each in enumerate(optimized)}
-        return {name: slot for name, slot in slots.items() if id(slot.get()) not in known}
+        slots = _slots(self._roots).items()
+        return {name: slot for name, slot in slots if name not in self._known and id(slot.get()) not in known}
+
+    def name_of(self, parameter: torch.Tensor) -> str | None:
+        slots = (*self.extras.items(), *self.newcomers().items())
+        return next((name for name, slot in slots if slot.get() is parameter), None)

@@ -119,8 +119,10 @@ class Site:
     @torch.no_grad()
     def write_own_extras(self, values: Mapping[str, torch.Tensor]) -> None:
         """On this rank. A buffer may get another shape. Raises ValueError if a parameter would."""
+        self.model.refresh()
         for name, value in values.items():
-            slot = self.model.extras[name]
+            if (slot := self.model.extras.get(name)) is None:  # only the first rank has it
+                continue
             if (own := slot.get()) is not None and own.shape == value.shape:
                 with self.around_write(own) if own.requires_grad else contextlib.nullcontext():
                     _overwrite(own, value)
@@ -144,7 +146,7 @@ def _overwrite(tensor: Any, whole: torch.Tensor) -> None:
         own.copy_(DTensor.from_local(whole, mesh).redistribute(mesh, tensor.placements).to_local())  # only slices
     else:
         with torch.inference_mode():  # an evaluation may have made it
-            tensor.copy_(whole)
+            tensor.data.copy_(whole)  # unnoticed, since another optimizer's backward pass may be still to come
 
 
 def _put(piece: Piece, value: torch.Tensor, parameter: torch.Tensor) -> None:

@@ -41,6 +41,10 @@ class Watch:
         """The model now has the run's values of these."""
         self._expected |= {name: self._hash(name) for name in names}
 
+    def distrust(self) -> None:
+        """The next look hashes all."""
+        self._seen = {}
+
     def expect(self, name: str, digest: bytes) -> None:
         self._expected[name] = digest
 
@@ -51,6 +55,7 @@ class Watch:
 
     def changed(self, names: Collection[str], moving: Collection[str]) -> dict[str, bytes]:
         """With their digests. Those that are known to move are always hashed."""
+        self._model.refresh()
         due, room = set(moving), TURN_BYTES
         for name in list(self._seen):
             if (
