@@ -145,7 +145,12 @@ class Extras:
             self._site.write_extras(self._site.read_extras(plain))
         for name in moved:
             self._watch.expect(name, tensors.digest_of(self.values[name]))
-        self._write({name: self.values[name] for name in moved if name not in plain and name not in saved.changed})
+        lacking = [name for name in moved if name not in plain and name not in saved.changed]
+        first = self._model.first_digests  # a companion may have been attached after the load
+        lacking += [
+            name for name in plain if name.startswith(COMPANION) and first.get(name) == self._watch.digest(name)
+        ]
+        self._write({name: self.values[name] for name in lacking})
         self._owe(foreign := foreign + self._base.find_unloaded(known, {*saved.values, *saved.changed}, self._watch))
         if foreign:
             logger.warning(
