@@ -74,8 +74,9 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self._stepper = stepper = Stepper(site, replica, options.cadence, self.inner_optimizer, self._schedule)
         followers = [Follower(each, is_written=replica.has_copies) for each in members_of(self.inner_optimizer)]
         self._followers, self._downloaded = (followers, []) if replica.has_copies else ([], followers)
-        scheduled = [self, *nested(self.inner_optimizer)] if self._has_stray_scheduler() else []
-        self._outside = OutsideSchedulers(stepper, scheduled, self._schedule.own)
+        scheduled = [([self, *nested(self.inner_optimizer)], self._schedule.own)] * self._has_stray_scheduler()
+        scheduled += [([replica.optimizer], [])] * (replica.has_copies and site.size == 1)
+        self._outside = [OutsideSchedulers(stepper, *each) for each in scheduled]
         site.around_write = self._around_write
         self.state_averager, self.tracker = StateAverager(saved, self.inner_optimizer), Tracker(stepper)
         self._checkpoints = Checkpoints(saved, stepper, options.run_id, options.batch)
@@ -161,7 +162,8 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     def load_state_from_peers(self) -> bool:
         """Take the run's state now if others are ahead, and return whether they were. `step` does the same."""
         self._prepare()
-        self._outside.before_call(steps=False)
+        for schedulers in self._outside:
+            schedulers.before_call(steps=False)
         with self._around_call(steps=False):
             return self._stepper.ask(Intent.LOAD)
 
@@ -182,7 +184,8 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     def _prepare(self) -> bool:
         for each in self._followers:
             each.forget()
-        self._outside.attach()
+        for schedulers in self._outside:
+            schedulers.attach()
         return self._stepper.prepare()
 
     @contextlib.contextmanager
@@ -234,7 +237,8 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         )
         if outdated and before not in (None, self.global_step):
             return None  # the end of a broken-off call has moved it on, and one more step could pass the run's last
-        self._outside.before_call(steps=True)
+        for schedulers in self._outside:
+            schedulers.before_call(steps=True)
         loss = self._use_gradients(closure, samples) if counts else None
         for each in self._followers if counts and samples else ():
             each.after_step()
@@ -260,7 +264,8 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         adoptions = self._stepper.adoptions
         with self._warnings.around_call(steps=steps) if self._warnings else contextlib.nullcontext():
             yield
-        self._outside.after_call()
+        for schedulers in self._outside:
+            schedulers.after_call()
         if self._stepper.adoptions != adoptions:
             self._level_modes()
             try:

@@ -1,8 +1,9 @@
-"""Checks that training through p2pavg leaves what it should, in four parts.
+"""Checks that training through p2pavg leaves what it should, in five parts.
 
 optimizers  Crosses torch optimizers with roles, dtypes, memory formats, schedulers, scalers and wrappers. In each cell
             a lone peer, a joiner and a resumed peer must end as plain torch does, or the constructor must refuse.
 halves      With every inner optimizer at hand, two peers with complementary data must both learn all of it.
+writes      With each of those, what is written to the model must last as if the weights had begun there.
 models      Trains ResNets, a moving average, a momentum teacher and a LoRA classifier. Peers with different data and a
             reader must end with the same state_dict() and outputs, bit for bit, and the model must have learned.
 trl         The same for TRL's SFTTrainer and DPOTrainer, as real processes. The other parts run in the simulator.
@@ -21,7 +22,7 @@ from scripts.rig.arguments import make_parser
 from tests.integrations import tuners
 from tests.optim import conformance, models, own_weights
 
-PARTS = ("optimizers", "halves", "models", "trl")
+PARTS = ("optimizers", "halves", "writes", "models", "trl")
 Check = Callable[[], str]
 
 
@@ -54,6 +55,12 @@ def _checks(part: str, depth: int, seed: int) -> dict[str, Check]:
             f"two halves, {name}, {start[0]}": partial(own_weights.check, name, *start)
             for name in own_weights.EVERY
             for start in ((torch.float32, 0.0), (torch.bfloat16, 0.3))
+        }
+    if part == "writes":
+        return {
+            f"a write, {name}, {dtype}": partial(own_weights.check_write, name, dtype)
+            for name in own_weights.EVERY
+            for dtype in (torch.float32, torch.bfloat16)
         }
     cases = models if part == "models" else tuners
     return {str(case): partial(cases.check, case) for case in cases.every_case()}

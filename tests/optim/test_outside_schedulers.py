@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from p2pavg import Optimizer
+from p2pavg import DiLoCoOptimizer, Optimizer
 from p2pavg.optim.engine.schedule import Rates
-from tests.optim.trainers import decay
+from tests.optim.trainers import assert_identical, decay
 from tests.sim.learners import add_learner, together
 from tests.sim.world import simulated
 
@@ -56,6 +56,29 @@ async def test_a_joiner_trains_at_the_runs_rate(world, make, every, start, optio
     await together([founder, joiner], train, start + 9, every)
     assert joiner.rates == {step: rate for step, rate in founder.rates.items() if step >= start}
     assert 0.02 > joiner.rates[start] > joiner.rates[start + 8]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize(("kind", "start"), [(DiLoCoOptimizer, 2), (Optimizer, 1)])
+@simulated
+async def test_a_scheduler_of_the_optimizer_that_steps_on_the_mean_keeps_peers_identical(world, caplog, kind, start):
+    async def add_with_scheduler():
+        learner = await add_learner(world, kind=kind, scheduler=None)
+        learner.scheduler = lr_scheduler.LambdaLR(learner.opt.state_averager.optimizer, lambda epoch: 1 / (1 + epoch))
+        return learner
+
+    def train_epochs(learner, until):
+        while learner.opt.local_epoch < until:
+            learner.train(learner.opt.local_epoch + 1)
+            learner.scheduler.step()
+
+    founder = await add_with_scheduler()
+    await founder.do(train_epochs, founder, start)
+    joiner = await add_with_scheduler()
+    await joiner.do(joiner.opt.load_state_from_peers)
+    await together([founder, joiner], lambda each: (train_epochs(each, start + 2), each.step(), each.opt.finish()))
+    assert_identical([founder, joiner])
+    assert "drifted" not in caplog.text
 
 
 @simulated

@@ -5,13 +5,15 @@
    put where those notes say, before each step.
 3. A cut by `ReduceLROnPlateau` is undone, and all peers take it at the step by which they will have heard. Their
    patience then starts anew, so that one plateau gives one cut. A lone peer takes it at once.
-4. A new peer whose scheduler can't be brought to the run's rate in these ways is refused, before it trains.
+4. The outer optimizer's rates come with a download, so its scheduler is only moved once, after the jump.
+5. A new peer whose scheduler can't be brought to the run's rate in these ways is refused, before it trains.
 
 Every rank makes the same calls, and none is a collective.
 """
 
 from __future__ import annotations
 
+import copy
 import gc
 import math
 import secrets
@@ -22,7 +24,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from p2pavg.internals.torch import note_step
-from p2pavg.optim.engine.schedule import Rates, last_epoch, set_rates
+from p2pavg.optim.engine.schedule import Rates, last_epoch, set_rates, settings_of
 from p2pavg.optim.engine.stepper import Stepper
 
 MAX_GROUPS = 512  # whose cuts are shared
@@ -31,8 +33,6 @@ _ADVICE = "Pass it to the optimizer as scheduler=, a factory, and don't step it 
 
 def _find(optimizers: Collection[object], own: Collection[object]) -> list[Any]:
     """In an order that all peers agree on, and without a chain's members. An optimizer doesn't know its schedulers."""
-    if not optimizers:
-        return []
     kinds: list[type] = [LRScheduler]
     for kind in kinds:
         kinds += set(kind.__subclasses__()).difference(kinds)
@@ -181,6 +181,9 @@ class OutsideSchedulers:
 
     def __init__(self, stepper: Stepper, optimizers: Sequence[Any], own: Sequence[Any]) -> None:
         self._stepper, self._optimizers, self._own = stepper, optimizers, own
+        self._are_downloaded = stepper.replica.optimizer in optimizers  # their rates
+        self._is_outer = self._are_downloaded and stepper.replica.has_copies
+        self._downloaded: list[dict[str, Any]] = []  # each group's rates, until the notes say enough to replay them
         self._counted: list[_Counted] = []
         self._plateaus: list[_Plateau] = []
         self._rates: Rates | None = None
@@ -198,14 +201,15 @@ class OutsideSchedulers:
         if self._has_looked:
             return
         self._has_looked, stepper = True, self._stepper
-        for number, each in enumerate([] if self._own else _find(self._optimizers, ())):
-            key = f"scheduler {number}, {type(each).__name__}"
+        has_none = self._own or (self._is_outer and "initial_lr" not in self._optimizers[0].param_groups[0])
+        for number, each in enumerate([] if has_none else _find(self._optimizers, ())):
+            key = f"{'outer ' * self._is_outer}scheduler {number}, {type(each).__name__}"
             if isinstance(each, ReduceLROnPlateau):
                 self._plateaus.append(_Plateau(each, stepper, key))
             else:
                 self._counted.append(_Counted(each, stepper, key))
         if self._counted:
-            self._rates = Rates(stepper.inner, [each.scheduler for each in self._counted], lambda _: None)
+            self._rates = Rates(self._optimizers[0], [each.scheduler for each in self._counted], lambda _: None)
 
     def before_call(self, *, steps: bool) -> None:
         """Once the model has been read. Raises ValueError."""
@@ -225,6 +229,7 @@ class OutsideSchedulers:
             self._check()
         if self._follows:
             self._move()
+            self._follows = not self._is_outer
         for each in self._counted:
             if not (self._follows and each.note.period):
                 each.observe(self._stepper.global_step)
@@ -234,19 +239,21 @@ class OutsideSchedulers:
         old, new = self._before, self._where()
         adopted = new.adoptions != old.adoptions
         if (adopted or new.step > old.step + 1) and (old.epoch or new.epoch):
-            self._is_new |= adopted and not old.epoch
+            self._is_new |= adopted and not old.epoch and not self._is_outer
             self._follows = self._has_jumped = True
             for each in self._counted:
                 each.start_anew()
                 if adopted and not old.epoch:
                     each.drop_own_note()
-            self._move(anew=adopted and not self._stepper.replica.has_copies)  # that download has the donor's rates
+            if adopted and self._are_downloaded:
+                self._downloaded = copy.deepcopy(list(map(settings_of, self._optimizers[0].param_groups)))
+            self._move()
         for plateau in self._plateaus:
             plateau.follow(jumped=adopted)
             if new.rollbacks != old.rollbacks:
                 plateau.forget_best()
 
-    def _move(self, *, anew: bool = False) -> None:
+    def _move(self) -> None:
         """One whose period isn't known yet is only moved by a jump, and then goes on as the trainer steps it."""
         if self._rates is None:
             return
@@ -255,7 +262,10 @@ class OutsideSchedulers:
             note.position_at(step) if note.period or (note.writer and self._has_jumped) else last_epoch(scheduler)
             for note, scheduler in zip((each.note for each in self._counted), schedulers, strict=True)
         ]
-        if anew or any(target < last_epoch(each) for target, each in zip(targets, schedulers, strict=True)):
+        is_known = all(each.note.period for each in self._counted)
+        if (self._downloaded and is_known) or any(
+            target < last_epoch(each) for target, each in zip(targets, schedulers, strict=True)
+        ):
             self._rates.rewind()
         left = [target - last_epoch(each) for target, each in zip(targets, schedulers, strict=True)]
         if min(left) < 0:
@@ -265,6 +275,11 @@ class OutsideSchedulers:
             for each in (each for each, count in zip(schedulers, left, strict=True) if turn < count):
                 note_step(each.optimizer)
                 each.step()
+        if is_known:
+            self._downloaded = []
+        elif self._has_jumped:
+            for group, rates in zip(self._optimizers[0].param_groups, self._downloaded, strict=False):
+                set_rates(group, rates)
 
     def _check(self) -> None:
         """One that the trainer has put ahead by itself is let be."""

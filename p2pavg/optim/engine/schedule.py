@@ -27,7 +27,7 @@ _SCHEDULER_METHODS = ("step", "state_dict", "load_state_dict")
 _HOOKS = "_p2pavg_rate_hooks"
 
 
-def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: group[key] for key in SCHEDULED if key in group}
 
 
@@ -50,7 +50,7 @@ def keep_rate_tensors(optimizer: torch.optim.Optimizer) -> None:
     held: list[dict[str, Any]] = []
 
     def before(own: torch.optim.Optimizer, _: object) -> None:
-        held[:] = map(_settings, own.param_groups)
+        held[:] = map(settings_of, own.param_groups)
 
     def after(own: torch.optim.Optimizer) -> None:
         for group, old in zip(own.param_groups, held, strict=False):
@@ -79,20 +79,20 @@ class Rates:
     ) -> None:
         self._optimizer, self._schedulers, self._replay = optimizer, schedulers, replay
         if not origin or len(origin["schedulers"]) != len(schedulers):
-            groups, states = list(map(_settings, optimizer.param_groups)), [each.state_dict() for each in schedulers]
+            groups, states = list(map(settings_of, optimizer.param_groups)), [each.state_dict() for each in schedulers]
             origin = copy.deepcopy({"step": step, "schedulers": states, "groups": groups})
         self.origin: dict[str, Any] = origin
 
     def _note_added_groups(self, step: int) -> None:
         """Each has its origin at the step at which it is first seen."""
         for group in self._optimizer.param_groups[len(self.origin["groups"]) :]:
-            self.origin["groups"].append(copy.deepcopy(_settings(group)) | {"added": step})
+            self.origin["groups"].append(copy.deepcopy(settings_of(group)) | {"added": step})
 
     def _set_groups(self, added: int | None) -> None:
         """To their origins: all, or those that were added at that step."""
         for group, values in zip(self._optimizer.param_groups, self.origin["groups"], strict=False):
             if added is None or values.get("added") == added:
-                set_rates(group, _settings(values))
+                set_rates(group, settings_of(values))
 
     def rewind(self) -> int:
         """To the origin. Return its step."""
@@ -179,7 +179,7 @@ class Schedule:
         if self._factory is None:
             return
         for group in self._optimizer.param_groups:
-            own = _settings(group) | ({"lr": group["initial_lr"]} if self.own and "initial_lr" in group else {})
+            own = settings_of(group) | ({"lr": group["initial_lr"]} if self.own and "initial_lr" in group else {})
             set_rates(group, self._unscheduled.setdefault(id(group["params"]), copy.deepcopy(own)))
         made = [self._factory(each) for each in members_of(self._optimizer)]
         for each in made:
