@@ -99,7 +99,7 @@ def test_the_package_admits_only_the_releases_that_each_file_names():
         (torch.optim.Optimizer, "profile_hook_step", None, "profile_hook_step"),
         (torch.nn.Module, "register_buffer", lambda *_: None, "_buffers"),
         (torch.Tensor, "_version", 0, "_version"),
-        (torch.Tensor, "_use_count", None, "_use_count"),
+        (torch.Tensor, "_version", None, "_version"),
     ],
 )
 def test_an_optimizer_refuses_a_torch_that_has_changed(owner, name, changed, part):

@@ -1,4 +1,4 @@
-"""How a GradScaler and a scheduler treat an optimizer, what a module saves, and who holds or has written a tensor."""
+"""How a GradScaler and a scheduler treat an optimizer, what a module saves, and who has written a tensor."""
 
 from __future__ import annotations
 
@@ -119,12 +119,6 @@ def is_fsdp1(parameter: torch.Tensor) -> bool:
     return bool(vars(parameter).keys() & {"_is_flat_param", "_fsdp_flattened"})
 
 
-def count_holders(tensor: torch.Tensor) -> int:
-    """Within torch: a parameter holds its gradient, and a view the memory."""
-    count: int = tensor._use_count() + torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)  # type: ignore[attr-defined]
-    return count if tensor._base is None else count + count_holders(tensor._base)
-
-
 def count_writes(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
@@ -160,11 +154,6 @@ def _runs_state_hooks() -> bool:
     return takes_state_hooks(probe) and len(loaded) == 2
 
 
-def _counts_uses() -> bool:
-    holders, view = count_holders(tensor := torch.zeros(1, device="cpu")), tensor.view(1).add_(1)
-    return count_holders(view) > count_holders(tensor) > holders and count_writes(tensor) == 1
-
-
 @functools.cache
 @torch.inference_mode(False)
 def check() -> None:
@@ -174,6 +163,6 @@ def check() -> None:
         "Optimizer.profile_hook_step": lambda: torch.optim.Optimizer.profile_hook_step,
         "Optimizer's state_dict hooks": _runs_state_hooks,
         "Module._buffers": lambda: "running_mean" in saved_buffers(torch.nn.BatchNorm1d(1, device="cpu")),
-        "Tensor._use_count and _version": _counts_uses,
+        "Tensor._version": lambda: count_writes(torch.zeros(1, device="cpu").add_(1)) == 1,
     }
     check_parts("torch", torch.__version__, RELEASES, parts)

@@ -33,10 +33,12 @@ _ADVICE = "Pass it to the optimizer as scheduler=, a factory, and don't step it 
 
 def _find(optimizers: Collection[object], own: Collection[object]) -> list[Any]:
     """In an order that all peers agree on, and without a chain's members. An optimizer doesn't know its schedulers."""
-    kinds: list[type] = [LRScheduler]
-    for kind in kinds:
-        kinds += set(kind.__subclasses__()).difference(kinds)
-    live: list[Any] = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    kinds: set[type] = set()
+    unseen: list[type] = [LRScheduler]
+    while unseen:
+        kinds.add(kind := unseen.pop())
+        unseen += kind.__subclasses__()
+    live = [each for each in gc.get_objects() if type(each) in kinds]
     places = {id(each): number for number, each in enumerate(optimizers)}
     found = [each for each in live if id(vars(each).get("optimizer")) in places]
     lists = (value for each in (*found, *own) for value in vars(each).values() if isinstance(value, list | tuple))
