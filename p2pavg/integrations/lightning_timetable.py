@@ -1,7 +1,7 @@
-"""What Lightning's schedulers and finetuning callbacks do at each step of the run, as they would on its first peer.
+"""What Lightning's schedulers and finetuning callbacks do at each step of the run, alike on all peers.
 
-They go by that peer's passes, whatever the length of this one's data. Schedulers that were made from the trainer's
-number of steps are made again from the run's.
+They go by the passes of a peer that began the run, whatever the length of this one's data. Schedulers that were
+made from the trainer's number of steps are made again from the run's.
 """
 
 from __future__ import annotations
@@ -91,7 +91,9 @@ class Timetable:
     def attach(self, attachment: Attachment) -> None:
         """Before it joins."""
         self._attachment = attachment
-        self._runs_pass = Variable(attachment.optimizer, "pass", [*self.own_pass, 0])
+        # A first value comes with the state that has the run's length, but peers that differ in it need a download.
+        first = (0, 0) if self.own_length == self._trainer.max_steps else self.own_pass
+        self._runs_pass = Variable(attachment.optimizer, "pass", [*first, 0])
         self._finetuning.take_over(attachment.on_close)
         if self._by_metric:
             attachment.share_rates(self._by_metric)
@@ -137,9 +139,9 @@ class Timetable:
         batches, accumulation, is_written = self._runs_pass.read()
         terms = self._attachment.length, Pass(batches, accumulation) if batches else self.own_pass
         before = self._length, self._pass
+        if not is_written:  # a seed keeps only what has changed
+            self._runs_pass.write([*terms[1], 1])
         if self._is_new:
-            if not is_written:  # a seed keeps only what has changed
-                self._runs_pass.write([batches, accumulation, 1])
             length, *own = self._saved.get("made_for") or (self._length, *self._pass)
             before = length, Pass(*own)
         if terms != before or terms[0] != self._length:

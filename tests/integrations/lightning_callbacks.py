@@ -39,7 +39,7 @@ class Rows(IterableDataset):
 class Net(pl.LightningModule):
     def __init__(self, job):
         super().__init__()
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(job.init)
         self.backbone = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Tanh())
         self.head = torch.nn.Linear(8, 1)
         for each in self.parameters():
@@ -79,7 +79,7 @@ class Net(pl.LightningModule):
 class Job:
     """A script. `events` happen once each, before the step of their number."""
 
-    batches, data, streams, overflows, fused = PER_PASS, 0, False, (), None
+    batches, data, init, streams, overflows, fused = PER_PASS, 0, 0, False, (), None
 
     def __init__(self, folder, *callbacks, settings=(), options=(), **changes):
         self.folder, self.callbacks, self.events = folder / str(next(_runs)), callbacks, {}
@@ -172,7 +172,9 @@ def weight_averages(folder):
 
     streaming = {"num_fragments": 2, "overlap_steps": 1}
     for place, joins_at, options in [(0, 0, {}), (1, 9, {}), (1, 9, streaming)]:
-        peers = together(make(options=options), make(data=1, options=options), joins_at=joins_at, place=place)
+        peers = together(
+            make(options=options), make(data=1, init=joins_at, options=options), joins_at=joins_at, place=place
+        )
         assert {saved_state(each.last_checkpoint) for each in peers} == {peers[0].state}
     plain = make().fit().net.head.weight
     torch.testing.assert_close(make().fit(new_run()).net.head.weight, plain)
@@ -220,13 +222,17 @@ def lengths(folder):
     def by_pass(net, optimizer):
         return [schedulers.CosineAnnealingLR(optimizer, net.trainer.max_epochs)]
 
-    for schedule, batches, joins_at in [(by_estimate, 4, 5), (by_estimate, 9, 5), (by_pass, 4, 5), (by_pass, 9, 0)]:
-        peers = together(*(Job(folder, schedule=schedule, batches=n) for n in (PER_PASS, batches)), joins_at=joins_at)
-        plain = Job(folder, schedule=schedule, batches=peers[0].trainer.global_step // PASSES).fit()
-        assert peers[0].trainer.global_step in (TOTAL, TOTAL if joins_at else batches * PASSES)
+    for schedule, batches in itertools.product([by_estimate, by_pass], [4, 9]):
+        peers = together(*(Job(folder, schedule=schedule, batches=n) for n in (PER_PASS, batches)), joins_at=5)
+        plain = Job(folder, schedule=schedule).fit()
+        assert peers[0].trainer.global_step == TOTAL
         for each in peers:
-            assert list(each.net.rates.items())[-8:] == list(plain.net.rates.items())[-8:]
+            follows(each, plain)
             assert each.trainer.max_epochs == PASSES
+    by_steps = {"schedule": lambda _, it: [schedulers.StepLR(it, 1, 0.5)], "settings": {"max_steps": 15}}
+    first, second = together(*(Job(folder, batches=each, **by_steps) for each in (PER_PASS, 4)))
+    assert list(first.net.rates.items())[4:] == list(second.net.rates.items())[4:]
+    assert first.diloco.optimizer.adoptions == second.diloco.optimizer.adoptions == 0
     with pytest.raises(ValueError, match=rf"OneCycleLR was made for a trainer .* max_steps={TOTAL}"):
         together(Job(folder, schedule=by_loader), Job(folder, schedule=by_loader, batches=4), joins_at=5)
     with pytest.raises(ValueError, match="CosineAnnealingLR counts passes"):

@@ -22,10 +22,19 @@ _runs = itertools.count()
 
 
 @contextlib.contextmanager
-def callbacks(kind, slot):
-    """None at all without a slot."""
+def callbacks(kind, slot, model, joins_at):
+    """None at all without a slot. An earlier peer has taken `joins_at` steps with that model."""
     options = {"run_id": "run", "num_inner_steps": 1000, "matchmaking_time": 0}
-    with p2pavg.DHT([]) as dht, mock.patch.object(p2pavg.DiLoCoOptimizer, "slot", slot):
+    with contextlib.ExitStack() as stack:
+        dht = stack.enter_context(p2pavg.DHT([]))
+        if joins_at:
+            inner, own = torch.optim.SGD(model.parameters()), stack.enter_context(p2pavg.DHT(dht.get_visible_maddrs()))
+            earlier = p2pavg.DiLoCoOptimizer(dht=own, model=model, inner_optimizer=inner, batch_size=BATCH, **options)
+            stack.enter_context(earlier)
+            for _ in range(joins_at):
+                earlier.step()
+            earlier.finish()
+        stack.enter_context(mock.patch.object(p2pavg.DiLoCoOptimizer, "slot", slot))
         yield [] if slot is None else [kind(dht=dht, **options)]
 
 
@@ -36,7 +45,7 @@ def of_all_ranks(batches):
     return [sum(each, ()) for each in zip(*gathered, strict=True)]
 
 
-def with_transformers(folder, make, slot, steps, checkpoint=None):
+def with_transformers(folder, make, slot, steps, checkpoint=None, *, joins_at=0):
     import transformers
 
     from p2pavg.integrations.transformers import DiLoCoCallback
@@ -54,7 +63,7 @@ def with_transformers(folder, make, slot, steps, checkpoint=None):
             control.should_training_stop = control.should_save = len(seen) == steps
 
     options = {"use_cpu": True, "disable_tqdm": True, "per_device_train_batch_size": BATCH, "max_steps": 4 * PER_PASS}
-    with callbacks(DiLoCoCallback, slot) as diloco:
+    with callbacks(DiLoCoCallback, slot, Net(1, 1), joins_at) as diloco:
         arguments = transformers.TrainingArguments(output, **options, **settings)
         trainer = transformers.Trainer(Net(1, 1), arguments, train_dataset=data, callbacks=[*diloco, Stop])
         trainer.remove_callback(transformers.PrinterCallback)
@@ -62,7 +71,7 @@ def with_transformers(folder, make, slot, steps, checkpoint=None):
     return of_all_ranks(seen), str(output / f"checkpoint-{trainer.state.global_step}")
 
 
-def with_lightning(folder, make, slot, steps, checkpoint=None):
+def with_lightning(folder, make, slot, steps, checkpoint=None, *, joins_at=0):
     from lightning import pytorch as pl
 
     from p2pavg.integrations.lightning import DiLoCoCallback
@@ -92,7 +101,7 @@ def with_lightning(folder, make, slot, steps, checkpoint=None):
 
     pl.seed_everything(0, verbose=False)
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
-    with callbacks(DiLoCoCallback, slot) as diloco:
+    with callbacks(DiLoCoCallback, slot, Module(), joins_at) as diloco:
         trainer = pl.Trainer(accelerator="cpu", devices=RANKS, max_epochs=4, callbacks=diloco, **quiet, **settings)
         trainer.fit(Module(), ckpt_path=checkpoint)
     return of_all_ranks(seen), output
@@ -152,6 +161,8 @@ def check(train):
     assert are_apart(same[:2] + same[-6:], other[:2] + other[-6:])
     assert all(is_whole(second[PER_PASS:] + each[:-6]) for each in (same, other))
     assert are_apart(*(train(slot, 4, unadorned)[0] for slot in (0, 1)))
+    joined, saved = train(1, 5, joins_at=PER_PASS + 3)
+    assert is_whole(joined + train(0, PER_PASS - 5, saved)[0])
 
 
 def main(framework, folder, *only):
