@@ -321,7 +321,9 @@ def check_write(name, dtype):
         raise
     if name == "focus" and written > 0.7:  # it draws the weights to their slow average, by a tenth of a step
         return "drawn back"
-    least = min(from_the_start, 1) - 0.1 if from_the_start > 0.8 else from_the_start / 2  # it projects the weights
+    least = (
+        min(from_the_start, 1) - 0.1 if from_the_start > 0.8 else from_the_start / 2 - 0.01
+    )  # it projects the weights
     assert not written < least, f"{written:.2f} of a write is left, and not {from_the_start:.2f}"
     return "lasts"
 

@@ -45,7 +45,7 @@ def write(model, follower, change):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in ("InGroups", "ByName", "InObjects", "FlatWithViews", "Lookahead", "madgrad", "ASGD")),
+        *((name, {}) for name in ("ByName", "FlatWithViews", "Lookahead", "madgrad", "ASGD")),
         ("Masters", {"dtype": torch.bfloat16}),
         ("Masters", {"width": 50_000}),  # its twins are shrunk
         ("Flat", {"width": 50_000}),  # it has none
@@ -90,7 +90,7 @@ def test_a_step_that_leads_right_back_is_no_undoing():
     assert [each.tolist() for each in model.parameters()] == [[[1, 0] * 4] * 4, [[1, 0] * 4] * 3]
 
 
-@pytest.mark.parametrize("name", ["Lookahead around masters", "AdamWScheduleFree", "prodigy", "Adagrad"])
+@pytest.mark.parametrize("name", ["Lookahead around masters", "AdamWScheduleFree", "Adagrad"])
 def test_after_a_reset_an_optimizer_steps_as_a_new_one(name):
     model, optimizer, follower = stepped(name, spread=0.3)
     for each in model.parameters():

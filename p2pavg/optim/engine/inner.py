@@ -56,6 +56,12 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     return as_real(tensor.detach().flatten()[:: tensor.numel() // SAMPLE_VALUES + 1]).to(torch.float32, copy=True)
 
 
+def _are_same(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """But for the rounding of an outer step, which even a lone peer's weights get."""
+    unit = torch.finfo(torch.promote_types(before.dtype, torch.float32)).eps
+    return (after - before).abs() <= torch.nan_to_num(2 * unit * before.abs().max(), posinf=0)
+
+
 def _lookalikes(holdings: Holdings, known: frozenset[Kind] = frozenset()) -> frozenset[Kind]:
     """With those that are `known` and have a NaN by now."""
     distances: dict[Kind, float] = defaultdict(float)
@@ -163,11 +169,11 @@ class Follower:
         watches = parameter in holdings and not (self._is_proven or self._write or is_sharded(parameter))
         old = own.clone() if copies or watches else own
         yield
-        for each in copies:
+        for each in copies if own.numel() else ():
             before, after = old.to(each.device), own.to(each.device)
             if not after_load or (each - before).norm() <= (each - after).norm():
                 offset = torch.nan_to_num(each - before.to(each.dtype), nan=0, posinf=0, neginf=0)
-                each.copy_(torch.where(after == before, each, after + offset))
+                each.copy_(torch.where(_are_same(before, after), each, after + offset))
         if watches and not torch.equal(_sample(old), _sample(own)):
             self._write = _Write(parameter, _sample(old), _sample(own))
 

@@ -67,21 +67,27 @@ class _Pair:
                 self.changed = frozenset(each.kind for each in changed)
         self.misses = self._measure(2)
 
-    def _measure(self, times: float) -> dict[Kind, float]:
-        """How far each kind is from being that many half gaps apart, as a share of the gap."""
+    def _measure(self, times: float | None) -> dict[Kind, float]:
+        """How far each kind is from being that many half gaps apart, or as the weights are, as a share of the gap."""
         errors: dict[Kind, float] = defaultdict(float)
         sizes: dict[Kind, float] = defaultdict(float)
         first, second = self._twins
         ours, theirs = survey(first.optimizer), survey(second.optimizer)
         for one, other, half in zip(first.parameters, second.parameters, self._half_gap, strict=True):
+            gap = (one - other).detach() if times is None else times * half
             for (kind, a), (_, b) in zip(_with_weights(ours, one), _with_weights(theirs, other), strict=True):
-                errors[kind] += _square([a - b - times * half])
-                sizes[kind] += _square([2 * half])
+                errors[kind] += _square([a - b - gap])
+                sizes[kind] += _square([gap if times is None else 2 * half])
         return {kind: (errors[kind] / size) ** 0.5 for kind, size in sizes.items() if size}
 
     @property
     def miss(self) -> float:
         return self.misses[_WEIGHTS]
+
+    def parted(self) -> set[Kind]:
+        """The kinds that are as far apart as the weights began, or have ended."""
+        misses = (*self.misses.items(), *self._measure(None).items())
+        return {kind for kind, miss in misses if miss < FAR} - {_WEIGHTS}
 
     def undoes(self, copies: frozenset[Kind]) -> bool:
         """Whether the weights have come together, or part again once they are brought together.
@@ -140,7 +146,7 @@ def _find(
             break
         kind = min(better, key=lambda each: better[each].miss)
         parted, pair = parted | {kind}, better[kind]
-    copies = parted | {kind for kind, miss in pair.misses.items() if miss < FAR and kind != _WEIGHTS}
+    copies = parted | pair.parted()
     return Findings(copies, statistics - copies, cleared, pair.undoes(copies))
 
 
