@@ -87,7 +87,7 @@ SIGNATURES = {
     "Optimizer.step": "(closure=None, batch_size=None, scaler=None, **aliases)",
     "fetch_model": "(dht, run_id, timeout=60, epoch=None)",
     "SlotSampler": "(optimizer, length, seed=0, shards=1)",
-    "ModelSnapshot": "(tensors, epoch, samples)",
+    "ModelSnapshot": "(tensors, epoch, samples, config=<factory>)",
     **dict.fromkeys(CODECS, "()"),
     **{
         f"{owner}.{method}": signature

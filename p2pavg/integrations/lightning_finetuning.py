@@ -64,7 +64,8 @@ class Finetuning:
             yield
             self.begin_passes(begun)
         finally:
-            inner.param_groups = groups
+            if self.callbacks:  # a wrapper such as Lookahead may not let them be set
+                inner.param_groups = groups
             self._load(states)
 
     def take_over(self, on_close: Callable[[Callable[[], object]], object]) -> None:

@@ -28,6 +28,8 @@ from p2pavg.integrations.best import Offer, Outcome
 from p2pavg.integrations.order import Order, Place
 from p2pavg.integrations.pretrained import describe_folder
 from p2pavg.internals import transformers as internals
+from p2pavg.internals.torch import takes_state_hooks
+from p2pavg.optim.engine.holdings import nested
 from p2pavg.optim.engine.schedule import Rates
 
 __all__ = ["DiLoCoCallback"]
@@ -150,7 +152,8 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
             on_error=attachment.close,
         )
         attachment.on_close(internals.extend_loop(trainer, hooks))
-        attachment.on_close(inner.register_state_dict_post_hook(self._on_save).remove)
+        saver = next(filter(takes_state_hooks, nested(inner)), inner)  # Lookahead leaves its groups to its base
+        attachment.on_close(saver.register_state_dict_post_hook(self._on_save).remove)
 
     def _find_rates(self, scheduler: Any, state: TrainerState, origin: Any) -> None:
         """A resumed scheduler is behind if its checkpoint had no optimizer, and has the rate of the old length."""

@@ -1,6 +1,7 @@
 """Taking the state of a lineage that is ahead, however long that takes. Pure.
 
 1. While the download runs, this peer attends that lineage's rounds with weight 0, and keeps their means.
+   But one of the `expected_peers` lets the first round wait, so that all begin together.
 2. When the state has come, it is the lineage's as of some round. Those of the means that follow it bring it up to date.
 3. If a round went by unattended, no snapshot from before it is of use, and the download starts again.
 4. Nothing is taken from another run, or waited for longer than `timeout` unless bytes arrive.
@@ -54,8 +55,10 @@ class CatchUp:
         emit: Callable[[e.Action], None],
         timeout: float,
         now: float,
+        *,
+        is_expected: bool = False,
     ) -> None:
-        self.among = among
+        self.among, self._is_expected = among, is_expected
         self.deadline = math.inf
         self._pending, self._emit, self._timeout = pending, emit, timeout
         self._target, self._heads = target, {target.head}
@@ -112,7 +115,7 @@ class CatchUp:
         if not self._downloading and (end := self._download(others, ahead, now)):
             return end
         # A repair that fails must leave the peer as it was, and a round that it only attended would put it behind.
-        attends = self.among is None or self._moved
+        attends = (self.among is None or self._moved) and not (self._is_expected and not self._target.rounds)
         if attends and others.calling(self._target) and len(self._missed) < self._room:
             self.deadline = min(self.deadline, self._pending.start(e.StartRound(self._target, empty, False), now))
         return None

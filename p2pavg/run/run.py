@@ -71,6 +71,7 @@ class Rules:
     max_update_ratio: float | None
     shares_state: bool
     min_peers: int = 1
+    expects_peers: bool = False
 
 
 class Outlook(NamedTuple):
@@ -537,7 +538,8 @@ class Run:
         own = self._announced() or self.position.current
         if not isinstance(self.mode, CatchUp):
             among, self._repair = None if ahead else self._repair, None
-            self.mode = CatchUp(ahead or own, among, self._pending, self._emit, self._rules.load_timeout, now)
+            given = self._pending, self._emit, self._rules.load_timeout, now
+            self.mode = CatchUp(ahead or own, among, *given, is_expected=self._rules.expects_peers)
             self._memory.on_catch_up()
             if ahead and ahead.samples:
                 self._bench.on_fell_behind()

@@ -12,7 +12,7 @@ from p2pavg import DiLoCoOptimizer, MatchmakingException, Optimizer
 from tests.devices import DEVICE
 from tests.optim.test_extras import assert_one_model, with_buffers
 from tests.optim.test_reading import add_reader, fetch
-from tests.optim.trainers import INNER, make_model
+from tests.optim.trainers import INNER, make_model, make_wide_model
 from tests.seed.seeds import Seed
 from tests.sim.learners import Learner, add_learner, save, together
 from tests.sim.world import simulated
@@ -209,3 +209,14 @@ async def test_a_constant_buffer_of_another_shape_is_refused(world):
     await first.do(first.step)
     with pytest.raises(MatchmakingException, match=r"rope is \[8\] here but \[4\] in the run"):
         await odd.do(odd.step)
+
+
+@simulated
+async def test_the_first_round_awaits_the_download_of_an_expected_peer(world):
+    pair = [await add_learner(world, model=make_wide_model(), expected_peers=2, pace=0) for _ in range(2)]
+    pair[1].model.unused.data += 1
+    pair[0].host.rate = 5000
+    pair[0].begin(pair[0].train, 1)
+    await trio.sleep(5)
+    await pair[1].do(lambda: (pair[1].opt.load_state_from_peers(), pair[1].train(1)))
+    assert pair[1].opt.last_round.global_batch == 24

@@ -66,6 +66,7 @@ class RunConfig:
             load_timeout=options.load_timeout,
             max_update_ratio=options.max_update_ratio,
             shares_state=shares_state,
+            expects_peers=bool(self.settings.expected_peers),
             min_peers=self.settings.min_group_size,
         )
 
