@@ -22,6 +22,7 @@ from p2pavg.net.files import plain_text
 MAX_GUEST_NAME = 48
 _SWARM, _INVITATION = "p2pavg-swarm-1-", "p2pavg-invite-1-"
 _GENERATED = re.compile(rf"{_SWARM}[0-9a-f]{{64}}(?![0-9A-Za-z])")
+_STUB = re.compile(rf"{_SWARM}[0-9a-f]{{0,31}}\.*")  # or the manual's example, with its dots
 _INVITED = re.compile(r"p2pavg-invite-[\w-]*", re.ASCII)
 # The name's length, the expiry, the pre-shared key, the owners' public key, the guest's private key, the signature
 _FIELDS = struct.Struct(">BQ32s32s32s64s")
@@ -56,6 +57,8 @@ def read_secret(given: str | bytes) -> str:
         raise ValueError("the swarm key's text has a key in a comment, and other text beside it; leave only one in it")
     if not found and not rest:  # which anybody could guess
         raise ValueError("the swarm key's text has only comments or the variable's name; add one from `p2pavg keygen`")
+    if _STUB.fullmatch(rest):
+        raise ValueError("the swarm key is cut short, and could be guessed. Copy the whole line again")
     return found.pop() if found else text
 
 

@@ -119,3 +119,9 @@ def test_the_longest_name_fits_and_others_are_refused():
     for bad in ("", "a" * 49, " a", "a\n", "a\x1b[2Jb", "(others)", "a:1", "a/b", SWARM_KEY[:40]):
         with pytest.raises(ValueError, match="a guest's name"):
             check_guest_name(bad)
+
+
+@pytest.mark.parametrize("text", ["p2pavg-swarm-1-", "p2pavg-swarm-1-...", SWARM_KEY[:23]])
+def test_the_mere_beginning_of_a_key_is_refused(text):
+    with pytest.raises(ValueError, match="could be guessed"):
+        read_key(text)
