@@ -17,7 +17,7 @@ from tests.optim.models import differences, load_snapshot
 from tests.seed.loopback import keeping_seed
 
 WORDS = ["<pad>", "<eos>", *"abcdefghijkl"]
-LATE, LAST = 9, 22
+LATE, LAST = 9, 62
 WAIT_SECONDS = 600
 STYLES = {"blocking": {}, "streaming": {"num_fragments": 2, "overlap_steps": 2}}
 OFFLINE = dict.fromkeys(["HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "HF_DATASETS_DISABLE_PROGRESS_BARS"], "1")
