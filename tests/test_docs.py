@@ -219,7 +219,8 @@ def test_the_reference_has_every_export_flag_and_variable():
 
 def test_the_manual_has_every_member_and_parameter():
     members = {*" ".join(ATTRIBUTES.values()).split(), *(name.rpartition(".")[2] for name in SIGNATURES)}
-    functions = [ast.parse(f"def _{signature}: pass").body[0].args for signature in SIGNATURES.values()]
+    signatures = [each.replace("<factory>", "...") for each in SIGNATURES.values()]
+    functions = [ast.parse(f"def _{signature}: pass").body[0].args for signature in signatures]
     parameters = {each.arg for arguments in functions for each in (*arguments.args, *arguments.kwonlyargs)}
     assert (members | parameters) - quoted_words(*PAGES) == set()
 

@@ -28,7 +28,7 @@ class ModelSnapshot:
     tensors: dict[str, torch.Tensor] = field(repr=False)  # by name, or by position where the run has no `model`
     epoch: int
     samples: int
-    config: dict[str, Any] = field(default_factory=dict, repr=False)
+    config: dict[str, Any] = field(default_factory=dict, repr=False)  # what decides the model's function
 
 
 class Reading(NamedTuple):
