@@ -55,6 +55,7 @@ class DiLoCoCallback(CallbackBase, Callback):
 
     _plan: Timetable
     _loaded: dict[str, Any] | None = None  # from a checkpoint, until training begins
+    _left: tuple[int, dict[str, Any]] | None = None  # the step and state at which the last `fit` ended
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -91,7 +92,9 @@ class DiLoCoCallback(CallbackBase, Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         internals.check(trainer)
         saved, passes, self.optimizer = self._loaded, trainer.current_epoch, None
-        self._step, self._samples, self._validated_at = trainer.global_step, 0, -1
+        if not saved and self._left and self._left[0] == trainer.global_step:  # `fit` again, with new schedulers
+            saved = self._left[1]
+        self._step, self._samples, self._validated_at, self._left = trainer.global_step, 0, -1, None
         self._shifted = self._may_fall_short = self._is_pass_empty = self._has_converged = self._owes_finish = False
         self._needs_passes, self._ran_out_at = False, math.inf
         self._losses: list[torch.Tensor] = []
@@ -162,7 +165,12 @@ class DiLoCoCallback(CallbackBase, Callback):
         if self._shifted:
             plan.move(before, self._step)
         is_out_of_passes = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-        runs_out = is_out_of_passes and not plan.own_pass.steps and not self._may_fall_short
+        is_unforeseen = not plan.own_pass.steps or (not self._shifted and self._step < self._last_step < math.inf)
+        runs_out = is_out_of_passes and is_unforeseen and not self._may_fall_short
+        if self._step >= self._last_step and not (self._shifted or is_out_of_passes or self._step == trainer.max_steps):
+            if trainer.strategy.broadcast(bool(attachment.optimizer._stepper.others.peers)):
+                logger.warning("The passes have grown, and the run ends at step %d. Give max_steps", self._step)
+                self._shift(trainer)
         if runs_out or self._step >= self._last_step:
             self._averages.update_early(outputs, batch, batch_idx)
         was_rolled_back = self._jump(trainer, attachment.after_step(mean, samples))
@@ -248,7 +256,7 @@ class DiLoCoCallback(CallbackBase, Callback):
             self._plan.take_over()
         (steps, passes), length = self._limits, self._attachment.length
         if self._needs_passes or (length != self._plan.own_length and passes != -1):
-            needed = self._plan.own_pass.begun_by(length)
+            needed = math.inf if self._needs_passes else self._plan.own_pass.begun_by(length)
             steps, passes = -1, -1 if needed == math.inf else max(passes or 0, int(needed))
             self._may_fall_short |= needed == math.inf
         internals.set_limits(trainer, steps if self._last_step == math.inf else self._last_step, passes)
@@ -281,6 +289,7 @@ class DiLoCoCallback(CallbackBase, Callback):
             is_short |= ends_run
         elif not is_short:
             stock.agree_on_best(trainer, attachment, has_validated=self._validated_at == self._step and not is_early)
+        self._left = trainer.global_step, {**attachment.save(), "shifted": self._shifted}
         attachment.close()
         if is_short:
             attachment.ask_for_restart()

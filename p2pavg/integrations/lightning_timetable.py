@@ -64,18 +64,21 @@ class Timetable:
         self.rates = self._make_rates(trainer.global_step, saved.get("rates"))
         self._is_new = True
 
+    @property
+    def _by_pass(self) -> list[Any]:
+        return [each.scheduler for each in self._configs if each.interval == "epoch"] + self._finetuning.callbacks
+
     def _refuse_what_drifts(self) -> None:
         if self._by_metric and self._configs:
             raise ValueError(
                 f"DiLoCoCallback can't keep {type(self._by_metric[0]).__name__} in step on all peers together with "
                 f"{type(self._configs[0].scheduler).__name__}. Use only one of them"
             )
-        by_pass = [each.scheduler for each in self._configs if each.interval == "epoch"] + self._finetuning.callbacks
-        if by_pass and not self.own_pass.steps:
+        if self._by_pass and not self.own_pass.steps:
             raise ValueError(
-                f"{type(by_pass[0]).__name__} counts passes over the data, whose length is unknown, so it would act at "
-                "other steps on each peer. Set the Trainer's limit_train_batches to a number of batches, give the data "
-                'a length, or give a scheduler "interval": "step"'
+                f"{type(self._by_pass[0]).__name__} counts passes over the data, whose length is unknown, so it would "
+                "act at other steps on each peer. Set the Trainer's limit_train_batches to a number of batches, give "
+                'the data a length, or give a scheduler "interval": "step"'
             )
 
     def _make_rates(self, step: int, origin: dict[str, Any] | None) -> Rates:
@@ -92,7 +95,7 @@ class Timetable:
         """Before it joins."""
         self._attachment = attachment
         # A first value comes with the state that has the run's length, but peers that differ in it need a download.
-        first = (0, 0) if self.own_length == self._trainer.max_steps else self.own_pass
+        first = (0, 0) if self.own_length == self._trainer.max_steps and not self._by_pass else self.own_pass
         self._runs_pass = Variable(attachment.optimizer, "pass", [*first, 0])
         self._finetuning.take_over(attachment.on_close)
         if self._by_metric:

@@ -164,6 +164,8 @@ class SharedRates:
     def __init__(self, optimizer: DiLoCoOptimizer, schedulers: Sequence[Any]) -> None:
         self._optimizer, self._stepper, self._schedulers = optimizer, optimizer._stepper, schedulers
         self._applied, self._rollbacks = self._own(), 0
+        self._counts: list[int] | None = None  # the schedulers' own, when it last settled
+        self._taken: tuple[object, ...] | None = None  # what was due, when it last followed
         if len(self._applied) > MAX_GROUPS:
             raise ValueError(f"{type(schedulers[0]).__name__} works with at most {MAX_GROUPS} parameter groups")
         self._plan = Variable(optimizer, "rates", [0, *_bits(self._applied) * 2])  # a step, and those before and after
@@ -182,6 +184,7 @@ class SharedRates:
     def enter(self) -> None:
         """Once the peer has the run's state. A checkpoint may have a cut that no round has carried."""
         if self._stepper.adoptions:
+            self._counts = [each.last_epoch for each in self._schedulers]
             self.follow()
         else:
             self._applied = self._due()
@@ -189,9 +192,12 @@ class SharedRates:
 
     def settle(self) -> None:
         """Every rank calls it, and the first one's scheduler counts."""
+        counts, self._counts = self._counts, [each.last_epoch for each in self._schedulers]
+        if counts == self._counts:  # rates that others have set, for a warm-up say, are let be
+            self._applied = self._own()
         if proposal := self._stepper.site.run(self._propose):
             step, rates = proposal
-            self._plan.write([step, *_bits(self._due()), *_bits(rates)])
+            self._plan.write([step, *_bits(self._applied), *_bits(rates)])
             if step == self._stepper.global_step:
                 self._applied = rates
         self.follow()
@@ -203,7 +209,10 @@ class SharedRates:
     def follow(self) -> None:
         """After each call that may have moved the step."""
         due, went_back = self._due(), self._stepper.rollbacks != self._rollbacks
-        for group, rate in zip(self._optimizer.param_groups, due, strict=False):
+        taken, self._taken = self._taken, (due, self._stepper.rollbacks)
+        for group, rate in zip(
+            self._optimizer.param_groups, self._applied if taken == self._taken else due, strict=False
+        ):
             if isinstance(group["lr"], torch.Tensor):
                 group["lr"].fill_(rate)
             else:

@@ -47,6 +47,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     """`param_groups`, `state` and `defaults` are those of the optimizer that holds the model's parameters."""
 
     batch_size_per_step: int | None
+    _keeps_average = False  # through the last `finish`
 
     def __init__(
         self,
@@ -149,6 +150,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     def _set_mode(self, mode: Literal["train", "eval"]) -> None:
         """After `finish` the model is the run's, whatever average of its own the optimizer would put there."""
         is_final = self._stepper.position.finished and self._followers and has_modes(self.inner_optimizer)
+        is_final = is_final and not self._keeps_average
         with signals_deferred(), self._stepper.replica.lock:  # a handler's `shutdown` would need that lock
             kept = [(own, own.to("cpu", copy=True)) for own in map(local_part, self._model.trainable) if is_final]
             self._checkpoints.before_mode_change()
@@ -172,14 +174,23 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self._finish(ends_run=True)
 
     def _finish(self, *, ends_run: bool) -> None:
+        """A schedule-free optimizer's result is its `eval` point, so that is what the last update is made of.
+
+        With no update left the run's model is the training point, and only a lone peer can keep its own average.
+        """
         self._prepare()
-        steps_in_eval = not self._stepper.replica.has_copies and is_evaluating(self.inner_optimizer)
-        if steps_in_eval:
-            self.train()
-        self._stepper.ask(Intent.FINISH, ends_run=ends_run)
-        self._level_modes()
-        if steps_in_eval:
-            self.eval()
+        stepper, was_evaluating = self._stepper, is_evaluating(self.inner_optimizer)
+        is_clean, modal = stepper.position.is_clean, has_modes(self.inner_optimizer)
+        if modal:
+            sends_average = stepper.replica.has_copies and not is_clean and (ends_run or was_evaluating)
+            self._set_mode("eval" if sends_average else "train")
+        adopted = stepper.ask(Intent.FINISH, ends_run=ends_run)
+        is_alone = not adopted and stepper.report is not None and stepper.report.num_peers == 1
+        self._keeps_average = is_clean and is_alone
+        if not self._keeps_average:
+            self._level_modes()
+        if modal:
+            self._set_mode("eval" if was_evaluating else "train")
 
     def _prepare(self) -> bool:
         for each in self._followers:

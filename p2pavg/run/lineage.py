@@ -23,6 +23,7 @@ from p2pavg.net.access.key import SignatureBytes
 from p2pavg.net.wire import Count, Finite, Message
 
 HASH_BYTES = 16
+OF_PARAMETERS = 8  # of a root's bytes. The others are of its `Origin`
 Hash = Annotated[bytes, msgspec.Meta(max_length=HASH_BYTES)]
 MAX_COUNT = 2**63 - 2
 IMPORTED = b"imported"  # the root of all runs that come from another library's checkpoint

@@ -10,7 +10,7 @@ from p2pavg.net.identity import PeerID
 from p2pavg.reminders import listed
 from p2pavg.run.clipping import Cut
 from p2pavg.run.events import Action, Say
-from p2pavg.run.lineage import Lineage
+from p2pavg.run.lineage import OF_PARAMETERS, Lineage
 from p2pavg.run.messages import Setup
 from p2pavg.run.orders import RunOrders
 from p2pavg.run.origin import came_late
@@ -123,7 +123,7 @@ class Warnings:
             self._emit(
                 Say(f"this peer is stale at {own}, and takes the state of those at {new}. It drops {count} samples")
             )
-        elif own.root != new.root:
+        elif own.root[:OF_PARAMETERS] != new.root[:OF_PARAMETERS]:
             whose = f"the state of those at {new}" if new.rounds else "those of a peer that began earlier"
             self._emit(Say(f"this peer's initial parameters aren't the run's, and are replaced by {whose}{dropped}"))
         else:

@@ -17,8 +17,9 @@ STREAMING = BLOCKING | {"num_fragments": 2, "overlap_steps": 2}
 class Loop:
     """`metrics` and `converges_at` go by the run's step."""
 
-    def __init__(self, learner, asked, *, saved=None, converges_at=None, leaves_at=None, metrics=None):
+    def __init__(self, learner, asked, *, saved=None, converges_at=None, leaves_at=None, metrics=None, warm_up=0):
         self.learner, self.converges_at, self.leaves_at, self.metrics = learner, converges_at, leaves_at, metrics
+        self.warm_up, self.top = warm_up, learner.opt.param_groups[0]["lr"]
         self.end, self.rates, self.shared = End(learner.opt, asked), {}, None
         if metrics:
             self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(learner.opt.inner_optimizer, patience=2)
@@ -36,6 +37,8 @@ class Loop:
         if self.shared:
             self.shared.enter()
         while self.step < self.end.last_step and self.step != self.leaves_at:
+            if self.step < self.warm_up:
+                optimizer.param_groups[0]["lr"] = self.top * (self.step + 1) / self.warm_up
             self.rates[self.step] = optimizer.param_groups[0]["lr"]
             self.learner.step()
             self.end.follow()
@@ -144,3 +147,11 @@ def test_the_best_checkpoint_gains_most_over_the_final_model_whatever_the_data()
     assert choose({"a": Offer(5, 0.8, 0.5, True), "b": Offer(3, 0.7, 0.5, True)}) == "a"
     assert choose({"a": Offer(9, 0.5, 0.5, True), "b": Offer(3, 0.5, 0.5, True)}) == "a"
     assert choose({}) is None
+
+
+@simulated
+async def test_a_warm_up_by_hand_is_no_cut(world):
+    loops = await start(world, BLOCKING, 20, 20, metrics=[lambda step: 1 / step] * 2, warm_up=[8, 8])
+    assert await ends_of(loops) == {20}
+    for each in loops:
+        assert list(each.rates.values()) == pytest.approx([each.top * min(step / 8, 1) for step in range(1, 21)])

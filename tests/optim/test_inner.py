@@ -244,3 +244,14 @@ async def test_a_group_that_is_added_has_one_rate_whenever_that_was(world):
     await together(pair, unfreeze)
     assert_identical(pair)
     assert [[each["lr"] for each in one.opt.param_groups] for one in pair] == [pytest.approx([0.015, 0.075])] * 2
+
+
+@pytest.mark.parametrize("steps", [6, 7])
+@simulated
+async def test_a_lone_schedule_free_peer_ends_at_its_average(world, steps):
+    options = {"inner_optimizer": schedulefree.AdamWScheduleFree, "outer_optimizer": None, "scheduler": None}
+    ended, going = [await add_learner(world, index=0, run_id=each, **options) for each in "ab"]
+    await together([ended, going], lambda each: (each.opt.train(), take_steps(each, steps)))
+    await ended.do(ended.opt.finish)
+    await together([ended, going], lambda each: each.opt.eval())
+    torch.testing.assert_close(ended.parameters, going.parameters, rtol=0, atol=1e-6)

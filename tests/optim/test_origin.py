@@ -41,6 +41,7 @@ async def test_a_small_frozen_parameter_is_the_runs_for_joiners_readers_and_resu
     assert await joiner.do(joiner.opt.load_state_from_peers)
     assert joiner.model.head[0] == 1
     assert "it has taken the run's head" in caplog.text
+    assert "initial parameters aren't the run's" not in caplog.text
     await together([first, joiner], Learner.train_to, 12)
     resumed = await add(world, 3, save(first), run_id="fork")
     await resumed.do(resumed.opt.load_state_from_peers)

@@ -29,7 +29,7 @@ from p2pavg.optim.site.ranks import Rank, check_replicas, describe_rank, have_wr
 from p2pavg.optim.site.site import Site
 from p2pavg.run import events as e
 from p2pavg.run.events import Intent
-from p2pavg.run.lineage import IMPORTED, Lineage, Tally
+from p2pavg.run.lineage import IMPORTED, OF_PARAMETERS, Lineage, Tally
 from p2pavg.run.messages import MAX_RATES, Setup
 from p2pavg.run.metrics import check_metrics
 from p2pavg.run.origin import COMPANION, Origin, came_late
@@ -262,13 +262,14 @@ class Stepper:
 
     def _first_lineage(self, lineage: Lineage) -> Lineage:
         """It has no record of its step, so a scheduler that the trainer has loaded says where the run stands."""
-        prefix = (self.replica.extras.origin or Origin()).digest
+        prefix, origin = b"", (self.replica.extras.origin or Origin()).digest
         if (step := self._schedule.loaded) and step != self.cadence.global_step(lineage, 0):
             prefix += step.to_bytes(8)
             lineage = replace(lineage, epoch=step) if self.cadence.steps is None else lineage.at_rest(step)
             if lineage.samples and self.cadence.steps:  # so that the later of two such checkpoints leads
                 lineage = replace(lineage, work=Tally(max(lineage.work.steps, step), max(lineage.samples, step)))
-        return replace(lineage, head=tensors.root_digest(self.replica.shared, prefix))
+        head = tensors.root_digest(self.replica.shared, prefix)
+        return replace(lineage, head=head[:OF_PARAMETERS] + (origin or head)[OF_PARAMETERS:])
 
     def _see_through(self) -> _News | None:
         """Without overlap the round reads the very buffers that the next step would write."""
