@@ -165,9 +165,9 @@ class Attachment:
         """Before `join`. It is called again whenever other extras of the model are in the run's state."""
         self._describe = describe
 
-    def share_rates(self, schedulers: Sequence[Any]) -> None:
-        """Before `join`, for schedulers that follow a metric. No other may change the rates."""
-        self._shared_rates = SharedRates(self.optimizer, schedulers)
+    def share_rates(self, schedulers: Sequence[Any], *, every_change: bool = False) -> None:
+        """Before `join`, for schedulers that follow a metric."""
+        self._shared_rates = SharedRates(self.optimizer, schedulers, every_change=every_change)
 
     def join(self, saved: Mapping[str, Any] | None, step: int, last_step: float) -> int:
         """`saved` is from the checkpoint that the framework resumed at `step`. Return the run's step."""

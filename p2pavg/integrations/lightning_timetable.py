@@ -99,7 +99,7 @@ class Timetable:
         self._runs_pass = Variable(attachment.optimizer, "pass", [*first, 0])
         self._finetuning.take_over(attachment.on_close)
         if self._by_metric:
-            attachment.share_rates(self._by_metric)
+            attachment.share_rates(self._by_metric, every_change=bool(self._finetuning.callbacks))
 
     def save(self) -> dict[str, Any]:
         made_for = [self._length, *self._pass]

@@ -158,10 +158,12 @@ def _bits(rates: Sequence[float]) -> list[int]:
 class SharedRates:
     """A change that `schedulers` make to the rates is undone, and proposed. One at a time: others are dropped.
 
-    When it holds, every peer's patience starts anew, so that one plateau gives one cut.
+    When it holds, every peer's patience starts anew, so that one plateau gives one cut. What the trainer sets by
+    itself, as for a warm-up, is let be. `every_change` is for where that depends on cuts that a joiner missed.
     """
 
-    def __init__(self, optimizer: DiLoCoOptimizer, schedulers: Sequence[Any]) -> None:
+    def __init__(self, optimizer: DiLoCoOptimizer, schedulers: Sequence[Any], *, every_change: bool = False) -> None:
+        self._every_change = every_change
         self._optimizer, self._stepper, self._schedulers = optimizer, optimizer._stepper, schedulers
         self._applied, self._rollbacks = self._own(), 0
         self._counts: list[int] | None = None  # the schedulers' own, when it last settled
@@ -193,7 +195,7 @@ class SharedRates:
     def settle(self) -> None:
         """Every rank calls it, and the first one's scheduler counts."""
         counts, self._counts = self._counts, [each.last_epoch for each in self._schedulers]
-        if counts == self._counts:  # rates that others have set, for a warm-up say, are let be
+        if counts == self._counts and not self._every_change:
             self._applied = self._own()
         if proposal := self._stepper.site.run(self._propose):
             step, rates = proposal
@@ -210,9 +212,8 @@ class SharedRates:
         """After each call that may have moved the step."""
         due, went_back = self._due(), self._stepper.rollbacks != self._rollbacks
         taken, self._taken = self._taken, (due, self._stepper.rollbacks)
-        for group, rate in zip(
-            self._optimizer.param_groups, self._applied if taken == self._taken else due, strict=False
-        ):
+        rates = self._applied if taken == self._taken and not self._every_change else due
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=False):
             if isinstance(group["lr"], torch.Tensor):
                 group["lr"].fill_(rate)
             else:

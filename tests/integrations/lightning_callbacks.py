@@ -232,7 +232,7 @@ def lengths(folder):
     by_steps = {"schedule": lambda _, it: [schedulers.StepLR(it, 1, 0.5)], "settings": {"max_steps": 15}}
     first, second = together(*(Job(folder, batches=each, **by_steps) for each in (PER_PASS, 4)))
     assert list(first.net.rates.items())[4:] == list(second.net.rates.items())[4:]
-    assert first.diloco.optimizer.adoptions == second.diloco.optimizer.adoptions == 0
+    assert first.diloco.optimizer.adoptions + second.diloco.optimizer.adoptions == 1  # which brings the pass's length
     with pytest.raises(ValueError, match=rf"OneCycleLR was made for a trainer .* max_steps={TOTAL}"):
         together(Job(folder, schedule=by_loader), Job(folder, schedule=by_loader, batches=4), joins_at=5)
     with pytest.raises(ValueError, match="CosineAnnealingLR counts passes"):
@@ -330,8 +330,23 @@ def tuners_and_refusals(folder):
     assert diloco.optimizer.global_step == 5
 
 
+def changing_passes(folder):
+    for later in (2, 3), (9, 9):
+        jobs = [Job(folder, settings={"reload_dataloaders_every_n_epochs": 1}) for _ in later]
+        for job, batches in zip(jobs, later, strict=True):
+            job.events[2] = functools.partial(setattr, job, "batches", batches)
+        together(*jobs)
+
+
+def second_fit(folder):
+    job = Job(folder).fit(new_run())
+    job.trainer.fit_loop.max_epochs = 2 * PASSES
+    job.trainer.fit(job.net)
+    assert job.diloco.optimizer.global_step == 2 * TOTAL
+
+
 CHECKS = [
-    *(weight_averages, teacher, finetuning, lengths, unknown_lengths),
+    *(weight_averages, teacher, finetuning, lengths, unknown_lengths, changing_passes, second_fit),
     *(early_stops, best_checkpoints, plateaus, overflows, tuners_and_refusals),
 ]
 
