@@ -17,9 +17,9 @@ from lightning.pytorch import Trainer
 
 from p2pavg.integrations.attachment import Attachment
 from p2pavg.integrations.lightning_finetuning import Finetuning, TrainerView
-from p2pavg.integrations.terms import Variable
 from p2pavg.internals import lightning as internals
 from p2pavg.optim.engine.schedule import Rates
+from p2pavg.optim.site.variable import Variable
 
 
 class Pass(NamedTuple):
@@ -96,7 +96,7 @@ class Timetable:
         self._attachment = attachment
         # A first value comes with the state that has the run's length, but peers that differ in it need a download.
         first = (0, 0) if self.own_length == self._trainer.max_steps and not self._by_pass else self.own_pass
-        self._runs_pass = Variable(attachment.optimizer, "pass", [*first, 0])
+        self._runs_pass = Variable(attachment.optimizer._model, "pass", [*first, 0])
         self._finetuning.take_over(attachment.on_close)
         if self._by_metric:
             attachment.share_rates(self._by_metric, every_change=bool(self._finetuning.callbacks))

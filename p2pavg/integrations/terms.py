@@ -26,29 +26,13 @@ import torch
 
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.engine.stepper import Stepper
+from p2pavg.optim.site.variable import Variable
 from p2pavg.run.messages import Activity
 
 logger = logging.getLogger(__name__)
 
 ENDLESS = 2**62
 MAX_GROUPS = 512  # of parameters, whose rates are shared
-
-
-class Variable(torch.nn.Module):
-    """A round takes integers whole from one peer, where it would average floats."""
-
-    numbers: torch.Tensor
-
-    def __init__(self, optimizer: DiLoCoOptimizer, key: str, numbers: Sequence[int]) -> None:
-        super().__init__()
-        self.register_buffer("numbers", torch.tensor(numbers, dtype=torch.int64, device="cpu"))
-        optimizer._model.attach(key, self)
-
-    def read(self) -> list[int]:
-        return self.numbers.tolist()
-
-    def write(self, numbers: Sequence[int]) -> None:
-        self.numbers.copy_(self.numbers.new_tensor(numbers))
 
 
 def _heard_by(stepper: Stepper) -> int:
@@ -69,8 +53,8 @@ class End:
     def __init__(self, optimizer: DiLoCoOptimizer, asked: float) -> None:
         self._stepper, self._run_id = optimizer._stepper, optimizer.run_id
         self._asked = self._known = int(min(asked, ENDLESS))
-        self._length = Variable(optimizer, "length", [self._asked, 0])  # and a count, so that every write travels
-        self._stop = Variable(optimizer, "stop", [0])
+        self._length = Variable(optimizer._model, "length", [self._asked, 0])  # the count makes every write travel
+        self._stop = Variable(optimizer._model, "stop", [0])
         self._unheard_until = 0  # the step by which this peer's length has landed
         self._start = self._adoptions = self._rollbacks = 0
         self._has_had_company = False
@@ -170,7 +154,8 @@ class SharedRates:
         self._taken: tuple[object, ...] | None = None  # what was due, when it last followed
         if len(self._applied) > MAX_GROUPS:
             raise ValueError(f"{type(schedulers[0]).__name__} works with at most {MAX_GROUPS} parameter groups")
-        self._plan = Variable(optimizer, "rates", [0, *_bits(self._applied) * 2])  # a step, and those before and after
+        # A step, and the rates before and after it.
+        self._plan = Variable(optimizer._model, "rates", [0, *_bits(self._applied) * 2])
 
     def _own(self) -> list[float]:
         return [float(group["lr"]) for group in self._optimizer.param_groups]

@@ -14,7 +14,6 @@ Every rank makes the same calls, and none is a collective.
 from __future__ import annotations
 
 import copy
-import gc
 import math
 import secrets
 from collections.abc import Collection, Sequence
@@ -26,6 +25,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from p2pavg.internals.torch import note_step
 from p2pavg.optim.engine.schedule import Rates, last_epoch, set_rates, settings_of
 from p2pavg.optim.engine.stepper import Stepper
+from p2pavg.optim.site.finding import live_instances
+from p2pavg.optim.site.variable import Variable
 
 MAX_GROUPS = 512  # whose cuts are shared
 _ADVICE = "Pass it to the optimizer as scheduler=, a factory, and don't step it yourself"
@@ -33,29 +34,13 @@ _ADVICE = "Pass it to the optimizer as scheduler=, a factory, and don't step it 
 
 def _find(optimizers: Collection[object], own: Collection[object]) -> list[Any]:
     """In an order that all peers agree on, and without a chain's members. An optimizer doesn't know its schedulers."""
-    kinds: set[type] = set()
-    unseen: list[type] = [LRScheduler]
-    while unseen:
-        kinds.add(kind := unseen.pop())
-        unseen += kind.__subclasses__()
-    live = [each for each in gc.get_objects() if type(each) in kinds]
+    live: list[Any] = live_instances(LRScheduler)
     places = {id(each): number for number, each in enumerate(optimizers)}
     found = [each for each in live if id(vars(each).get("optimizer")) in places]
     lists = (value for each in (*found, *own) for value in vars(each).values() if isinstance(value, list | tuple))
     taken = {*map(id, own), *(id(one) for members in lists for one in members)}
     found = [each for each in found if id(each) not in taken and "step" not in vars(each)]  # not an earlier run's
     return sorted(found, key=lambda each: (places[id(each.optimizer)], type(each).__name__))
-
-
-class _Numbers(torch.nn.Module):
-    """A round takes integers whole from one peer, where it would average floats."""
-
-    numbers: torch.Tensor
-
-    def __init__(self, stepper: Stepper, key: str, count: int) -> None:
-        super().__init__()
-        self.register_buffer("numbers", torch.zeros(count, dtype=torch.int64, device="cpu"))
-        stepper.site.model.attach(key, self)
 
 
 class _Note(NamedTuple):
@@ -73,13 +58,13 @@ class _Counted:
     """A scheduler that goes by its own count."""
 
     def __init__(self, scheduler: Any, stepper: Stepper, key: str) -> None:
-        self.scheduler, self._shared = scheduler, _Numbers(stepper, key, len(_Note._fields))
+        self.scheduler, self._shared = scheduler, Variable(stepper.site.model, key, [0] * len(_Note._fields))
         self._first: tuple[int, int] | None = None  # a position and its step, from which the period is measured
         self._own, self._name = self.note, 1 + secrets.randbits(62)
 
     @property
     def note(self) -> _Note:
-        return _Note(*self._shared.numbers.tolist())
+        return _Note(*self._shared.read())
 
     def start_anew(self) -> None:
         self._first = None
@@ -102,7 +87,7 @@ class _Counted:
         elif own.position_at(step) > position + own.moves:  # it has stopped, as one for the warm-up may
             own = own._replace(moves=0, period=0)
         if own != self._own or not self.note.writer:
-            self._shared.numbers.copy_(self._shared.numbers.new_tensor(own))
+            self._shared.write(own)
         self._own = own
 
 
@@ -110,7 +95,8 @@ class _Plateau:
     """Its companion has the step of the last cut, and the bits of the rates before and after it."""
 
     def __init__(self, scheduler: Any, stepper: Stepper, key: str) -> None:
-        self.scheduler, self._stepper, self._shared = scheduler, stepper, _Numbers(stepper, key, 1 + 2 * MAX_GROUPS)
+        self.scheduler, self._stepper = scheduler, stepper
+        self._shared = Variable(stepper.site.model, key, [0] * (1 + 2 * MAX_GROUPS))
         self._first = self._seen = self._rates()
         self._count = scheduler.last_epoch
         self._taken: list[float] | None = None  # the run's rates, when it last looked

@@ -71,7 +71,8 @@ async def serve_state(
 def _copy_own(model: Model, wanted: Wanted) -> Snapshot:
     """The trainer goes on meanwhile, so those that change may be of two steps in a row."""
     extras = model.plain(wanted.extras) if wanted.extras else model.buffers()
-    withheld = tuple(name for name in model.extras if name not in extras and name in set(wanted.extras))
+    unsent = set(wanted.extras) - extras.keys()
+    withheld = tuple(name for name in model.extras if name in unsent)
     metadata = wire.encode(OwnPart(tuple(extras), model.pretrained, withheld))
     return copy_state((metadata, list(extras.values())), NoCompression()).seal()
 

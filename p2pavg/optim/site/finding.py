@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Collection, Sequence
+from typing import TypeVar
 
 import torch
 from torch import nn
 
+T = TypeVar("T")
 AROUND = "../"
 
 
-def _live_modules() -> list[nn.Module]:
+def live_instances(base: type[T]) -> list[T]:
     """By their types alone, since `isinstance` wakes lazy objects."""
-    kinds, unseen = set(), [nn.Module]
+    kinds, unseen = set(), [base]
     while unseen:
         if (kind := unseen.pop()) not in kinds:
             kinds.add(kind)
@@ -36,7 +38,7 @@ def find_modules(trainable: Sequence[torch.Tensor]) -> dict[str, nn.Module]:
     if not any(isinstance(each, nn.Parameter) for each in trainable):
         return {}
     places = {id(each): number for number, each in enumerate(trainable)}
-    holders = [(each, held) for each in _live_modules() if (held := _held(each, places))]
+    holders = [(each, held) for each in live_instances(nn.Module) if (held := _held(each, places))]
     holders.sort(key=lambda pair: (len(pair[1]), len(list(pair[0].modules()))), reverse=True)
     if whole := [module for module, held in holders if len(held) == len(places)]:
         inside = set(whole[0].modules())

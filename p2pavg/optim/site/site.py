@@ -119,7 +119,8 @@ class Site:
     @torch.no_grad()
     def write_own_extras(self, values: Mapping[str, torch.Tensor]) -> None:
         """On this rank. A buffer may get another shape. Raises ValueError if a parameter would."""
-        self.model.refresh()
+        if values:
+            self.model.refresh()
         for name, value in values.items():
             if (slot := self.model.extras.get(name)) is None:  # only the first rank has it
                 continue
