@@ -16,13 +16,24 @@ OUTER, INNER = "state_dict_outer", "state_dict_inner"
 _FIRST_RANK, _ANY_RANK = "p2pavg_first_rank", "p2pavg_any_rank"
 
 
-def pack(outer: dict[str, Any], inner: dict[str, Any], *, is_first_rank: bool) -> dict[str, Any]:
-    state, groups = dict(inner["state"]), [dict(group) for group in inner["param_groups"]]
+def split(outer: dict[str, Any], *, is_first_rank: bool) -> dict[str, Any]:
+    """The outer optimizer's state_dict, as items that a distributed checkpoint loads into a new optimizer's."""
     first, *later = outer["param_groups"]
     record = {**first[KEY], "first_rank": False, "model_layout": "", "model_values": ""}
     parts: dict[str, Any] = {_ANY_RANK: ({"state": {}, "param_groups": [{**first, KEY: record}, *later]},)}
     if is_first_rank:
         parts[_FIRST_RANK] = (outer,)
+    return parts
+
+
+def join(parts: dict[str, Any]) -> dict[str, Any]:
+    outer: dict[str, Any] = parts.get(_FIRST_RANK, parts[_ANY_RANK])[0]
+    return outer
+
+
+def pack(outer: dict[str, Any], inner: dict[str, Any], *, is_first_rank: bool) -> dict[str, Any]:
+    state, groups = dict(inner["state"]), [dict(group) for group in inner["param_groups"]]
+    parts = split(outer, is_first_rank=is_first_rank)
     # torch's flattened form repeats a group's items for each parameter. In the state it refuses them instead.
     if keys := [key for key, each in state.items() if isinstance(key, int) and isinstance(each, dict) and each]:
         state[min(keys)] = {**state[min(keys)], **parts}
@@ -38,7 +49,7 @@ def unpack(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     def without_parts(holder: Any) -> Any:
         if not isinstance(holder, dict):
             return holder
-        parts.update({key: holder[key][0] for key in (_ANY_RANK, _FIRST_RANK) if key in holder})
+        parts.update({key: holder[key] for key in (_ANY_RANK, _FIRST_RANK) if key in holder})
         return {key: value for key, value in holder.items() if key not in (_ANY_RANK, _FIRST_RANK)}
 
     state = {key: without_parts(each) for key, each in saved.get("state", {}).items()}
@@ -49,8 +60,8 @@ def unpack(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             "flatten_optimizer_state_dict drops the outer state"
         )
     outer: Any = saved.get(OUTER)
-    if outer is None or (_FIRST_RANK in parts and _position(outer) == _position(parts[_FIRST_RANK])):
-        outer = parts.get(_FIRST_RANK, parts.get(_ANY_RANK))  # the other may be only what fitted into a new optimizer's
+    if outer is None or (_FIRST_RANK in parts and _position(outer) == _position(join(parts))):
+        outer = join(parts)  # the other may be only what fitted into a new optimizer's
     return outer, saved.get(INNER, {"state": state, "param_groups": groups})
 
 

@@ -56,7 +56,7 @@ class Site:
 
     def __init__(self, model: Model) -> None:
         self.model, self.parameters = model, model.trainable
-        self.copier = Copier()
+        self.copier, self.is_sharded = Copier(), any(map(is_sharded, self.parameters))
         self.answer: Callable[[], Any] = lambda: None  # this rank's, to a `poll`
         self.around_write: AroundWrite = lambda _: contextlib.nullcontext()  # for each piece, on every rank
 
@@ -214,7 +214,6 @@ class GroupSite(Site):
         super().__init__(model)
         self._group, self._first_rank, self.is_first_rank = group, group.ranks[0], group.rank == group.ranks[0]
         self.rank, self.size = group.ranks.index(group.rank), len(group.ranks)
-        self._sharded = any(map(is_sharded, self.parameters))
         self._ordered, self._idle = group.now(), False
 
     def run(self, action: Callable[[], T | None]) -> T | None:
@@ -287,7 +286,7 @@ class GroupSite(Site):
             future.cancel()
 
     def gather(self, pieces: Fragment) -> Iterator[torch.Tensor]:
-        if self._sharded:
+        if self.is_sharded:
             self._order(_Order.GATHER)
             self._share(pieces)
         return self._parts(pieces)
