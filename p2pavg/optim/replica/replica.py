@@ -33,7 +33,7 @@ from p2pavg.run.position import Cadence, Position
 from p2pavg.run.weighing import Weighing
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -178,7 +178,7 @@ class OuterReplica(Replica):
     def __init__(self, site: Site, factory: Factory, cadence: Cadence) -> None:
         super().__init__(site, cadence.fragments)
         self._site, self._keep = site, cadence.keep
-        shapes = [(each.shape if site.is_first_rank else (0,), _wide(each.dtype)) for each in site.parameters]
+        shapes = [(each.shape if site.is_first_rank else (0,), wide(each.dtype)) for each in site.parameters]
         self.shared = [torch.zeros(shape, dtype=dtype, device="cpu", requires_grad=True) for shape, dtype in shapes]
         self.optimizer = build_optimizer("outer_optimizer", factory, self.shared)
         if set(map(id, parameters_of(self.optimizer))) != set(map(id, self.shared)):
@@ -239,51 +239,3 @@ class OuterReplica(Replica):
 
     def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
         self._site.write(self.fragments[fragment], values, self._keep)
-
-
-class GradientReplica(Replica):
-    """The model itself is shared, and only the mean of all peers' gradients moves it."""
-
-    has_copies = False
-
-    def __init__(self, site: Site, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(site, fragments=1)
-        parameters = site.parameters
-        check_steps_on_mean("optimizer", optimizer, "with use_local_updates=True")
-        self.optimizer, self.shared = optimizer, parameters
-        self.fragments = [whole([each.numel() for each in parameters])]
-        self.buffers = [[torch.zeros_like(each, dtype=_wide(each.dtype)) for each in parameters]]
-        self._step = DirectStep(optimizer, parameters, self.fragments)
-
-    @torch.no_grad()
-    def accumulate(self, before: int, added: int) -> None:
-        """The buffers hold a running mean, so they are ready for a round at any time."""
-        share = added / (before + added)
-        without = {index for index, each in enumerate(self.shared) if each.grad is None}
-        self.unused = self.unused & without if before else without
-        for buffer, parameter in zip(self.buffers[0], self.shared, strict=True):
-            if before:
-                buffer.mul_(1 - share)
-            else:
-                buffer.zero_()
-            if parameter.grad is not None:
-                buffer.add_(parameter.grad, alpha=share)
-
-    def read_model(self) -> None:
-        """They are the same tensors."""
-
-    def write_parameters(self) -> None:
-        """They are the same tensors."""
-
-    def matches_model(self) -> bool:
-        return True
-
-    def launch(self, fragment: int) -> None:
-        self._measured = None
-        self.measure(fragment, steps=0)  # here, since this thread's stream wrote the buffers if they are on a device
-
-    def _fill_buffers(self, fragment: int) -> None:
-        """`accumulate` has done it."""
-
-    def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
-        """They are the same tensors."""
