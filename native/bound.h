@@ -122,6 +122,13 @@ class PayloadKernels final : public Kernels {
   PayloadKernels(std::vector<std::shared_ptr<Bound>> holders, std::shared_ptr<Bound> reducer)
       : holders_(std::move(holders)), reducer_(std::move(reducer)) {}
 
+  // For a member whose tensors are elsewhere, and whose part comes in wire form.
+  PayloadKernels(nb::memoryview encoded, std::shared_ptr<Bound> reducer) : reducer_(std::move(reducer)) {
+    if (encoded_.emplace(encoded).span().size != layout().whole().size()) {
+      throw std::invalid_argument("the encoded part has another size than its layout");
+    }
+  }
+
   const Layout& layout() const { return reducer_->binding_.layout(); }
 
   bool may_take_long() const override {
@@ -140,6 +147,7 @@ class PayloadKernels final : public Kernels {
   void reduce(Range range, std::vector<Contribution> parts, Span<Byte> out) {
     std::unique_ptr<Byte[]> scratch;
     for (Contribution& part : parts) {
+      if (!part.wire && encoded_) part.wire = {encode(range, {}), range.size()};
       if (part.wire || holders_.empty() || holders_[0] == reducer_) continue;
       if (!scratch) scratch.reset(new Byte[range.size()]);
       part.wire = {encode(range, {scratch.get(), range.size()}), range.size()};
@@ -151,6 +159,7 @@ class PayloadKernels final : public Kernels {
   static constexpr int64_t kLargestBriefChunk = 8 << 20;
 
   const Byte* encode(Range range, Span<Byte> room) {
+    if (encoded_) return encoded_->span().data + range.begin;
     for (const auto& holder : holders_) {
       if (const Byte* memory = holder->is_inline_ ? holder->verbatim(range) : nullptr) return memory;
       holder->engine_->run(Call::encode(holder->binding_, range, room));
@@ -160,6 +169,7 @@ class PayloadKernels final : public Kernels {
 
   std::vector<std::shared_ptr<Bound>> holders_;
   std::shared_ptr<Bound> reducer_;
+  std::optional<Buffer<const Byte>> encoded_;
 };
 
 }  // namespace p2pavg

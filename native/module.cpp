@@ -84,6 +84,7 @@ void bind_engines(nb::module_& m) {
   };
   nb::class_<PayloadKernels>(m, "Kernels")
       .def(nb::init<std::vector<std::shared_ptr<Bound>>, std::shared_ptr<Bound>>(), "holders"_a, "reducer"_a)
+      .def(nb::init<nb::memoryview, std::shared_ptr<Bound>>(), "holders"_a, "reducer"_a)
       .def("reduce", reduce, "lo"_a, "hi"_a, "parts"_a, "weights"_a, "out"_a);
 }
 
