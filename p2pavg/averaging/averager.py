@@ -182,7 +182,7 @@ class DecentralizedAverager(Background[Engine]):
 
     def _take_snapshot(self) -> Snapshot:
         with self._tensor_lock.reading():
-            snapshot = copy_state(self.get_current_state(), self._state_compression)
+            snapshot = copy_state(self.get_current_state(), self._state_compression, is_aside=True)
         return snapshot.seal()
 
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from p2pavg.allreduce.tensors.payload import make_payload
 from p2pavg.allreduce.tensors.tensor_list import dtype_name, name_in
-from p2pavg.allreduce.tensors.torch_bridge import DTYPE_FORMATS, wait_for_device
+from p2pavg.allreduce.tensors.torch_bridge import DTYPE_FORMATS, aside, mark_aside
 from p2pavg.compression.codecs import Codec, CompressionBase, NoCompression
 from p2pavg.errors import ProtocolError
 from p2pavg.net import values, wire
@@ -32,8 +33,11 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return tensor.detach().reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())
 
 
-def copy_state(state: object, compression: CompressionBase) -> Snapshot:
-    """Copy what `get_current_state` returned. `Snapshot.seal` adds the checksum, which needs no lock."""
+def copy_state(state: object, compression: CompressionBase, *, is_aside: bool = False) -> Snapshot:
+    """Copy what `get_current_state` returned. `Snapshot.seal` adds the checksum, which needs no lock.
+
+    `is_aside` is for a worker that no trainer's thread helps.
+    """
     if not isinstance(state, tuple | list) or len(state) not in (2, 3):
         raise TypeError("get_current_state must return (metadata, tensors) or (metadata, tensors, tensor_infos)")
     metadata, tensors = values.pack(state[0]), list(state[1])
@@ -44,7 +48,10 @@ def copy_state(state: object, compression: CompressionBase) -> Snapshot:
     for index, (tensor, info) in enumerate(zip(tensors, infos, strict=True)):
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             raise TypeError(f"item {index} of the state's tensors is not a dense torch.Tensor")
-        codec, buffer = _encode(tensor, compression.choose(index, name_in(info), tensor.numel()))
+        if is_aside:
+            mark_aside(tensor.device)  # a worker's stream is the default one, on which most users write too
+        with aside([tensor.device]) if is_aside else contextlib.nullcontext():
+            codec, buffer = _encode(tensor, compression.choose(index, name_in(info), tensor.numel()))
         layouts.append(Layout(dtype_name(tensor.dtype), tuple(tensor.shape), codec.wire_name, len(buffer)))
         buffers.append(buffer)
     return Snapshot(Manifest(b"", metadata, tuple(layouts)), buffers)
@@ -52,7 +59,6 @@ def copy_state(state: object, compression: CompressionBase) -> Snapshot:
 
 def _encode(tensor: torch.Tensor, codec: Codec) -> tuple[Codec, memoryview]:
     """What no codec can carry, such as integers and infinities, goes as it is."""
-    wait_for_device(tensor.device)  # the user's streams may still be writing to it
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     if codec.wire_format is not None and copy.dtype in DTYPE_FORMATS and copy.numel():
         payload = make_payload([copy], codec, reduce_device="cpu")

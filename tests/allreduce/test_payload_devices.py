@@ -10,7 +10,6 @@ from p2pavg.allreduce.tensors import backends
 from p2pavg.allreduce.tensors.backends import CPU, checked_backend, choose_reduce_device
 from p2pavg.allreduce.tensors.payload import Payload, make_payload
 from p2pavg.allreduce.tensors.tensor_list import TensorList
-from p2pavg.allreduce.tensors.torch_bridge import wait_for_device
 from tests.native.support import (
     CODECS,
     REFERENCE,
@@ -154,12 +153,3 @@ def test_the_reduction_follows_the_tensors_and_never_assumes_device_zero(monkeyp
 def test_a_bad_reduce_device_is_refused(device, message):
     with pytest.raises(ValueError, match=message):
         make_payload([torch.zeros(1)], NoCompression(), reduce_device=device)
-
-
-def test_waiting_for_a_gpu_avoids_the_call_that_opens_a_context_on_another(monkeypatch):
-    calls = []
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: calls.append(("cuda", str(device))))
-    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: calls.append(("any", str(device))))
-    for device in ("cuda:3", "cpu", "mps"):
-        wait_for_device(torch.device(device))
-    assert calls == [("cuda", "cuda:3"), ("any", "mps")]

@@ -8,7 +8,7 @@ import torch
 from p2pavg import _native
 from p2pavg.allreduce.tensors.backends import Backend, backend_for, choose_reduce_device
 from p2pavg.allreduce.tensors.tensor_list import TensorList, dtype_name
-from p2pavg.allreduce.tensors.torch_bridge import DTYPE_FORMATS, export, mark_current_stream, wait_for_device
+from p2pavg.allreduce.tensors.torch_bridge import DTYPE_FORMATS, aside, export, mark_aside, mark_current_stream
 from p2pavg.compression.codecs import CompressionBase, check_compression
 from p2pavg.locks import SafeLock
 
@@ -141,6 +141,7 @@ class Holder:
 
     def mark(self) -> None:
         mark_current_stream(self.backend.engine, self.backend.device)
+        mark_aside(self.backend.device)  # for a snapshot
 
     def open(self) -> None:
         self._bound = self._bind(self._tensors)
@@ -174,7 +175,7 @@ class CopyingHolder(Holder):
         self._is_current = False
 
     def mark(self) -> None:
-        """Copies wait for the whole device, so they need no event."""
+        mark_aside(self.backend.device)
 
     def open(self) -> None:
         for index, tensor in self._tensors.items():
@@ -215,18 +216,15 @@ class CopyingHolder(Holder):
             self._bound, self._copies = self._bind(copies), copies
 
     def _copy_in(self) -> None:
-        wait_for_device(self.backend.device)
-        with torch.inference_mode():
+        with aside([self.backend.device]), torch.inference_mode():
             for index, tensor in self._tensors.items():
                 self._copies[index].copy_(tensor.data)
 
     def _copy_out(self) -> None:
-        wait_for_device(self.backend.device)
-        with torch.inference_mode():
+        with aside([self.backend.device]), torch.inference_mode():
             # As in the native kernels, shared memory ends up as the largest and then the first of its tensors has it.
             for index in sorted(self._tensors, key=lambda i: (self._copies[i].numel(), -i)):
                 self._tensors[index].data.copy_(self._copies[index])
-        wait_for_device(self.backend.device)
 
 
 def _make_holders(layout: _native.Layout, tensors: TensorList, backends: Sequence[Backend]) -> list[Holder]:

@@ -26,7 +26,7 @@ BAR_SECONDS = 0.25
 class Bridge(Background[Driver]):
     def __init__(self, dht: DHT, config: RunConfig, replica: Replica) -> None:
         check_dht(dht)
-        self._run_id = config.rules.run_id
+        self._run_id, self._errands = config.rules.run_id, replica.errands
         self._service = Service(
             "optimizer",
             lambda: open_driver(dht._service.wait(), config, replica),
@@ -60,6 +60,7 @@ class Bridge(Background[Driver]):
             try:
                 with transfer_bar("Handing over (Ctrl-C skips)") as show:
                     while not wait_until_done(done, BAR_SECONDS):
+                        self._errands.serve()
                         if (driver := self._service.value) and (recipients := driver.recipients):
                             show(recipients.transfer.arrived, recipients.transfer.total)
                 done.result()
@@ -69,3 +70,4 @@ class Bridge(Background[Driver]):
                 )
             finally:
                 done.cancel()
+                self._errands.close()

@@ -118,7 +118,8 @@ class RoundRunner:
         return replace(own, update=replace(update, digest=digest, unused=masks.of(replica.unused)))
 
     def _copy_mean(self, fragment: int) -> list[torch.Tensor]:
-        return [each.to("cpu", copy=True) for each in self._replica.buffers[fragment]]
+        mean = self._replica.buffers[fragment]
+        return self._replica.errands.run(lambda reach: [each.to("cpu", copy=True) for each in reach(mean)])
 
 
 def _describe(own: Contribution) -> ReplicaStatus | None:

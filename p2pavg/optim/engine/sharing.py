@@ -21,7 +21,9 @@ from p2pavg.net.wire import Contact
 from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.replica import Replica
+from p2pavg.optim.site.errands import Errands
 from p2pavg.optim.site.model import Model
+from p2pavg.optim.site.tensors import tensors_in
 from p2pavg.run.events import OwnTensors, SharedState
 from p2pavg.run.header import Header, OwnPart, Wanted, own_prefix, read_header
 from p2pavg.run.lineage import Lineage
@@ -63,18 +65,19 @@ async def serve_state(
 
     run_id = config.rules.run_id
     shared = donor(run_id, functools.partial(shared_state.take_snapshot, replica, config.describe_state))
-    own = donor(own_prefix(run_id), functools.partial(_copy_own, config.model))
+    own = donor(own_prefix(run_id), functools.partial(_copy_own, config.model, replica.errands))
     async with shared.serving(), own.serving():
         yield lambda: shared.load + own.load
 
 
-def _copy_own(model: Model, wanted: Wanted) -> Snapshot:
+def _copy_own(model: Model, errands: Errands, wanted: Wanted) -> Snapshot:
     """The trainer goes on meanwhile, so those that change may be of two steps in a row."""
     extras = model.plain(wanted.extras) if wanted.extras else model.buffers()
     unsent = set(wanted.extras) - extras.keys()
     withheld = tuple(name for name in model.extras if name in unsent)
     metadata = wire.encode(OwnPart(tuple(extras), model.pretrained, withheld))
-    return copy_state((metadata, list(extras.values())), NoCompression()).seal()
+    tensors = list(tensors_in([model.extras[name].get() for name in extras]))
+    return errands.run(lambda reach: copy_state((metadata, reach(tensors)), NoCompression())).seal()
 
 
 def _read_own(snapshot: Snapshot) -> OwnTensors:

@@ -182,6 +182,8 @@ class Stepper:
         self._schedule.seek(self.global_step)
         if news.reset_inner and self.replica.has_copies:
             reset_state(self.inner)
+        if self._bridge:
+            self.replica.before_return(finished=self.position.finished)
         return news
 
     def _is_model_loaded(self) -> bool | None:
@@ -328,6 +330,7 @@ class Stepper:
         self.replica.write_parameters()
         if position.current.birth:
             self.replica.extras.drop_changes()
+        self.replica.errands.on_change()
         return dataclasses.replace(position, finished=True)
 
     def _obey(self, order: e.Launch | e.Land | e.Adopt | e.Retreat, news: _News) -> _News:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
+from p2pavg.optim.site.copier import pinned_empty
 from p2pavg.optim.site.site import Fragment, Piece
 
 SNAP = 0.1  # of a fragment: a cut this near to the end of a tensor moves there
@@ -70,7 +71,10 @@ def lay_out(
             taken[dtype] += size + -size % ALIGNMENT
         needed |= taken
     dtypes = {tensor.dtype for tensor in tensors}
-    flat = {dtype: torch.empty(needed[dtype], dtype=dtype, device="cpu", pin_memory=pinned) for dtype in dtypes}
+    flat = {
+        dtype: pinned_empty(needed[dtype], dtype) if pinned else torch.empty(needed[dtype], dtype=dtype, device="cpu")
+        for dtype in dtypes
+    }
     starts = iter(offsets)
 
     def take(piece: Piece) -> torch.Tensor:

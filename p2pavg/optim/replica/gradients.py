@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from p2pavg.optim.replica.fragments import whole
+from p2pavg.allreduce.tensors.backends import backend_for
+from p2pavg.optim.replica.fragments import lay_out, whole
 from p2pavg.optim.replica.outer_step import DirectStep
 from p2pavg.optim.replica.replica import Replica, wide
 from p2pavg.optim.replica.torch_optimizers import check_steps_on_mean
+from p2pavg.optim.site import tensors
 from p2pavg.optim.site.site import Site
 
 
 class GradientReplica(Replica):
-    """The model itself is shared, and only the mean of all peers' gradients moves it."""
+    """The model itself is shared, and only the mean of all peers' gradients moves it.
+
+    Gradients accumulate on the model's device. A round works on them there if the native code can, while the trainer
+    waits, and otherwise on a copy in host memory that the trainer makes.
+    """
 
     has_copies = False
 
@@ -24,16 +30,27 @@ class GradientReplica(Replica):
         check_steps_on_mean("optimizer", optimizer, "with use_local_updates=True")
         self.optimizer, self.shared = optimizer, parameters
         self.fragments = [whole([each.numel() for each in parameters])]
-        self.buffers = [[torch.zeros_like(each, dtype=wide(each.dtype)) for each in parameters]]
+        self._gradients = own = [torch.zeros_like(each, dtype=wide(each.dtype)) for each in parameters]
+        self._is_copied = any(backend_for(each.device).copies for each in own)
+        self.buffers = lay_out(self.fragments, own) if self._is_copied else [own]
         self._step = DirectStep(optimizer, parameters, self.fragments)
+        self._digest = b""
+
+    @property
+    def own_tensors(self) -> Sequence[torch.Tensor]:
+        return self._gradients
+
+    def _offered(self) -> Iterable[torch.Tensor]:
+        state = [*self.optimizer.param_groups, *self.optimizer.state.values()]
+        return [*super()._offered(), *tensors.tensors_in(state)]
 
     @torch.no_grad()
     def accumulate(self, before: int, added: int) -> None:
-        """The buffers hold a running mean, so they are ready for a round at any time."""
+        """It keeps a running mean, which is ready for a round at any time."""
         share = added / (before + added)
         without = {index for index, each in enumerate(self.shared) if each.grad is None}
         self.unused = self.unused & without if before else without
-        for buffer, parameter in zip(self.buffers[0], self.shared, strict=True):
+        for buffer, parameter in zip(self._gradients, self.shared, strict=True):
             if before:
                 buffer.mul_(1 - share)
             else:
@@ -51,11 +68,16 @@ class GradientReplica(Replica):
         return True
 
     def launch(self, fragment: int) -> None:
-        self._measured = None
-        self.measure(fragment, steps=0)  # here, since this thread's stream wrote the buffers if they are on a device
+        """It measures now, since the tensors may be on a device, which a worker leaves alone."""
+        self._measured, self._digest = None, tensors.digest_in_place(self.shared)
+        self.measure(fragment, steps=0)
+
+    def digest(self, fragment: int) -> bytes:
+        return self._digest
 
     def _fill_buffers(self, fragment: int) -> None:
-        """`accumulate` has done it."""
+        for host, own in zip(self.buffers[0], self._gradients, strict=True) if self._is_copied else ():
+            host.copy_(own)
 
     def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
         """They are the same tensors."""

@@ -26,6 +26,7 @@ from p2pavg.optim.replica.outer_step import AheadStep, DirectStep, is_elementwis
 from p2pavg.optim.replica.signs import SignMeter
 from p2pavg.optim.replica.torch_optimizers import Factory, build_optimizer, check_steps_on_mean, parameters_of, set_mode
 from p2pavg.optim.site import tensors
+from p2pavg.optim.site.errands import Errands
 from p2pavg.optim.site.site import Fragment, Site
 from p2pavg.run.events import Unapplied
 from p2pavg.run.messages import Advance, Update
@@ -46,7 +47,7 @@ class Replica(ABC):
     _step: DirectStep
 
     def __init__(self, site: Site, fragments: int) -> None:
-        self.extras = Extras(site, fragments)
+        self.extras, self.errands, self._model = Extras(site, fragments), Errands(site.model), site.model
         self.signs = SignMeter(fragments)  # of moves; gradients have none
         self.lock = SafeLock()
         self.position: Position | None = None  # whose lineage and norms `shared` has; None while others mustn't take it
@@ -59,6 +60,14 @@ class Replica(ABC):
     def own_tensors(self) -> Sequence[torch.Tensor]:
         """One for each parameter, which the model lacks: the shared copies, or else the accumulated gradients."""
         return self.shared if self.has_copies else self.buffers[0]
+
+    def before_return(self, *, finished: bool) -> None:
+        """At the end of each of the trainer's calls."""
+        self.errands.before_return(self._offered, finished=finished)
+
+    def _offered(self) -> Iterable[torch.Tensor]:
+        """What downloads usually read, of all that may be on a device."""
+        return tensors.tensors_in([self._model.extras[name].get() for name in self._model.buffers()])
 
     @contextlib.contextmanager
     def transit(self) -> Iterator[None]:
@@ -138,6 +147,7 @@ class Replica(ABC):
             self.signs.land()
             self.extras.land(advance.extras, self.held.extras if self.held else ())
             self.position, self.held = position, None
+            self.errands.on_change()
         return values
 
     def replay(self, missed: Unapplied) -> None:
@@ -165,6 +175,7 @@ class Replica(ABC):
         with self.lock:
             self.settle()
             self.position, self.held = position, None
+            self.errands.on_change()
 
 
 class OuterReplica(Replica):
@@ -190,7 +201,8 @@ class OuterReplica(Replica):
         sizes, ahead = [each.numel() for each in site.parameters], cadence.streams and is_elementwise(self.optimizer)
         self._everything, fragments = whole(sizes), cut(sizes, cadence.fragments, through_tensors=ahead)
         self.fragments = fragments if site.is_first_rank else [() for _ in fragments]
-        pinned = cadence.streams and site.is_first_rank and any(each.is_cuda for each in site.parameters)
+        pinned = site.is_first_rank and any(each.is_cuda for each in site.parameters)
+        self._is_staged = pinned and not ahead  # new values then reach the device through `launched`, which is free
         self.launched = lay_out(self.fragments, self.shared, pinned=pinned)  # the model's values, as they left
         # While the trainer goes on it may save a checkpoint, which needs those values whatever the round has done.
         self.buffers = lay_out(self.fragments, self.shared) if cadence.overlap else self.launched
@@ -238,4 +250,8 @@ class OuterReplica(Replica):
         super().replay(missed)
 
     def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
+        if self._is_staged:
+            values = [pinned.copy_(each) for pinned, each in zip(self.launched[fragment], values, strict=True)]
         self._site.write(self.fragments[fragment], values, self._keep)
+        if self._is_staged:
+            self._site.copier.wait()  # before any round can write there

@@ -20,6 +20,7 @@ from p2pavg.net.host.machine import available_memory
 from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.torch_optimizers import is_evaluating, set_mode
+from p2pavg.optim.site.errands import Reach
 from p2pavg.optim.site.tensors import are_finite
 from p2pavg.progress import size_of
 from p2pavg.run import masks
@@ -35,6 +36,15 @@ _NOT_FINITE = "its parameters or its optimizer's state have a NaN or an infinity
 
 def take_snapshot(replica: Replica, describe: Callable[[Position, Advance | None], Header], wanted: Wanted) -> Snapshot:
     """`describe` is given the held round. Raises RemoteError."""
+    header, snapshot = replica.errands.run(lambda reach: _copy(replica, describe, wanted, reach))
+    if not _is_finite(header, restore(snapshot)[1], is_whole=not wanted.weights_only):
+        raise RemoteError(_NOT_FINITE)
+    return snapshot.seal()
+
+
+def _copy(
+    replica: Replica, describe: Callable[[Position, Advance | None], Header], wanted: Wanted, reach: Reach
+) -> tuple[Header, Snapshot]:
     with replica.transit():
         if (position := replica.position) is None:
             raise RemoteError("it hasn't taken its first step, or is loading a checkpoint")
@@ -49,10 +59,7 @@ def take_snapshot(replica: Replica, describe: Callable[[Position, Advance | None
             state = (wire.encode(header), optimizer, len(tensors)), [*tensors, *mean]
         if wanted.copies and wanted.copies * (size := sum(each.nbytes for each in state[1])) > available_memory():
             raise RemoteError(f"it has too little free memory to copy its state, of {size_of(size)}")
-        if not _is_finite(header, state[1], is_whole=not wanted.weights_only):
-            raise RemoteError(_NOT_FINITE)
-        snapshot = copy_state(state, NoCompression())
-    return snapshot.seal()
+        return header, copy_state((state[0], reach(state[1])), NoCompression())
 
 
 def _is_finite(header: Header, tensors: Sequence[torch.Tensor], *, is_whole: bool) -> bool:

@@ -1,47 +1,67 @@
 """Copies between a model's devices and host memory.
 
-With pinned host memory they run on a side stream of the model's own device, so its stream only waits for the values
-that it needs. Nothing here synchronizes a whole device.
+With pinned host memory they are queued on the trainer's own stream, and the host goes on. So they are in order with
+the model's steps, and the device holds nothing for them beyond the piece that is being copied.
 """
 
 from __future__ import annotations
 
+import mmap
+import weakref
+from typing import Any
+
+import numpy as np
 import torch
+
+from p2pavg.allreduce.tensors.torch_bridge import past_captures
+
+_PORTABLE = 1  # cudaHostRegisterPortable: for all devices
+
+
+def pinned_empty(size: int, dtype: torch.dtype) -> torch.Tensor:
+    """torch's own pinned memory is rounded up to a power of two, and never given back."""
+    if not size:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    pages = mmap.mmap(-1, size * dtype.itemsize)  # shared, so that no data loader's fork makes them copy-on-write
+    memory = np.frombuffer(pages, np.uint8)  # which lives as long as any view of the tensor
+    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    torch.cuda.check_error(runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, _PORTABLE))
+    weakref.finalize(memory, _unpin, runtime, memory.ctypes.data, pages).atexit = False
+    return torch.from_numpy(memory).view(dtype)
+
+
+def _unpin(runtime: Any, address: int, pages: mmap.mmap) -> None:
+    """It is given the pages so that they outlive this."""
+    with past_captures():
+        runtime.cudaHostUnregister(address)
 
 
 class Copier:
     def __init__(self) -> None:
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
-
-    def _side_stream(self, device: torch.device) -> torch.cuda.Stream:
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        return self._streams[device]
+        self._queued: dict[torch.cuda.Stream, torch.cuda.Event] = {}  # behind the last copy on each
 
     def copy_out(self, source: torch.Tensor, host: torch.Tensor) -> None:
         """`host` may be read after `wait`. `source` may change at once."""
-        if not (source.is_cuda and host.is_pinned()):
+        if source.is_cuda and host.is_pinned():
+            host.copy_(source, non_blocking=True)
+            self._note(source.device)
+        else:
             host.copy_(source)
-            return
-        staged = source.to(host.dtype, copy=True, memory_format=torch.contiguous_format)
-        side = self._side_stream(source.device)
-        side.wait_stream(torch.cuda.current_stream(source.device))
-        with torch.cuda.stream(side):
-            host.copy_(staged, non_blocking=True)
-        staged.record_stream(side)
 
     def bring(self, host: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Its values on `device`, for that device's current stream. `host` may change after `wait`."""
         if not (device.type == "cuda" and host.is_cpu and host.is_pinned()):
             return host.to(device)
-        side, current = self._side_stream(device), torch.cuda.current_stream(device)
-        with torch.cuda.stream(side):
-            staged = host.to(device, non_blocking=True)
-        current.wait_stream(side)
-        staged.record_stream(current)
-        return staged
+        brought = host.to(device, non_blocking=True)
+        self._note(device)
+        return brought
+
+    def _note(self, device: torch.device) -> None:
+        stream = torch.cuda.current_stream(device)
+        self._queued = self._queued | {stream: stream.record_event()}
 
     def wait(self) -> None:
-        """Any thread may call it."""
-        for stream in list(self._streams.values()):
-            stream.synchronize()
+        """Any thread may call it, since it waits only for events, and in a way that no graph's capture notices."""
+        for event in self._queued.values():
+            with past_captures():
+                event.synchronize()

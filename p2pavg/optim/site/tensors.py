@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,8 @@ from p2pavg.run.lineage import HASH_BYTES
 
 SAMPLE_VALUES = 256
 LARGEST_NORM = 1e300
+ROW_VALUES = 4093  # odd, so that the signs of a whole row don't cancel
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -99,6 +102,27 @@ def fast_digest(tensors: Iterable[torch.Tensor]) -> bytes:
     for memory in _memory(tensors):
         hashed.update(memory)
     return hashed.digest()
+
+
+def digest_in_place(tensors: Iterable[torch.Tensor]) -> bytes:
+    """It is the same on every device, and only a few thousand values of each tensor leave theirs.
+
+    Those are the sums of its bits as integers, in rows and in columns, which wrap and so don't depend on their order.
+    Changes go unseen only if they cancel in each row and in each column.
+    """
+    sums = []
+    for part in (part for each in tensors for part in contents(each)):
+        values = as_real(part).contiguous().view(-1)
+        bits = values.view(_INTEGERS[values.itemsize])
+        rest = len(bits) % ROW_VALUES
+        rows = bits[rest:].view(-1, ROW_VALUES)
+        sums += [bits[:rest], *(rows.sum(dim, dtype=bits.dtype) for dim in (0, 1) if len(rows))]
+    return fast_digest(_joined(each.long() for each in sums))
+
+
+def _joined(vectors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Neighbours on one device become one tensor, so that the host waits once for them all."""
+    return [torch.cat(list(run)) for _, run in itertools.groupby(vectors, lambda each: each.device)]
 
 
 def fingerprint(tensors: Iterable[torch.Tensor]) -> bytes:
