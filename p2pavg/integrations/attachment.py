@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 
 from p2pavg.arguments import check_count
 from p2pavg.dht import DHT
@@ -22,6 +23,7 @@ from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.arguments import WAIT_SECONDS, check_run_id
 from p2pavg.optim.engine.schedule import Rates
 from p2pavg.optim.site.model import Model
+from p2pavg.optim.site.tensors import is_sharded
 from p2pavg.progress import logs_above_bars
 from p2pavg.run.header import Pretrained
 from p2pavg.run.keeping.inquiry import inquire
@@ -34,12 +36,17 @@ logger = logging.getLogger(__name__)
 
 Network = DHT | Callable[[], DHT] | None
 Describe = Callable[[Model, Sequence[str]], Pretrained | None]
-VERSION = 1
+VERSION = 2  # since which a framework may keep the outer state apart from the rest
 INQUIRY_SECONDS = 10.0
 _FRAMEWORKS_OWN = ("inner_optimizer", "params", "model", "scheduler")
 
 # A framework may not say that training has failed as it began, so a successor ends the one before it.
 _attached: weakref.WeakValueDictionary[tuple[object, str], Attachment] = weakref.WeakValueDictionary()
+
+
+def check_version(saved: Mapping[str, Any]) -> None:
+    if saved.get("version") not in range(1, VERSION + 1):
+        raise ValueError("this checkpoint's callback state has an unknown format, as of a later p2pavg")
 
 
 class CallbackBase:
@@ -132,7 +139,11 @@ class Attachment:
         batch_size: int,
         ranks: int,
     ) -> None:
-        options = {"batch_size": batch_size, "process_group": dist.group.WORLD if ranks > 1 else None, **options}
+        for module in model.modules():
+            if isinstance(module, FSDPModule):  # an evaluation leaves whole copies in the parameters' places
+                module.reshard()
+        group = dist.group.WORLD if ranks > 1 or any(map(is_sharded, model.parameters())) else None
+        options = {"batch_size": batch_size, "process_group": group, **options}
         self._is_first_rank = options["process_group"] is None or dist.get_rank(options["process_group"]) == 0
         self._batch_size: int = options["batch_size"]
         self._patience: float = options.get("timeout_waiting_for_peers") or WAIT_SECONDS
@@ -173,8 +184,7 @@ class Attachment:
         """`saved` is from the checkpoint that the framework resumed at `step`. Return the run's step."""
         self._end = End(self.optimizer, last_step)
         if saved is not None:
-            if saved.get("version") != VERSION:
-                raise ValueError("this checkpoint's callback state has an unknown format, as of a later p2pavg")
+            check_version(saved)
             self.optimizer.state_averager.optimizer.load_state_dict(saved["outer"])
         elif step:
             self.optimizer.begin_at(step, self._batch_size)

@@ -4,13 +4,15 @@
    waits for one that has left or trains on.
 2. A first round tells all of each one's best. The one that gains most over the final model wins, since the peers may
    evaluate on different data. If one hasn't evaluated that model, the metrics themselves are compared.
-3. In a second round only the winner has a weight, so the mean is its model, bit for bit. All apply that, or none.
+3. In further rounds only the winner has a weight, so the mean is its model, bit for bit. Each has a part, since no host
+   may have room for the whole. If one fails, it does for all, and they go back to the final model.
 """
 
 from __future__ import annotations
 
+import itertools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,11 +25,14 @@ from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.net.identity import PeerID
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.replica.fragments import whole
-from p2pavg.optim.site.site import TICK_SECONDS
+from p2pavg.optim.site.site import TICK_SECONDS, Fragment
+from p2pavg.optim.site.tensors import is_sharded
 from p2pavg.run.origin import COMPANION
 from p2pavg.runtime import wait_until_done
 
 logger = logging.getLogger(__name__)
+
+PART_VALUES = 1 << 26  # and at most one tensor more
 
 
 class Offer(NamedTuple):
@@ -56,18 +61,42 @@ def choose(offers: Mapping[PeerID, Offer]) -> PeerID | None:
 
 
 def agree(optimizer: DiLoCoOptimizer, own: Offer | None, load: Callable[[], object], timeout: float) -> Outcome | None:
-    """Every rank calls it. `load` puts the checkpoint of `own` into the first rank's model. None for a lone peer."""
+    """Every rank calls it, and the first one's `own` counts. None for a lone peer.
 
-    def lead() -> Outcome | None:
-        return None if optimizer.dht is None else _Meeting(optimizer, optimizer.dht, timeout).hold(own, load)
+    `load` puts that checkpoint into the model: on every rank if the model is sharded, and otherwise on the first.
+    """
+    site, dht = optimizer._stepper.site, optimizer.dht
+    meeting = _Meeting(optimizer, dht, timeout) if dht is not None and site.is_first_rank else None
+    outcome = site.run(lambda: meeting.compare(own) if meeting else None)
+    if not (outcome and outcome.winner) or outcome.winner.step == optimizer.global_step:
+        return outcome
+    loads_alone = not any(map(is_sharded, (*site.parameters, *site.model.frozen)))
+    if outcome.is_own and not loads_alone:
+        load()
 
-    return optimizer._stepper.site.run(lead)
+    def spread() -> Outcome | None:
+        if outcome.is_own and loads_alone:
+            load()
+        return meeting.spread(outcome) if meeting else None
+
+    return site.run(spread)
+
+
+def _parts(parameters: Sequence[torch.Tensor]) -> Iterator[Fragment]:
+    sizes = [each.numel() for each in parameters]
+    ends = list(itertools.accumulate(sizes))
+    return (list(part) for _, part in itertools.groupby(whole(sizes), lambda it: ends[it.parameter] // PART_VALUES))
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy. FSDP2's mixed precision keeps in fp32 what another peer has in 16 bits."""
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.detach().to("cpu", dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 def _to_wire(tensor: torch.Tensor, *, as_bytes: bool) -> torch.Tensor:
     """A mean keeps bytes as they are, where it would spoil large integers and infinities."""
-    copy = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    return copy.reshape(-1).view(torch.uint8).half() if as_bytes or not copy.is_floating_point() else copy
+    return tensor.reshape(-1).view(torch.uint8).half() if as_bytes or not tensor.is_floating_point() else tensor
 
 
 def _from_wire(sent: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -78,6 +107,9 @@ def _from_wire(sent: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 class _Meeting:
     """On a site's first rank."""
 
+    _winner: PeerID  # once the offers are compared
+    _final_extras: dict[str, torch.Tensor]  # those that have moved
+
     def __init__(self, optimizer: DiLoCoOptimizer, dht: DHT, timeout: float) -> None:
         self._optimizer, self._stepper, self._dht, self._timeout = optimizer, optimizer._stepper, dht, timeout
         self._lineage, report = self._stepper.position.current, self._stepper.report
@@ -87,27 +119,40 @@ class _Meeting:
             holders = self._stepper.others.on([self._lineage.head]) if self._stepper.adoptions else ()
             self._company = {each.contact.peer_id for each in holders}
 
-    def hold(self, own: Offer | None, load: Callable[[], object]) -> Outcome | None:
+    def compare(self, own: Offer | None) -> Outcome | None:
         if self._company <= self._training_on():
             return None
         try:
             gathered = self._round("offers", [torch.zeros(1, device="cpu")], own and list(own), weight=1.0)
             offers = {id_: msgspec.convert(each, Offer) for id_, each in gathered.items() if each}
-            if (winner := choose(offers)) is None:
-                return Outcome(None)
-            is_own = winner == self._dht.peer_id
-            if offers[winner].step != self._stepper.global_step:
-                self._transfer(winner, load if is_own else None)
-            return Outcome(offers[winner], is_own)
         except (P2PAvgError, msgspec.ValidationError) as error:
-            if self._company <= self._training_on():
-                return None
-            logger.warning(
-                "Run %r: its peers couldn't agree on the best checkpoint, so all keep the run's final model: %s",
-                self._optimizer.run_id,
-                error,
-            )
+            return self._give_up(error)
+        if (winner := choose(offers)) is None:
             return Outcome(None)
+        stepper, self._winner = self._stepper, winner
+        moved = (name for name in stepper.replica.extras.values if not name.startswith(COMPANION))
+        self._final_extras = stepper.site.read_extras(sorted(stepper.site.model.extras.keys() & moved))
+        return Outcome(offers[winner], winner == self._dht.peer_id)
+
+    def spread(self, outcome: Outcome) -> Outcome | None:
+        """Once the winner's model has its checkpoint."""
+        try:
+            self._transfer(self._winner, is_own=outcome.is_own)
+        except P2PAvgError as error:
+            self._stepper.replica.write_parameters()
+            self._stepper.site.write_extras(self._final_extras)
+            return self._give_up(error)
+        return outcome
+
+    def _give_up(self, error: Exception) -> Outcome | None:
+        if self._company <= self._training_on():
+            return None
+        logger.warning(
+            "Run %r: its peers couldn't agree on the best checkpoint, so all keep the run's final model: %s",
+            self._optimizer.run_id,
+            error,
+        )
+        return Outcome(None)
 
     def _training_on(self) -> set[PeerID]:
         stepper = self._stepper
@@ -140,29 +185,18 @@ class _Meeting:
             gathered: dict[PeerID, Any] = control.result()
             return gathered
 
-    def _transfer(self, winner: PeerID, load: Callable[[], object] | None) -> None:
-        site, model = self._stepper.site, self._stepper.site.model
-        moved = sorted(name for name in self._stepper.replica.extras.values if not name.startswith(COMPANION))
-        extras = model.plain(moved)
-        own = [*(each.detach() for each in model.trainable), *extras.values()]
-        as_bytes = [False] * len(model.trainable) + [model.extras[name].parameter is None for name in extras]
+    def _transfer(self, winner: PeerID, *, is_own: bool) -> None:
+        site = self._stepper.site
+        for number, pieces in enumerate(_parts(site.parameters)):
+            values = [_widened(each) for each in site.gather(pieces)]
+            self._take(f"model {number}", values, winner, is_own=is_own)
+            site.write(pieces, values)
+        if own := site.read_extras(list(self._final_extras)):
+            slots = site.model.extras
+            sent = [_to_wire(each, as_bytes=slots[name].parameter is None) for name, each in own.items()]
+            self._take("extras", sent, winner, is_own=is_own)
+            site.write_extras(dict(zip(own, map(_from_wire, sent, own.values()), strict=True)))
 
-        def read() -> list[torch.Tensor]:
-            return [_to_wire(each, as_bytes=how) for each, how in zip(own, as_bytes, strict=True)]
-
-        def write(sent: Sequence[torch.Tensor]) -> None:
-            values, count = list(map(_from_wire, sent, own)), len(model.trainable)
-            site.write(whole([each.numel() for each in model.trainable]), values[:count])
-            site.write_extras(dict(zip(extras, values[count:], strict=True)))
-
-        final = read() if load else None
-        try:
-            if load:
-                load()
-            if winner not in self._round("model", sent := read(), None, weight=float(load is not None)):
-                raise MatchmakingException("the peer that has it has left")
-        except P2PAvgError:
-            if final:
-                write(final)
-            raise
-        write(sent)
+    def _take(self, phase: str, tensors: Sequence[torch.Tensor], winner: PeerID, *, is_own: bool) -> None:
+        if winner not in self._round(phase, tensors, None, weight=float(is_own)):
+            raise MatchmakingException("the peer that has it has left")

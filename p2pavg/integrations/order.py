@@ -38,7 +38,8 @@ class Order:
     """Of one call of a training loop, on one rank. With `framework_skips`, that leaves out what a resumed pass had."""
 
     def __init__(self, accumulation: int, ranks: int, *, framework_skips: bool) -> None:
-        self._accumulation, self._ranks, self._framework_skips = accumulation, ranks, framework_skips
+        self._accumulation, self._framework_skips = accumulation, framework_skips
+        self.ranks = ranks  # that take different batches
         self._taken: list[_Taken] = []
         self._salt = self._slot = 0
         self._turns: list[Turn] = []
@@ -59,7 +60,7 @@ class Order:
         """Return what to read in its place. A `DataLoader` without a state is changed until `close`, and returned."""
         if known := [each for each in self._taken if loader is each.loader or loader is each.source.loader]:
             return known[0].loader
-        taken = _Taken(*take_over(loader, self._accumulation, self._ranks, with_states=not self._framework_skips))
+        taken = _Taken(*take_over(loader, self._accumulation, self.ranks, with_states=not self._framework_skips))
         self._taken.append(taken)
         self._salt_source(taken.source)
         return taken.loader
@@ -113,7 +114,7 @@ class Order:
         is_far = length_of(source.items) is None and self.batches > source.window.items  # too far to read again
         if not (drawn and has_read_ahead and not is_far) if source.keepers else is_restored:
             return Resumed(self.passes, self._turns, None, self.batches, 0)
-        if drawn and self._ranks > 1 and not source.is_split:  # those are the first rank's generators
+        if drawn and self.ranks > 1 and not source.is_split:  # those are the first rank's generators
             drawn = {**drawn, "random": None}
         origin = drawn["had"] if drawn else 0
         return Resumed(self.passes, self._turns, drawn, origin, 0 if self._framework_skips else self.batches - origin)

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from p2pavg.net.wire import printable
 from p2pavg.optim.site.model import Model
+from p2pavg.optim.site.tensors import is_sharded, local_part
 from p2pavg.reminders import listed
 from p2pavg.run.header import FileName, Pretrained
 
@@ -25,17 +26,29 @@ def describe_folder(module: torch.nn.Module, model: Model, moved: Sequence[str] 
         return Pretrained({}, "model.safetensors", {}, printable(f"its trainers couldn't describe it: {error!r}"))
 
 
+def _own_parts(module: torch.nn.Module) -> dict[str, Any]:
+    """Only the first rank describes the model, and peft would gather what is sharded."""
+    return {name: local_part(each) if is_sharded(each) else each for name, each in module.state_dict().items()}
+
+
+def _moved_tensors(model: Model, names: Sequence[str]) -> dict[str, torch.Tensor]:
+    found = {name: model.extras[name].get() for name in names if name in model.extras}
+    return model.plain(names) | {
+        name: local_part(it) for name, it in found.items() if it is not None and is_sharded(it)
+    }
+
+
 def _describe(module: torch.nn.Module, model: Model, moved: Sequence[str]) -> Pretrained | None:
     if getattr(module, "peft_config", None):
         return _describe_adapter(module, model, moved)
     if not isinstance(module, PreTrainedModel):
         return None
     config = copy.deepcopy(module.config)
-    config.architectures, config.dtype = [type(module).__name__], module.dtype
+    config.architectures, config.dtype = [type(module).__name__.removeprefix("FSDP")], module.dtype
     files: dict[FileName, bytes] = {"config.json": config.to_json_string().encode()}
     if module.can_generate() and (generation := getattr(module, "generation_config", None)):
         files["generation_config.json"] = generation.to_json_string().encode()
-    names, obstacle = _match(module.state_dict(), model, moved)
+    names, obstacle = _match(_own_parts(module), model, moved)
     first = {own: name for name, own in reversed(names.items())}  # of a tied tensor, as Transformers saves it
     return Pretrained(files, "model.safetensors", {name: own for own, name in sorted(first.items())}, obstacle)
 
@@ -44,12 +57,14 @@ def _describe_adapter(module: Any, model: Model, moved: Sequence[str]) -> Pretra
     import peft
 
     (adapter, config), *others = module.peft_config.items()
-    saved = peft.get_peft_model_state_dict(module, adapter_name=adapter, save_embedding_layers=False)
+    saved = peft.get_peft_model_state_dict(
+        module, _own_parts(module), adapter_name=adapter, save_embedding_layers=False
+    )
     if config.is_prompt_learning and len(prompts := list(module.prompt_encoder[adapter].parameters())) == 1:
         saved["prompt_embeddings"] = prompts[0]  # of which peft has given a copy
     used = [name for name in moved if ".original_module." not in name]  # peft calls a copy of each of those
     # Every loader takes the base's own tensors from an adapter's file too, unless peft has wrapped their layer.
-    saved |= model.plain([name for name in used if not {"base_layer", adapter} & set(name.split("."))])
+    saved |= _moved_tensors(model, [name for name in used if not {"base_layer", adapter} & set(name.split("."))])
     if not isinstance(module, peft.PeftModel):  # Transformers' own add_adapter
         saved = {f"base_model.model.{name}": each for name, each in saved.items()}
     settings = {key: sorted(value) if isinstance(value, set) else value for key, value in config.to_dict().items()}
@@ -82,9 +97,13 @@ def _match(saved: Mapping[str, Any], model: Model, moved: Sequence[str]) -> tupl
     """The run's name of each tensor that the folder needs, and what is wrong with that."""
 
     def identity(tensor: torch.Tensor) -> object:
-        return tensor.device, tensor.data_ptr(), tensor.shape
+        return (own := local_part(tensor)).device, own.data_ptr(), own.shape
 
-    shared = {**model.buffers(), **model.plain(moved), **dict(zip(model.names or (), model.trainable, strict=False))}
+    shared = {
+        **model.buffers(),
+        **_moved_tensors(model, moved),
+        **dict(zip(model.names or (), model.trainable, strict=False)),
+    }
     known = {identity(each): name for name, each in shared.items()}
     found = {name: known.get(identity(each)) for name, each in saved.items() if isinstance(each, torch.Tensor)}
     lacking = [name for name, own in found.items() if own is None]

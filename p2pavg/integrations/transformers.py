@@ -15,40 +15,56 @@ import itertools
 import logging
 import math
 import re
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import gather_object
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from p2pavg.integrations import transformers_state
 from p2pavg.integrations.attachment import Attachment, CallbackBase
 from p2pavg.integrations.best import Offer, Outcome
 from p2pavg.integrations.order import Order, Place
 from p2pavg.integrations.pretrained import describe_folder
 from p2pavg.internals import transformers as internals
-from p2pavg.internals.torch import takes_state_hooks
-from p2pavg.optim.engine.holdings import nested
 from p2pavg.optim.engine.schedule import Rates
 
 __all__ = ["DiLoCoCallback"]
 
 logger = logging.getLogger(__name__)
 
-# The Trainer loads optimizer.pt before any hook has seen the optimizer, but torch keeps a group's unknown keys.
-_KEY = "p2pavg_callback"
-_SHARDING = {"is_deepspeed_enabled": "DeepSpeed", "is_fsdp_enabled": "FSDP", "is_fsdp_xla_enabled": "FSDP"}
+_EARLIER_KEY = "p2pavg_callback"  # of the first parameter group, under which the state was in its format 1
 _BY_METRIC = ("ReduceLROnPlateau", "GreedyLR")
 
 
-def _refuse_sharding(trainer: Any) -> None:
-    used = [name for flag, name in _SHARDING.items() if getattr(trainer, flag, False)]
-    if used or any(hasattr(each, "device_mesh") for each in trainer.model.parameters()):
+def _refuse_obstacles(trainer: Any) -> None:
+    layout = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    obstacles = {
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "FSDP on XLA": trainer.is_fsdp_xla_enabled,
+        "FSDP1": trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2,
+        "pipeline parallelism": getattr(layout, "pp_size", 1) > 1,
+    }
+    if used := [name for name, is_used in obstacles.items() if is_used]:
         raise ValueError(
-            f"DiLoCoCallback works on one device or under DDP, and not with {used[0] if used else 'a sharded model'}. "
-            "For FSDP2, use DiLoCoOptimizer in a loop of your own"
+            f"DiLoCoCallback doesn't work with {used[0]}. Shard the model with FSDP2: fsdp=True, and version 2 in "
+            "fsdp_config or in Accelerate's config"
         )
+
+
+def _refuse_mixed_checkpoints(step: int, token: str | None) -> None:
+    """Only the first rank's state is read, and each rank's model and optimizer."""
+    first, *others = gather_object([(step, token)])
+    for rank, other in enumerate(others, 1):
+        if other != first:
+            raise ValueError(
+                f"ranks 0 and {rank} have resumed different checkpoints, of steps {first[0]} and {other[0]}. Give "
+                "every rank the same one in resume_from_checkpoint"
+            )
 
 
 def _forget_best(trainer: Any) -> None:
@@ -112,10 +128,12 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         trainer, inner = internals.calling_trainer(), given["optimizer"]
-        _refuse_sharding(trainer)
+        _refuse_obstacles(trainer)
+        folder, token = internals.resumed_checkpoint(trainer)
+        _refuse_mixed_checkpoints(state.global_step, token)
         while isinstance(inner, AcceleratedOptimizer):
             inner = inner.optimizer
-        saved, scheduler = inner.param_groups[0].pop(_KEY, None), given["lr_scheduler"]
+        saved, scheduler = inner.param_groups[0].pop(_EARLIER_KEY, None), given["lr_scheduler"]
         self._attachment = attachment = Attachment(
             self._dht,
             self._options,
@@ -129,6 +147,9 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         self._needs_more_data = self._was_rolled_back = self._is_pass_empty = False
         self._is_by_metric = any(each.__name__ in _BY_METRIC for each in type(scheduler).__mro__)
         try:
+            if folder and not saved:
+                saved = transformers_state.load(folder, token, attachment.optimizer)
+            self._nonce = attachment.optimizer._stepper.site.run(lambda: secrets.token_hex(8))
             attachment.describe_for_readers(functools.partial(describe_folder, given["model"]))
             if self._is_by_metric:
                 attachment.share_rates([scheduler])
@@ -136,7 +157,8 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
             step = attachment.join(saved, state.global_step, state.max_steps)
             self._find_rates(scheduler, state, saved and saved["rates"])
             self._jump(state, step)
-            self._order = order = Order(args.gradient_accumulation_steps, args.world_size, framework_skips=True)
+            replicas = args.world_size // (trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size())
+            self._order = order = Order(args.gradient_accumulation_steps, replicas, framework_skips=True)
             attachment.on_close(order.close)
             order.wrap(given["train_dataloader"])
             order.start(attachment.salt, saved, place)
@@ -149,11 +171,10 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
             after_evaluation=self._after_evaluation,
             goes_on=self._goes_on,
             ends=self._ends,
+            save=self._save,
             on_error=attachment.close,
         )
         attachment.on_close(internals.extend_loop(trainer, hooks))
-        saver = next(filter(takes_state_hooks, nested(inner)), inner)  # Lookahead leaves its groups to its base
-        attachment.on_close(saver.register_state_dict_post_hook(self._on_save).remove)
 
     def _find_rates(self, scheduler: Any, state: TrainerState, origin: Any) -> None:
         """A resumed scheduler is behind if its checkpoint had no optimizer, and has the rate of the old length."""
@@ -170,9 +191,12 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         self._rates = Rates(inner, [scheduler], lambda _: scheduler.step(), position, origin)
         self._rates.move(position, step)
 
-    def _on_save(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-        own = {"rates": self._rates.origin, "order": self._order.save()}
-        saved["param_groups"][0][_KEY] = self._attachment.save() | own
+    def _save(self, folder: Path) -> str:
+        """Each node may write a trainer_state.json, so all ranks have the same token."""
+        attachment, own = self._attachment, {"rates": self._rates.origin, "order": self._order.save()}
+        token = f"{self._nonce}-{attachment.optimizer.rollbacks}-{self._trainer.state.global_step}"
+        transformers_state.save(folder, token, attachment.optimizer, lambda: attachment.save() | own)
+        return token
 
     def _jump(self, state: TrainerState, step: int) -> None:
         if self._attachment.take_rollback():
@@ -216,7 +240,10 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        attachment, step = self._attachment, state.global_step
+        attachment, step, reading = self._attachment, state.global_step, self._trainer.accelerator.gradient_state
+        ends_pass = reading.end_of_dataloader or not reading.in_dataloader
+        # Here, since the Trainer's own callback may save as the step ends, before this one is called.
+        self._order.after_batches(self._trainer.current_gradient_accumulation_steps, ends_pass=ends_pass)
         if step < attachment.last_step:  # the Trainer takes one step even in a run that is over, which `finish` undoes
             step = attachment.after_step(float(internals.unlogged_loss(self._trainer) - self._loss_before))
         if step >= attachment.last_step and not attachment.finish(again=True):
@@ -226,9 +253,6 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
             self._rates.move(step - 1, step)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
-        reading = self._trainer.accelerator.gradient_state
-        ends_pass = reading.end_of_dataloader or not reading.in_dataloader
-        self._order.after_batches(self._trainer.current_gradient_accumulation_steps, ends_pass=ends_pass)
         if state.global_step == self._rates.origin["step"] and not self._is_by_metric:
             self._rates.rewind()  # the jump couldn't take them to the step before that
         if self._attachment.last_step <= state.global_step < state.max_steps:  # as the Trainer does at its own end

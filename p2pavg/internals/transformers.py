@@ -5,6 +5,9 @@ it would divide losses by steps that weren't taken, and hand them to the loggers
 
 Its loop fixes the number of passes and the schedule before the first, and the run may need others. And no hook is told
 of an error, of who has asked for a stop, or of the best checkpoint before that replaces the model.
+
+`on_save` comes after a checkpoint is complete, pushed and counted in the rotation, and not at all for one that a signal
+has asked for. Nor is any hook told which checkpoint is resumed.
 """
 
 from __future__ import annotations
@@ -15,10 +18,12 @@ import inspect
 import itertools
 import operator
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from accelerate.utils import save_fsdp_model
 from transformers.trainer_utils import has_length
 
 from p2pavg.internals import check_parts
@@ -26,6 +31,9 @@ from p2pavg.internals import check_parts
 RELEASES = ">=5.27,<5.28"
 _COUNTERS = ("_tr_loss", "_globalstep_last_logged", "_initial_global_step", "_created_lr_scheduler")
 _METHODS = ("_run_epoch", "_maybe_log_save_evaluate", "_evaluate", "_finalize_training", "_load_best_model")
+_SAVING = ("_save_checkpoint", "_save_optimizer_and_scheduler")
+# In trainer_state.json, within the control's state. Under a name of its own, the Trainer would warn that it ignores it.
+_TOKEN = "p2pavg_token"
 
 
 class Hooks(NamedTuple):
@@ -34,6 +42,7 @@ class Hooks(NamedTuple):
     after_evaluation: Callable[[bool], object]  # and a scheduler's step by its metric. Whether it has asked for a stop
     goes_on: Callable[[], bool]  # with another pass, once the loop has ended
     ends: Callable[[Callable[[], object]], bool]  # given how to load the best checkpoint. Whether the Trainer should
+    save: Callable[[Path], str]  # into a checkpoint that gets the optimizer. A token for its trainer_state.json
     on_error: Callable[[], object]
 
 
@@ -56,7 +65,7 @@ def calling_trainer() -> Any:
     """Call it as training begins."""
     if (trainer := next((each["self"] for each in _callers()), None)) is None:
         raise RuntimeError("DiLoCoCallback works only among the callbacks of a transformers.Trainer")
-    parts = {f"Trainer.{name}": functools.partial(hasattr, trainer, name) for name in (*_COUNTERS, *_METHODS)}
+    parts = {f"Trainer.{name}": functools.partial(hasattr, trainer, name) for name in (*_COUNTERS, *_METHODS, *_SAVING)}
     check_parts("transformers", transformers.__version__, RELEASES, {**parts, "the Trainer's loop": _next_pass})
     return trainer
 
@@ -109,6 +118,19 @@ def extend_loop(trainer: Any, hooks: Hooks) -> Callable[[], object]:
         hooks.after_evaluation(trainer.control.should_training_stop and not was_stopping)
         return metrics
 
+    def save(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        save_optimizer, describe, note = trainer._save_optimizer_and_scheduler, trainer.control.state, {}
+
+        def save_both(output_dir: str) -> None:
+            note[_TOKEN] = hooks.save(Path(output_dir))
+            save_optimizer(output_dir)
+
+        with (
+            _replaced(trainer, "_save_optimizer_and_scheduler", save_both),
+            _replaced(trainer.control, "state", lambda: describe() | note),
+        ):
+            return method(*args, **options)
+
     def finalize(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
         epochs, load_best = itertools.count(arguments.pop("epoch")), trainer._load_best_model
         while hooks.goes_on():
@@ -121,6 +143,7 @@ def extend_loop(trainer: Any, hooks: Hooks) -> Callable[[], object]:
     wrap(trainer, "_run_epoch", run_pass)
     wrap(trainer, "_maybe_log_save_evaluate", report)
     wrap(trainer, "_evaluate", evaluate)
+    wrap(trainer, "_save_checkpoint", save)
     wrap(trainer, "_finalize_training", finalize)
     return stack.close
 
@@ -129,6 +152,12 @@ def resumed_place() -> tuple[int, int]:
     """As training begins: the passes and batches that the Trainer would leave out."""
     arguments = _next_pass()
     return arguments["epochs_trained"], arguments["steps_trained_in_current_epoch"]
+
+
+def resumed_checkpoint(trainer: Any) -> tuple[Path | None, str | None]:
+    """As training begins: the folder, and the token that it was saved with."""
+    folder, control = _next_pass()["resume_from_checkpoint"], trainer.state.stateful_callbacks.get("TrainerControl", {})
+    return None if folder is None else Path(folder), control.get(_TOKEN)
 
 
 def makes_scheduler(trainer: Any) -> bool:
@@ -148,8 +177,11 @@ def remake_scheduler(trainer: Any, steps: int) -> Any:
 
 
 def save_locally(trainer: Any, folder: str) -> None:
-    """Without a push to the Hub."""
+    """Without a push to the Hub, and as the Trainer loads a best checkpoint."""
     trainer.save_model(folder, _internal_call=True)
+    if trainer.is_fsdp_enabled:
+        accelerator = trainer.accelerator
+        save_fsdp_model(accelerator.state.fsdp_plugin, accelerator, trainer.model, folder, adapter_only=True)
 
 
 def unlogged_loss(trainer: Any) -> torch.Tensor:

@@ -90,10 +90,6 @@ def check_transformers(dht, folder):
     assert best.state.best_global_step == 5
     assert digest(best.model.parameters()) != digest(unbroken.model.parameters())
 
-    (sharded := make()).model.layers[0].weight.device_mesh = None
-    with pytest.raises(ValueError, match="not with a sharded model"):
-        sharded.train()
-
     class Renamed(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
             del changed._initial_global_step

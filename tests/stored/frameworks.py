@@ -35,13 +35,13 @@ class Net(torch.nn.Linear):
 def earlier_peer(model):
     """Yields a function that makes the joiner's DHT, and one that ends this peer."""
     options = {"model": model, "batch_size": 2, "inner_optimizer": torch.optim.AdamW(model.parameters(), lr=0.05)}
-    with p2pavg.DHT([]) as dht, p2pavg.DiLoCoOptimizer(dht=dht, **options, **OPTIONS) as optimizer:
+    with p2pavg.DHT([], name="first") as dht, p2pavg.DiLoCoOptimizer(dht=dht, **options, **OPTIONS) as optimizer:
         for _ in range(JOINED_AT):
             optimizer.zero_grad()
             model(**ROW)["loss"].backward()
             optimizer.step()
         optimizer.finish()
-        yield lambda: p2pavg.DHT(dht.get_visible_maddrs()), optimizer.shutdown
+        yield lambda: p2pavg.DHT(dht.get_visible_maddrs(), name="joiner"), optimizer.shutdown
 
 
 class Framework:
