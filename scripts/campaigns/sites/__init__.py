@@ -1,0 +1,1 @@
+"""Sharded sites as real processes, through the public API."""
