@@ -29,8 +29,9 @@ RUN PATH="$PATH:/opt/nvcc/bin" python3 -m pip wheel --no-deps --wheel-dir /wheel
 
 FROM trainer-base AS trainer
 COPY --from=trainer-build /wheels /wheels
-# Into the base's own environment, so that a torch that it has is kept.
-RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir /wheels/*.whl \
+# Into the base's own environment, so that a torch that it has is kept. The rest is what the README's example needs.
+RUN wheel=$(echo /wheels/*.whl) \
+    && PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir "${wheel}[transformers]" peft \
     && useradd --uid 10001 --create-home --home-dir /data p2pavg
 USER 10001
 VOLUME /data
