@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from p2pavg.allreduce.tensors.backends import backend_for
 from tests.averaging.loopback import average, results, value
-from tests.devices import NEEDS_GPU, keep_busy
+from tests.devices import NEEDS_GPU, capturing, keep_busy
 from tests.native.support import CODECS, randn
 
 pytestmark = NEEDS_GPU
@@ -48,3 +49,16 @@ def test_rounds_leave_the_capture_of_a_cuda_graph_alone(swarm):
         results(controls)
     graph.replay()
     assert (count.item(), value(averagers[0])) == (1, 2)
+
+
+@pytest.mark.parametrize("library", ["ON", "OFF"])
+def test_a_download_and_a_round_through_copies_leave_a_capture_alone(swarm, monkeypatch, request, library):
+    monkeypatch.setenv("P2PAVG_CUDA", library)
+    backend_for.cache_clear()
+    request.addfinalizer(backend_for.cache_clear)
+    a, b = swarm.averagers([torch.full((1 << 20,), 1.0, device="cuda")], [torch.full((1 << 20,), 3.0)])
+    control = a.step(wait=False)
+    with capturing():
+        assert b.load_state_from_peers()[1][0].unique().tolist() == [1]
+        results([control, b.step(wait=False)])
+    assert value(a) == 2

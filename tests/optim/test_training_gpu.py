@@ -3,20 +3,18 @@
 scripts/gpu-check also runs the other tests of this folder with their models on the GPU.
 """
 
-import contextlib
 import functools
 import io
-import warnings
 
 import pytest
 import torch
 
 from p2pavg import Blockwise4BitQuantization, Optimizer
-from tests.devices import NEEDS_GPU, keep_busy
+from tests.devices import GPU, NEEDS_DEVICE, keep_busy, on_cuda, refusing_to_wait
 from tests.optim.replica.test_streaming import STREAMING
 from tests.optim.trainers import assert_identical, batch, flat, make_model
 
-pytestmark = NEEDS_GPU
+pytestmark = NEEDS_DEVICE
 
 KINDS = {
     "blocking": {},
@@ -27,7 +25,7 @@ KINDS = {
 each_kind = pytest.mark.parametrize("options", KINDS.values(), ids=KINDS)
 
 
-def add(run, seed=0, device="cuda", dtype=torch.float32, **options):
+def add(run, seed=0, device=GPU, dtype=torch.float32, **options):
     return run.add(model=make_model(seed, dtype, device), **options)
 
 
@@ -47,13 +45,14 @@ def train(trainer, steps, *, behind=False):
 @pytest.mark.parametrize("kind", ["blocking", "streaming", "local updates"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_peers_with_and_without_a_gpu_end_with_the_same_bits(run, kind, dtype):
-    run.meet(trainers := [add(run, device=each, dtype=dtype, **KINDS[kind]) for each in ("cuda", "cpu")])
+    run.meet(trainers := [add(run, device=each, dtype=dtype, **KINDS[kind]) for each in (GPU, "cpu")])
     run.train(trainers, 3)
     run.each(trainers, lambda each: each.opt.finish())
     assert torch.equal(trainers[0].parameters, trainers[1].parameters)
     assert not torch.equal(trainers[0].parameters, flat(make_model(0, dtype).parameters()))
 
 
+@on_cuda
 @each_kind
 @pytest.mark.parametrize("own_stream", [False, True])
 def test_a_gpu_that_is_behind_the_host_gives_the_same_bits(run, options, own_stream):
@@ -67,16 +66,6 @@ def test_a_gpu_that_is_behind_the_host_gives_the_same_bits(run, options, own_str
     assert result(behind=True) == result(behind=False)
 
 
-@contextlib.contextmanager
-def refusing_to_wait():
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 @pytest.mark.parametrize("kind", ["blocking", "gradients", "local updates"])
 def test_a_step_within_an_epoch_never_waits_for_the_gpu(run, kind):
     longer = {"num_inner_steps": 100} if kind == "blocking" else {"target_batch_size": 400}
@@ -88,6 +77,7 @@ def test_a_step_within_an_epoch_never_waits_for_the_gpu(run, kind):
     assert trainer.opt._stepper.position.unsent.samples == 48
 
 
+@on_cuda
 @each_kind
 def test_a_checkpoint_that_is_loaded_onto_the_gpu_resumes_bit_for_bit(run, options):
     unbroken = add(run, index=0, **options)
@@ -104,6 +94,7 @@ def test_a_checkpoint_that_is_loaded_onto_the_gpu_resumes_bit_for_bit(run, optio
     assert_identical([unbroken, resumed])
 
 
+@on_cuda
 @each_kind
 @pytest.mark.parametrize("inner", [{"fused": True}, {"capturable": True}], ids=str)
 @pytest.mark.filterwarnings("ignore:This instance was constructed with capturable")
@@ -126,6 +117,7 @@ def test_a_peer_joins_with_the_gpu_as_its_default_device(run, options, inner):
     assert joiner.opt.local_epoch > donor.opt.local_epoch
 
 
+@on_cuda
 def test_a_download_has_the_step_that_is_still_queued_on_the_donors_stream(run):
     def lagging(parameters):
         (inner := torch.optim.SGD(parameters, lr=0.1)).register_step_pre_hook(lambda *_: keep_busy(1_000_000_000))
