@@ -93,7 +93,7 @@ class Errands:
         """Once a change of the shared state is queued on the device, and before a worker can take the lock."""
         self._copies, self._has_left_copies = {}, False
         tensors = (*self._model.trainable, *(slot.get() for slot in self._model.extras.values()))
-        self._devices = {each.device for each in tensors if each is not None and not each.is_cpu}
+        self._devices = {each.device for each in tensors if each is not None and not each.is_cpu and is_plain(each)}
         for device in self._devices:
             torch_bridge.mark_aside(device)
 
