@@ -3,14 +3,20 @@
     scripts/benchmark gpu
 
 A transformer of GPT-2's size trains in bf16 autocast on random tokens. Its partner is a process on loopback that has
-the same parameters in host memory and computes nothing, so the link and the partner hold nobody up. What is left is
-p2pavg's own work: copies, codecs, outer steps, and the GIL. The site has one rank, on NCCL. Each case is timed after
-its first epoch, and fails unless both peers end with the same bits.
+the same parameters in host memory, computes nothing and never opens the GPU. What is left is p2pavg's own work: copies,
+codecs, outer steps, and the GIL. The site has one rank, on NCCL. Each case is timed after its first epoch, and fails
+unless both peers end with the same bits.
+
+Its epochs are far shorter than a real run's, so it tells apart what every step pays, the median, and what an epoch pays
+once. The three times behind those are the optimizer's own report. The speed with longer epochs is worked out from the
+first two, and is a lower bound for streaming, which would then have the time to hide its rounds.
 """
 
 import argparse
+import itertools
 import logging
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -31,6 +37,7 @@ from scripts.rig.checks import require
 from scripts.rig.processes import Process
 
 SYMBOLS, HEAD_WIDTH, FRAGMENTS = 50304, 64, 8
+USUAL_STEPS = 500  # in an epoch
 CASES = ("plain", "blocking", "streaming", "streaming-site", "gradients")
 INNER = partial(torch.optim.AdamW, lr=1e-4, fused=True)
 
@@ -57,8 +64,14 @@ class Transformer(nn.Module):
 
 class Result(NamedTuple):
     step_seconds: float
+    extra_seconds: float
+    reported: tuple[float, float, float]
     device_bytes: int
     digest: bytes
+
+    @property
+    def usual_epoch(self) -> float:
+        return USUAL_STEPS * self.step_seconds + self.extra_seconds
 
 
 def join(case: str, dht: DHT, inner: torch.optim.Optimizer, steps: int, *, trains: bool) -> DiLoCoOptimizer | Optimizer:
@@ -76,16 +89,12 @@ def join(case: str, dht: DHT, inner: torch.optim.Optimizer, steps: int, *, train
     return DiLoCoOptimizer(inner_optimizer=inner, batch_size=1, num_inner_steps=steps, min_peers=2, **options)
 
 
-def time_steps(step: Callable[[], None], arguments: argparse.Namespace) -> float:
-    def after(count: int) -> float:
-        for _ in range(count):
-            step()
-        if arguments.device == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-    began, count = after(arguments.inner_steps), arguments.epochs * arguments.inner_steps
-    return (after(count) - began) / count
+def time_steps(step: Callable[[], None], arguments: argparse.Namespace) -> list[float]:
+    ends = []
+    for _ in range((1 + arguments.epochs) * arguments.inner_steps):
+        step()
+        ends.append(time.perf_counter())
+    return [end - start for start, end in itertools.pairwise(ends[arguments.inner_steps - 1 :])]
 
 
 def train(pipe: Connection, case: str, model: Transformer, arguments: argparse.Namespace) -> None:
@@ -99,6 +108,7 @@ def train(pipe: Connection, case: str, model: Transformer, arguments: argparse.N
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        loss.item()  # as a trainer that logs it, and so that each step has a time of its own
 
     with DHT(same_host_lanes=False) as dht, tempfile.TemporaryDirectory() as folder:
         pipe.send(str(dht.get_visible_maddrs()[0]))
@@ -108,16 +118,18 @@ def train(pipe: Connection, case: str, model: Transformer, arguments: argparse.N
             dist.init_process_group(backend, init_method=f"file://{folder}/ranks", rank=0, world_size=1)
         if case != "plain":
             optimizer = join(case, dht, optimizer, arguments.inner_steps, trains=True)
-        seconds = time_steps(step, arguments)
+        usual = statistics.median(seconds := time_steps(step, arguments))
+        extra, reported = (sum(seconds) - usual * len(seconds)) / arguments.epochs, (0.0, 0.0, 0.0)
         if case != "plain":
             optimizer.finish()
+            report = optimizer.last_round
+            reported = report.wait_seconds, report.exchange_seconds, report.hidden_seconds
         peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else 0
-        pipe.send(Result(seconds, peak, fast_digest(model.parameters())))
+        pipe.send(Result(usual, extra, reported, peak, fast_digest(model.parameters())))
         pipe.recv()
 
 
 def accompany(pipe: Connection, case: str, model: Transformer, address: str, arguments: argparse.Namespace) -> None:
-    torch.set_num_threads(max(torch.get_num_threads() // 4, 1))
     with DHT(address, same_host_lanes=False) as dht:
         optimizer = join(case, dht, INNER(model.parameters()), arguments.inner_steps, trains=False)
         while optimizer.auxiliary or optimizer.global_step < (1 + arguments.epochs) * arguments.inner_steps:
@@ -141,7 +153,7 @@ def main() -> None:
     parser = make_parser("benchmark gpu", __doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--cases", nargs="+", choices=CASES[1:], default=CASES[1:])
-    sizes = {"width": 768, "layers": 12, "context": 1024, "batch": 16, "inner-steps": 80, "epochs": 2, "timeout": 3600}
+    sizes = {"width": 768, "layers": 12, "context": 1024, "batch": 16, "inner-steps": 32, "epochs": 1, "timeout": 3600}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="(default: %(default)s)")
     arguments = parser.parse_args()
@@ -151,15 +163,17 @@ def main() -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a fork can't use the threads of its parent's OpenMP
     model = Transformer(arguments.width, arguments.layers, arguments.context)
-    torch.set_num_threads(threads)
+    torch.set_num_threads(max(threads // 2, 1))  # for each of the two peers
     size = sum(each.numel() for each in model.parameters())
     print(f"{size / 1e6:.0f}M parameters, {arguments.batch} x {arguments.context} tokens a step\n")
-    print("| case | ms a step | of plain's speed | ms lost an epoch | device bytes a parameter |\n" + "|---" * 5 + "|")
+    titles = "case", "ms a usual step", "ms more an epoch", "ms waiting", "ms exchanging", "ms hidden"
+    titles += f"of plain's speed at {USUAL_STEPS} steps", "device bytes a parameter"
+    print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
     plain = measure("plain", model, arguments)
     for case in ("plain", *arguments.cases):
         own = plain if case == "plain" else measure(case, model, arguments)
-        lost = (own.step_seconds - plain.step_seconds) * arguments.inner_steps
-        cells = f"{1e3 * own.step_seconds:.1f} | {plain.step_seconds / own.step_seconds:.1%} | {1e3 * lost:.0f}"
+        times = " | ".join(f"{1e3 * each:.0f}" for each in (own.extra_seconds, *own.reported))
+        cells = f"{1e3 * own.step_seconds:.1f} | {times} | {plain.usual_epoch / own.usual_epoch:.1%}"
         print(f"| {case} | {cells} | {(own.device_bytes - plain.device_bytes) / size:.1f} |", flush=True)
 
 

@@ -177,9 +177,8 @@ def main() -> None:
         print(f"| {type(codec).__name__} | {' | '.join(cells)} |", flush=True)
         if isinstance(codec, p2pavg.Uniform8BitQuantization | p2pavg.BlockwiseQuantization):
             speedups.append(seconds["torch reduce"] / seconds["reduce"])
-    print(
-        f"\nThe fused 8-bit reduction is at least {min(speedups):.1f}x torch's speed; the target is {WANTED_SPEEDUP}x."
-    )
+    note = f"the target is {WANTED_SPEEDUP}x" if inputs[0].is_cpu else "both include the copies to and from the host"
+    print(f"\nThe fused 8-bit reduction is at least {min(speedups):.1f}x torch's speed; {note}.")
 
 
 if __name__ == "__main__":
