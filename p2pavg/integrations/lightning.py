@@ -25,8 +25,10 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from p2pavg.integrations import lightning_sharded as sharded
 from p2pavg.integrations import lightning_stock as stock
-from p2pavg.integrations.attachment import Attachment, CallbackBase
+from p2pavg.integrations.attachment import Attachment, CallbackBase, check_version
+from p2pavg.integrations.lightning_best import agree_on_best
 from p2pavg.integrations.lightning_finetuning import Finetuning
 from p2pavg.integrations.lightning_timetable import Timetable
 from p2pavg.integrations.order import Order, Place
@@ -81,13 +83,23 @@ class DiLoCoCallback(CallbackBase, Callback):
             return self._loaded or {}
         return {**self._attachment.save(), **self._plan.save(), "shifted": self._shifted, "order": self._order.save()}
 
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if sharded.is_in_use(trainer) and (state := checkpoint["callbacks"].get(self.state_key)):
+            checkpoint["callbacks"][self.state_key] = sharded.store(trainer, checkpoint, state)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """It takes its state out, or Lightning would copy the whole outer state on every rank."""
+        if state := checkpoint["callbacks"].pop(self.state_key, None):
+            check_version(state)
+            self.load_state_dict(sharded.locate(trainer, state))
+            if trainer.state.fn == "fit":  # the run may have been rolled back since
+                internals.start_even_if_done(trainer)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finetuning.count_groups()
-        if self._loaded:  # the run may have been rolled back since
-            internals.start_even_if_done(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         internals.check(trainer)
@@ -100,6 +112,8 @@ class DiLoCoCallback(CallbackBase, Callback):
         self._losses: list[torch.Tensor] = []
         self._limits, is_resumed = (trainer.max_steps, trainer.max_epochs), bool(self._step or saved)
         attachment = self._attach(trainer, saved)
+        if saved and isinstance(stored := saved.get("outer"), sharded.Stored):
+            saved = saved | {"outer": stored.read(attachment.optimizer.state_averager.optimizer.state_dict())}
         step = attachment.join(saved, self._step, self._plan.own_length)
         self.optimizer, self._loaded = attachment.optimizer, None
         self._shift(trainer, if_only=bool(saved and saved["shifted"]))
@@ -113,7 +127,8 @@ class DiLoCoCallback(CallbackBase, Callback):
             internals.restart_loaders(trainer)
 
     def _attach(self, trainer: Trainer, saved: Mapping[str, Any] | None) -> Attachment:
-        size = _batch_size(_loaders(trainer)[0])
+        size = _batch_size(loader := _loaders(trainer)[0])
+        self._order.ranks = replicas = sharded.count_replicas(trainer, loader)
         self._counts_samples = size is None and "batch_size" not in self._options
         self._plan = plan = Timetable(trainer, self._finetuning, saved or {})
         with self._finetuning.as_at_first(plan.finetuned):
@@ -122,7 +137,7 @@ class DiLoCoCallback(CallbackBase, Callback):
                 self._options,
                 model=trainer.lightning_module,
                 inner=trainer.optimizers[0],
-                batch_size=(size or 1) * trainer.accumulate_grad_batches * trainer.world_size,
+                batch_size=(size or 1) * trainer.accumulate_grad_batches * replicas,
                 ranks=trainer.world_size,
             )
         attachment.on_close(functools.partial(internals.set_limits, trainer, *self._limits))
@@ -155,7 +170,7 @@ class DiLoCoCallback(CallbackBase, Callback):
         if isinstance(outputs, Mapping) and isinstance(loss := outputs.get("loss"), torch.Tensor):
             self._losses.append(loss.detach().mean())
         if self._counts_samples:
-            self._samples += extract_batch_size(batch) * trainer.world_size
+            self._samples += extract_batch_size(batch) * self._order.ranks
         if self._step == trainer.global_step:  # gradients are being accumulated
             return
         before, self._step = self._step, trainer.global_step
@@ -288,7 +303,7 @@ class DiLoCoCallback(CallbackBase, Callback):
             self._jump_outside_pass(trainer, attachment.optimizer.global_step)
             is_short |= ends_run
         elif not is_short:
-            stock.agree_on_best(trainer, attachment, has_validated=self._validated_at == self._step and not is_early)
+            agree_on_best(trainer, attachment, has_validated=self._validated_at == self._step and not is_early)
         self._left = trainer.global_step, {**attachment.save(), "shifted": self._shifted}
         attachment.close()
         if is_short:

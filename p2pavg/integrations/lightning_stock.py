@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
 import math
-import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, SingleDeviceStrategy
 
+from p2pavg.integrations import lightning_sharded as sharded
 from p2pavg.integrations.attachment import Attachment
-from p2pavg.integrations.best import Offer
 from p2pavg.internals import lightning as internals
 
 _OWN_LOOP = "Use DiLoCoOptimizer in your own loop"
@@ -25,6 +22,11 @@ _REFUSED = {
     callbacks.StochasticWeightAveraging: "whose average and batch norm would be each peer's own. Use WeightAveraging",
     callbacks.ModelPruning: "whose masks would be each peer's own. Prune before or after the run",
 }
+_REFUSED_IF_SHARDED = {
+    callbacks.WeightAveraging: "under ModelParallelStrategy, since Lightning can't average a sharded model. Use DDP",
+    callbacks.BaseFinetuning: "under ModelParallelStrategy, since Lightning can't resume its groups. Use DDP",
+}
+_STRATEGIES = SingleDeviceStrategy, DDPStrategy, ModelParallelStrategy
 _CONVERGED = EarlyStoppingReason.PATIENCE_EXHAUSTED, EarlyStoppingReason.STOPPING_THRESHOLD
 
 
@@ -34,13 +36,18 @@ def _of_kind(trainer: Any, kind: Any) -> list[Any]:
 
 def _find_obstacle(trainer: Trainer, module: LightningModule) -> str | None:
     strategy = trainer.strategy
-    if isinstance(strategy, DeepSpeedStrategy) or not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):
-        return f"{type(strategy).__name__}, only on one device or under DDP. {_OWN_LOOP}"
+    if isinstance(strategy, DeepSpeedStrategy) or not isinstance(strategy, _STRATEGIES):
+        return (
+            f"{type(strategy).__name__}. Use one device or DDP, or shard the model with FSDP2: pass "
+            "strategy=ModelParallelStrategy(), and call fully_shard in configure_model"
+        )
     if not module.automatic_optimization:
         return f"manual optimization. {_OWN_LOOP}"
     if any(not internals.only_tunes(each) for each in _of_kind(trainer, callbacks.LearningRateFinder)):
         return "LearningRateFinder, whose rate would be each peer's own. Run Tuner.lr_find once, and give all its rate"
-    return next((f"{kind.__name__}, {why}" for kind, why in _REFUSED.items() if _of_kind(trainer, kind)), None)
+    refused = _REFUSED | _REFUSED_IF_SHARDED if sharded.is_in_use(trainer) else _REFUSED
+    found = (f"{type(each).__name__}, {why}" for kind, why in refused.items() for each in _of_kind(trainer, kind))
+    return next(found, None)
 
 
 def refuse_obstacles(trainer: Trainer, module: LightningModule) -> None:
@@ -106,44 +113,3 @@ def forget_best(trainer: Trainer) -> None:
     for stopper in trainer.early_stopping_callbacks:
         stopper.best_score, stopper.wait_count, stopper.stopped_epoch = worst[stopper.mode], 0, 0
         stopper.stopping_reason, stopper.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
-
-
-def _tensors(module: LightningModule) -> dict[str, torch.Tensor]:
-    return {name: each for name, each in module.state_dict().items() if isinstance(each, torch.Tensor)}
-
-
-def _holds(module: LightningModule, state: Mapping[str, Any]) -> bool:
-    tensors = _tensors(module).items()
-    return all(name in state and torch.equal(state[name].cpu(), each.cpu()) for name, each in tensors)
-
-
-def agree_on_best(trainer: Trainer, attachment: Attachment, *, has_validated: bool) -> None:
-    """After the finish. Every peer's `best_model_path` then has the same weights, and the model stays the run's."""
-    saver, module = trainer.checkpoint_callback, trainer.lightning_module
-    if not isinstance(saver, callbacks.ModelCheckpoint) or not saver.monitor or not saver.save_top_k:
-        return
-    if not trainer.strategy.broadcast(bool(attachment.optimizer._stepper.others.peers)):
-        return
-    final = {name: each.to("cpu", copy=True) for name, each in _tensors(module).items()}
-    offer, best = None, {}
-    if trainer.is_global_zero and saver.best_model_score is not None:
-        with contextlib.suppress(FileNotFoundError):
-            checkpoint = trainer.strategy.load_checkpoint(saver.best_model_path, weights_only=False)  # its own file
-            best, metric = checkpoint["state_dict"], trainer.callback_metrics.get(saver.monitor)
-            is_final = _holds(module, best)
-            # The last step's would be taken for the run's model, which a weight average isn't.
-            step = trainer.global_step if is_final else min(checkpoint["global_step"], trainer.global_step - 1)
-            last = float(metric) if has_validated and metric is not None else None
-            offer = Offer(step, float(saver.best_model_score), last, saver.mode == "max")
-    try:
-        outcome = attachment.take_best(offer, lambda: module.load_state_dict(best, strict=False))
-        if outcome and not trainer.strategy.broadcast(outcome.is_own or _holds(module, best)):
-            names = (f"best-of-run{f'-v{each}' if each else ''}{saver.FILE_EXTENSION}" for each in itertools.count())
-            paths = (posixpath.join(str(saver.dirpath), each) for each in names)
-            path = next(each for each in paths if not saver.file_exists(each, trainer))
-            trainer.save_checkpoint(path, weights_only=True)
-            saver.best_model_path = path
-            saver.best_model_score = torch.tensor(outcome.winner.metric) if outcome.winner else None
-    finally:
-        for name, each in _tensors(module).items():
-            each.copy_(final[name])

@@ -1,15 +1,18 @@
-"""The Trainer's loops, and the state of some callbacks.
+"""The Trainer's loops, the state of some callbacks, and the layout of a distributed checkpoint.
 
 Its step, its pass and its last step can be read through the Trainer, but not set.
 """
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import lightning
+from lightning.fabric.utilities import load
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.core import optimizer as optimizers
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 from p2pavg.internals import check_parts
 
@@ -117,6 +120,21 @@ def resumed_batches(trainer: Any) -> int:
     return int(progress.current.ready) if goes_on else 0
 
 
+def saves_shards(strategy: Any) -> bool:
+    return bool(strategy._save_distributed_checkpoint)
+
+
+def add_to_shards(checkpoint: dict[str, Any], items: dict[str, Any]) -> str:
+    """Return their key. Only the model's and the optimizers' states are stored from all ranks."""
+    checkpoint["optimizer_states"].append(items)
+    return f"optimizer_{len(checkpoint['optimizer_states']) - 1}"
+
+
+def index_of_shards(folder: Path) -> Path:
+    """The file that has all the rest."""
+    return folder / load._METADATA_FILENAME
+
+
 def check(trainer: Any) -> None:
     def counts() -> bool:
         step, passes = trainer.global_step, trainer.current_epoch
@@ -137,5 +155,6 @@ def check(trainer: Any) -> None:
         "WeightAveraging's state": lambda: of_average <= vars(WeightAveraging()).keys(),
         "the fit loop's limits": lambda: fit.max_epochs == trainer.max_epochs and fit._can_stop_early in (False, True),
         "_init_optimizers_and_lr_schedulers": lambda: optimizers._init_optimizers_and_lr_schedulers,
+        "the kind of a checkpoint": lambda: saves_shards(ModelParallelStrategy()) and index_of_shards(Path()),
     }
     check_parts("lightning", lightning.__version__, RELEASES, parts)
