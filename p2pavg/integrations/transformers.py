@@ -54,6 +54,12 @@ def _refuse_obstacles(trainer: Any) -> None:
             f"DiLoCoCallback doesn't work with {used[0]}. Shard the model with FSDP2: fsdp=True, and version 2 in "
             "fsdp_config or in Accelerate's config"
         )
+    is_adapter = bool(getattr(trainer.model, "peft_config", None))
+    if trainer.args.load_best_model_at_end and trainer.is_distributed_loading_by_transformers and not is_adapter:
+        raise ValueError(
+            "the Trainer can't load a checkpoint into a model that from_pretrained has sharded, so this peer would "
+            "fail as the run ends. Turn load_best_model_at_end off, or shard with fsdp=True instead"
+        )
 
 
 def _refuse_mixed_checkpoints(step: int, token: str | None) -> None:

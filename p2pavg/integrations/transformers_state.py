@@ -11,6 +11,7 @@ never passes for a whole one, even over an earlier checkpoint of the same step.
 from __future__ import annotations
 
 import logging
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,14 +42,18 @@ def save(folder: Path, token: str, optimizer: DiLoCoOptimizer, make_state: Calla
     if not (site.is_first_rank or site.is_sharded):
         return
     state: dict[str, Any] = make_state() | {"token": token}
-    if site.is_first_rank:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / FILE).unlink(missing_ok=True)  # the shards that it vouches for are about to change
     if site.is_sharded:
+        site.run(lambda: _clear(folder))
         parts = packing.split(state.pop("outer"), is_first_rank=site.is_first_rank)
         state_dict_saver.save(parts | {"token": token}, checkpoint_id=folder / SHARDS)
     if site.is_first_rank:
+        folder.mkdir(parents=True, exist_ok=True)
         torch.save(state, folder / FILE)
+
+
+def _clear(folder: Path) -> None:
+    (folder / FILE).unlink(missing_ok=True)  # first, since it vouches for the shards
+    shutil.rmtree(folder / SHARDS, ignore_errors=True)
 
 
 def load(folder: Path, token: str | None, optimizer: DiLoCoOptimizer) -> dict[str, Any] | None:

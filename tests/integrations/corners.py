@@ -43,11 +43,12 @@ def check_transformers(dht, folder):
     import transformers
 
     from p2pavg.integrations.transformers import DiLoCoCallback
-    from tests.integrations import configs, folders
+    from tests.integrations import configs, folders, saves
 
     check_arguments(DiLoCoCallback, dht)
     folders.check(folder)
     configs.check(folder)
+    saves.check(folder / "saves")
 
     class Interrupt(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
@@ -89,6 +90,22 @@ def check_transformers(dht, folder):
     best.train()
     assert best.state.best_global_step == 5
     assert digest(best.model.parameters()) != digest(unbroken.model.parameters())
+
+    class Pretend(transformers.TrainerCallback):
+        """None of these gets as far as this on CPUs."""
+
+        def on_train_begin(self, *_, **__):
+            setattr(*change)
+
+    for words in ("DeepSpeed", "FSDP1", "FSDP on XLA", "pipeline parallelism"):
+        (unfit := make()).callback_handler.callbacks.insert(0, Pretend())
+        change = {
+            "DeepSpeed": (unfit, "is_deepspeed_enabled", True),
+            "FSDP1": (unfit, "is_fsdp_enabled", True),
+            "FSDP on XLA": (unfit, "is_fsdp_xla_enabled", True),
+        }.get(words, (unfit.model, "config", SimpleNamespace(distributed_config=SimpleNamespace(pp_size=2))))
+        with pytest.raises(ValueError, match=f"doesn't work with {words}"):
+            unfit.train()
 
     class Renamed(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):

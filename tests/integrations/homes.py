@@ -14,6 +14,7 @@ import torch
 
 import p2pavg
 from tests.integrations.trainers import digest, wait_for
+from tests.stored import values_of
 
 BATCH = 2
 BEST = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3, "save_strategy": "steps"}
@@ -21,6 +22,15 @@ BEST |= {"metric_for_best_model": "score", "greater_is_better": False, "load_bes
 USUAL = {"kind": "net", "rows": 16, "arguments": {}, "scores": {}, "base_score": 0, "patience": None, "alpha": 8}
 USUAL |= dict.fromkeys(["stops_at", "raises_at", "dies_at", "waits_at", "waits_for", "resumes", "has_scheduler"])
 USUAL |= {"overflows": 0, "pulls": False, "streams": False, "dies_loading": False}
+USUAL |= {
+    "is_coarse": False,
+    "evaluates_first": False,
+    "moves_norm": True,
+    "repeats": False,
+    "distributed": None,
+    "parallelism": None,
+}
+USUAL |= {"part_values": None, "dies_in": None}
 TOKENS = torch.arange(1, 7).unsqueeze(0)
 
 
@@ -56,20 +66,24 @@ def make_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="15")
 
 
-def save_base(folder):
+def save_base(folder, dtype=torch.float32, **more):
     import transformers
 
     sizes = {"hidden_size": 8, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=16, pad_token_id=0, eos_token_id=15, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    config = transformers.LlamaConfig(vocab_size=16, pad_token_id=0, eos_token_id=15, **sizes | more)
+    transformers.LlamaForCausalLM(config).to(dtype).save_pretrained(folder)
 
 
 def make_trainer(job, settings, **given):
+    import accelerate
     import peft
     import transformers
 
     base, numbers = Path(job.folder, "base"), torch.Generator().manual_seed(ord(job.name[0]))
     tokens = torch.randint(1, 15, (job.rows, 6), generator=numbers)
+    tokens = tokens[:1].expand_as(tokens) if job.repeats else tokens
+    if job.parallelism:
+        settings["parallelism_config"] = accelerate.ParallelismConfig(**job.parallelism)
     if job.kind in ("sft", "dpo"):
         import datasets
         import trl
@@ -81,11 +95,13 @@ def make_trainer(job, settings, **given):
         ]
         data = datasets.Dataset.from_list(rows)
         kind, config = (trl.SFTTrainer, trl.SFTConfig) if job.kind == "sft" else (trl.DPOTrainer, trl.DPOConfig)
-        del given["compute_metrics"]
+        score = given.pop("compute_metrics")
         given |= {"processing_class": make_tokenizer(), "train_dataset": data, "eval_dataset": data}
         lora = peft.LoraConfig(task_type="CAUSAL_LM") if job.kind == "dpo" else None
         trainer = kind(str(base), args=config(**settings, bf16=False), peft_config=lora, **given)
-        if job.kind == "sft":  # with a frozen tensor that moves
+        evaluate = trainer.evaluate
+        trainer.evaluate = lambda **options: evaluate(**options) | {"eval_score": score(None)["score"]}
+        if job.kind == "sft" and job.moves_norm:  # with a frozen tensor that moves
             norm = trainer.model.model.norm.requires_grad_(False)
             norm.register_forward_pre_hook(lambda it, _: (it.weight.data.add_(0.01 * it.training), None)[1])
         return trainer
@@ -93,6 +109,10 @@ def make_trainer(job, settings, **given):
         model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", lora_alpha=job.alpha))
         data = [{"input_ids": each, "labels": int(each[0] % 2)} for each in tokens]
+    elif job.kind in ("llama", "adapter"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(base, distributed_config=job.distributed)
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")) if job.kind == "adapter" else model
+        data = [{"input_ids": each, "labels": each} for each in tokens]
     else:
         model, data = Net(), [{"x": each, "labels": each.sum()} for each in torch.randn(job.rows, 4, generator=numbers)]
     if job.has_scheduler:
@@ -109,24 +129,26 @@ def pull_and_load(job):
 
     from p2pavg import cli
 
-    folder = Path(job.folder, "pulled")
+    folder = Path(job.folder, f"pulled by {os.getpid()}")
     assert cli.main(["pull", "--run-id=run", f"--initial-peers={job.seed}", f"{folder}/"]) == 0
-    if job.kind == "sft":
+    if job.kind in ("sft", "llama"):
         return transformers.AutoModelForCausalLM.from_pretrained(folder)
-    return (
-        peft.AutoPeftModelForCausalLM if job.kind == "dpo" else peft.AutoPeftModelForSequenceClassification
-    ).from_pretrained(folder)
+    if job.kind == "classifier":
+        return peft.AutoPeftModelForSequenceClassification.from_pretrained(folder)
+    return peft.AutoPeftModelForCausalLM.from_pretrained(folder)
 
 
 def train(job, report):
     import transformers
 
+    from p2pavg.integrations import best
     from p2pavg.integrations.transformers import DiLoCoCallback
 
     folder, rates, saved = Path(job.folder), report["rates"], report["saved"]
 
     def weights():
-        return digest(trainer.model.state_dict().values())
+        values = values_of(trainer.model.state_dict()).values()
+        return digest(torch.tensor(each, dtype=torch.bfloat16 if job.is_coarse else None) for each in values)
 
     class Witness(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, optimizer, **_):
@@ -146,8 +168,9 @@ def train(job, report):
             if state.global_step == job.dies_at:
                 os._exit(0)
             if job.pulls and state.global_step == state.max_steps:
-                outputs = [each.eval()(TOKENS).logits for each in (pull_and_load(job), trainer.model)]
-                report["pulled"] = torch.equal(*outputs)
+                with torch.no_grad():
+                    outputs = [each.eval()(TOKENS).logits for each in (pull_and_load(job), trainer.model)]
+                report["pulled"] = torch.allclose(*outputs, atol=1e-6) if job.distributed else torch.equal(*outputs)
 
         def on_save(self, args, state, control, **_):
             saved[state.global_step] = weights()
@@ -167,17 +190,30 @@ def train(job, report):
     trainer.remove_callback(transformers.PrinterCallback)
     if job.dies_loading:
         trainer._load_best_model = lambda: os._exit(0)
+    if job.dies_in:
+        take = best._Meeting._take
+        best._Meeting._take = lambda it, phase, *rest, **more: (
+            os._exit(0) if phase == job.dies_in else take(it, phase, *rest, **more)
+        )
+    best.PART_VALUES = job.part_values or best.PART_VALUES
     if job.overflows:
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu")  # fp16=True makes one only on a GPU
         trainer.model.layers[0].weight.register_hook(lambda it: it / (trainer.state.global_step >= job.overflows))
+    if job.evaluates_first:
+        trainer.evaluate()
     try:
         trainer.train(job.resumes)
     except (KeyboardInterrupt, ValueError, p2pavg.P2PAvgError) as error:
-        report |= {"error": f"{type(error).__name__}: {error}", "is_alive": diloco.optimizer.is_alive()}
+        report |= {
+            "error": f"{type(error).__name__}: {error}",
+            "is_alive": bool(diloco.optimizer and diloco.optimizer.is_alive()),
+        }
         return
     state, ledger = trainer.state, diloco.optimizer.ledger
     report |= {"step": state.global_step, "weights": weights(), "samples": ledger.get(job.name)}
     report |= {"best": state.best_global_step, "passes": state.epoch}
+    if job.repeats:
+        report["values"] = values_of(trainer.model.state_dict())
     if trainer.args.load_best_model_at_end and state.best_model_checkpoint:
         trainer._load_best_model()
         assert weights() == report["weights"]
@@ -199,9 +235,8 @@ def main(text):
 def start(swarm, name, peers=2, **job):
     (swarm.folder / f"{name}.joined").unlink(missing_ok=True)
     job.setdefault("company", "ab" if peers == 2 else "")
-    swarm.start(
-        name, module="tests.integrations.homes", **job | {"options": swarm.job["options"] | {"expected_peers": peers}}
-    )
+    job.setdefault("module", "tests.integrations.homes")
+    swarm.start(name, **job | {"options": swarm.job["options"] | {"expected_peers": peers}})
 
 
 def pair(swarm, first, second, **both):

@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 from p2pavg import DHT
-from tests.integrations import homes
+from tests.integrations import homes, sharded
 from tests.optim.torchrun import ROOT, command, rank_environment
 
 FRAMEWORKS = ("transformers", "lightning")
@@ -47,12 +47,13 @@ class Swarm:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.job = DEFAULTS | {"framework": framework, "folder": str(self.folder), **settings}
         self.seed = str(stack.enter_context(DHT([])).get_visible_maddrs()[0])
-        self._processes = {}
+        self._processes, self._sizes = {}, {}
         stack.callback(self.kill)
 
     def start(self, name, *, plain=False, company="", module="tests.integrations.trainers", **changes):
         job = self.job | {"name": name, "seed": None if plain else self.seed, "company": company, **changes}
         self._processes[name] = self._launch(module, json.dumps(job))
+        self._sizes[name] = job.get("size", job["ranks"])  # a module that is given a size starts its own ranks
 
     def _launch(self, module, *arguments):
         if self.job["ranks"] == 1:
@@ -91,7 +92,7 @@ class Swarm:
     def reports(self, *names):
         """Of each rank of each, once they have ended."""
         self._wait(lambda: all(self._processes[name][1]() == 0 for name in names), names)
-        files = [self.folder / f"{name}.{rank}.json" for name in names for rank in range(self.job["ranks"])]
+        files = [self.folder / f"{name}.{rank}.json" for name in names for rank in range(self._sizes[name])]
         return [json.loads(file.read_text()) for file in files]
 
     def start_three(self, **changes):
@@ -222,6 +223,8 @@ CASES = {
 }
 
 OF_TRANSFORMERS = {
+    "saves-ddp": (lambda swarm: swarm.run_alone("tests.integrations.saves", "ddp"), {}),
+    "saves-fsdp": (lambda swarm: swarm.run_alone("tests.integrations.saves", "fsdp"), {}),
     "lengths": (homes.lengths, {}),
     "two-ranks-lengths": (homes.lengths, {"ranks": 2}),
     "shorter": (homes.shorter, {}),
@@ -250,6 +253,7 @@ OF_TRANSFORMERS = {
     "schedule-free": (homes.schedule_free, {}),
     **{kind: (functools.partial(homes.pulled, kind=kind), {}) for kind in ("classifier", "sft", "dpo")},
 }
+OF_TRANSFORMERS |= sharded.CASES
 CASES |= OF_TRANSFORMERS
 
 

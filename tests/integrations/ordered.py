@@ -416,6 +416,11 @@ def check_ranks(kind, make):
         scenario(make)
 
 
+def check_sharded(kind, make):
+    for scenario in (live, in_finish, resumed):
+        scenario(make, settings={"fsdp": True})
+
+
 @contextlib.contextmanager
 def closed_seed(path):
     """Yields its address, which ends in the key."""

@@ -15,10 +15,10 @@ from tests.optim.torchrun import ROOT
 @pytest.mark.timeout(600)
 def test_three_peers_join_late_resume_and_end_alike_and_obey_an_owner_and_the_examples_run():
     """In one process and its forks, since the imports cost more than all the rest."""
-    cases = ["resume-mixed", "corners", "examples", "stored", "orders", "converged"]
+    cases = ["resume-mixed", "corners", "examples", "stored", "orders", "converged", "fsdp-full", "sharded"]
     line = [sys.executable, "-m", "tests.integrations.matrix", *cases]
     result = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stdout.count(": passed")) == (0, 11), result.stdout + result.stderr
+    assert (result.returncode, result.stdout.count(": passed")) == (0, 13), result.stdout + result.stderr
 
 
 def test_rates_go_forward_and_back_to_the_bits_of_stepping_even_past_a_resume():

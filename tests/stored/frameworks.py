@@ -5,8 +5,10 @@ default outer optimizer round differently from one processor to another, so the 
 """
 
 import contextlib
+import json
 import logging
 import shutil
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -74,7 +76,7 @@ class Framework:
 
 
 class Transformers(Framework):
-    make_model = Net
+    make_model, is_sharded = Net, False
 
     def callback(self, **options):
         from p2pavg.integrations.transformers import DiLoCoCallback
@@ -102,16 +104,43 @@ class Transformers(Framework):
             learning_rate=0.05,
             warmup_steps=3,
             save_strategy="no",
+            fsdp=self.is_sharded or None,
             disable_tqdm=True,
         )
         trainer = transformers.Trainer(model, arguments, train_dataset=[ROW] * 14, callbacks=[diloco, Witness])
         trainer.remove_callback(transformers.PrinterCallback)
         checkpoint = folder / f"checkpoint-{SAVED_AT}"
         trainer.train(str(checkpoint) if resumes else None)
-        if not resumes:
-            for name in ("rng_state.pth", "training_args.bin"):  # they are large, and have nothing of p2pavg's
-                (checkpoint / name).unlink()
+        if not resumes and arguments.should_save:
+            for each in [*checkpoint.glob("rng_state*"), checkpoint / "training_args.bin"]:
+                each.unlink()  # they are large, and have nothing of p2pavg's
         return trainer.state.global_step
+
+
+class ShardedTransformers(Transformers):
+    """On two ranks under FSDP2."""
+
+    is_sharded = True
+
+    def store(self, folder):
+        return self._on_ranks(super().store, folder, resumes=False)
+
+    def resume(self, folder):
+        return self._on_ranks(super().resume, folder, resumes=True)
+
+    def _on_ranks(self, lead, folder, *, resumes):
+        from tests.integrations.sharded import on_ranks
+
+        def run():
+            if torch.distributed.get_rank():
+                self._run(None, lambda: None, folder, resumes=resumes)
+            else:
+                result.write_text(json.dumps(lead(folder)))
+
+        with tempfile.TemporaryDirectory() as scratch:
+            result = Path(scratch, "result.json")
+            on_ranks(2, run)
+            return json.loads(result.read_text())
 
 
 class Lightning(Framework):
@@ -166,13 +195,18 @@ class Lightning(Framework):
         return trainer.global_step
 
 
-FRAMEWORKS = {"transformers": Transformers(), "lightning": Lightning()}
+FRAMEWORKS = {
+    "transformers": Transformers(),  # with the state in optimizer.pt
+    "transformers-file": Transformers(),
+    "lightning": Lightning(),
+}
 
 
 def main(framework, folder):
     """tests/integrations/matrix.py calls this, in a process that has imported the framework anyway."""
-    for stored, expected in fixtures(framework):
-        resumed = FRAMEWORKS[framework].resume(shutil.copytree(stored, Path(folder, stored.parent.name)))
+    names = [name for name in FRAMEWORKS if name.startswith(framework)]
+    for stored, expected in (each for name in names for each in fixtures(name)):
+        resumed = FRAMEWORKS[stored.name].resume(shutil.copytree(stored, Path(folder, *stored.parts[-2:])))
         for rounded in ("model", "rates"):
             torch.testing.assert_close(resumed.pop(rounded), expected.pop(rounded), rtol=1e-5, atol=1e-7)
         assert resumed == expected, (resumed, expected)
