@@ -4,6 +4,7 @@
 
 Each case requires identical weights, different batches, and the learning rates of a trainer without the callback.
 Others give Transformers' and TRL's trainers different lengths, stops and best checkpoints, and require one model.
+Those named fsdp, hsdp, loaded and sharded shard the model, and those named saves damage checkpoints.
 """
 
 from scripts.rig.arguments import make_parser

@@ -22,15 +22,8 @@ BEST |= {"metric_for_best_model": "score", "greater_is_better": False, "load_bes
 USUAL = {"kind": "net", "rows": 16, "arguments": {}, "scores": {}, "base_score": 0, "patience": None, "alpha": 8}
 USUAL |= dict.fromkeys(["stops_at", "raises_at", "dies_at", "waits_at", "waits_for", "resumes", "has_scheduler"])
 USUAL |= {"overflows": 0, "pulls": False, "streams": False, "dies_loading": False}
-USUAL |= {
-    "is_coarse": False,
-    "evaluates_first": False,
-    "moves_norm": True,
-    "repeats": False,
-    "distributed": None,
-    "parallelism": None,
-}
-USUAL |= {"part_values": None, "dies_in": None}
+USUAL |= {"is_coarse": False, "evaluates_first": False, "moves_norm": True, "repeats": False}
+USUAL |= dict.fromkeys(["distributed", "parallelism", "part_values", "dies_in"])
 TOKENS = torch.arange(1, 7).unsqueeze(0)
 
 

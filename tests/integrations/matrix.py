@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 from p2pavg import DHT
-from tests.integrations import homes, sharded
+from tests.integrations import homes, lightning_sharded, sharded
 from tests.optim.torchrun import ROOT, command, rank_environment
 
 FRAMEWORKS = ("transformers", "lightning")
@@ -254,14 +254,14 @@ OF_TRANSFORMERS = {
     **{kind: (functools.partial(homes.pulled, kind=kind), {}) for kind in ("classifier", "sft", "dpo")},
 }
 OF_TRANSFORMERS |= sharded.CASES
-CASES |= OF_TRANSFORMERS
+CASES |= OF_TRANSFORMERS | lightning_sharded.CASES
 
 
 def run(frameworks, cases):
     os.environ.update(rank_environment())
     multiprocessing.set_forkserver_preload(["tests.integrations.preload"])
     for case, framework in itertools.product(cases, frameworks):
-        if case in OF_TRANSFORMERS and framework != "transformers":
+        if case in {"lightning": OF_TRANSFORMERS, "transformers": lightning_sharded.CASES}[framework]:
             continue
         scenario, settings = CASES[case]
         with contextlib.ExitStack() as stack:

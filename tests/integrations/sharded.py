@@ -1,9 +1,10 @@
 """The trainers of `homes.py` as sharded sites, beside one of a single process. `matrix.py` runs the scenarios.
 
-Accelerate takes its FSDP plugin only on an accelerator, so `admit_cpus` adds CPUs to that list. All else is its own.
+Accelerate takes an FSDP plugin or a mesh only on accelerators, so `admit_cpus` adds CPUs to those. All else is its own.
 """
 
 import functools
+import importlib
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -18,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 import p2pavg
-from tests.integrations import homes
+from tests.integrations import homes, ordered
 from tests.integrations.homes import BEST, check_alike
 
 STREAMING = {"num_fragments": 2, "overlap_steps": 2}
@@ -60,8 +61,7 @@ def on_ranks(ranks, action):
 
 
 def _obey_orders(folder):
-    from tests.integrations import ordered  # which reads its rank
-
+    importlib.reload(ordered)  # which reads its rank
     ordered.main("transformers", folder, "check_sharded")
 
 
@@ -94,7 +94,8 @@ def start(swarm, name, job, arguments, **more):
 
 def check_quiet(reports):
     """But for a joiner's word that it takes the run's values."""
-    assert not [each for report in reports for each in report["said"] if "the run's" not in each], reports
+    said = [each for report in reports for each in report["said"] if "the run's" not in each]
+    assert not said, said
 
 
 def beside_one(swarm, job, *, late, winner="b", base=None, **both):
@@ -201,6 +202,8 @@ CASES = {
     "fsdp-bf16": _case(
         beside_one, site(2, FULL | {"bf16": True}), late=True, base={"dtype": torch.bfloat16}, is_coarse=True
     ),
+    "fsdp-compiled": _case(beside_one, site(2, FULL | {"torch_compile_backend": "eager"}), late=False, winner="a"),
+    "fsdp-accumulating": _case(beside_one, site(2, FULL | {"gradient_accumulation_steps": 2}, replicas=4), late=True),
     "fsdp-orders": (lambda swarm: swarm.run_alone("tests.integrations.sharded"), {}),
     "fsdp-best-of-the-dying": _case(best_of_the_dying, site(2, FULL)),
     "fsdp-converged": _case(converged, site(2, SHARDED)),
