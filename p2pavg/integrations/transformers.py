@@ -130,6 +130,9 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
     _loss_before: torch.Tensor
     _best: Outcome | None = None  # on which the peers have agreed
 
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+        internals.note_pretrained(given["model"])
+
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
@@ -156,6 +159,7 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
             if folder and not saved:
                 saved = transformers_state.load(folder, token, attachment.optimizer)
             self._nonce = attachment.optimizer._stepper.site.run(lambda: secrets.token_hex(8))
+            internals.mark_pretrained(given["model"])
             attachment.describe_for_readers(functools.partial(describe_folder, given["model"]))
             if self._is_by_metric:
                 attachment.share_rates([scheduler])

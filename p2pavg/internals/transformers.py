@@ -27,6 +27,7 @@ from accelerate.utils import save_fsdp_model
 from transformers.trainer_utils import has_length
 
 from p2pavg.internals import check_parts
+from p2pavg.internals.torch import is_pretrained
 
 RELEASES = ">=5.27,<5.28"
 _COUNTERS = ("_tr_loss", "_globalstep_last_logged", "_initial_global_step", "_created_lr_scheduler")
@@ -34,6 +35,7 @@ _METHODS = ("_run_epoch", "_maybe_log_save_evaluate", "_evaluate", "_finalize_tr
 _SAVING = ("_save_checkpoint", "_save_optimizer_and_scheduler")
 # In trainer_state.json, within the control's state. Under a name of its own, the Trainer would warn that it ignores it.
 _TOKEN = "p2pavg_token"
+_PRETRAINED = "_p2pavg_pretrained"
 
 
 class Hooks(NamedTuple):
@@ -182,6 +184,21 @@ def save_locally(trainer: Any, folder: str) -> None:
     if trainer.is_fsdp_enabled:
         accelerator = trainer.accelerator
         save_fsdp_model(accelerator.state.fsdp_plugin, accelerator, trainer.model, folder, adapter_only=True)
+
+
+def note_pretrained(model: torch.nn.Module) -> None:
+    """Before FSDP2 replaces the parameters by new ones, which lack the mark of those that were loaded from a file."""
+    for module in model.modules():
+        if names := [name for name, each in module.named_parameters(recurse=False) if is_pretrained(each)]:
+            vars(module)[_PRETRAINED] = names
+
+
+def mark_pretrained(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        names = vars(module).pop(_PRETRAINED, ())
+        for name, each in module.named_parameters(recurse=False):
+            if name in names:
+                vars(each)["_is_hf_initialized"] = True
 
 
 def unlogged_loss(trainer: Any) -> torch.Tensor:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+import torch
+
 from p2pavg.internals.torch import is_pretrained
 from p2pavg.net.wire import printable
 from p2pavg.optim.site import tensors
@@ -19,6 +21,7 @@ from p2pavg.run.messages import MAX_LATE, MAX_NAME
 from p2pavg.run.origin import COMPANION, Origin, came_late
 
 SMALL_SHARE = 0.1
+KEPT_VALUES = 1 << 25  # of sharded parameters, in whole copies
 HASHED_VALUES = 1 << 20  # of a newcomer, which is sampled if it has more
 ADVICE = "Load the same base model, in the same dtype, or seed torch before you make it"
 
@@ -26,6 +29,7 @@ ADVICE = "Load the same base model, in the same dtype, or seed torch before you 
 class BaseModel:
     def __init__(self, site: Site) -> None:
         self.origin = Origin()
+        self.kept: dict[str, torch.Tensor] = {}  # for joiners, since only the trainer's thread can gather shards
         self._site, self._model = site, site.model
         self._copies: set[str] = set()
         self._late: dict[str, bytes] = {}
@@ -37,11 +41,18 @@ class BaseModel:
         parameters = {name: slot.get() for name, slot in model.extras.items() if name not in model.first_digests}
         watch.accept(parameters)
         digests = {name: watch.digest(name) for name in parameters}
-        for name, each in parameters.items():
-            if each is not None and tensors.is_sharded(each):
-                digests[name] = tensors.digest_of(self._site.read_extras([name])[name])
+        sharded = {name: each for name, each in parameters.items() if each is not None and tensors.is_sharded(each)}
+        kept, room = {}, KEPT_VALUES
+        for name in sorted(sharded, key=lambda name: sharded[name].numel()):  # a new head is among the smallest
+            digests[name] = tensors.digest_of(whole := self._site.read_extras([name])[name])
+            if (room := room - whole.numel()) >= 0 and self.is_small([name]):
+                kept[name] = whole
+        self.kept = kept
         self.origin = model.origin(model.first_digests | digests)
         self._copies = tensors.find_copies(parameters, model.trainable)
+
+    def note_write(self, values: Mapping[str, torch.Tensor]) -> None:
+        self.kept = {name: values.get(name, each) for name, each in self.kept.items()}
 
     def is_parameter(self, name: str) -> bool:
         slot = self._model.extras.get(name)
@@ -52,7 +63,8 @@ class BaseModel:
         slots = self._model.extras.items()
         loaded = {name: is_pretrained(slot.parameter) for name, slot in slots if slot.parameter is not None}
         new = [name for name, each in loaded.items() if not each and self.is_parameter(name)]
-        return new if any(loaded.values()) and self.is_small(new) and len(self._model.plain(new)) == len(new) else []
+        are_dense = {*self._model.plain(new), *self.kept} >= set(new)
+        return new if any(loaded.values()) and self.is_small(new) and are_dense else []
 
     def without_buffers(self) -> dict[str, bytes]:
         """For a state that doesn't say what its buffers were. Their first round makes all peers agree on them."""
