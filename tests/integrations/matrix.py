@@ -53,7 +53,7 @@ class Swarm:
     def start(self, name, *, plain=False, company="", module="tests.integrations.trainers", **changes):
         job = self.job | {"name": name, "seed": None if plain else self.seed, "company": company, **changes}
         self._processes[name] = self._launch(module, json.dumps(job))
-        self._sizes[name] = job.get("size", job["ranks"])  # a module that is given a size starts its own ranks
+        self._sizes[name] = job.get("forks", job["ranks"])  # such a module starts its own ranks
 
     def _launch(self, module, *arguments):
         if self.job["ranks"] == 1:

@@ -70,11 +70,11 @@ def main(text, folder=None):
     if folder:
         on_ranks(2, lambda: _obey_orders(folder))
     else:
-        on_ranks(json.loads(text)["size"], lambda: homes.main(text))
+        on_ranks(json.loads(text)["forks"], lambda: homes.main(text))
 
 
 def site(size, arguments=None, **job):
-    return {"module": "tests.integrations.sharded", "size": size, "arguments": arguments or {}, **job}
+    return {"module": "tests.integrations.sharded", "forks": size, "arguments": arguments or {}, **job}
 
 
 def start(swarm, name, job, arguments, **more):
@@ -112,7 +112,7 @@ def beside_one(swarm, job, *, late, winner="b", base=None, **both):
     check_quiet(reports)
     alone, sharded = swarm.reports("a")[0], swarm.reports("b")[0]
     assert alone["saved"]["14"] == sharded["saved"]["14"]
-    assert sharded["samples"] == len(sharded["rates"]) * homes.BATCH * job.get("replicas", job["size"])
+    assert sharded["samples"] == len(sharded["rates"]) * homes.BATCH * job.get("replicas", job["forks"])
     assert base or reports[0]["pulled"]
     if winner:
         assert {each["best"] for each in reports} == {9}
@@ -150,17 +150,17 @@ def resume(swarm, job, sizes, **both):
     """From a copy of the folder, with a fragment in flight. Other sizes need rows that are all alike, and round."""
     homes.save_base(swarm.folder / "base")
     arguments = {"max_steps": 12, "save_strategy": "steps", "save_steps": 5}
-    both |= {"peers": 1, "repeats": sizes != [job["size"]]}
+    both |= {"peers": 1, "repeats": sizes != [job["forks"]]}
     start(swarm, "a", job, arguments, **both)
     unbroken = swarm.reports("a")
     moved = shutil.copytree(swarm.folder / "a" / "checkpoint-5", swarm.folder / "moved")
     for size in sizes:
         with p2pavg.DHT([]) as dht:
             seed = str(dht.get_visible_maddrs()[0])
-            start(swarm, "a", job | {"size": size}, arguments, resumes=str(moved), seed=seed, **both)
+            start(swarm, "a", job | {"forks": size}, arguments, resumes=str(moved), seed=seed, **both)
             check_alike(reports := swarm.reports("a"), 12)
         assert [(len(each["rates"]), each["said"]) for each in reports] == [(7, [])] * size, reports
-        if size == job["size"]:
+        if size == job["forks"]:
             check_alike([*unbroken, *reports])
         else:
             torch.testing.assert_close(reports[0]["values"], unbroken[0]["values"], rtol=0, atol=1e-4)
