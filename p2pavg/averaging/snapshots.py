@@ -20,7 +20,7 @@ from p2pavg.state.snapshot import MAX_METADATA, Layout, Manifest, Snapshot
 
 State = tuple[Any, list[torch.Tensor]]
 
-_CODECS = {codec.wire_name: codec for codec in Codec.__subclasses__()}
+CODECS = {codec.wire_name: codec for codec in Codec.__subclasses__()}
 DTYPES = {
     dtype_name(dtype): dtype
     for dtype in vars(torch).values()
@@ -72,7 +72,7 @@ def _encode(tensor: torch.Tensor, codec: Codec) -> tuple[Codec, memoryview]:
 async def allocate(manifest: Manifest) -> Snapshot:
     """Empty buffers for a download. Raises ProtocolError."""
     for layout in manifest.layouts:
-        if layout.dtype not in DTYPES or layout.codec not in _CODECS:
+        if layout.dtype not in DTYPES or layout.codec not in CODECS:
             raise ProtocolError(wire.printable(f"its state has {layout.dtype} under {layout.codec}, unknown here"))
     decoded = sum(math.prod(each.shape) * DTYPES[each.dtype].itemsize for each in manifest.layouts)
     if (size := max(decoded, manifest.size)) > total_memory():
@@ -90,7 +90,7 @@ def restore(snapshot: Snapshot) -> State:
 
 
 def _decode(layout: Layout, buffer: memoryview) -> torch.Tensor:
-    dtype, codec = DTYPES[layout.dtype], _CODECS[layout.codec]()
+    dtype, codec = DTYPES[layout.dtype], CODECS[layout.codec]()
     if codec.wire_format is None:
         flat = torch.from_numpy(np.asarray(buffer)).view(dtype) if buffer else torch.empty(0, dtype=dtype)
         return flat.reshape(layout.shape)

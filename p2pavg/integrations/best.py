@@ -25,7 +25,8 @@ from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.net.identity import PeerID
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.replica.fragments import whole
-from p2pavg.optim.site.site import TICK_SECONDS, Fragment
+from p2pavg.optim.site.crew import TICK_SECONDS
+from p2pavg.optim.site.shards import Fragment
 from p2pavg.optim.site.tensors import is_sharded
 from p2pavg.run.origin import COMPANION
 from p2pavg.runtime import wait_until_done

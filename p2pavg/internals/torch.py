@@ -1,4 +1,4 @@
-"""How a GradScaler and a scheduler treat an optimizer, what a module saves, and who has written a tensor."""
+"""How a GradScaler and a scheduler treat an optimizer, what a module saves, who has written a tensor, and timeouts."""
 
 from __future__ import annotations
 
@@ -119,6 +119,12 @@ def is_fsdp1(parameter: torch.Tensor) -> bool:
     return bool(vars(parameter).keys() & {"_is_flat_param", "_fsdp_flattened"})
 
 
+def timeout_of(group: Any) -> float:
+    """A process group's, in seconds. Backends from outside torch may not say."""
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return float(getattr(options, "_timeout", torch.distributed.default_pg_timeout).total_seconds())
+
+
 def count_writes(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
@@ -154,6 +160,11 @@ def _runs_state_hooks() -> bool:
     return takes_state_hooks(probe) and len(loaded) == 2
 
 
+def _has_backends() -> bool:
+    kind = getattr(torch.distributed, "ProcessGroup", None) if torch.distributed.is_available() else None
+    return kind is None or (hasattr(kind, "_get_backend") and hasattr(kind, "_device_types"))
+
+
 @functools.cache
 @torch.inference_mode(False)
 def check() -> None:
@@ -163,6 +174,7 @@ def check() -> None:
         "Optimizer.profile_hook_step": lambda: torch.optim.Optimizer.profile_hook_step,
         "Optimizer's state_dict hooks": _runs_state_hooks,
         "Module._buffers": lambda: "running_mean" in saved_buffers(torch.nn.BatchNorm1d(1, device="cpu")),
+        "ProcessGroup._get_backend and _device_types": _has_backends,
         "Tensor._version": lambda: count_writes(torch.zeros(1, device="cpu").add_(1)) == 1,
     }
     check_parts("torch", torch.__version__, RELEASES, parts)

@@ -18,7 +18,7 @@ import trio
 from msgspec.structs import replace
 
 from p2pavg.dht.kademlia import Kademlia
-from p2pavg.errors import ProtocolError
+from p2pavg.errors import ProtocolError, Reason
 from p2pavg.matchmaking import awaiting, blame, paths
 from p2pavg.matchmaking.bulletin import Bulletin
 from p2pavg.matchmaking.coordinator import Coordinator, Planner
@@ -45,7 +45,7 @@ from p2pavg.matchmaking.roster import RENEWAL, SHUT_DOWN, Registration, Roster
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.matchmaking.succession import Succession
 from p2pavg.net import wire
-from p2pavg.net.link import Link
+from p2pavg.net.link import Fault, Link
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.wire import Contact
 
@@ -78,6 +78,7 @@ class Matchmaker:
 
     def __init__(self, dht: Kademlia, config: MatchConfig, siblings: Mapping[str, Matchmaker]) -> None:
         self._siblings = siblings
+        self.fault = ""  # that makes it leave, for the others to hear
         self._caller: Caller | None = None
         self.node = node = dht.node
         self.config, self._dht = config, dht
@@ -194,7 +195,9 @@ class Matchmaker:
         if left.settled and left.recent and left.recent[-1] in self.participant.recent:
             self._settled = left.recent[-1]
         if self.roster.peer(sender):
-            self.roster.remove(sender, SHUT_DOWN)
+            self.roster.remove(
+                sender, Fault(Reason.DISCONNECTED, wire.printable(left.fault)) if left.fault else SHUT_DOWN
+            )
         send_once(link, sender, self.mailbox, Farewell())
 
     def _record(self, peer: Peer, body: Body, to_our_clock: float) -> None:
@@ -348,7 +351,7 @@ class Matchmaker:
                 if wanted is None or (self.followed is None and not self._succession.undecided):
                     return False
                 if self.followed:
-                    self.followed.post(Left(tuple(self.participant.recent), settled=False))
+                    self.followed.post(Left(tuple(self.participant.recent), settled=False, fault=self.fault))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -377,7 +380,7 @@ class Matchmaker:
             dht.merge_listeners.remove(self._registration.reread)
             node.pulse.remove(self._tick)
             for peer in self.roster.peers:
-                peer.post(Left(tuple(self.participant.recent), settled))
+                peer.post(Left(tuple(self.participant.recent), settled, self.fault))
                 peer.close()
         with trio.move_on_after(min(config.linger, config.request_timeout) / 3):
             await self._registration.withdraw()

@@ -140,6 +140,7 @@ class Intro(Message, frozen=True, tag=0):
 class Left(Message, frozen=True, tag=1):
     recent: Few[Digest]  # the rounds that it applied last
     settled: bool  # whether it saw every member of its last round get the verdict
+    fault: Text = ""  # why it had to leave
 
 
 class Farewell(Message, frozen=True, tag=2):

@@ -157,6 +157,9 @@ class SwarmOptimizer(internals.ScaledOptimizer):
             set_mode(self.inner_optimizer, mode)
             for own, values in kept:
                 own.copy_(values)
+            if has_modes(self.inner_optimizer) and self._stepper.site.is_first_rank:  # copies for joiners are stale
+                self._stepper.replica.errands.on_change()
+                self._stepper.replica.before_return(finished=self._stepper.position.finished)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise ValueError("the parameters of a run are fixed; make a new optimizer, with a new run_id, for other ones")

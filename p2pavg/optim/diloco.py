@@ -20,8 +20,8 @@ from p2pavg.optim.engine.config import RunOptions
 from p2pavg.optim.engine.schedule import SchedulerFactory
 from p2pavg.optim.replica.combined import load_standard_state_dict, standard_state_dict
 from p2pavg.optim.replica.outer_rule import default_optimizer
-from p2pavg.optim.replica.replica import OuterReplica
 from p2pavg.optim.replica.torch_optimizers import Factory, Given, describe_optimizer, given_optimizer
+from p2pavg.optim.sharded.replica import make_replica
 from p2pavg.optim.site.site import make_site
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class DiLoCoOptimizer(SwarmOptimizer):
         }
         super().__init__(given_optimizer("inner_optimizer", inner_optimizer, params, model), model, scheduler, config)
         site = make_site(self._model, process_group)
-        replica = OuterReplica(site, default_optimizer if outer_optimizer is None else outer_optimizer, cadence)
+        replica = make_replica(site, default_optimizer if outer_optimizer is None else outer_optimizer, cadence)
         options = RunOptions(
             run_id=run_id,
             cadence=cadence,

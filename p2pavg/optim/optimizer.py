@@ -21,7 +21,8 @@ from p2pavg.optim.engine.config import RunOptions
 from p2pavg.optim.engine.schedule import SchedulerFactory
 from p2pavg.optim.replica.combined import Combined
 from p2pavg.optim.replica.gradients import GradientReplica
-from p2pavg.optim.replica.replica import OuterReplica, Replica
+from p2pavg.optim.replica.outer import OuterReplica
+from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.torch_optimizers import Given, describe_optimizer, given_optimizer
 from p2pavg.optim.site.site import make_site
 from p2pavg.run.events import Intent

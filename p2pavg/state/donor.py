@@ -19,7 +19,7 @@ from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.transport.channel import Channel
 from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, read_answer, wait_aloud
 from p2pavg.state.messages import Fetch, FetchAnswer, Offer, PieceRequest, mailbox, offer_method
-from p2pavg.state.snapshot import Content, Snapshot
+from p2pavg.state.snapshot import Content
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +41,10 @@ class _KeptSnapshot:
     kept_until: float = -math.inf  # for a joiner whose lane broke, and that may resume
 
 
-async def copy_on_worker(node: Node, prefix: str, copy: Callable[[], Snapshot]) -> Snapshot:
+async def copy_on_worker(node: Node, prefix: str, copy: Callable[[], Content]) -> Content:
     """For a `take_snapshot` whose copying may run the user's code. Raises RemoteError."""
 
-    def guarded() -> Snapshot:
+    def guarded() -> Content:
         try:
             return copy()
         except RemoteError:

@@ -17,7 +17,7 @@ from tests.optim.torchrun import ROOT
 @pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch has no devices that are written in Python")
 def test_peers_on_a_stand_in_device_serve_others_and_no_worker_touches_it():
     """`scripts/gpu-check --stand-in` runs the others."""
-    chosen = ["tests/optim/test_serving_gpu.py", "-k", "not diloco and not waits and not mode"]
+    chosen = ["tests/optim/test_serving_gpu.py", "-k", "not diloco"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen]
     variables = os.environ | {"P2PAVG_TEST_DEVICE": "standin"}
     result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, check=False)

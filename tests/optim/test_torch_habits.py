@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.optim import lr_scheduler
 
 from p2pavg import DiLoCoOptimizer, Optimizer
-from p2pavg.optim.site.site import device_for_orders
+from p2pavg.optim.site.group import device_for_collectives
 from tests.devices import DEVICE
 from tests.optim.replica.test_streaming import STREAMING
 from tests.optim.trainers import INNER, OUTER, assert_identical, batch, decay, flat, loss_of, make_model
@@ -357,9 +357,13 @@ async def test_offloading_is_said_to_be_ignored_only_where_it_is(world, caplog):
     assert "offload_optimizer is ignored" in caplog.text
 
 
-def test_a_sites_orders_travel_on_the_models_device():
+def test_a_sites_values_travel_on_the_models_device():
     devices = [torch.device("cpu"), torch.device("cuda", 3)]
-    assert [device_for_orders(backend, devices) for backend in ("cpu:gloo,cuda:nccl", "nccl")] == devices
+    chosen = [
+        device_for_collectives(each, devices) for each in ("cpu:gloo,cuda:gloo", "cpu:gloo,cuda:nccl", "cuda:nccl")
+    ]
+    assert chosen == [devices[0], devices[1], devices[1]]
+    assert device_for_collectives("cpu:gloo,cuda:nccl", devices[:1]) == devices[0]
 
 
 def test_submodules_are_attributes():

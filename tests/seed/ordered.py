@@ -163,7 +163,7 @@ class Ordered:
             peer, model = await later_rank(self.world) if group.rank else peer, copy.deepcopy(whole)
             own = {"params": (group.shard(model) if self._layouts[name] else model).parameters()}
             optimizer = await open_optimizer(self.kind, dht=peer, process_group=group, **own, **self.recipe)
-            group.process = peer.process
+            group.started(peer.process)
             site.append(RankPupil(name, 0, peer, model, optimizer, run=self, group=group, site=site))
         return site[0]
 

@@ -100,12 +100,22 @@ class Bridge:
         if not self.is_alive():
             raise ShutdownError("the optimizer was shut down")
 
+    def leave(self):
+        if self._leaving:
+            block(self._stopped.wait)
+        self.shutdown()
+
     def shutdown(self):
         if self.is_alive() and not self._leaving:
             self._leaving = True
             block(self.driver.hand_over)
         self._stop.set()
         block(self._stopped.wait)
+
+
+class Crew(site.Crew):
+    def _is_done(self, future):
+        return True  # so that `result` waits, with no ticks
 
 
 class _Answer:
@@ -255,7 +265,8 @@ class Learner:
 
 async def open_optimizer(kind, *, dht, **options):
     """A `process_group` is a stand-in, from ranks.py."""
-    with mock.patch("p2pavg.optim.base.Bridge", Bridge), mock.patch.object(site, "Group", lambda group, _: group):
+    stand_ins = {"Group": lambda group, _: group, "Crew": Crew}
+    with mock.patch("p2pavg.optim.base.Bridge", Bridge), mock.patch.multiple(site, **stand_ins):
         optimizer = kind(dht=dht if dht.dht else None, **options)
     if dht.dht:
         await optimizer._stepper._bridge.open()

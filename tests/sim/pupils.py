@@ -217,7 +217,7 @@ class RankPupil(Pupil):
         return any(map(is_sharded, self.model.parameters()))
 
     def agreed(self, choose):
-        return self.group.share(None if self.group.rank else choose(), 0)
+        return self.group.gather("the first rank's choice", None if self.group.rank else choose())[0]
 
     def attempt(self, call, **options):
         """Ctrl-C goes to the first rank alone, which has to pass it on."""

@@ -5,6 +5,7 @@
     p2pavg_tensors    the shared parameters where they are copies, or else the gradients accumulated so far
     p2pavg_launched   the fragment that is in flight, as it left the model
     p2pavg_extras     the run's values of the extras that have moved, and those in flight
+    p2pavg_shards     on a sharded site, in place of the first two: see `shards.py`
 
 `torch.distributed.checkpoint` keeps no such key of the model's own optimizer, so there they go inside the record's
 `version`, which it stores as one item.
@@ -19,18 +20,21 @@ from typing import Any, NamedTuple
 
 import torch
 import xxhash
+from msgspec.structs import replace
 
 from p2pavg.net import wire
 from p2pavg.optim.checkpoint.formats import SavedPosition
 from p2pavg.optim.checkpoint.packing import OUTER
+from p2pavg.optim.checkpoint.shards import SHARDS, Shards, put_together
 from p2pavg.optim.engine.stepper import Resumed, Stepper
 from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.extras import Saved
 from p2pavg.optim.replica.optimizer_state import KEY
+from p2pavg.optim.replica.outer import OuterReplica
 from p2pavg.optim.replica.outer_rule import RULE
-from p2pavg.optim.replica.replica import OuterReplica
 from p2pavg.optim.replica.shared_state import check_shapes
 from p2pavg.optim.replica.torch_optimizers import describe_groups, has_modes, is_evaluating
+from p2pavg.optim.sharded.replica import Loaded, ShardedReplica
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.tensors import local_part
 from p2pavg.run.position import Position
@@ -40,7 +44,7 @@ logger = logging.getLogger(__name__)
 TENSORS = "p2pavg_tensors"
 LAUNCHED = "p2pavg_launched"
 EXTRAS = "p2pavg_extras"
-_HELD = (TENSORS, LAUNCHED, EXTRAS)
+_HELD = (TENSORS, LAUNCHED, EXTRAS, SHARDS)
 _HOOKS = "_p2pavg_hooks"
 
 
@@ -51,6 +55,7 @@ class _Loading(NamedTuple):
     launched: Sequence[torch.Tensor] | None = None
     saved: dict[str, Any] | None = None  # what torch is given
     extras: Any = ({}, {})
+    shards: Loaded | None = None
 
 
 def _take_held(record: Any, saved: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -69,6 +74,7 @@ class Checkpoints:
         self._stepper, self._replica, self._cadence, self._batch = stepper, stepper.replica, stepper.cadence, batch
         self._is_first_rank, self._run_id = stepper.site.is_first_rank, run_id
         self._loading: _Loading | None = None
+        self._shards = Shards(self._replica) if isinstance(self._replica, ShardedReplica) else None
         self._loaded, self._was_loaded = SavedPosition(), False
         if KEY in optimizer.param_groups[0]:  # it was loaded before it was handed to us
             fields, held = _take_held(optimizer.param_groups[0].pop(KEY), {})
@@ -116,28 +122,38 @@ class Checkpoints:
         record.origin, record.changed = extras.origin, extras.changed
         unread = self._loaded.model_layout, self._loaded.model_values
         record.model_layout, record.model_values = self._describe_model() if self._stepper.begun else unread
-        # Once a round has begun, the accumulated gradients may have become its mean.
-        if self._is_first_rank and (
-            replica.position if replica.has_copies else position.unsent.samples and not position.launched
-        ):
-            held[TENSORS] = [tensor.detach() for tensor in replica.own_tensors]
+        if self._shards:
+            has_values = self._stepper.begun and position.lineage is not None
+            own, flying = self._shards.save(saved, record, has_values=has_values)
+        else:
+            own, flying = self._own_tensors(record) if self._is_first_rank else ((), ())
+        if own:
+            held[TENSORS] = list(own)
             record.has_tensors, record.unused = True, tuple(sorted(replica.unused))
+        if flying:
+            held[LAUNCHED] = list(flying)
         record.signs, record.default_rule = replica.signs.memory, saved["param_groups"][0].get(RULE, False)
         for group in saved["param_groups"]:
             group.pop(RULE, None)
-        if self._is_first_rank and record.launched and isinstance(replica, OuterReplica):
-            held[LAUNCHED] = replica.copy_launched(record.fragment)
         launched = extras.launched if record.launched else {}
         if self._is_first_rank and (extras.values or launched):
             held[EXTRAS] = dict(extras.values), dict(launched)
         saved["param_groups"][0][KEY] = plain = record.plain()
         (plain["version"][1] if optimizer is self._stepper.inner else saved).update(held)
 
+    def _own_tensors(self, record: SavedPosition) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+        """And the fragment in flight. Once a round has begun, the accumulated gradients may have become its mean."""
+        replica, position = self._replica, self._stepper.position
+        has_own = replica.position if replica.has_copies else position.unsent.samples and not position.launched
+        flying = replica.copy_launched(record.fragment) if record.launched and isinstance(replica, OuterReplica) else ()
+        return [tensor.detach() for tensor in replica.own_tensors] if has_own else (), flying
+
     def _before_load(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
         """All is checked before anything changes."""
         with self._replica.lock:
             if self._replica.in_transit:
                 return None
+        saved = self._shards.complete(saved) if self._shards else saved
         if missing := [key for key in ("state", "param_groups") if key not in saved]:
             raise ValueError(f"this is not a torch optimizer's state_dict: it has no {missing[0]!r}")
         if OUTER in saved:
@@ -147,6 +163,14 @@ class Checkpoints:
         record = SavedPosition.read(fields, state, self._cadence, self._batch)
         if group_sizes(groups) != group_sizes(optimizer.param_groups):
             raise ValueError("this checkpoint has other parameter groups, or another number of parameters")
+        shards, stood_at = held.pop(SHARDS, None), replace(record)
+        if not record.has_tensors and shards is not None and record.root is None:
+            shards, state = None, {}
+        if shards is not None and not (self._shards and self._shards.fits(record, overlaps=self._cadence.overlap > 0)):
+            if self._is_first_rank:
+                state, held[TENSORS], flying = put_together(self._replica, shards, {**saved, "state": state}, record)
+                held |= {LAUNCHED: flying} if flying else {}
+            shards = None
         if RULE in optimizer.param_groups[0]:
             groups = [group | {RULE: record.default_rule} for group in groups]
             theirs = describe_groups("", groups)
@@ -159,6 +183,11 @@ class Checkpoints:
         loading = self._with_tensors(_Loading(record, record.position(self._cadence, self._run_id), saved=plain), held)
         if self._is_first_rank:
             self._check(record, optimizer, plain)
+        if self._shards:
+            own = self._shards.read(shards, plain | {"state": state} if shards is not None else plain, stood_at)
+            launched = loading.launched if loading.position.launched else None
+            loading = loading._replace(shards=own._replace(shared=loading.tensors or (), launched=launched or ()))
+            plain["state"] = {}
         self._loading = loading
         self._stepper.before_load()
         return plain
@@ -169,10 +198,10 @@ class Checkpoints:
             return loading
         own, launched, extras = held.get(TENSORS), held.get(LAUNCHED), held.get(EXTRAS, ({}, {}))
         if own is not None:
-            check_shapes("this checkpoint", own, self._replica.own_tensors)
+            check_shapes("this checkpoint", own, self._replica.forms)
             _check_finite("parameters have", own if self._replica.has_copies else None)
         if launched is not None and loading.position.launched:
-            buffers = self._replica.buffers[loading.record.fragment]
+            buffers = self._replica.forms_in(loading.record.fragment)
             check_shapes("this checkpoint's fragment in flight", launched, buffers)
         if (
             not isinstance(extras, list | tuple)
@@ -199,6 +228,9 @@ class Checkpoints:
             raise ValueError("this checkpoint is from a site's later rank, which has no outer state; load the first's")
         if optimizer is self._replica.optimizer:
             owners = optimizer_state.owners_of(optimizer, saved["param_groups"])
+            if self._shards:
+                forms = dict(zip(map(id, self._replica.shared), self._replica.forms, strict=True))
+                owners = {key: forms[id(each)] for key, each in owners.items()}
             try:
                 optimizer_state.check_state(optimizer, saved["state"], owners)
             except ValueError as error:
@@ -222,22 +254,26 @@ class Checkpoints:
         self._was_loaded = False
         replica.restore_unused(loading.record.unused)
         replica.signs.memory = loading.record.signs
-        lacks_tensors = self._is_first_rank and loading.tensors is None  # the later ranks never have any
+        has_rows = loading.shards is not None and loading.shards.rows is not None
+        lacks_tensors = self._is_first_rank and loading.tensors is None and not has_rows  # later ranks never have any
         if lacks_tensors and loading.record.has_tensors and not loading.record.at_rest:
             logger.warning(
                 "This checkpoint is from mid-epoch and has lost its %r, so %d samples count for nothing",
                 TENSORS,
                 position.unsent.samples,
             )
-        for own, saved in zip(replica.own_tensors, loading.tensors or (), strict=False):
-            own.detach().copy_(saved)
         if lacks_tensors:
             position = position.cleaned()
-        elif position.launched and loading.launched is not None and isinstance(replica, OuterReplica):
-            replica.restore_launched(loading.record.fragment, loading.launched)
-        else:
+        elif not (has_rows or (loading.launched is not None and replica.has_copies)):
             position = dataclasses.replace(position, launched=None)
         has_shared = loading.tensors is not None and position.lineage is not None and replica.has_copies
+        if isinstance(replica, ShardedReplica):
+            replica.loaded, has_shared = loading.shards, False
+        else:
+            for own, saved in zip(replica.own_tensors, loading.tensors or (), strict=False):
+                own.detach().copy_(saved)
+            if position.launched and loading.launched and isinstance(replica, OuterReplica):
+                replica.restore_launched(loading.record.fragment, loading.launched)
         record = loading.record
         extras = Saved(record.origin, bytes.fromhex(record.frozen), record.changed, *loading.extras)
         resumed = Resumed(self._is_model_loaded, extras, record.first_rank)

@@ -4,12 +4,18 @@
 them. Each part is in a tuple, which is stored as one item: the checkpoint of a trained optimizer then loads into a new
 one, whose own state_dict has no outer state yet. Of items with one key only one rank's is stored, so the outer state
 has a key that only the first rank uses.
+
+A load demands every key that the new optimizer has, but takes an item in the place of a tensor. So a sharded site's
+DTensor has the other key, and a checkpoint from a site that wasn't sharded loads into it too.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
+
+from p2pavg.optim.checkpoint.shards import SHARDS
 from p2pavg.optim.replica.optimizer_state import KEY
 
 OUTER, INNER = "state_dict_outer", "state_dict_inner"
@@ -18,6 +24,9 @@ _FIRST_RANK, _ANY_RANK = "p2pavg_first_rank", "p2pavg_any_rank"
 
 def split(outer: dict[str, Any], *, is_first_rank: bool) -> dict[str, Any]:
     """The outer optimizer's state_dict, as items that a distributed checkpoint loads into a new optimizer's."""
+    if SHARDS in outer:
+        rest = {key: value for key, value in outer.items() if key != SHARDS}
+        return {_ANY_RANK: outer[SHARDS], **({_FIRST_RANK: (rest,)} if is_first_rank else {})}
     first, *later = outer["param_groups"]
     record = {**first[KEY], "first_rank": False, "model_layout": "", "model_values": ""}
     parts: dict[str, Any] = {_ANY_RANK: ({"state": {}, "param_groups": [{**first, KEY: record}, *later]},)}
@@ -27,6 +36,8 @@ def split(outer: dict[str, Any], *, is_first_rank: bool) -> dict[str, Any]:
 
 
 def join(parts: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(shards := parts[_ANY_RANK], torch.Tensor):
+        return {**parts.get(_FIRST_RANK, [{}])[0], SHARDS: shards}
     outer: dict[str, Any] = parts.get(_FIRST_RANK, parts[_ANY_RANK])[0]
     return outer
 

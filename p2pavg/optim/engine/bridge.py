@@ -9,6 +9,7 @@ from collections.abc import Callable
 from p2pavg.dht import DHT
 from p2pavg.dht.dht import check_dht
 from p2pavg.errors import ShutdownError
+from p2pavg.locks import SafeLock
 from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.engine.driver import Driver, open_driver
 from p2pavg.optim.replica.replica import Replica
@@ -27,6 +28,8 @@ class Bridge(Background[Driver]):
     def __init__(self, dht: DHT, config: RunConfig, replica: Replica) -> None:
         check_dht(dht)
         self._run_id, self._errands = config.rules.run_id, replica.errands
+        self._handover: Future[None] | None = None
+        self._lock = SafeLock()
         self._service = Service(
             "optimizer",
             lambda: open_driver(dht._service.wait(), config, replica),
@@ -53,17 +56,29 @@ class Bridge(Background[Driver]):
     def take_slot(self) -> Future[int]:
         return self._service.submit(Driver.take_slot)
 
+    def leave(self) -> None:
+        """A shutdown for another thread than the trainer's, which may be making its own."""
+        with contextlib.suppress(ShutdownError):
+            wait_until_done(self._begin_handover())
+        self.shutdown()
+
+    def _begin_handover(self) -> Future[None]:
+        with self._lock:
+            self._handover = self._handover or self._service.submit(Driver.hand_over)
+            return self._handover
+
     def _hand_over(self) -> None:
         """Ctrl-C skips only this, since what follows in the trainer's program may be to save the model."""
         with contextlib.suppress(ShutdownError):
-            done = self._service.submit(Driver.hand_over)
+            done = self._begin_handover()
             try:
                 with transfer_bar("Handing over (Ctrl-C skips)") as show:
                     while not wait_until_done(done, BAR_SECONDS):
                         self._errands.serve()
                         if (driver := self._service.value) and (recipients := driver.recipients):
                             show(recipients.transfer.arrived, recipients.transfer.total)
-                done.result()
+                if not done.cancelled():
+                    done.result()
             except KeyboardInterrupt:
                 logger.warning(
                     "Run %r, the handover was skipped. `p2pavg runs` shows what the seeds have", self._run_id

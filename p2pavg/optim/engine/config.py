@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,8 @@ from p2pavg.compression.codecs import Codec
 from p2pavg.dht.hivemind_options import check_options
 from p2pavg.matchmaking.schema import Schema, SchemaEntry
 from p2pavg.optim.replica.replica import Replica
+from p2pavg.optim.sharded.encoding import ShardedPayload
+from p2pavg.optim.sharded.replica import ShardedReplica
 from p2pavg.optim.site.model import Model
 from p2pavg.optim.site.tensors import as_real
 from p2pavg.run.header import Header
@@ -70,10 +71,10 @@ class RunConfig:
             min_peers=self.settings.min_group_size,
         )
 
-        whole = TensorList(map(as_real, replica.own_tensors), model.names if infos is None else infos)
+        whole = TensorList(map(as_real, replica.forms), model.names if infos is None else infos)
         codecs = [options.compression.choose(i, whole.names[i], each.numel()) for i, each in enumerate(whole.tensors)]
         self._replica, self._names, self._codecs = replica, whole.names, codecs
-        self._make_payload = functools.partial(make_payload, chunk_bytes=chunk_bytes, reduce_device=device)
+        self._of_payloads = {"chunk_bytes": chunk_bytes, "reduce_device": device}
         self.payloads = [self.payload(fragment, ()) for fragment in range(len(replica.fragments))]
         settings = [*_describe_streaming(options.cadence), *options.schema]
         self.schema = [*_describe_tensors(whole, codecs, model), *settings]
@@ -84,11 +85,16 @@ class RunConfig:
         """Over the replica's buffers for that fragment, and then the extras, which have no codec."""
         replica = self._replica
         pieces, buffers = ((), ()) if fragment is None else (replica.fragments[fragment], replica.buffers[fragment])
-        numbers = [piece.parameter for piece in pieces]
-        return self._make_payload(
+        codecs = [self._codecs[piece.parameter] for piece in pieces]
+        names = [self._names[piece.parameter] for piece in pieces]
+        if isinstance(replica, ShardedReplica) and fragment is not None:
+            forms = replica.forms_in(fragment)
+            return ShardedPayload(replica.encoding, fragment, forms, codecs, names, extras, **self._of_payloads)
+        return make_payload(
             map(as_real, (*buffers, *extras)),
-            PerTensorCompression([*(self._codecs[each] for each in numbers), *[NoCompression()] * len(extras)]),
-            tensor_infos=[*(self._names[each] for each in numbers), *[None] * len(extras)],
+            PerTensorCompression([*codecs, *[NoCompression()] * len(extras)]),
+            tensor_infos=[*names, *[None] * len(extras)],
+            **self._of_payloads,
         )
 
     def describe_state(self, position: Position, held: Advance | None) -> Header:

@@ -26,6 +26,7 @@ from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.engine.round import RoundRunner
 from p2pavg.optim.engine.sharing import MisfitError, Source, serve_state
 from p2pavg.optim.replica.replica import Replica
+from p2pavg.optim.site.lines import RankError
 from p2pavg.reminders import Silence, remind
 from p2pavg.run import events as e
 from p2pavg.run.auxiliary import AuxiliaryRun
@@ -74,6 +75,7 @@ class Driver:
         self._download = trio.CancelScope()
         self._silence = Silence()
         self._paused = self._wants_slot = False
+        self._has_state = True
         self._slot: int | None = None
         self._metric_log = MetricLog()
         self._runner = RoundRunner(rounds, config, replica, self._metric_log)
@@ -132,7 +134,7 @@ class Driver:
 
     def _own_state(self) -> OwnState | None:
         position, held, announced = self._replica.position, self._replica.held, self._run.note.lineage
-        if not (position and position.lineage and announced and announced.has_donor):
+        if not (self._has_state and position and position.lineage and announced and announced.has_donor):
             return None
         advance = held.advance if held and held.advance.parent == position.lineage.head else None
         served = Served(position.lineage, advance.child if advance else None, self._progress.metrics)
@@ -142,6 +144,10 @@ class Driver:
     @property
     def recipients(self) -> Recipients | None:
         return self.scribe.recipients if self.scribe else None
+
+    def give_up(self, why: str, has_state: bool) -> None:
+        """Before a shutdown that a fault has forced. The others are told why."""
+        self._rounds.matchmaker.fault, self._has_state = wire.printable(why), has_state
 
     async def hand_over(self) -> None:
         """Before a shutdown."""
@@ -278,7 +284,7 @@ class Driver:
             source = Source(self._node, rules.run_id, holders, rules.load_timeout, on_progress)
             try:
                 ended = e.DownloadEnded(await source.state(replica, self._config.state_schema))
-            except (NoStateError, MisfitError) as error:
+            except (NoStateError, MisfitError, RankError) as error:
                 ended = e.DownloadEnded(None, str(error), fatal=isinstance(error, MisfitError))
             if not scope.cancel_called:
                 self.send(ended)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import TypeVar
@@ -19,6 +20,8 @@ from p2pavg.net import values, wire
 from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.replica import parcels
 from p2pavg.optim.replica.replica import Replica
+from p2pavg.optim.sharded.encoding import ShardedPayload
+from p2pavg.optim.site.lines import RankError
 from p2pavg.run import masks
 from p2pavg.run.events import Committed, RoundFailed, StartRound
 from p2pavg.run.messages import Contribution, Update
@@ -42,7 +45,8 @@ class RoundRunner:
     async def settle(self) -> None:
         """Finish the last landing on a worker, so that the trainer's thread seldom has to."""
         if not self._replica.is_settled:
-            await self._compute(self._replica.settle)
+            with contextlib.suppress(RankError):  # the site is leaving, and says why
+                await self._compute(self._replica.settle_everywhere)
 
     async def attend(self, start: StartRound, signals: Signals, has_company: bool) -> Committed | RoundFailed:
         try:
@@ -67,7 +71,7 @@ class RoundRunner:
             # So that the same updates give the same bits, whichever peers bring them.
             seat_key=own.update.fingerprint if own.update else b"",
         )
-        report, weighing, extras = await self._average(request, signals)
+        report, weighing, extras = await self._average(request, signals, start)
         if (advance := weighing.advance(report.round_id or "", self._fragments)) is None:
             return RoundFailed("only auxiliary peers met")
         if weighing.is_void:
@@ -78,13 +82,13 @@ class RoundRunner:
             mean, self.brought = None, _describe(own)
             self._metric_log.on_commit()
         elif not self._config.settings.auxiliary:
-            mean = [] if advance.norm is None else await self._compute(self._copy_mean, advance.fragment)
+            mean = [] if advance.norm is None else [*await self._compute(self._replica.copy_mean, advance.fragment)]
             mean += extras
         seconds = trio.current_time() - began - report.seconds["matchmaking"]
         return Committed(report, weighing, advance, seconds, mean)
 
     async def _average(
-        self, request: RoundRequest, signals: Signals
+        self, request: RoundRequest, signals: Signals, start: StartRound
     ) -> tuple[RoundReport, Weighing, list[torch.Tensor]]:
         """Each group that forms is weighed anew, and averages the fragment that its leading lineage is at."""
         key, run_id = self._node.gate.key, self._config.rules.run_id
@@ -103,6 +107,9 @@ class RoundRunner:
                     payload = await self._compute(
                         self._config.payload, None if weighing.is_closing else fragment, extras
                     )
+                sends = start.with_update and len(gathered) > 1 and fragment == start.lineage.fragment
+                if sends and isinstance(payload, ShardedPayload):
+                    await self._compute(payload.fetch)
                 if report := await step.attempt(Agenda(payload, weighing.unweighted, weighing.factors)):
                     return report, weighing, extras and await self._compute(parcels.unpack, parts, extras)
 
@@ -114,12 +121,10 @@ class RoundRunner:
         update = replica.measure(fragment, own.unsent.steps)
         if not (own.unsent.samples or replica.has_copies):
             update = Update(0.0, extras=update.extras)  # the buffers have an old mean
+        if has_company and isinstance(payload := self._config.payloads[fragment], ShardedPayload):
+            payload.fetch()  # now, so that nobody has to wait for it
         digest = replica.digest(fragment) if has_company and start.lineage.rounds else b""  # the root is one already
         return replace(own, update=replace(update, digest=digest, unused=masks.of(replica.unused)))
-
-    def _copy_mean(self, fragment: int) -> list[torch.Tensor]:
-        mean = self._replica.buffers[fragment]
-        return self._replica.errands.run(lambda reach: [each.to("cpu", copy=True) for each in reach(mean)])
 
 
 def _describe(own: Contribution) -> ReplicaStatus | None:

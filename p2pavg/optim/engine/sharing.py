@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -21,6 +21,8 @@ from p2pavg.net.wire import Contact
 from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.replica import Replica
+from p2pavg.optim.sharded import state as sharded_state
+from p2pavg.optim.sharded.replica import ShardedReplica
 from p2pavg.optim.site.errands import Errands
 from p2pavg.optim.site.model import Model
 from p2pavg.optim.site.tensors import tensors_in
@@ -32,7 +34,7 @@ from p2pavg.run.origin import Origin
 from p2pavg.state.donor import Donor, copy_on_worker
 from p2pavg.state.download import NoStateError, OnProgress, StateRequest, download
 from p2pavg.state.messages import Offer
-from p2pavg.state.snapshot import Manifest, Snapshot
+from p2pavg.state.snapshot import Content, Manifest, Snapshot
 
 T = TypeVar("T")
 
@@ -57,14 +59,19 @@ async def serve_state(
     def version() -> object:
         return replica.position and replica.position.lineage, replica.held is None
 
-    def donor(prefix: str, copy: Callable[[Wanted], Snapshot]) -> Donor:
-        async def take_snapshot(which: bytes) -> Snapshot:
+    def donor(prefix: str, copy: Callable[[Wanted], Content]) -> Donor:
+        async def take_snapshot(which: bytes) -> Content:
             return await copy_on_worker(node, prefix, functools.partial(copy, wire.decode(which, Wanted)))
 
         return Donor(node, prefix, take_snapshot=take_snapshot, offer=offer, version=version)
 
+    def copy_shared(wanted: Wanted) -> Content:
+        if isinstance(replica, ShardedReplica):
+            return sharded_state.take_snapshot(node.env, replica, config.describe_state, wanted)
+        return shared_state.take_snapshot(replica, config.describe_state, wanted)
+
     run_id = config.rules.run_id
-    shared = donor(run_id, functools.partial(shared_state.take_snapshot, replica, config.describe_state))
+    shared = donor(run_id, copy_shared)
     own = donor(own_prefix(run_id), functools.partial(_copy_own, config.model, replica.errands))
     async with shared.serving(), own.serving():
         yield lambda: shared.load + own.load
@@ -109,7 +116,17 @@ class Source:
                 return wire.printable(schema.first_difference("this peer", header.schema, "its trainers"))
             return replica.extras.find_misfit(header)
 
-        state = await self._download(self._run_id, Wanted(), functools.partial(shared_state.read, replica), find_misfit)
+        async def make_room(manifest: Manifest) -> Content:
+            if why := find_misfit(read_header(manifest)):
+                raise MisfitError(misfit(why))
+            if isinstance(replica, ShardedReplica):
+                return await sharded_state.allocate(self._node.env, replica, manifest)
+            return await allocate(manifest)
+
+        read: Callable[..., SharedState] = (
+            sharded_state.read if isinstance(replica, ShardedReplica) else shared_state.read
+        )
+        state = await self._download(self._run_id, Wanted(), functools.partial(read, replica), make_room)
         held = [
             each._replace(advance=replace(each.advance, child=self._vet(each.advance.child))) for each in state.held
         ]
@@ -141,21 +158,16 @@ class Source:
         self,
         prefix: str,
         wanted: Wanted,
-        decode: Callable[[Snapshot], T],
-        find_misfit: Callable[[Header], str | None] | None = None,
+        decode: Callable[[Any], T],
+        make_room: Callable[[Manifest], Awaitable[Content]] = allocate,
     ) -> T:
         async def holders() -> Iterable[Contact]:
             return self._holders()
 
-        async def check_and_allocate(manifest: Manifest) -> Snapshot:
-            if find_misfit and (why := find_misfit(read_header(manifest))):
-                raise MisfitError(misfit(why))
-            return await allocate(manifest)
-
         request = StateRequest(
             prefix=prefix,
             holders=holders,
-            allocate=check_and_allocate,
+            allocate=make_room,
             decode=decode,
             which=wire.encode(wanted),
             timeout=self._timeout,

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from p2pavg.allreduce.tensors.payload import Payload
 from p2pavg.errors import ShutdownError
-from p2pavg.locks import signals_deferred
 from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim.engine.bridge import Bridge
 from p2pavg.optim.engine.inner import reset_state
@@ -24,8 +23,9 @@ from p2pavg.optim.replica.extras import Saved
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.signs import SignMeter
 from p2pavg.optim.replica.torch_optimizers import has_modes, parameters_of
+from p2pavg.optim.sharded.replica import ShardedReplica
 from p2pavg.optim.site import tensors
-from p2pavg.optim.site.ranks import Rank, check_replicas, describe_rank, have_wrong_shards
+from p2pavg.optim.site.ranks import Rank, check_replicas, describe_rank, find_other_step, have_wrong_shards
 from p2pavg.optim.site.site import Site
 from p2pavg.run import events as e
 from p2pavg.run.events import Intent
@@ -51,6 +51,7 @@ class _News(NamedTuple):
     reset_inner: bool = False  # the inner optimizer's state has become useless
     slot: int | None = None
     finished: Lineage | None = None  # at which the run has
+    refusal: str | None = None  # only from `_begin`: why the ranks' checkpoints don't fit, or else empty
 
 
 class Resumed(NamedTuple):
@@ -82,7 +83,10 @@ class Stepper:
         self._payloads: Sequence[Payload] = ()
         self._closed = self._interrupted = False
         self._may_change_settings = False  # from a checkpoint's load until the first step, before which no round starts
-        site.answer = self._describe_rank
+        site.crew.offer(self._describe_rank, self._stand_at)
+        site.crew.on_wait.append(replica.errands.serve)
+        site.crew.leave = self._leave
+        site.crew.start(self.shutdown)
 
     def connect(self, bridge: Bridge, payloads: Sequence[Payload]) -> None:
         """Only on the first rank."""
@@ -100,10 +104,23 @@ class Stepper:
         return self._bridge.is_alive() if self._bridge else not self._closed
 
     def shutdown(self) -> None:
+        try:
+            self._stop()
+        finally:
+            self.site.crew.close(is_needed=isinstance(self.replica, ShardedReplica))
+
+    def _stop(self) -> None:
         self._closed = True
         self.site.model.set_training(False)
         if self._bridge:
             self._bridge.shutdown()
+
+    def _leave(self, fault: str | None) -> None:
+        """For a worker, when the site has lost a rank."""
+        if self._bridge:
+            if fault:
+                self._bridge.tell(lambda driver: driver.give_up(fault, not isinstance(self.replica, ShardedReplica)))
+            self._bridge.leave()
 
     def set_paused(self, paused: bool) -> None:
         if self._bridge:
@@ -128,9 +145,12 @@ class Stepper:
             raise ShutdownError("the optimizer was shut down")
         if not self.begun:
             self._schedule.rewind()  # the trainer may have loaded the learning rates, and not the scheduler's position
-            changed, self.begun = self._lead(self._begin).model_changed, True
-            self._resumed = None
-            return changed
+            if (news := self._lead(self._begin)).refusal is None:
+                raise ValueError("this rank has loaded a checkpoint, and the first of process_group hasn't")
+            if news.refusal:
+                raise ValueError(f"{news.refusal}. Every rank has to load its own part of one checkpoint")
+            self.begun, self._resumed = True, None
+            return news.model_changed
         self._schedule.seek(self.global_step)
         return self._interrupted and self._lead(self._see_through).model_changed
 
@@ -193,7 +213,12 @@ class Stepper:
         resumed = self._resumed if self.position.lineage else None
         lacks = bool(resumed and not resumed.from_first_rank and resumed.is_model_loaded() is False)
         inner = self.inner if self.replica.has_copies else None
-        return describe_rank(self.site.parameters, inner, resumed=bool(resumed), lacks_own_model=lacks)
+        step = self.global_step if resumed else None
+        return describe_rank(self.site.parameters, inner, loaded_step=step, lacks_own_model=lacks)
+
+    def _stand_at(self, position: Position) -> None:
+        self.position = position
+        self._schedule.seek(self.global_step)
 
     # Only on the first rank
 
@@ -205,7 +230,12 @@ class Stepper:
     def _begin(self) -> _News:
         """Read the model only now, since a trainer may load it after it makes the optimizer, or may forget to."""
         replica, changed = self.replica, False
-        check_replicas(ranks := self.site.poll())
+        check_replicas(ranks := self.site.crew.each(self._describe_rank))
+        cut = replica if isinstance(replica, ShardedReplica) else None
+        if why := find_other_step(ranks, all_load=self.site.is_sharded) or (cut and cut.find_load_fault()):
+            return _News(self.position, self.report, refusal=why)
+        if cut and cut.take_loaded() and self.position.lineage:
+            replica.show(self.position)
         self._read_extras()
         loaded = False if have_wrong_shards(ranks) else self._is_model_loaded()
         is_exact = self.cadence.is_at_rest(self.position) and not (loaded and has_modes(self.inner))
@@ -219,7 +249,7 @@ class Stepper:
         self._show()
         if fault := next((each.inner_fault for each in ranks if each.inner_fault), None):
             logger.warning("The inner optimizer's state %s, and is reset", fault)
-        return _News(self.position, self.report, changed, reset_inner=bool(fault))
+        return _News(self.position, self.report, changed, reset_inner=bool(fault), refusal="")
 
     def _read_extras(self) -> None:
         """Their origin is part of the lineage, so peers that differ in it never average."""
@@ -247,7 +277,7 @@ class Stepper:
         self._setup = replace(self._setup, late=self.replica.extras.check_newcomers())
 
     def _take_model(self, loaded: bool | None) -> None:
-        lineage, finite = self.position.lineage, tensors.are_finite(self.replica.shared)
+        lineage, finite = self.position.lineage, self.replica.is_finite()
         if lineage is None:
             lineage = self._first_lineage(Lineage(b"", b"", born=time.time(), stepped=False))
             lineage = replace(lineage, root=lineage.head)
@@ -270,7 +300,7 @@ class Stepper:
             lineage = replace(lineage, epoch=step) if self.cadence.steps is None else lineage.at_rest(step)
             if lineage.samples and self.cadence.steps:  # so that the later of two such checkpoints leads
                 lineage = replace(lineage, work=Tally(max(lineage.work.steps, step), max(lineage.samples, step)))
-        head = tensors.root_digest(self.replica.shared, prefix)
+        head = self.replica.root_digest(prefix)
         return replace(lineage, head=head[:OF_PARAMETERS] + (origin or head)[OF_PARAMETERS:])
 
     def _see_through(self) -> _News | None:
@@ -320,18 +350,20 @@ class Stepper:
                     case e.Fail(error):
                         raise error
                     case _:
-                        with signals_deferred():
+                        with self.site.crew.together():
                             news = self._obey(order, news)
         except BaseException:
             bridge.tell(lambda driver: driver.send(e.Interrupted()))
             raise
 
     def _finish(self, position: Position) -> Position:
-        self.replica.write_parameters()
-        if position.current.birth:
-            self.replica.extras.drop_changes()
-        self.replica.errands.on_change()
-        return dataclasses.replace(position, finished=True)
+        with self.site.crew.together():
+            self.replica.write_parameters()
+            if position.current.birth:
+                self.replica.extras.drop_changes()
+            self.replica.errands.on_change()
+            self.site.crew.each(self._stand_at, dataclasses.replace(position, finished=True))
+        return self.position
 
     def _obey(self, order: e.Launch | e.Land | e.Adopt | e.Retreat, news: _News) -> _News:
         replica, old = self.replica, self.position.current
@@ -341,9 +373,9 @@ class Stepper:
                 replica.extras.launch(None if position.closing else old.fragment)
                 replica.launch(old.fragment)
             case e.Land(position, advance, spoiled):
-                values = replica.land(position, advance)
+                replica.land(position, advance)
                 self.position = position  # at once: a failed write must not repeat the landing
-                replica.write_fragment(advance.fragment, values)
+                replica.write_fragment(advance.fragment)
                 replica.extras.write_landed(overlapped=bool(self.cadence.overlap))
                 if spoiled:
                     replica.write_model()
@@ -357,8 +389,7 @@ class Stepper:
                 news = news._replace(rolled_back=news.rolled_back or back)
             case e.Retreat():
                 replica.write_model()
-        self.position = order.position
-        self._schedule.seek(self.global_step)
+        self.site.crew.each(self._stand_at, order.position)  # so that the ranks' handlers save one checkpoint
         for payload in self._payloads:
             payload.mark()
         return news._replace(model_changed=True)
@@ -369,7 +400,7 @@ class Stepper:
                 self._schedule.seek(lineage.epoch)
 
         if why := self.replica.extras.find_lack(state.header, state.own):
-            self.shutdown()
+            self._stop()
             raise MatchmakingException(f"at {position.current}, {misfit(why)}")
         with self.replica.lock:
             self.replica.show(None)

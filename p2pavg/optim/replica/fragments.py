@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from p2pavg.optim.site.copier import pinned_empty
-from p2pavg.optim.site.site import Fragment, Piece
+from p2pavg.optim.site.shards import Fragment, Piece
 
 SNAP = 0.1  # of a fragment: a cut this near to the end of a tensor moves there
 ALIGNMENT = 16  # values

@@ -9,10 +9,12 @@ import torch
 from p2pavg.allreduce.tensors.backends import backend_for
 from p2pavg.optim.replica.fragments import lay_out, whole
 from p2pavg.optim.replica.outer_step import DirectStep
-from p2pavg.optim.replica.replica import Replica, wide
+from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.torch_optimizers import check_steps_on_mean
 from p2pavg.optim.site import tensors
+from p2pavg.optim.site.mover import wide
 from p2pavg.optim.site.site import Site
+from p2pavg.run.messages import Update
 
 
 class GradientReplica(Replica):
@@ -34,7 +36,7 @@ class GradientReplica(Replica):
         self._is_copied = any(backend_for(each.device).copies for each in own)
         self.buffers = lay_out(self.fragments, own) if self._is_copied else [own]
         self._step = DirectStep(optimizer, parameters, self.fragments)
-        self._digest = b""
+        self._digest, self._update = b"", Update(0.0)
 
     @property
     def own_tensors(self) -> Sequence[torch.Tensor]:
@@ -69,15 +71,16 @@ class GradientReplica(Replica):
 
     def launch(self, fragment: int) -> None:
         """It measures now, since the tensors may be on a device, which a worker leaves alone."""
-        self._measured, self._digest = None, tensors.digest_in_place(self.shared)
-        self.measure(fragment, steps=0)
+        for host, own in zip(self.buffers[0], self._gradients, strict=True) if self._is_copied else ():
+            host.copy_(own)
+        self._digest, mean = tensors.digest_in_place(self.shared), self.buffers[0]
+        self._update = Update(tensors.norm(mean), fingerprint=tensors.fingerprint(mean), extras=self.extras.offers())
+
+    def measure(self, fragment: int, steps: int) -> Update:
+        return self._update
 
     def digest(self, fragment: int) -> bytes:
         return self._digest
 
-    def _fill_buffers(self, fragment: int) -> None:
-        for host, own in zip(self.buffers[0], self._gradients, strict=True) if self._is_copied else ():
-            host.copy_(own)
-
-    def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
+    def write_fragment(self, fragment: int) -> None:
         """They are the same tensors."""

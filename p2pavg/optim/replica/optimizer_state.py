@@ -6,6 +6,7 @@ that would take other steps than the peers that never loaded anything.
 
 from __future__ import annotations
 
+import operator
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -89,6 +90,11 @@ def pack(optimizer: torch.optim.Optimizer, tensors: list[torch.Tensor]) -> Any:
     plain = flat, flatten([hyperparameters(group) for group in groups]), flatten(saved)
     values.pack(plain)
     return plain
+
+
+def as_flat(packed: Any) -> tuple[int, object]:
+    """A packed tensor's index, and what stands for it without its strides. Raises LookupError or TypeError."""
+    return operator.index(index := packed[_TENSOR][0]), {_TENSOR: (index, None)}
 
 
 def _unpack(value: Any, tensor: Callable[[int, list[int] | None], torch.Tensor]) -> Any:

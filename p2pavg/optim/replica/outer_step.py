@@ -15,13 +15,14 @@ import torch
 from p2pavg.internals.torch import note_step
 from p2pavg.optim.replica import outer_rule
 from p2pavg.optim.replica.fragments import lay_out
-from p2pavg.optim.site.site import Fragment, Piece
+from p2pavg.optim.site.shards import Fragment, Piece
 from p2pavg.run import masks
 from p2pavg.run.messages import Advance
 
 # Each value's step depends on that value's own state and the count of steps alone, and no state is the same as zeros.
-_ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "RAdam", "RMSprop", "Adagrad", "Adadelta")
-_COUNT = "step"
+# Each has at most so many kinds of such state, and one more with `amsgrad`.
+_ELEMENTWISE = {"SGD": 1, "Adam": 2, "AdamW": 2, "Adamax": 2, "RAdam": 2, "RMSprop": 3, "Adagrad": 1, "Adadelta": 2}
+COUNT = "step"
 SLICE_VALUES = 1 << 17
 _Settings = dict[int, dict[str, Any]]  # each parameter's group, by the parameter's id
 
@@ -29,6 +30,10 @@ _Settings = dict[int, dict[str, Any]]  # each parameter's group, by the paramete
 def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
     known = any(type(optimizer) is getattr(torch.optim, name) for name in _ELEMENTWISE)
     return known and not any(group.get("dampening") for group in optimizer.param_groups)
+
+
+def count_kinds(optimizer: torch.optim.Optimizer) -> int:
+    return _ELEMENTWISE[type(optimizer).__name__] + any(group.get("amsgrad") for group in optimizer.param_groups)
 
 
 def _like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
@@ -90,6 +95,7 @@ class AheadStep(DirectStep):
     ) -> None:
         super().__init__(optimizer, shared, fragments)
         self._values = lay_out(fragments, shared, pinned=pinned)
+        self._last = {piece.parameter: number for number, each in enumerate(fragments) for piece in each}
         self._settings: _Settings = {}
         self._landed: tuple[int, Sequence[torch.Tensor], _Settings] | None = None  # a step that is still to be kept
 
@@ -121,36 +127,40 @@ class AheadStep(DirectStep):
             fragment, mean, settings = self._landed
             for piece, gradient in zip(self._fragments[fragment], mean, strict=True):
                 for part, values, state in self._step(piece, gradient, settings):
-                    self._keep(part, values, state)
+                    is_last = fragment == self._last[piece.parameter] and part.stop == piece.stop
+                    self._keep(part, values, state, is_last=is_last)
             self._landed = None
 
     def _step(
         self, piece: Piece, gradient: torch.Tensor, settings: _Settings
     ) -> Iterator[tuple[Piece, torch.Tensor, dict[str, torch.Tensor]]]:
-        """Each slice of the piece, with flat copies of its values and its state after the step."""
+        """Each slice of the piece, with flat copies of its values and its state after the step.
+
+        An empty piece has one too, so that all ranks of a site have the same kinds of state, and the same counts.
+        """
         parameter, stand_in = self._shared[piece.parameter], object.__new__(type(self._optimizer))
         group = {**settings[id(parameter)], "params": []}
         stand_in.__setstate__({"defaults": dict(self._optimizer.defaults), "state": {}, "param_groups": [group]})
         old = {key: each for key, each in self._optimizer.state.get(parameter, {}).items() if each is not None}
-        old = {key: each if key == _COUNT else each.reshape(-1) for key, each in old.items()}
-        for start in range(piece.start, piece.stop, SLICE_VALUES):
+        old = {key: each if key == COUNT else each.reshape(-1) for key, each in old.items()}
+        for start in range(piece.start, piece.stop, SLICE_VALUES) or [piece.start]:
             stop = min(start + SLICE_VALUES, piece.stop)
             values = parameter.detach().view(-1)[start:stop].clone()
             values.grad = gradient.reshape(-1)[start - piece.start : stop - piece.start]
-            state = {key: (each if key == _COUNT else each[start:stop]).clone() for key, each in old.items()}
+            state = {key: (each if key == COUNT else each[start:stop]).clone() for key, each in old.items()}
             group["params"], stand_in.state = [values], defaultdict(dict, {values: state})
             outer_rule.step(stand_in)
             yield piece._replace(start=start, stop=stop), values.detach(), state
 
-    def _keep(self, part: Piece, values: torch.Tensor, new_state: dict[str, torch.Tensor]) -> None:
+    def _keep(self, part: Piece, values: torch.Tensor, new_state: dict[str, torch.Tensor], *, is_last: bool) -> None:
         parameter = self._shared[part.parameter]
         parameter.detach().view(-1)[part.start : part.stop] = values
         for key, new in new_state.items():
             state = self._optimizer.state[parameter]
             if state.get(key) is None:
-                state[key] = torch.zeros_like(new if key == _COUNT else parameter)
-            if key != _COUNT:
+                state[key] = torch.zeros_like(new if key == COUNT else parameter)
+            if key != COUNT:
                 state[key] = state[key].contiguous()
                 state[key].view(-1)[part.start : part.stop] = new
-            elif part.stop == part.size:  # until then the parameter's other values still need the old count
+            elif is_last:  # until then the parameter's other values still need the old count
                 state[key] = new

@@ -14,28 +14,24 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from p2pavg.locks import SafeLock, signals_deferred
 from p2pavg.net.identity import PeerID
+from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.extras import Extras
-from p2pavg.optim.replica.fragments import cut, lay_out, whole
-from p2pavg.optim.replica.outer_rule import RULE
-from p2pavg.optim.replica.outer_step import AheadStep, DirectStep, is_elementwise
+from p2pavg.optim.replica.outer_step import DirectStep
 from p2pavg.optim.replica.signs import SignMeter
-from p2pavg.optim.replica.torch_optimizers import Factory, build_optimizer, check_steps_on_mean, parameters_of, set_mode
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.errands import Errands
-from p2pavg.optim.site.site import Fragment, Site
-from p2pavg.run.events import Unapplied
+from p2pavg.optim.site.shards import Fragment
+from p2pavg.optim.site.site import Site
+from p2pavg.run.events import Mean, Unapplied
 from p2pavg.run.messages import Advance, Update
-from p2pavg.run.position import Cadence, Position
+from p2pavg.run.position import Position
 from p2pavg.run.weighing import Weighing
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 class Replica(ABC):
@@ -54,12 +50,20 @@ class Replica(ABC):
         self.held: Unapplied | None = None  # a committed round that hasn't landed
         self.in_transit = False
         self.unused: set[int] = set()  # the parameters that have had no gradient in this peer's update
-        self._measured: Update | None = None
 
     @property
     def own_tensors(self) -> Sequence[torch.Tensor]:
         """One for each parameter, which the model lacks: the shared copies, or else the accumulated gradients."""
-        return self.shared if self.has_copies else self.buffers[0]
+        return self.shared
+
+    @property
+    def forms(self) -> Sequence[torch.Tensor]:
+        """With the shapes and dtypes that those have on a site of one process."""
+        return self.own_tensors
+
+    def forms_in(self, fragment: int) -> Sequence[torch.Tensor]:
+        """Likewise, of that fragment's pieces."""
+        return self.buffers[fragment]
 
     def before_return(self, *, finished: bool) -> None:
         """At the end of each of the trainer's calls."""
@@ -99,20 +103,26 @@ class Replica(ABC):
         """Take this peer's part from the model."""
 
     @abstractmethod
-    def _fill_buffers(self, fragment: int) -> None: ...
+    def write_fragment(self, fragment: int) -> None:
+        """Give the model what has just landed."""
 
     @abstractmethod
-    def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None: ...
-
     def measure(self, fragment: int, steps: int) -> Update:
         """Make the launched update ready for rounds, and describe it."""
-        if self._measured is None:
-            self._fill_buffers(fragment)
-            update, shared = self.buffers[fragment], self._shared_values(fragment)
-            signs = self.signs.measure(fragment, update, shared, steps) if self.has_copies else None
-            norm, fingerprint = tensors.norm(update), tensors.fingerprint(update)
-            self._measured = Update(norm, fingerprint=fingerprint, signs=signs, extras=self.extras.offers())
-        return self._measured
+
+    @abstractmethod
+    def digest(self, fragment: int) -> bytes:
+        """Of the shared values."""
+
+    def root_digest(self, prefix: bytes) -> bytes:
+        return tensors.root_digest(self.shared, prefix)
+
+    def is_finite(self) -> bool:
+        return tensors.are_finite(self.shared)
+
+    def copy_mean(self, fragment: int) -> Mean:
+        """That a round has left in the buffers, for a `replay`."""
+        return self.errands.run(lambda reach: [each.to("cpu", copy=True) for each in reach(self.buffers[fragment])])
 
     def read_settings(self) -> None:
         """For a fragment that was in flight in a checkpoint. A launch reads them by itself."""
@@ -121,43 +131,43 @@ class Replica(ABC):
     def restore_unused(self, indices: Iterable[int]) -> None:
         self.unused = {index for index in indices if index < len(self.shared)}
 
-    def digest(self, fragment: int) -> bytes:
-        return tensors.fast_digest(self._shared_values(fragment))
-
-    def _shared_values(self, fragment: int) -> list[torch.Tensor]:
-        return [piece.of(self.shared[piece.parameter].detach()) for piece in self.fragments[fragment]]
-
     def hold(self, advance: Advance, weighing: Weighing, own: PeerID, extras: Sequence[torch.Tensor]) -> None:
         """Keep the mean, which a round has left in the buffers, and the extras, until its fragment lands."""
         mean = () if advance.norm is None else self.buffers[advance.fragment]
-        if mean:
-            self.signs.on_mean(advance.fragment, mean, weighing, own)
-            self._step.prepare(advance, mean)
         with self.lock:
             self.held = Unapplied(advance, [*mean, *extras])
 
-    def land(self, position: Position, advance: Advance) -> Sequence[torch.Tensor]:
-        """Take the outer step. Return the fragment's new values, for `write_fragment`."""
-        fragment = advance.fragment
+    def land(self, position: Position, advance: Advance) -> None:
         with self.lock:
-            if advance.norm is None:
-                values: Sequence[torch.Tensor] = self._shared_values(fragment)
-            else:
-                values = self._step.land(advance, self.buffers[fragment])
+            self._take_step(advance)
             self.signs.land()
             self.extras.land(advance.extras, self.held.extras if self.held else ())
             self.position, self.held = position, None
             self.errands.on_change()
-        return values
+
+    def _take_step(self, advance: Advance) -> None:
+        if advance.norm is not None:
+            self._step.land(advance, self.buffers[advance.fragment])
+
+    def adopt(self, parameters: Sequence[Any], packed: optimizer_state.Packed) -> None:
+        """Take a donor's."""
+        with self.transit():
+            self.optimizer.load_state_dict(saved := optimizer_state.unpack(self.optimizer, packed))
+        optimizer_state.undo_casts(self.optimizer, saved)
+        for parameter, value in zip(self.shared, parameters, strict=True):
+            parameter.detach().copy_(value)
 
     def replay(self, missed: Unapplied) -> None:
         """Apply a round that the others applied while this peer downloaded their state."""
         self.extras.land(missed.advance.extras, missed.extras)
         if missed.advance.norm is not None:
-            self._step.read_settings()
-            self._step.prepare(missed.advance, missed.update)
-            self._step.land(missed.advance, missed.update)
-            self.settle()
+            self._repeat_step(missed.advance, missed.update)
+
+    def _repeat_step(self, advance: Advance, mean: Mean) -> None:
+        self._step.read_settings()
+        self._step.prepare(advance, mean)
+        self._step.land(advance, mean)
+        self.settle()
 
     @property
     def is_settled(self) -> bool:
@@ -170,88 +180,13 @@ class Replica(ABC):
                 with signals_deferred():
                     self._step.settle()
 
+    def settle_everywhere(self) -> None:
+        """On all ranks that have a part of the state. It is for a worker."""
+        self.settle()
+
     def show(self, position: Position | None) -> None:
         """Offer downloads the shared state, as that of `position`. With None, offer nothing."""
         with self.lock:
             self.settle()
             self.position, self.held = position, None
             self.errands.on_change()
-
-
-class OuterReplica(Replica):
-    """The model moves away from the shared parameters, and the mean distance is the outer optimizer's gradient.
-
-    The copies are in host memory, in at least fp32, and only on a site's first rank.
-    """
-
-    has_copies = True
-
-    def __init__(self, site: Site, factory: Factory, cadence: Cadence) -> None:
-        super().__init__(site, cadence.fragments)
-        self._site, self._keep = site, cadence.keep
-        shapes = [(each.shape if site.is_first_rank else (0,), wide(each.dtype)) for each in site.parameters]
-        self.shared = [torch.zeros(shape, dtype=dtype, device="cpu", requires_grad=True) for shape, dtype in shapes]
-        self.optimizer = build_optimizer("outer_optimizer", factory, self.shared)
-        if set(map(id, parameters_of(self.optimizer))) != set(map(id, self.shared)):
-            raise ValueError("outer_optimizer must optimize all the parameters that it is given, and no others")
-        check_steps_on_mean("outer_optimizer", self.optimizer, "as inner_optimizer")
-        for group in self.optimizer.param_groups:
-            group.setdefault(RULE, False)  # a download replaces only the settings that its donor has
-        set_mode(self.optimizer, "train")  # the shared parameters are always those that training goes on from
-        sizes, ahead = [each.numel() for each in site.parameters], cadence.streams and is_elementwise(self.optimizer)
-        self._everything, fragments = whole(sizes), cut(sizes, cadence.fragments, through_tensors=ahead)
-        self.fragments = fragments if site.is_first_rank else [() for _ in fragments]
-        pinned = site.is_first_rank and any(each.is_cuda for each in site.parameters)
-        self._is_staged = pinned and not ahead  # new values then reach the device through `launched`, which is free
-        self.launched = lay_out(self.fragments, self.shared, pinned=pinned)  # the model's values, as they left
-        # While the trainer goes on it may save a checkpoint, which needs those values whatever the round has done.
-        self.buffers = lay_out(self.fragments, self.shared) if cadence.overlap else self.launched
-        given = self.optimizer, self.shared, self.fragments
-        self._step = AheadStep(*given, pinned=pinned) if ahead else DirectStep(*given)
-
-    def read_model(self) -> None:
-        self._site.read(self._everything, [each.detach() for each in self.shared])
-
-    def write_parameters(self) -> None:
-        self.settle()
-        self._site.write(self._everything, [each.detach() for each in self.shared])
-
-    def matches_model(self) -> bool:
-        pairs = zip(self.shared, self._site.gather(self._everything), strict=True)
-        equal = [torch.equal(shared.detach().to(own.dtype), own.cpu()) for shared, own in pairs]  # read to its end
-        return all(equal)
-
-    def launch(self, fragment: int) -> None:
-        if self.launched is self.buffers:
-            self.settle()  # which still needs the last mean
-        self._site.read(self.fragments[fragment], self.launched[fragment])
-        self._measured = None
-        self._step.read_settings()
-
-    def restore_launched(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
-        self._site.copier.wait()
-        for own, saved in zip(self.launched[fragment], values, strict=True):
-            own.copy_(saved)
-        self._measured = None
-
-    def copy_launched(self, fragment: int) -> list[torch.Tensor]:
-        self._site.copier.wait()
-        return [each.clone() for each in self.launched[fragment]]
-
-    def _fill_buffers(self, fragment: int) -> None:
-        self._site.copier.wait()
-        for number, shared in enumerate(self._shared_values(fragment)):
-            # A bf16 model set out from the rounded values. Counting the rounding as progress would undo the fp32 state.
-            start = shared.to(self._site.parameters[self.fragments[fragment][number].parameter].dtype)
-            torch.sub(start, self.launched[fragment][number], out=self.buffers[fragment][number])
-
-    def replay(self, missed: Unapplied) -> None:
-        self._site.copier.wait()
-        super().replay(missed)
-
-    def write_fragment(self, fragment: int, values: Sequence[torch.Tensor]) -> None:
-        if self._is_staged:
-            values = [pinned.copy_(each) for pinned, each in zip(self.launched[fragment], values, strict=True)]
-        self._site.write(self.fragments[fragment], values, self._keep)
-        if self._is_staged:
-            self._site.copier.wait()  # before any round can write there

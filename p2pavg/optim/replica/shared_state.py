@@ -6,7 +6,8 @@ infinity is sent or taken.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,35 +32,41 @@ from p2pavg.run.origin import COMPANION, Origin
 from p2pavg.run.position import Position
 from p2pavg.state.snapshot import Snapshot
 
-_NOT_FINITE = "its parameters or its optimizer's state have a NaN or an infinity"
+NOT_FINITE = "its parameters or its optimizer's state have a NaN or an infinity"
+NOT_BEGUN = "it hasn't taken its first step, or is loading a checkpoint"
+Describe = Callable[[Position, Advance | None], Header]  # it is given the held round
 
 
-def take_snapshot(replica: Replica, describe: Callable[[Position, Advance | None], Header], wanted: Wanted) -> Snapshot:
-    """`describe` is given the held round. Raises RemoteError."""
-    header, snapshot = replica.errands.run(lambda reach: _copy(replica, describe, wanted, reach))
+def take_snapshot(replica: Replica, describe: Describe, wanted: Wanted) -> Snapshot:
+    """Raises RemoteError."""
+
+    def copy(reach: Reach) -> tuple[Header, Snapshot]:
+        with replica.transit():
+            header, (metadata, tensors) = contents(replica, describe, wanted)
+            return header, copy_state((metadata, reach(tensors)), NoCompression())
+
+    header, snapshot = replica.errands.run(copy)
     if not _is_finite(header, restore(snapshot)[1], is_whole=not wanted.weights_only):
-        raise RemoteError(_NOT_FINITE)
+        raise RemoteError(NOT_FINITE)
     return snapshot.seal()
 
 
-def _copy(
-    replica: Replica, describe: Callable[[Position, Advance | None], Header], wanted: Wanted, reach: Reach
-) -> tuple[Header, Snapshot]:
-    with replica.transit():
-        if (position := replica.position) is None:
-            raise RemoteError("it hasn't taken its first step, or is loading a checkpoint")
-        (held, mean), values = replica.held or (None, ()), replica.extras.values
-        header = replace(describe(position, held), origin=replica.extras.origin)
-        header = replace(header, moved=tuple(sorted(values, key=lambda name: (name.startswith(COMPANION), name))))
-        tensors = [*replica.shared, *(values[name] for name in header.moved)]
-        if wanted.weights_only:
-            state: State = (wire.encode(replace(header, held=None)),), tensors[: header.weights]
-        else:
-            optimizer = _pack_optimizer(replica, tensors)
-            state = (wire.encode(header), optimizer, len(tensors)), [*tensors, *mean]
-        if wanted.copies and wanted.copies * (size := sum(each.nbytes for each in state[1])) > available_memory():
-            raise RemoteError(f"it has too little free memory to copy its state, of {size_of(size)}")
-        return header, copy_state((state[0], reach(state[1])), NoCompression())
+def contents(replica: Replica, describe: Describe, wanted: Wanted) -> tuple[Header, State]:
+    """In `transit`, with the replica's own tensors. Raises RemoteError."""
+    if (position := replica.position) is None:
+        raise RemoteError(NOT_BEGUN)
+    (held, mean), values = replica.held or (None, ()), replica.extras.values
+    header = replace(describe(position, held), origin=replica.extras.origin)
+    header = replace(header, moved=tuple(sorted(values, key=lambda name: (name.startswith(COMPANION), name))))
+    tensors = [*replica.shared, *(values[name] for name in header.moved)]
+    if wanted.weights_only:
+        state: State = (wire.encode(replace(header, held=None)),), tensors[: header.weights]
+    else:
+        optimizer = _pack_optimizer(replica, tensors)
+        state = (wire.encode(header), optimizer, len(tensors)), [*tensors, *mean]
+    if wanted.copies and wanted.copies * (size := sum(each.nbytes for each in state[1])) > available_memory():
+        raise RemoteError(f"it has too little free memory to copy its state, of {size_of(size)}")
+    return header, state
 
 
 def _is_finite(header: Header, tensors: Sequence[torch.Tensor], *, is_whole: bool) -> bool:
@@ -91,23 +98,32 @@ def read_weights(snapshot: Snapshot) -> tuple[Header, list[torch.Tensor]]:
     """For a reader. Raises ProtocolError."""
     header, (_, tensors) = read_header(snapshot.manifest), restore(snapshot)
     if not _is_finite(header, tensors, is_whole=False):
-        raise ProtocolError(_NOT_FINITE)
+        raise ProtocolError(NOT_FINITE)
     return header, tensors[: header.weights]
 
 
 def read(replica: Replica, snapshot: Snapshot) -> SharedState:
     """Raises ProtocolError if it is of no use to that replica."""
-    header, (metadata, tensors) = read_header(snapshot.manifest), restore(snapshot)
+    return assemble(replica, read_header(snapshot.manifest), *restore(snapshot))
+
+
+@contextlib.contextmanager
+def refusing_misfits() -> Iterator[None]:
     try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ProtocolError(f"the state is not this run's: {wire.printable(str(error))}") from None
+
+
+def assemble(replica: Replica, header: Header, metadata: Any, tensors: list[torch.Tensor]) -> SharedState:
+    with refusing_misfits():
         _, plain, mean_starts = metadata
         held = [Unapplied(header.held, tensors[mean_starts:])] if header.held else []
         moved = tensors[header.count :][: len(header.moved)]
         state = SharedState(header, held, tensors[: header.count], optimizer_state.Packed(plain, tensors), moved)
         _check_fit(replica, state)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ProtocolError(f"the state is not this run's: {wire.printable(str(error))}") from None
     if not _is_finite(header, tensors, is_whole=True):
-        raise ProtocolError(_NOT_FINITE)
+        raise ProtocolError(NOT_FINITE)
     return state
 
 
@@ -129,11 +145,7 @@ def _check_fit(replica: Replica, state: SharedState) -> None:
 
 def load(replica: Replica, shared: SharedState) -> None:
     evaluating = is_evaluating(replica.optimizer)  # a schedule-free one's mode, which the donor's replaces
-    with replica.transit():
-        replica.optimizer.load_state_dict(saved := optimizer_state.unpack(replica.optimizer, shared.optimizer))
-    optimizer_state.undo_casts(replica.optimizer, saved)
-    for parameter, value in zip(replica.shared, shared.parameters, strict=True):
-        parameter.detach().copy_(value)
+    replica.adopt(shared.parameters, shared.optimizer)
     replica.extras.adopt(shared.header, dict(zip(shared.header.moved, shared.moved, strict=True)), shared.own.extras)
     set_mode(replica.optimizer, "eval" if evaluating else "train")
 

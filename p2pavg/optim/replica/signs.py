@@ -10,22 +10,19 @@ tried again, or resumed from a checkpoint, declares the same.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import msgspec
 import numpy as np
 import numpy.typing as npt
-import torch
 from msgspec.structs import replace
 
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Count, NonNegative
-from p2pavg.optim.site.tensors import LARGEST_NORM, as_real
+from p2pavg.optim.site.tensors import LARGEST_NORM
 from p2pavg.run.clipping import has_surged, next_ban
 from p2pavg.run.messages import Cosine, Signs
 from p2pavg.run.weighing import Weighing
 
-SAMPLE_VALUES, FEWEST_VALUES = 8192, 1024  # of the model, and of a fragment
 FADING = 0.7  # of what came before, in an epoch
 SIMILAR_STEPS = 1.5  # times as many
 _STORED = np.dtype("<f4")
@@ -70,10 +67,8 @@ class SignMeter:
         self._fragments = fragments
         self._update: _Values | None = None
 
-    def measure(
-        self, fragment: int, update: Sequence[torch.Tensor], shared: Sequence[torch.Tensor], steps: int
-    ) -> Signs:
-        memory, values, peak = self.memory, np.stack([self._sample(update), self._sample(shared)]), None
+    def measure(self, fragment: int, update: _Values, shared: _Values, steps: int) -> Signs:
+        memory, values, peak = self.memory, np.stack([update, shared]), None
         self._update = values[0] if steps and values[0].any() and np.isfinite(values).all() else None
         if self._update is not None:
             now = Sample(steps, (values / [[steps], [1]]).astype(_STORED).tobytes())
@@ -93,13 +88,13 @@ class SignMeter:
         samples = memory.samples if len(memory.samples) == self._fragments else (Sample(),) * self._fragments
         return replace(memory, samples=(*samples[:fragment], sample, *samples[fragment + 1 :]))
 
-    def on_mean(self, fragment: int, mean: Sequence[torch.Tensor], weighing: Weighing, own: PeerID) -> None:
+    def on_mean(self, fragment: int, mean: _Values, weighing: Weighing, own: PeerID) -> None:
         """A wild update is forgotten, or it would outweigh all later ones."""
         if (update := self._update) is None or own in weighing.spoiled:
             self._next = self.memory
             return
         memory, share, size = self._next, weighing.share(own), weighing.size(own)
-        cosine = _cosine(update, self._sample(mean) - share * update) if share < 1 else None
+        cosine = _cosine(update, mean - share * update) if share < 1 else None
         agreement = memory.agreement.after(cosine or 0.0, _dot(update, update), 1 - 1 / self._fragments)
         memory = replace(memory, agreement=agreement, ban=next_ban(weighing.cuts.get(own), memory.ban, self._fragments))
         sample = memory.samples[fragment]
@@ -110,15 +105,6 @@ class SignMeter:
 
     def land(self) -> None:
         self.memory = self._next
-
-    def _sample(self, values: Sequence[torch.Tensor]) -> _Values:
-        """The stride has no small factor, or it might meet only one column of a matrix."""
-        flat = [as_real(each).reshape(-1) for each in values]
-        stride = -(-sum(map(len, flat)) // max(SAMPLE_VALUES // self._fragments, FEWEST_VALUES))
-        while math.gcd(stride, 2 * 3 * 5 * 7) > 1:
-            stride += 1
-        sample: _Values = torch.cat([each[::stride].float() for each in flat]).double().numpy()
-        return sample
 
 
 def _dot(one: _Values, other: _Values) -> float:

@@ -6,8 +6,9 @@ The extras are the buffers that the model saves, the parameters that weren't tra
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import nn
 
 from p2pavg.internals.torch import WRAPPED, saved_buffers
 from p2pavg.optim.site.configs import describe_configs
-from p2pavg.optim.site.finding import find_modules
+from p2pavg.optim.site.finding import find_modules, live_instances
 from p2pavg.optim.site.tensors import digest_of, is_plain, is_sharded
 from p2pavg.run.header import Pretrained
 from p2pavg.run.messages import MAX_EXTRAS
@@ -62,6 +63,13 @@ def _slots(roots: Mapping[str, nn.Module]) -> dict[str, Slot]:
     return slots
 
 
+def _reshard(modules: Iterable[nn.Module]) -> None:
+    """After a forward pass with no backward one, FSDP2 goes on computing with whole copies of some parameters."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for module in [each for each in modules if isinstance(each, fsdp.FSDPModule)]:
+            module.reshard()
+
+
 def _memory_of(tensor: torch.Tensor | None) -> int:
     return tensor.data_ptr() if tensor is not None and is_plain(tensor) else 0
 
@@ -76,6 +84,8 @@ class Model:
         self.trainable = [each for each in parameters if each.requires_grad]
         if not self.trainable:
             raise ValueError("no parameter has requires_grad set, so there is nothing to train")
+        if any(map(is_sharded, self.trainable)):
+            _reshard(live_instances(nn.Module) if module is None else module.modules())
         self._roots = find_modules(self.trainable) if module is None else {"": module}
         self._known = _slots(self._roots)
         named = {id(each.parameter): name for name, each in self._known.items() if each.parameter is not None}
@@ -129,6 +139,9 @@ class Model:
             name: now[name] for name, slot in self.extras.items() if now.get(name, slot).owner is not slot.owner
         }:
             self.extras = self.extras | moved
+
+    def reshard(self) -> None:
+        _reshard(each for root in self._roots.values() for each in root.modules())
 
     def origin(self, digests: Mapping[str, bytes]) -> Origin:
         found = describe_configs(list(self._roots.values())[-1]) if self._roots else {}

@@ -27,6 +27,7 @@ class Rank(NamedTuple):
     is_flat: bool  # they are FSDP1's, and may be shards
     shards: list[_Shard]  # of the other parameters, if it has loaded a checkpoint
     lacks_own_shards: bool  # they aren't those that its own checkpoint was saved with
+    loaded_step: int | None  # of that checkpoint
     inner_fault: str | None  # why the inner optimizer's state is of no use
 
 
@@ -48,18 +49,36 @@ def _find_inner_fault(inner: torch.optim.Optimizer) -> str | None:
 
 
 def describe_rank(
-    parameters: Sequence[torch.Tensor], inner: torch.optim.Optimizer | None, *, resumed: bool, lacks_own_model: bool
+    parameters: Sequence[torch.Tensor],
+    inner: torch.optim.Optimizer | None,
+    *,
+    loaded_step: int | None,
+    lacks_own_model: bool,
 ) -> Rank:
     whole, sharded = [each for each in parameters if not is_sharded(each)], list(filter(is_sharded, parameters))
-    parts = [(each, local_part(each)) for each in sharded] if resumed else []
+    parts = [(each, local_part(each)) for each in sharded] if loaded_step is not None else []
     return Rank(
         shapes=[tuple(each.shape) for each in whole],
         values=tensors.fingerprint(whole),
         is_flat=all(each.dim() == 1 and is_fsdp1(each) for each in whole),
         shards=[_Shard(_shard_of(each), tuple(part.shape), tensors.fingerprint([part])) for each, part in parts],
         lacks_own_shards=bool(sharded) and lacks_own_model,
+        loaded_step=loaded_step,
         inner_fault=_find_inner_fault(inner) if inner else None,
     )
+
+
+def find_other_step(ranks: Sequence[Rank], *, all_load: bool) -> str | None:
+    """Unless `all_load`, the first rank's checkpoint is enough."""
+
+    def describe(step: int | None) -> str:
+        return "no checkpoint" if step is None else f"the checkpoint of step {step:,}"
+
+    first = ranks[0].loaded_step
+    for number, step in enumerate(each.loaded_step for each in ranks):
+        if step != first and (all_load or None not in (first, step)):
+            return f"rank 0 of process_group has loaded {describe(first)}, and rank {number} {describe(step)}"
+    return None
 
 
 def have_wrong_shards(ranks: Sequence[Rank]) -> bool:

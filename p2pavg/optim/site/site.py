@@ -1,90 +1,49 @@
-"""The ranks of one peer. The first talks to the swarm, and the others do what it tells them until it is done.
-
-While the first rank waits it keeps telling them so, and no collective comes near the process group's timeout. Every
-collective, wait and reading of the clock goes through `Group`, which the simulator replaces.
-"""
+"""The model as a peer's first rank reads and writes it, whether it is on one rank, on all, or cut among them."""
 
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
 
-from p2pavg.matchmaking.report import AllreduceException
 from p2pavg.optim.site.copier import Copier
+from p2pavg.optim.site.crew import Crew, GroupCrew
+from p2pavg.optim.site.group import Group
 from p2pavg.optim.site.model import Model
-from p2pavg.optim.site.tensors import is_plain, is_sharded
-from p2pavg.runtime import Future, wait_until_done
+from p2pavg.optim.site.mover import Cut, Held, Mover, blend
+from p2pavg.optim.site.shards import Fragment, Piece, Shard, count_values, overlaps, shard_of
+from p2pavg.optim.site.tensors import is_plain, is_sharded, local_part
 
-T = TypeVar("T")
-
-TICK_SECONDS = 0.25
-BATCH_BYTES = 16 << 20  # of extras, in one broadcast
-
-
-class Piece(NamedTuple):
-    """The values `start:stop` of one parameter, in row-major order."""
-
-    parameter: int
-    start: int
-    stop: int
-    size: int  # of the whole parameter
-
-    @property
-    def is_whole(self) -> bool:
-        return self.stop - self.start == self.size
-
-    def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A view, unless a tensor that isn't contiguous is cut."""
-        return tensor if self.is_whole else tensor.reshape(-1)[self.start : self.stop]
-
-
-Fragment = Sequence[Piece]
+BATCH_BYTES = 16 << 20  # of extras, in one letter
 AroundWrite = Callable[[torch.Tensor], contextlib.AbstractContextManager[object]]
+_Key = int | str  # of a frozen parameter, or of an extra
 
 
 class Site:
-    """A peer of one process."""
+    """Of one process. On any site the methods are for the first rank, inside `run`, unless they say otherwise."""
 
-    is_first_rank = True
-    rank, size = 0, 1  # in its group
-
-    def __init__(self, model: Model) -> None:
-        self.model, self.parameters = model, model.trainable
+    def __init__(self, model: Model, crew: Crew) -> None:
+        self.model, self.parameters, self.crew = model, model.trainable, crew
+        self.rank, self.size, self.is_first_rank = crew.rank, crew.size, not crew.rank
+        self.run, self.tick, self.wait = crew.run, crew.tick, crew.wait
         self.copier, self.is_sharded = Copier(), any(map(is_sharded, self.parameters))
-        self.answer: Callable[[], Any] = lambda: None  # this rank's, to a `poll`
-        self.around_write: AroundWrite = lambda _: contextlib.nullcontext()  # for each piece, on every rank
-
-    def run(self, action: Callable[[], T | None]) -> T | None:
-        """Every rank calls this. The first runs `action`, and all get its result."""
-        return action()
-
-    def tick(self) -> None:
-        """`action` calls this now and then while it works."""
-
-    def poll(self) -> list[Any]:
-        """Every rank's `answer`."""
-        return [self.answer()]
-
-    def wait(self, future: Future[T]) -> T:
-        """Ctrl-C cancels the future."""
-        try:
-            return future.result()
-        finally:
-            future.cancel()
+        self.around_write: AroundWrite = lambda _: contextlib.nullcontext()  # for each parameter, on every rank
+        crew.offer(self.write_own_extras)
 
     def gather(self, pieces: Fragment) -> Iterator[torch.Tensor]:
-        """The model's values of each. It must be read to its end."""
+        """The model's values of each."""
         return (piece.of(self.parameters[piece.parameter].detach()) for piece in pieces)
 
     def gather_frozen(self) -> Iterator[torch.Tensor]:
-        """Each whole, but for sharded ones where there is no group. It must be read to its end."""
-        return (each for each in self.model.frozen if not is_sharded(each))
+        """Each whole, but for sharded ones where there is no group."""
+        whole = (self._whole(key, each) for key, each in enumerate(self.model.frozen))
+        return (each for each in whole if not is_sharded(each))
+
+    def _whole(self, key: _Key, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
 
     def read(self, pieces: Fragment, into: Sequence[torch.Tensor]) -> None:
         for own, host in zip(self.gather(pieces), into, strict=True):
@@ -92,17 +51,27 @@ class Site:
 
     def write(self, pieces: Fragment, values: Sequence[torch.Tensor], keep: float = 0.0) -> None:
         """The model takes these values, but for the share `keep` of its own."""
-        if keep:
-            pairs = zip(self.gather(pieces), values, strict=True)
-            values = [self.copier.bring(new, own.device).lerp(own.to(new.dtype), keep) for own, new in pairs]
-        self._scatter(pieces, values)
+        self._write(pieces, keep, values=values)
+
+    def _write(self, pieces: Fragment, keep: float, values: Sequence[torch.Tensor] = ()) -> None:
+        for number, piece in enumerate(pieces):
+            parameter, value = self.parameters[piece.parameter], None
+            if self.is_first_rank:
+                value = self.copier.bring(values[number], parameter.device)
+                value = blend(value, piece.of(parameter.detach()), keep) if keep else value
+            with self.around_write(parameter):
+                _put(piece, self._share(piece, value), parameter.detach())
+
+    def _share(self, piece: Piece, value: torch.Tensor | None) -> torch.Tensor:
+        return cast(torch.Tensor, value)
 
     def read_extras(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
         """Whole copies in host memory. Raises ValueError for one that has no plain values."""
         found = {}
         for name in names:
-            if (tensor := self._whole_extra(name)) is not None:
-                if not is_plain(tensor):
+            self.tick()
+            if (tensor := self.model.extras[name].get()) is not None:
+                if not is_plain(tensor := self._whole(name, tensor)):
                     raise ValueError(
                         f"the model's {name} has changed, and can't be averaged, since it is sparse, quantized or "
                         "sharded outside process_group. Keep it constant, or make it a buffer with persistent=False"
@@ -110,17 +79,20 @@ class Site:
                 found[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
         return found
 
-    def _whole_extra(self, name: str) -> torch.Tensor | None:
-        return self.model.extras[name].get()
-
     def write_extras(self, values: Mapping[str, torch.Tensor]) -> None:
-        self.write_own_extras(values)
+        batch: dict[str, torch.Tensor] = {}
+        for number, (name, value) in enumerate(values.items(), 1):
+            batch[name] = value
+            if number == len(values) or sum(each.nbytes for each in batch.values()) >= BATCH_BYTES:
+                self.crew.each(self.write_own_extras, batch)
+                batch = {}
 
     @torch.no_grad()
     def write_own_extras(self, values: Mapping[str, torch.Tensor]) -> None:
         """On this rank. A buffer may get another shape. Raises ValueError if a parameter would."""
         if values:
             self.model.refresh()
+            self.model.reshard()
         for name, value in values.items():
             if (slot := self.model.extras.get(name)) is None:  # only the first rank has it
                 continue
@@ -132,19 +104,11 @@ class Site:
             elif own is not None:
                 raise ValueError(f"the model's {name} is {list(own.shape)} here but {list(value.shape)} in the run")
 
-    def _scatter(self, pieces: Fragment, values: Sequence[torch.Tensor]) -> None:
-        for piece, value in zip(pieces, values, strict=True):
-            parameter = self.parameters[piece.parameter]
-            with self.around_write(parameter):
-                _put(piece, self.copier.bring(value, parameter.device), parameter.detach())
 
-
-def _overwrite(tensor: Any, whole: torch.Tensor) -> None:
+def _overwrite(tensor: torch.Tensor, whole: torch.Tensor) -> None:
     if is_sharded(tensor):
-        from torch.distributed.tensor import DTensor
-
-        mesh, own = tensor.device_mesh, tensor.to_local()
-        own.copy_(DTensor.from_local(whole, mesh).redistribute(mesh, tensor.placements).to_local())  # only slices
+        for each in overlaps(whole.shape, 0, whole.numel(), shard_of(tensor)):
+            local_part(tensor)[each.local].copy_(each.in_run(whole.reshape(-1)))
     else:
         with torch.inference_mode():  # an evaluation may have made it
             tensor.data.copy_(whole)  # unnoticed, since another optimizer's backward pass may be still to come
@@ -158,210 +122,120 @@ def _put(piece: Piece, value: torch.Tensor, parameter: torch.Tensor) -> None:
         parameter.copy_(patched)
 
 
-def device_for_orders(backend: str, devices: Sequence[torch.device]) -> torch.device:
-    """The model's device before the current one, which is GPU 0 on every rank of a trainer that never sets it."""
-    if "gloo" not in backend:
-        if own := [each for each in devices if each.type not in ("cpu", "meta")]:
-            return own[0]
-        if accelerator := torch.accelerator.current_accelerator():
-            return torch.device(accelerator.type, torch.accelerator.current_device_index())
-    return torch.device("cpu")
-
-
-class Group:
-    """A process group, as one of its ranks uses it. A collective raises RuntimeError if a rank is dead or too late."""
-
-    now = staticmethod(time.monotonic)
-    wait = staticmethod(wait_until_done)
-
-    def __init__(self, group: dist.ProcessGroup, devices: Sequence[torch.device]) -> None:
-        if not isinstance(group, dist.ProcessGroup):
-            raise TypeError(f"process_group must be one that this rank is in, such as dist.group.WORLD, not {group!r}")
-        self._group, self.ranks, self.rank = group, dist.get_process_group_ranks(group), dist.get_rank()  # in the job
-        self.device = device_for_orders(dist.get_backend(group), devices)
-
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        dist.broadcast(tensor, self.ranks[0], self._group)
-
-    def share(self, value: object, source: int) -> Any:
-        """This pickles, but only between the ranks of one job, and never what a peer has sent unchecked."""
-        dist.broadcast_object_list(box := [value], source, self._group, self.device)
-        return box[0]
-
-    def unshard(self, tensor: Any) -> torch.Tensor:
-        whole: torch.Tensor = tensor.full_tensor()
-        return whole
-
-
-class _Order(IntEnum):
-    WAIT = 0
-    GATHER = 1
-    SCATTER = 2
-    NOTHING = 3
-    RESULT = 4
-    FAILURE = 5
-    GATHER_FROZEN = 6
-    POLL = 7
-    INTERRUPT = 8
-    GATHER_EXTRA = 9
-    SCATTER_EXTRAS = 10
-
-
 class GroupSite(Site):
-    """A peer of several ranks, whose parameters are replicated (DDP) or are DTensors (FSDP2)."""
+    """Every rank has all the trainable parameters, as under DDP."""
+
+    crew: GroupCrew
 
     def __init__(self, model: Model, group: Group) -> None:
-        super().__init__(model)
-        self._group, self._first_rank, self.is_first_rank = group, group.ranks[0], group.rank == group.ranks[0]
-        self.rank, self.size = group.ranks.index(group.rank), len(group.ranks)
-        self._ordered, self._idle = group.now(), False
+        super().__init__(model, GroupCrew(group))
+        self.group, self._mover = group, Mover(group, self.copier)
+        self.crew.offer(self._write, self._find_shard, self._pull_whole)
 
-    def run(self, action: Callable[[], T | None]) -> T | None:
-        if not self.is_first_rank:
-            followed: T | None = self._follow()
-            return followed
-        try:
-            result = action()
-        except BaseException as error:
-            idle, self._idle = self._idle, False
-            with contextlib.suppress(RuntimeError):  # the process group may be what has failed
-                if idle:  # a signal's handler has raised, and the others' can't run until their broadcast ends
-                    self._order(_Order.INTERRUPT)
-                elif isinstance(error, Exception):
-                    self._order(_Order.FAILURE)
-                    self._share(f"{type(error).__name__}: {error}")
-            raise
-        self._order(_Order.NOTHING if result is None else _Order.RESULT)
-        if result is not None:
-            self._share(result)
-        return result
+    def write(self, pieces: Fragment, values: Sequence[torch.Tensor], keep: float = 0.0) -> None:
+        self.crew.each(self._write, pieces, keep, values=values)
 
-    def _follow(self) -> Any:
-        while (order := self._order(_Order.WAIT)) is not _Order.NOTHING:
-            if order is _Order.GATHER:
-                for _ in self._parts(self._share(None)):
-                    pass
-            elif order is _Order.GATHER_FROZEN:
-                self._whole(self.model.frozen[self._share(None)])
-            elif order is _Order.GATHER_EXTRA:
-                self._whole(cast(torch.Tensor, self.model.extras[self._share(None)].get()))
-            elif order is _Order.SCATTER_EXTRAS:
-                self.write_own_extras(self._share(None))
-            elif order is _Order.POLL:
-                self._answers()
-            elif order is _Order.SCATTER:
-                for piece in self._share(None):
-                    self._spread(piece, None)
-            elif order is _Order.RESULT:
-                return self._share(None)
-            elif order is _Order.FAILURE:
-                why = self._share(None)
-                raise AllreduceException(f"rank {self._first_rank}, which talks to the swarm, failed: {why}")
-            elif order is _Order.INTERRUPT:
-                raise KeyboardInterrupt(f"rank {self._first_rank}, which talks to the swarm, was interrupted")
-        return None
-
-    def tick(self) -> None:
-        if self._group.now() - self._ordered >= TICK_SECONDS:
-            self._order(_Order.WAIT)
-
-    def poll(self) -> list[Any]:
-        self._order(_Order.POLL)
-        return self._answers()
-
-    def _answers(self) -> list[Any]:
-        """By broadcasts, since torch's gathering of objects uses the current device and takes no other."""
-        own = self.answer()
-        return [self._group.share(own, rank) for rank in self._group.ranks]
-
-    def wait(self, future: Future[T]) -> T:
-        try:
-            while True:
-                self._idle = True
-                done, self._idle = self._group.wait(future, TICK_SECONDS), False
-                if done:
-                    return future.result()
-                self.tick()
-        finally:
-            future.cancel()
-
-    def gather(self, pieces: Fragment) -> Iterator[torch.Tensor]:
-        if self.is_sharded:
-            self._order(_Order.GATHER)
-            self._share(pieces)
-        return self._parts(pieces)
-
-    def _parts(self, pieces: Fragment) -> Iterator[torch.Tensor]:
-        return (piece.of(self._whole(self.parameters[piece.parameter])) for piece in pieces)
-
-    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._group.unshard(tensor.detach()) if is_sharded(tensor) else tensor.detach()
-
-    def gather_frozen(self) -> Iterator[torch.Tensor]:
-        for index, each in enumerate(self.model.frozen):
-            self.tick()
-            if is_sharded(each):
-                self._order(_Order.GATHER_FROZEN)
-                self._share(index)
-            yield self._whole(each) if is_sharded(each) else each
-
-    def _whole_extra(self, name: str) -> torch.Tensor | None:
-        self.tick()
-        if (tensor := super()._whole_extra(name)) is None or not is_sharded(tensor):
-            return tensor
-        self._order(_Order.GATHER_EXTRA)
-        self._share(name)
-        return self._whole(tensor)
-
-    def write_extras(self, values: Mapping[str, torch.Tensor]) -> None:
-        batch: dict[str, torch.Tensor] = {}
-        for number, (name, value) in enumerate(values.items(), 1):
-            batch[name] = value
-            if number == len(values) or sum(each.nbytes for each in batch.values()) >= BATCH_BYTES:
-                self._order(_Order.SCATTER_EXTRAS)
-                self._share(batch)
-                self.write_own_extras(batch)
-                batch = {}
-
-    def _scatter(self, pieces: Fragment, values: Sequence[torch.Tensor]) -> None:
-        self._order(_Order.SCATTER)
-        self._share(pieces)
-        for piece, value in zip(pieces, values, strict=True):
-            self._spread(piece, value)
-
-    @torch.no_grad()
-    def _spread(self, piece: Piece, value: torch.Tensor | None) -> None:
-        parameter: Any = self.parameters[piece.parameter]
-        device = self._group.device if parameter.device.type == "cpu" else parameter.device
+    def _share(self, piece: Piece, value: torch.Tensor | None) -> torch.Tensor:
+        parameter = self.parameters[piece.parameter]
+        device = self.group.device if parameter.device.type == "cpu" else parameter.device
         shape = parameter.shape if piece.is_whole else (piece.stop - piece.start,)
         sent = torch.empty(shape, dtype=parameter.dtype, device=device)
-        if value is not None:
-            sent.copy_(self.copier.bring(value, device))
-        self._group.broadcast(sent)
-        with self.around_write(parameter):
-            self._take(piece, sent, parameter)
+        self.group.broadcast(sent if value is None else sent.copy_(value))
+        return sent
 
-    def _take(self, piece: Piece, sent: torch.Tensor, parameter: Any) -> None:
-        if not is_sharded(parameter):
-            _put(piece, sent, parameter.detach())
-            return
-        if not piece.is_whole:
-            _put(piece, sent, whole := self._whole(parameter))
-        _overwrite(parameter, sent if piece.is_whole else whole)
+    def _whole(self, key: _Key, tensor: torch.Tensor) -> torch.Tensor:
+        if not is_sharded(tensor):
+            return tensor
+        with self.crew.together():
+            shards = _check_shards(f"the model's {key}", tensor, self.crew.each(self._find_shard, key))
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            self.crew.each(self._pull_whole, key, shards, into=[whole])
+        return whole
 
-    def _order(self, order: _Order) -> _Order:
-        """The first rank's order, on every rank."""
-        self._group.broadcast(message := torch.tensor([int(order)], device=self._group.device))
-        self._ordered = self._group.now()
-        return order if self.is_first_rank else _Order(int(message))
+    def _find(self, key: _Key) -> torch.Tensor:
+        return self.model.frozen[key] if isinstance(key, int) else cast(torch.Tensor, self.model.extras[key].get())
 
-    def _share(self, value: object) -> Any:
-        return self._group.share(value, self._first_rank)
+    def _find_shard(self, key: _Key) -> Shard | str:
+        return _try_shard(self._find(key))
+
+    def _pull_whole(self, key: _Key, shards: Sequence[Shard], into: Sequence[torch.Tensor] = ()) -> None:
+        size = (tensor := self._find(key)).numel()
+        self._mover.pull([Held(tensor, shards)], self._all_here([Piece(0, 0, size, size)]), into)
+
+    def _all_here(self, pieces: Fragment) -> Cut:
+        return [pieces, *[()] * (self.size - 1)]
+
+
+class ShardedSite(GroupSite):
+    """Trainable parameters are DTensors, as under FSDP2 and tensor parallelism."""
+
+    def __init__(self, model: Model, group: Group) -> None:
+        super().__init__(model, group)
+        self._held: Sequence[Held] = ()
+        self.crew.offer(self._find_shards, self._note_shards, self.pull, self.push)
+
+    def survey(self) -> None:
+        """Tell all ranks who has which shards. Raises ValueError."""
+        if not self._held:
+            names = self.model.names or [f"parameter {index}" for index in range(len(self.parameters))]
+            found = zip(*self.crew.each(self._find_shards), strict=True)
+            self.crew.each(self._note_shards, list(map(_check_shards, names, self.parameters, found)))
+
+    def _find_shards(self) -> list[Shard | str]:
+        return list(map(_try_shard, self.parameters))
+
+    def _note_shards(self, shards: Sequence[Sequence[Shard]]) -> None:
+        self._held = list(map(Held, self.parameters, shards))
+
+    def gather(self, pieces: Fragment) -> Iterator[torch.Tensor]:
+        for piece in pieces:
+            like = self.parameters[piece.parameter]
+            shape = like.shape if piece.is_whole else (piece.stop - piece.start,)
+            self.read([piece], [values := torch.empty(shape, dtype=like.dtype, device="cpu")])
+            yield values
+
+    def read(self, pieces: Fragment, into: Sequence[torch.Tensor]) -> None:
+        self.survey()
+        self.crew.each(self.pull, self._all_here(pieces), into=into)
+
+    def write(self, pieces: Fragment, values: Sequence[torch.Tensor], keep: float = 0.0) -> None:
+        self.survey()
+        self.crew.each(self.push, self._all_here(pieces), keep, values=values)
+
+    # For all ranks at once, after a `survey`
+
+    def pull(self, cut: Cut, into: Sequence[torch.Tensor] = ()) -> None:
+        self._mover.pull(self._held, cut, into)
+
+    def push(self, cut: Cut, keep: float, values: Sequence[torch.Tensor] = ()) -> None:
+        self.model.reshard()
+        with contextlib.ExitStack() as stack:
+            for index in sorted({piece.parameter for pieces in cut for piece in pieces}):
+                stack.enter_context(self.around_write(self.parameters[index]))
+            self._mover.push(self._held, cut, values, keep)
+
+
+def _try_shard(tensor: torch.Tensor) -> Shard | str:
+    try:
+        return shard_of(tensor)
+    except ValueError as error:
+        return str(error)
+
+
+def _check_shards(name: str, tensor: torch.Tensor, found: Sequence[Shard | str]) -> list[Shard]:
+    shards = [each for each in found if not isinstance(each, str)]
+    why = next((each for each in found if isinstance(each, str)), None)
+    if not why and sum(map(count_values, set(shards))) != tensor.numel():
+        why = "some of its shards are on ranks outside process_group. Pass a group with all the ranks of its mesh"
+    if why:
+        raise ValueError(f"{name} can't be put together: {why}")
+    return shards
 
 
 def make_site(model: Model, group: dist.ProcessGroup | None) -> Site:
-    if group is None:
-        if any(map(is_sharded, model.trainable)):
-            raise ValueError("sharded parameters need DiLoCoOptimizer's process_group, with every rank calling step()")
-        return Site(model)
-    return GroupSite(model, Group(group, [each.device for each in model.trainable]))
+    sharded = any(map(is_sharded, model.trainable))
+    if group is not None:
+        return (ShardedSite if sharded else GroupSite)(model, Group(group, [each.device for each in model.trainable]))
+    if sharded:
+        raise ValueError("sharded parameters need DiLoCoOptimizer's process_group, with every rank calling step()")
+    return Site(model, Crew())

@@ -90,8 +90,12 @@ def _memory(tensors: Iterable[torch.Tensor]) -> Iterator[memoryview]:
 
 
 def root_digest(tensors: Iterable[torch.Tensor], prefix: bytes = b"") -> bytes:
+    return digest_memory(_memory(tensors), prefix)
+
+
+def digest_memory(chunks: Iterable[memoryview], prefix: bytes) -> bytes:
     hashed = hashlib.sha256(prefix)
-    for memory in _memory(tensors):
+    for memory in chunks:
         hashed.update(memory)
     return hashed.digest()[:HASH_BYTES]
 

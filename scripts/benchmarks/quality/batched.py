@@ -16,7 +16,9 @@ from p2pavg.allreduce.tensors.payload import make_payload
 from p2pavg.net.identity import Identity
 from p2pavg.optim.replica import outer_rule
 from p2pavg.optim.replica.fragments import cut
+from p2pavg.optim.replica.measures import Meter
 from p2pavg.optim.replica.signs import SignMeter
+from p2pavg.optim.replica.spread import Spread
 from p2pavg.optim.site import tensors
 from p2pavg.run.lineage import Lineage, Tally
 from p2pavg.run.messages import Advance, Contribution, Update
@@ -99,6 +101,7 @@ class _Swarm:
         self._means = [torch.empty_like(each) for each in self.shared]
         self._payloads = [make_payload([each], self._options["grad_compression"]) for each in self._means]
         self._ids = [Identity(bytes([peer]) * 32).peer_id for peer in range(recipe.peers)]
+        self._sampler = Meter(Spread(pieces, 1), 0)
         self._meters, self._conduct = [SignMeter(len(pieces)) for _ in self._ids], Conduct(len(pieces))
         self._position = replace(Position.first(len(pieces)), lineage=Lineage(b"", b""))
         self._flight: tuple[Weighing, Advance] | None = None
@@ -116,6 +119,7 @@ class _Swarm:
         self._position = position = replace(self._position, launched=self._position.done)
         fragment, contributions = position.current.fragment, {}
         shared, mean = self.shared[fragment], self._means[fragment]
+        sample = functools.partial(self._sampler.sample, fragment)
         updates = shared - self._parts[fragment]
         if self._recipe.last == "noise":
             noise = torch.randn(len(shared), generator=self._noise)
@@ -123,14 +127,14 @@ class _Swarm:
         updates[-1] *= FLAW_SIZE if self._recipe.last in ("large", "noise") else 1
         for peer, update in enumerate(updates):
             steps, ratio = position.unsent.steps, self._options["max_update_ratio"]
-            signs = self._meters[peer].measure(fragment, [update], [shared], steps)
+            signs = self._meters[peer].measure(fragment, sample([update]), sample([shared]), steps)
             work, recent = Tally(steps, steps * self._recipe.batch_size(peer)), max(position.norms[fragment], default=0)
             measured = Update(tensors.norm([update]), signs=signs)
             contributions[self._ids[peer]] = Contribution("", position.current, measured, work, work, ratio, recent)
         weighing = Weighing(contributions)
         self._average(fragment, updates, [weighing.share(each) for each in self._ids])
         for peer_id, meter in zip(self._ids, self._meters, strict=True):
-            meter.on_mean(fragment, [mean], weighing, peer_id)
+            meter.on_mean(fragment, sample([mean]), weighing, peer_id)
         self._flight = weighing, weighing.advance("", self._cadence.fragments)
 
     def _average(self, fragment: int, updates: torch.Tensor, shares: Sequence[float]) -> None:

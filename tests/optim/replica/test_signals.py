@@ -91,8 +91,8 @@ async def test_a_signal_doesnt_split_the_step_that_streaming_keeps_after_a_landi
     on_sigterm(interrupt)
     replica, keep = struck.opt._stepper.replica, AheadStep._keep
 
-    def keep_and_strike(*arguments):
-        keep(*arguments)
+    def keep_and_strike(*arguments, **options):
+        keep(*arguments, **options)
         signal.raise_signal(signal.SIGTERM)
 
     def save_at_a_landing():

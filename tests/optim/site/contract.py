@@ -8,14 +8,15 @@ from p2pavg.optim.site.tensors import local_part
 
 def check_collectives(group, shard, sleep):
     """`shard(model)` gives it sharded parameters."""
-    first, second = group.ranks
-    assert group.share(("from", group.rank), first) == ("from", first)
-    own = {"rank": torch.tensor(group.rank)}
-    shared = group.share(own, second)
-    assert (shared, shared is own) == ({"rank": second}, group.rank == second)
+    first, _ = group.ranks
+    for_each = torch.tensor([10 * group.rank, 1, 2][: 2 + group.rank], dtype=torch.uint8, device=group.device)
+    expected = [1, 1] if group.rank == first else [1, 2]
+    group.exchange(for_each, [1, 1 + group.rank], received := for_each.new_empty(sum(expected)), expected)
+    assert received.tolist() == ([0, 10] if group.rank == first else [1, 1, 2])
+    assert group.mesh().get_coordinate()[0] == group.rank
 
     began = group.now()
-    group.share(None, first)  # both have read their clocks
+    group.broadcast(torch.zeros(1, device=group.device))  # both have read their clocks
     if group.rank == first:
         sleep(0.11)
     group.broadcast(tensor := torch.full((2, 3), 1.0 + group.rank, device=group.device))
@@ -26,7 +27,6 @@ def check_collectives(group, shard, sleep):
     model.weight.data = whole = torch.arange(6.0).view(3, 2)
     weight = shard(model).weight
     assert local_part(weight).tolist() == whole.chunk(2)[group.ranks.index(group.rank)].tolist()
-    assert group.unshard(weight.detach()).tolist() == whole.tolist()
 
 
 def check_timeout(group, timeout, meet):
@@ -46,4 +46,4 @@ def check_death(group, die):
     if group.rank != group.ranks[0]:
         die()
     with pytest.raises(RuntimeError):
-        group.share(None, group.ranks[1])
+        group.exchange(torch.zeros(2, dtype=torch.uint8), [1, 1], torch.zeros(2, dtype=torch.uint8), [1, 1])

@@ -21,7 +21,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from p2pavg import DHT, AllreduceException, DiLoCoOptimizer
-from p2pavg.optim.site.site import Group
+from p2pavg.optim.site.group import Group
 from tests.devices import DEVICE
 from tests.optim import trainers
 from tests.optim.replica.test_streaming import STREAMING, reference
@@ -168,11 +168,8 @@ def check_checkpoints(dht, folder, warnings):
 
     mistaken = Site(dht, shard, "from the first rank's file", seed=9, **STREAMING)
     mistaken.load(files[0])
-    mistaken.opt.load_state_from_peers()
-    shared = torch.load(io.BytesIO(files[0]), weights_only=False)[1]["state_dict_outer"]["p2pavg_tensors"]
-    assert torch.equal(mistaken.check_same_bits(), flat(shared))
-    assert not mistaken.opt.state
-    assert not dht or "is another rank's shard" in warnings.getvalue()
+    with pytest.raises(ValueError, match="rank 1 of process_group has loaded is another rank's"):
+        mistaken.opt.load_state_from_peers()
 
 
 def check_fsdp1_is_refused(dht):

@@ -25,7 +25,7 @@ def normalized(seed=0):
 
 def adapted(last_frozen_value=0.0):
     model = make_model()
-    model.base = nn.Parameter(torch.zeros(100_001), requires_grad=False)
+    model.base = nn.Parameter(torch.zeros(100_001, device=DEVICE), requires_grad=False)
     model.base[-2] = last_frozen_value
     return model
 

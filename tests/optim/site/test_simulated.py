@@ -9,14 +9,14 @@ import torch
 import trio
 
 from p2pavg import AllreduceException
-from p2pavg.optim.site.site import GroupSite
+from p2pavg.optim.site.crew import GroupCrew
 from p2pavg.optim.site.tensors import local_part
 from tests.optim.replica.test_streaming import STREAMING, reference
 from tests.optim.site import contract
 from tests.optim.trainers import BATCH, OUTER, STEPS, flat, make_model, make_wide_model, reference_diloco
 from tests.sim.learners import CtrlC, Learner, add_learner, together, train
 from tests.sim.ledger import BrokenPromiseError
-from tests.sim.ranks import GROUP_TIMEOUT, GroupError, Ranks, add_site
+from tests.sim.ranks import GROUP_TIMEOUT, Ranks, add_site
 from tests.sim.world import simulated, until
 
 both_kinds = pytest.mark.parametrize("sharded", [False, True], ids=["replicated", "sharded"])
@@ -45,6 +45,10 @@ async def fail(learners, function, *args):
         each.begin(function, each, *args)
     await until(lambda: not any(each.busy for each in learners), 60)
     return [each.error for each in learners]
+
+
+def press_ctrl_c():
+    raise CtrlC
 
 
 def save(site):
@@ -169,7 +173,7 @@ async def test_a_site_joins_while_a_fragment_is_in_flight(world, sharded):
     assert site[1].opt.last_round.num_peers == 2
 
 
-@pytest.mark.parametrize("mistake", ["the first rank's file", "no model"])
+@pytest.mark.parametrize("mistake", ["the first rank's model", "no model"])
 @simulated
 async def test_shards_that_were_loaded_wrongly_give_way_to_the_shared_parameters(world, caplog, mistake):
     site = await add_site(world, sharded=True)
@@ -177,16 +181,14 @@ async def test_shards_that_were_loaded_wrongly_give_way_to_the_shared_parameters
     shared = site.parameters
     await together(site, Learner.step)
     files, resumed = save(site), await add_site(world, sharded=True, make=ANOTHER_START, run_id="again")
-    if mistake == "no model":
-        await load(resumed, [files[0], (resumed[1].model.state_dict(), *files[1][1:])])
-    else:
+    if mistake != "no model":
         for own, firsts in zip(*(each.model.parameters() for each in (resumed[1], site[0])), strict=True):
             local_part(own).copy_(local_part(firsts)[: len(local_part(own))])
-        await load(resumed, [files[0], (resumed[1].model.state_dict(), *files[0][1:])])
+    await load(resumed, [files[0], (resumed[1].model.state_dict(), *files[1][1:])])
     await call(resumed, "load_state_from_peers")
     assert torch.equal(resumed.parameters, shared)
     assert "taking the shared ones" in caplog.text
-    assert [bool(each.opt.state) for each in resumed] == [mistake == "no model"] * 2
+    assert all(each.opt.state for each in resumed)
 
 
 @simulated
@@ -238,8 +240,8 @@ async def test_a_long_download_doesnt_time_the_group_out(world):
     [test_a_long_wait_for_a_peer_doesnt_time_the_group_out, test_a_long_download_doesnt_time_the_group_out],
 )
 def test_without_ticks_the_group_times_out(monkeypatch, scenario):
-    monkeypatch.setattr(GroupSite, "tick", lambda _: None)
-    with pytest.raises(GroupError, match="rank 1 has timed out"):
+    monkeypatch.setattr(GroupCrew, "tick", lambda _: None)
+    with pytest.raises(AllreduceException, match="rank 0 hasn't answered within"):
         scenario()
 
 
@@ -266,7 +268,7 @@ async def test_a_rank_that_dies_while_its_site_waits_fails_the_other_ranks_and_n
     await trio.sleep(STEPS + 2)
     (dead := site.pop(rank)).process.kill()
     await until(lambda: not any(each.busy for each in site), 2)
-    assert [str(each.error) for each in site] == [f"rank {dead.group.rank} has died"] * 2
+    assert [str(each.error) for each in site] == [f"the site has ended, since its rank {dead.group.rank} has died"] * 2
     await call(site, "shutdown")
     assert await train([partner], 2) < 2 * STEPS + 3
 
@@ -274,7 +276,7 @@ async def test_a_rank_that_dies_while_its_site_waits_fails_the_other_ranks_and_n
 @both_kinds
 @simulated
 async def test_a_rank_that_hangs_inside_a_launch_costs_the_others_one_wait(world, sharded):
-    """The first rank is then stuck in a collective, inside `step`."""
+    """The first rank then waits for it, inside `step`."""
     site, partner = await start_pair(world, sharded=sharded, timeout=100, timeout_waiting_for_peers=10)
     site[1].before_step = lambda: site[1].steps == STEPS - 1 and site[1].sleep(math.inf)
     for each in site:
@@ -282,7 +284,7 @@ async def test_a_rank_that_hangs_inside_a_launch_costs_the_others_one_wait(world
     await train([partner], 2)
     assert await train([partner], 5) < 3 * STEPS + 1
     await until(lambda: not site[0].busy, 100, step=1)
-    assert "rank 0 has timed out" in str(site[0].error)
+    assert "rank 1 hasn't answered within 100 s" in str(site[0].error)
 
 
 @pytest.mark.parametrize("signalled", ["all ranks", "the first rank"])
@@ -299,8 +301,8 @@ async def test_ctrl_c_in_a_wait_reaches_every_rank_and_the_site_can_go_on(world,
         each.begin(train_until_interrupted, each)
     await trio.sleep(STEPS + 2.1)
     site[0].bridge.interrupt()
-    for each in site[1:]:
-        each.group.is_signalled = signalled == "all ranks"
+    for each in site[1:] if signalled == "all ranks" else ():
+        each.group.signals.append(press_ctrl_c)
     await until(lambda: not any(each.busy for each in site), 1)
     assert [each.error for each in site] == [None] * 3
     await together([*site, partner], Learner.train_to, 2 * STEPS)

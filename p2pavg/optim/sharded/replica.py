@@ -1,0 +1,304 @@
+"""A replica whose values are cut among the site's ranks, as `spread.py` says.
+
+Each rank's `shared` are flat, with only its own values of each parameter, and its optimizer steps those. The first rank
+decides, and has every rank do its part: the trainers move values to and from the model and land, and the workers do
+all that a round or a download needs. The first one's settings of the optimizer count.
+
+A checkpoint is loaded by each rank alone, so it is only put aside until the next call, when all can compare theirs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from p2pavg.averaging.snapshots import bytes_of
+from p2pavg.optim.replica import optimizer_state
+from p2pavg.optim.replica.fragments import cut
+from p2pavg.optim.replica.measures import Meter, Sample
+from p2pavg.optim.replica.outer import OuterReplica, build_outer_optimizer
+from p2pavg.optim.replica.outer_step import COUNT, is_elementwise
+from p2pavg.optim.replica.spread import Spread
+from p2pavg.optim.replica.torch_optimizers import Factory
+from p2pavg.optim.sharded.encoding import Encoding
+from p2pavg.optim.sharded.rows import Contents, Rows, State, empty_like, without_values
+from p2pavg.optim.sharded.store import Place, Scattered, Store, form
+from p2pavg.optim.site import tensors
+from p2pavg.optim.site.mover import wide
+from p2pavg.optim.site.site import ShardedSite, Site
+from p2pavg.run.events import Mean
+from p2pavg.run.messages import Advance
+from p2pavg.run.position import Cadence
+
+T = TypeVar("T")
+_Settings = Sequence[Mapping[str, Any]]
+
+
+class Loaded(NamedTuple):
+    """What a rank has of a checkpoint: its own rows, or on the first rank whole tensors, or neither."""
+
+    state: State
+    head: str
+    fragment: int
+    is_flying: bool
+    rows: torch.Tensor | None = None
+    shared: Sequence[torch.Tensor] = ()
+    launched: Sequence[torch.Tensor] = ()
+    fault: str | None = None
+
+
+class Arrived(NamedTuple):
+    """A downloaded state's tensors: indices into `parts`, small ones that all ranks need, and None for the others."""
+
+    parts: Scattered
+    tensors: Sequence[int | torch.Tensor | None]
+
+
+class KeptMean(NamedTuple):
+    parts: Scattered
+    first: int | None  # of its pieces among those. With None they are one, in wire form
+
+
+class ShardedReplica(OuterReplica):
+    def __init__(
+        self, site: ShardedSite, optimizer: torch.optim.Optimizer, shared: Sequence[torch.Tensor], cadence: Cadence
+    ) -> None:
+        """`shared` are the optimizer's parameters, which so far have their whole shapes and no memory."""
+        self._forms, self.site, self._crew = [each.detach() for each in shared], site, site.crew
+        fragments = cut([each.numel() for each in shared], cadence.fragments, through_tensors=True)
+        self.spread = spread = Spread(fragments, site.size)
+        own, sizes = spread.local(site.rank, len(shared))
+        for parameter, size in zip(shared, sizes, strict=True):
+            parameter.data = torch.zeros(size, dtype=parameter.dtype, device="cpu")
+            if state := optimizer.state.get(parameter):  # Adagrad's, which is one value all over
+                state |= {name: each.reshape(-1)[:size].clone() for name, each in state.items() if name != COUNT}
+        self.optimizer, self.shared = optimizer, shared
+        self._set_up(site, cadence, own, Meter(spread, site.rank))
+        self.store, self.rows = (
+            Store(site.crew, spread, self._forms),
+            Rows(spread, self._forms, overlaps=cadence.overlap > 0),
+        )
+        self.encoding = Encoding(site.crew, spread, self.buffers, self.settle)
+        self.loaded: Loaded | None = None
+        site.crew.offer(
+            *(self._with_settings, self._read_model_here, self._write_model_here, self._matches_here, self.settle),
+            *(self._launch_here, self._measure_here, self._digest_here, self._prepare_here, self._step_here),
+            *(self._write_landed_here, self._read_settings_here, self._keep_mean_here, self._repeat_here),
+            *(self._keep_here, self._adopt_here, self._describe_loaded_here, self._take_loaded_here),
+        )
+
+    @property
+    def forms(self) -> Sequence[torch.Tensor]:
+        return self._forms
+
+    def forms_in(self, fragment: int) -> Sequence[torch.Tensor]:
+        return list(map(self.store.form_of, self.store.places_in(fragment)))
+
+    def _on_trainers(self, method: Callable[..., T], *args: object) -> list[T]:
+        self.site.survey()
+        settings = list(map(optimizer_state.hyperparameters, self.optimizer.param_groups))
+        return self._crew.each(self._with_settings, settings, method.__name__, args)
+
+    def _with_settings(self, settings: _Settings, method: str, args: Sequence[object]) -> Any:
+        for group, first in zip(self.optimizer.param_groups, settings, strict=True):
+            group.update(first)
+        return getattr(self, method)(*args)
+
+    def _on_workers(self, method: Callable[..., T], *args: object) -> list[T]:
+        return self._crew.on_all_workers(method, *args)
+
+    # To and from the model
+
+    def _read_here(self, fragment: int, into: Sequence[torch.Tensor]) -> None:
+        self.site.pull(self.spread.cuts[fragment], into)
+
+    def _write_here(self, fragment: int, values: Sequence[torch.Tensor], keep: float) -> None:
+        self.site.push(self.spread.cuts[fragment], keep, values)
+
+    def read_model(self) -> None:
+        self._on_trainers(self._read_model_here)
+
+    def _read_model_here(self) -> None:
+        for fragment in range(len(self.fragments)):
+            self._read_here(fragment, self._shared_values(fragment))
+
+    def write_parameters(self) -> None:
+        self._on_trainers(self._write_model_here)
+
+    def _write_model_here(self) -> None:
+        self.settle()
+        for fragment in range(len(self.fragments)):
+            self._write_here(fragment, self._shared_values(fragment), 0.0)
+
+    def matches_model(self) -> bool:
+        return all(self._on_trainers(self._matches_here))
+
+    def _matches_here(self) -> bool:
+        equal: list[bool] = []
+        for fragment, pieces in enumerate(self.fragments):
+            dtypes = [self._site.parameters[piece.parameter].dtype for piece in pieces]
+            shared = list(map(torch.Tensor.to, self._shared_values(fragment), dtypes))
+            self._read_here(fragment, own := list(map(torch.empty_like, shared)))
+            equal += map(torch.equal, shared, own)
+        return all(equal)
+
+    # Rounds
+
+    def launch(self, fragment: int) -> None:
+        self.encoding.forget()
+        super().launch(fragment)
+
+    def read_settings(self) -> None:
+        self._on_trainers(self._read_settings_here)
+
+    def _read_settings_here(self) -> None:
+        self._step.read_settings()
+
+    def _prepare_here(self, advance: Advance) -> Sample:
+        self.encoding.take_mean_here()  # which no replay will need
+        return super()._prepare_here(advance)
+
+    def _step_here(self, advance: Advance) -> None:
+        if self.loaded:
+            raise ValueError("it has loaded a checkpoint, and the first rank hasn't. Load one on every rank")
+        super()._step_here(advance)
+
+    def settle_everywhere(self) -> None:
+        self._on_workers(self.settle)
+
+    def copy_mean(self, fragment: int) -> Mean:
+        parts = self.store.reserve(())
+        self._on_workers(self._keep_mean_here, parts.number)
+        return [KeptMean(parts, None)]
+
+    def _keep_mean_here(self, number: int) -> None:
+        self.store.kept[number] = [self.encoding.take_mean_here().clone()]
+
+    def _repeat_step(self, advance: Advance, mean: Mean) -> None:
+        self.encoding.forget()
+        self._on_trainers(self._repeat_here, advance, mean[0].parts.number, mean[0].first)
+
+    def _repeat_here(self, advance: Advance, number: int, first: int | None) -> None:
+        self._site.copier.wait()
+        kept, mean = self.store.kept[number], self.buffers[advance.fragment]
+        if first is None:
+            self.encoding.decode_again_here(advance.fragment, kept[0])
+        with self.lock:
+            super()._repeat_step(advance, mean if first is None else kept[first:][: len(mean)])
+
+    # As whole tensors
+
+    def tensors_by_place(self) -> Iterator[tuple[Place, torch.Tensor]]:
+        for index, parameter in enumerate(self.shared):
+            yield Place(index), parameter
+            state = self.optimizer.state.get(parameter, {})
+            yield from (
+                (Place(index, name), each) for name, each in state.items() if name != COUNT and each is not None
+            )
+        for fragment, buffers in enumerate(self.buffers):
+            yield from zip(self.store.places_in(fragment), buffers, strict=True)
+
+    def keep(self, places: Sequence[Place], *, copy: bool) -> Scattered | None:
+        """With the lock. None if a rank is loading a checkpoint."""
+        parts = self.store.reserve(places)
+        return parts if all(self._on_workers(self._keep_here, parts.number, places, copy)) else None
+
+    def _keep_here(self, number: int, places: Sequence[Place], copy: bool) -> bool:
+        with self.lock:
+            self.settle()
+            own = dict(self.tensors_by_place())
+            if has_all := not self.loaded and own.keys() >= set(places):
+                self.store.kept[number] = [own[place].detach().to("cpu", copy=copy) for place in places]
+            return has_all
+
+    def _shared_parts(self) -> Scattered:
+        if (parts := self.keep([Place(index) for index in range(len(self.shared))], copy=False)) is None:
+            raise ValueError("only some ranks of process_group have loaded a checkpoint")
+        return parts
+
+    def root_digest(self, prefix: bytes) -> bytes:
+        def chunks(parts: Scattered) -> Iterator[memoryview]:
+            for index in range(len(self.shared)):
+                self._crew.tick()
+                yield from parts.read(index)
+
+        return tensors.digest_memory(chunks(self._shared_parts()), prefix)
+
+    def is_finite(self) -> bool:
+        return self._shared_parts().is_finite()
+
+    def adopt(self, parameters: Sequence[Any], packed: optimizer_state.Packed) -> None:
+        (arrived,) = parameters
+        self._on_trainers(self._adopt_here, arrived.parts.number, arrived.tensors, packed.plain)
+
+    def _adopt_here(self, number: int, found: Sequence[int | torch.Tensor | None], plain: Any) -> None:
+        own: list[Any] = [self.store.kept[number][each] if isinstance(each, int) else each for each in found]
+        with self.lock:
+            super().adopt(own[: len(self.shared)], optimizer_state.Packed(plain, own))
+
+    # Checkpoints
+
+    def contents(self, state: State, fragment: int, *, is_flying: bool) -> Contents:
+        self._site.copier.wait()
+        return Contents(self.shared, state, fragment, self.launched[fragment] if is_flying else ())
+
+    def find_load_fault(self) -> str | None:
+        """Why what the ranks have loaded is not one checkpoint."""
+        ranks = self._crew.each(self._describe_loaded_here)
+        for rank, (head, fault) in enumerate(ranks):
+            if fault or (ranks[0][0] is not None and head != ranks[0][0]):
+                why = fault or ("lacks its part of the outer state" if head is None else "is not from rank 0's run")
+                return f"the checkpoint that rank {rank} of process_group has loaded {why}"
+        return None
+
+    def _describe_loaded_here(self) -> tuple[str | None, str | None]:
+        own = self.loaded
+        return own.head if own and own.rows is not None else None, own and own.fault
+
+    def take_loaded(self) -> bool:
+        """Return whether the checkpoint had the shared parameters."""
+        own = self.loaded or Loaded({}, "", 0, is_flying=False)
+        whole = dict(zip(self.store.places_in(own.fragment), own.launched, strict=False))
+        whole |= {Place(index): each for index, each in enumerate(own.shared)}
+        for index, items in own.state.items():
+            whole |= {Place(index, name): each for name, each in items.items() if name != COUNT and each is not None}
+        parts = self.store.allocate(list(whole))
+        for index, (place, each) in enumerate(whole.items()):
+            self._crew.tick()
+            parts.write(index, 0, bytes_of(each.to("cpu", self._forms[place.parameter].dtype).contiguous()))
+        light = own._replace(state=without_values(own.state), rows=None, shared=(), launched=())
+        self._measured = None
+        self.encoding.forget()
+        self._on_trainers(
+            self._take_loaded_here, self.loaded and light, own.rows is not None, parts.number, list(whole)
+        )
+        return own.rows is not None or bool(own.shared)
+
+    def _take_loaded_here(self, first: Loaded | None, has_rows: bool, number: int, places: Sequence[Place]) -> None:
+        with self.lock:
+            self.settle()
+            own, self.loaded = self.loaded, None
+            if first is None:
+                return
+            state = empty_like(first.state, self.shared)
+            self.optimizer.state.clear()
+            self.optimizer.state.update({self.shared[index]: items for index, items in state.items()})
+            if has_rows and own and own.rows is not None:
+                self.rows.unfold(
+                    self._site.rank, own.rows, self.contents(state, first.fragment, is_flying=first.is_flying)
+                )
+            targets = dict(self.tensors_by_place())
+            targets |= zip(self.store.places_in(first.fragment), self.launched[first.fragment], strict=True)
+            for place, values in zip(places, self.store.kept[number], strict=True):
+                targets[place].detach().copy_(values)
+
+
+def make_replica(site: Site, factory: Factory, cadence: Cadence) -> OuterReplica:
+    """An outer optimizer that needs whole tensors leaves all the state on the first rank."""
+    if isinstance(site, ShardedSite):
+        shared = [form(each.shape, wide(each.dtype)).requires_grad_() for each in site.parameters]
+        if is_elementwise(optimizer := build_outer_optimizer(factory, shared)):
+            return ShardedReplica(site, optimizer, shared, cadence)
+    return OuterReplica(site, factory, cadence)
