@@ -32,6 +32,7 @@ BLOCKING, STREAMING = Recipe(), Recipe(streams=True)
 MODES = {"blocking": BLOCKING, "streaming": STREAMING}
 MIDDLE, END = STEPS + 2, 2 * STEPS + 3  # at the first, a fragment has just been launched
 HSDP, TP, FSDP_TP = Layout("hsdp", 4), Layout("tp", 2), Layout("fsdp+tp", 4)
+WAIT_SECONDS = 3  # in which a site takes a few steps, and comes to wait for a peer
 FROZEN = "adapters", "unfrozen"  # the variants in which other first weights would be another base model
 
 _plain_traces: dict[Recipe, Trace] = {}
@@ -98,7 +99,7 @@ def life(recipe: Recipe, swarm: Swarm) -> None:
     site.call("save", "dcp", saved)
 
     site.send("train_without_model", step + 2 * STEPS)  # so it waits in `step`, for the others
-    time.sleep(1)
+    time.sleep(WAIT_SECONDS)
     site.kill_rank(1)
     require_named(site, 1)
     together(old, "train_to", step + 2 * STEPS)
@@ -216,7 +217,7 @@ def saves_on_signal(swarm: Swarm, recipe: Recipe, before: Layout, after: Layout)
     site.call("save_on_signal", saved := swarm.folder / "checkpoint")
     site.call("train_to", MIDDLE if recipe.streams else 2 * STEPS - 1)
     site.send("train_to", END)
-    time.sleep(2)
+    time.sleep(WAIT_SECONDS)
     for each in site.ranks:
         each.send_signal(signal.SIGUSR1)
     wait_for(lambda: len(list(saved.glob("saved by *"))) == before.ranks, "the handlers' checkpoint")
@@ -227,6 +228,22 @@ def saves_on_signal(swarm: Swarm, recipe: Recipe, before: Layout, after: Layout)
     jobs = swarm.start([after], recipe, seed=1)
     agreed(jobs, "load", "dcp", saved)
     return trace | {f"resumed, {key}": each for key, each in train_to_the_end(jobs).items()}
+
+
+def interrupted(recipe: Recipe, swarm: Swarm) -> None:
+    """Ctrl-C while it waits for a peer. It saves, and goes on as if nothing had happened."""
+    site, peer = jobs = swarm.start([fsdp(3), PLAIN], recipe)
+    together(jobs, "train_to", STEPS + 1)
+    site.send("train_until_interrupted")
+    time.sleep(WAIT_SECONDS)
+    for each in site.ranks:
+        each.send_signal(signal.SIGINT)
+    hear([site])
+    site.call("save", "dcp", swarm.folder / "checkpoint")
+    site.send("catch_up")  # which ends the call that was broken off
+    peer.send("train_to", MIDDLE + 1 if recipe.streams else 2 * STEPS)
+    hear(jobs)
+    require_same(train_to_the_end(jobs), plain_trace(swarm, recipe), "the site")
 
 
 # Downloads, seeds and readers
@@ -320,6 +337,7 @@ def list_cases() -> dict[str, Case]:
     settings: dict[str, dict[str, Any]] = {
         **{each: {"variant": each} for each in ("tied", "adapters", "unfrozen", "bf16", "dtypes")},
         **{f"outer-{each}": {"outer": each} for each in ("adam", "adafactor")},
+        "nan": {"nan": True},
         "lossless": {"codec": None},
         "mixed-codecs": {"codec": "mixed"},
     }
@@ -334,6 +352,7 @@ def list_cases() -> dict[str, Case]:
         add(f"resume-{before}-{after}", resume, "dcp", before, after, STREAMING)
     for way in ("async_save", "cpu_offload", "full"):
         add(f"resume-{way}", resume, way, fsdp(2), fsdp(3), STREAMING)
+    add("resume-full-plain", resume, "full", fsdp(2), PLAIN, STREAMING)
     add("resume-files", resume, "files", fsdp(3), fsdp(3), STREAMING)
     for name in ("outer-adam", "bf16", "adapters"):
         add(f"resume-{name}", resume, "dcp", fsdp(3), fsdp(2), replace(STREAMING, **settings[name]))
@@ -342,6 +361,7 @@ def list_cases() -> dict[str, Case]:
     for mode, recipe in MODES.items():
         with_momentum = replace(recipe, outer="nesterov")
         add(f"signal-{mode}", as_with_plain_peers, saves_on_signal, [fsdp(2), fsdp(3)], recipe)
+        add(f"signal-ctrl-c-{mode}", interrupted, recipe)
         add(f"idle-{mode}", as_with_plain_peers, serves_while_idle, [fsdp(3), fsdp(2)], with_momentum)
         add(f"handover-{mode}", as_with_plain_peers, hands_over, [fsdp(2), fsdp(3)], with_momentum)
         add(f"rollback-{mode}", as_with_plain_peers, rolls_back, [fsdp(3)], with_momentum)

@@ -4,6 +4,7 @@ Unless the gradients are `real`, they depend only on the peer and the step, and 
 of two. So every layout makes the same updates, bit for bit.
 """
 
+import contextlib
 import dataclasses
 import functools
 import logging.handlers
@@ -42,6 +43,7 @@ class Recipe:
     outer: str | None = None
     alpha: float = 0.0
     real: bool = False
+    nan: bool = False  # one value of the first peer's gradients is, once. Only its last rank has that
 
     def options(self) -> dict[str, Any]:
         four_bits = p2pavg.Blockwise4BitQuantization()
@@ -125,13 +127,13 @@ class Trainer:
         if self._recipe.variant == "unfrozen" and step == 2:
             self._model.gate.requires_grad_(True)
             self._model.block.requires_grad_(True)
-            self.optimizer.add_param_group(
-                {"params": [*self._model.gate.parameters(), *self._model.block.parameters()]}
-            )
         generator = torch.Generator().manual_seed(step * 16 + self._number)
         for each in self._model.parameters():
             if each.requires_grad:
-                each.grad = laid_out_like(torch.randn(each.shape, generator=generator), each)
+                gradient = torch.randn(each.shape, generator=generator)
+                if self._recipe.nan and (step, self._number) == (STEPS + 1, 0) and each is self._model.head.weight:
+                    gradient[-1, -1] = torch.nan
+                each.grad = laid_out_like(gradient, each)
         return self._step()
 
     def _step(self) -> int:
@@ -152,6 +154,11 @@ class Trainer:
         while self.optimizer.global_step < end:
             self.step_without_model()
 
+    def train_until_interrupted(self) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt):
+            self.train_without_model(sys.maxsize)
+
     def train_until_rolled_back(self) -> int:
         for _ in range(300):
             before = self.optimizer.global_step
@@ -169,6 +176,7 @@ class Trainer:
         return self.optimizer.global_step, self.bits()
 
     def bits(self) -> str:
+        """With a tied parameter once, as a reader gets it."""
         names = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
         return bits({name: each for name, each in self._model.state_dict().items() if name in names})
 
