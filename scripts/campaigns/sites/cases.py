@@ -230,9 +230,9 @@ def saves_on_signal(swarm: Swarm, recipe: Recipe, before: Layout, after: Layout)
     return trace | {f"resumed, {key}": each for key, each in train_to_the_end(jobs).items()}
 
 
-def interrupted(recipe: Recipe, swarm: Swarm) -> None:
-    """Ctrl-C while it waits for a peer. It saves, and goes on as if nothing had happened."""
-    site, peer = jobs = swarm.start([fsdp(3), PLAIN], recipe)
+def interrupted(swarm: Swarm, recipe: Recipe, layout: Layout) -> Trace:
+    """Ctrl-C while it waits for a peer. It saves, and goes on."""
+    site, peer = jobs = swarm.start([layout, PLAIN], recipe)
     together(jobs, "train_to", STEPS + 1)
     site.send("train_until_interrupted")
     time.sleep(WAIT_SECONDS)
@@ -243,7 +243,7 @@ def interrupted(recipe: Recipe, swarm: Swarm) -> None:
     site.send("catch_up")  # which ends the call that was broken off
     peer.send("train_to", MIDDLE + 1 if recipe.streams else 2 * STEPS)
     hear(jobs)
-    require_same(train_to_the_end(jobs), plain_trace(swarm, recipe), "the site")
+    return train_to_the_end(jobs)
 
 
 # Downloads, seeds and readers
@@ -361,7 +361,7 @@ def list_cases() -> dict[str, Case]:
     for mode, recipe in MODES.items():
         with_momentum = replace(recipe, outer="nesterov")
         add(f"signal-{mode}", as_with_plain_peers, saves_on_signal, [fsdp(2), fsdp(3)], recipe)
-        add(f"signal-ctrl-c-{mode}", interrupted, recipe)
+        add(f"signal-ctrl-c-{mode}", as_with_plain_peers, interrupted, [fsdp(3)], recipe)
         add(f"idle-{mode}", as_with_plain_peers, serves_while_idle, [fsdp(3), fsdp(2)], with_momentum)
         add(f"handover-{mode}", as_with_plain_peers, hands_over, [fsdp(2), fsdp(3)], with_momentum)
         add(f"rollback-{mode}", as_with_plain_peers, rolls_back, [fsdp(3)], with_momentum)
