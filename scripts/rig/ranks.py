@@ -21,7 +21,7 @@ from scripts.rig.processes import HANG_SECONDS, Process
 
 
 class Raised(NamedTuple):
-    kind: str
+    kinds: tuple[str, ...]  # its class, and that one's bases
     message: str
 
 
@@ -39,7 +39,7 @@ def _serve(pipe: Connection, factory: Callable[[], object], rendezvous: Path, ra
             answer = getattr(worker, method)(*arguments)
         except Exception as error:
             traceback.print_exc()
-            answer = Raised(type(error).__name__, str(error))
+            answer = Raised(tuple(each.__name__ for each in type(error).__mro__), str(error))
         pipe.send(answer)
 
 
@@ -90,7 +90,7 @@ def _next_to_answer(ranks: Sequence[Process]) -> Process:
 
 def _hear(rank: Process, *, may_raise: bool = False) -> Any:
     if isinstance(answer := rank.hear(), Raised) and not may_raise:
-        raise CheckError(f"{rank.name} raised {answer.kind}: {answer.message}")
+        raise CheckError(f"{rank.name} raised {answer.kinds[0]}: {answer.message}")
     return answer
 
 

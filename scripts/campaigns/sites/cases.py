@@ -75,7 +75,7 @@ def require_no_warning(jobs: Sequence[Job], pattern: str) -> None:
 
 def require_named(site: Job, rank: int) -> None:
     for answer in hear([site], may_raise=True)[0]:
-        named = isinstance(answer, Raised) and answer.kind == "AllreduceException" and f"rank {rank}" in answer.message
+        named = isinstance(answer, Raised) and "AllreduceException" in answer.kinds and f"rank {rank}" in answer.message
         require(named, f"rank {rank} was killed, and another said {answer}")
 
 
@@ -201,7 +201,7 @@ def different_steps(swarm: Swarm) -> None:
     site.call("load", "files", swarm.folder / f"step-{MIDDLE + 1}")
     site.send("step")
     answers = hear([site], may_raise=True)[0]
-    require(all(isinstance(each, Raised) and each.kind == "ValueError" for each in answers), f"they said {answers}")
+    require(all(isinstance(each, Raised) and "ValueError" in each.kinds for each in answers), f"they said {answers}")
 
 
 def as_with_plain_peers(story: Callable[..., Trace], layouts: Sequence[Layout], recipe: Recipe, swarm: Swarm) -> None:
