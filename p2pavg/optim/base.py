@@ -47,6 +47,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
     """`param_groups`, `state` and `defaults` are those of the optimizer that holds the model's parameters."""
 
     batch_size_per_step: int | None
+    _was_probed = False  # so a distributed checkpoint may be about to be loaded
     _keeps_average = False  # through the last `finish`
 
     def __init__(
@@ -240,6 +241,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         if closure is not None and scaler is not None:
             raise ValueError("step() takes a closure or a scaler, not both")
         if closure is None and self._is_probe():
+            self._was_probed = True
             with signals_deferred(), self._stepper.replica.lock:
                 return self.inner_optimizer.step()
         if samples is None:

@@ -16,6 +16,7 @@ from p2pavg.optim.arguments import check_averager_opts, check_cadence, check_rat
 from p2pavg.optim.base import SwarmOptimizer
 from p2pavg.optim.checkpoint import packing
 from p2pavg.optim.checkpoint.hooks import group_sizes
+from p2pavg.optim.checkpoint.shards import SHARDS, make_room
 from p2pavg.optim.engine.config import RunOptions
 from p2pavg.optim.engine.schedule import SchedulerFactory
 from p2pavg.optim.replica.combined import load_standard_state_dict, standard_state_dict
@@ -132,7 +133,10 @@ class DiLoCoOptimizer(SwarmOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """With the model's own, all that a resume needs, at any step. It is no collective."""
         outer, inner = self.state_averager.optimizer.state_dict(), standard_state_dict(self.inner_optimizer)
-        return packing.pack(outer, inner, is_first_rank=self._stepper.site.is_first_rank)
+        stepper = self._stepper
+        if self._was_probed and stepper.position.lineage is None and SHARDS not in outer:
+            outer |= make_room(stepper.site, stepper.replica, stepper.cadence)
+        return packing.pack(outer, inner, is_first_rank=stepper.site.is_first_rank)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         outer, inner = packing.unpack(state_dict)

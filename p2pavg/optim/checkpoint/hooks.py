@@ -153,7 +153,10 @@ class Checkpoints:
         with self._replica.lock:
             if self._replica.in_transit:
                 return None
-        saved = self._shards.complete(saved) if self._shards else saved
+        crew = self._stepper.site.crew
+        crew.announce(saved.get("param_groups"))
+        if saved.keys() == {SHARDS} and not self._is_first_rank:  # a distributed checkpoint has only the first's record
+            saved = {"state": {}, "param_groups": crew.hear(), **saved}
         if missing := [key for key in ("state", "param_groups") if key not in saved]:
             raise ValueError(f"this is not a torch optimizer's state_dict: it has no {missing[0]!r}")
         if OUTER in saved:

@@ -11,22 +11,47 @@ DTensor has the other key, and a checkpoint from a site that wasn't sharded load
 
 from __future__ import annotations
 
+import io
+from collections import OrderedDict
 from typing import Any
 
+import numpy as np
 import torch
 
 from p2pavg.optim.checkpoint.shards import SHARDS
 from p2pavg.optim.replica.optimizer_state import KEY
+from p2pavg.optim.site.tensors import tensors_in
 
 OUTER, INNER = "state_dict_outer", "state_dict_inner"
 _FIRST_RANK, _ANY_RANK = "p2pavg_first_rank", "p2pavg_any_rank"
+_MOST_BYTES = 1 << 20  # beyond which a tensor is the better way to store them
+
+
+class _OnTwoDevices(dict[str, Any]):
+    """`set_state_dict` refuses a full state if it sees tensors on two devices, and doesn't look into a subclass."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+def _seal(value: dict[str, Any]) -> bytes | torch.Tensor:
+    """As one value, since `set_state_dict` flattens a full state, which loses the keys' types and all that is empty."""
+    torch.save(value, stream := io.BytesIO())
+    return stream.getvalue() if stream.tell() <= _MOST_BYTES else torch.from_numpy(np.asarray(stream.getbuffer()))
+
+
+def _unseal(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        stream = io.BytesIO(value.cpu().numpy().data if isinstance(value, torch.Tensor) else value)
+        value = torch.load(stream, map_location="cpu", weights_only=True)
+    return dict(value)
 
 
 def split(outer: dict[str, Any], *, is_first_rank: bool) -> dict[str, Any]:
     """The outer optimizer's state_dict, as items that a distributed checkpoint loads into a new optimizer's."""
     if SHARDS in outer:
         rest = {key: value for key, value in outer.items() if key != SHARDS}
-        return {_ANY_RANK: outer[SHARDS], **({_FIRST_RANK: (rest,)} if is_first_rank else {})}
+        return {_ANY_RANK: outer[SHARDS], **({_FIRST_RANK: (_seal(rest),)} if is_first_rank else {})}
     first, *later = outer["param_groups"]
     record = {**first[KEY], "first_rank": False, "model_layout": "", "model_values": ""}
     parts: dict[str, Any] = {_ANY_RANK: ({"state": {}, "param_groups": [{**first, KEY: record}, *later]},)}
@@ -37,9 +62,8 @@ def split(outer: dict[str, Any], *, is_first_rank: bool) -> dict[str, Any]:
 
 def join(parts: dict[str, Any]) -> dict[str, Any]:
     if isinstance(shards := parts[_ANY_RANK], torch.Tensor):
-        return {**parts.get(_FIRST_RANK, [{}])[0], SHARDS: shards}
-    outer: dict[str, Any] = parts.get(_FIRST_RANK, parts[_ANY_RANK])[0]
-    return outer
+        return _unseal(parts.get(_FIRST_RANK, [{}])[0]) | {SHARDS: shards}
+    return _unseal(parts.get(_FIRST_RANK, shards)[0])
 
 
 def pack(outer: dict[str, Any], inner: dict[str, Any], *, is_first_rank: bool) -> dict[str, Any]:
@@ -47,9 +71,13 @@ def pack(outer: dict[str, Any], inner: dict[str, Any], *, is_first_rank: bool) -
     parts = split(outer, is_first_rank=is_first_rank)
     # torch's flattened form repeats a group's items for each parameter. In the state it refuses them instead.
     if keys := [key for key, each in state.items() if isinstance(key, int) and isinstance(each, dict) and each]:
-        state[min(keys)] = {**state[min(keys)], **parts}
+        holder = {**state[min(keys)], **parts}
+        devices = {each.device for each in tensors_in(holder) if each.dim()}
+        state[min(keys)] = _OnTwoDevices(holder) if SHARDS in outer and len(devices) > 1 else holder
     else:
         groups[0] |= parts
+    if not outer["param_groups"][0][KEY]["has_tensors"]:  # a load would demand it of earlier checkpoints
+        outer = {key: value for key, value in outer.items() if key != SHARDS}
     return {"state": state, "param_groups": groups, OUTER: outer, INNER: inner}
 
 
@@ -73,6 +101,8 @@ def unpack(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     outer: Any = saved.get(OUTER)
     if outer is None or (_FIRST_RANK in parts and _position(outer) == _position(join(parts))):
         outer = join(parts)  # the other may be only what fitted into a new optimizer's
+    elif isinstance(parts.get(_ANY_RANK), torch.Tensor) and SHARDS not in outer:
+        outer = outer | {SHARDS: parts[_ANY_RANK]}
     return outer, saved.get(INNER, {"state": state, "param_groups": groups})
 
 

@@ -9,17 +9,22 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from p2pavg.optim.checkpoint.formats import SavedPosition
 from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.fragments import cut
-from p2pavg.optim.replica.outer_step import count_kinds
+from p2pavg.optim.replica.outer_step import count_kinds, is_elementwise
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.spread import Spread
 from p2pavg.optim.sharded.replica import Loaded, ShardedReplica
 from p2pavg.optim.sharded.rows import Contents, Rows, State, empty_like, without_values
+from p2pavg.optim.sharded.store import form
+from p2pavg.optim.site.mover import wide
+from p2pavg.optim.site.site import Site
 from p2pavg.optim.site.tensors import is_sharded, local_part
+from p2pavg.run.position import Cadence
 
 SHARDS = "p2pavg_shards"
 
@@ -56,6 +61,25 @@ def _check(shards: object) -> torch.Tensor:
     return shards
 
 
+def _lay_out(forms: Sequence[torch.Tensor], fragments: int, overlap: int) -> Rows:
+    spread = Spread(cut([each.numel() for each in forms], fragments, through_tensors=True), 1)
+    return Rows(spread, forms, overlaps=overlap > 0)
+
+
+def make_room(site: Site, replica: Replica, cadence: Cadence) -> dict[str, torch.Tensor]:
+    """For a site that isn't sharded to load one's checkpoint into. Its pages cost nothing until they are written."""
+    if not is_elementwise(replica.optimizer):
+        return {}
+    layout = _lay_out(
+        [form(each.shape, wide(each.dtype)) for each in site.parameters], cadence.fragments, cadence.overlap
+    )
+    return {
+        SHARDS: torch.from_numpy(
+            np.zeros((layout.spread.count, layout.width(count_kinds(replica.optimizer))), np.uint8)
+        )
+    }
+
+
 def put_together(
     replica: Replica, shards: Any, saved: Mapping[str, Any], record: SavedPosition
 ) -> tuple[dict[Any, Any], list[torch.Tensor], list[torch.Tensor]]:
@@ -63,16 +87,15 @@ def put_together(
     forms, rows = replica.forms, local_part(_check(shards)).cpu().contiguous()
     if rows.shape != shards.shape:
         raise ValueError(
-            f"this checkpoint has only one rank's part of the outer state, which a sharded site loads with "
+            "this checkpoint has only one rank's part of the outer state, which a sharded site loads with "
             f"num_fragments={len(record.landed)} and overlap_steps={record.overlap_steps}. For any other use, put it "
             "together with get_state_dict's full_state_dict=True, or with dcp_to_torch_save"
         )
-    spread = Spread(cut([each.numel() for each in forms], len(record.landed), through_tensors=True), 1)
-    layout, state = Rows(spread, forms, overlaps=record.overlap_steps > 0), _by_index(replica, saved)
+    layout, state = _lay_out(forms, len(record.landed), record.overlap_steps), _by_index(replica, saved)
     if fault := layout.find_fault(0, rows, state, _mark(record)):
         raise ValueError(f"this checkpoint {fault}")
     shared = [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in forms]
-    pieces = spread.fragments[record.fragment] if record.launched else ()
+    pieces = layout.spread.fragments[record.fragment] if record.launched else ()
     launched = [torch.empty_like(piece.of(shared[piece.parameter])) for piece in pieces]
     state = empty_like(state, shared)
     layout.unfold(0, rows, Contents(shared, state, record.fragment, launched))
@@ -114,17 +137,10 @@ class Shards:
 
         spread = self._replica.spread
         own = torch.empty(len(spread.tiles_of(self._site.rank)), width, dtype=torch.uint8, device="meta")
-        form = DTensor.from_local(
+        meta = DTensor.from_local(
             own, self._mesh, [Shard(0)], shape=torch.Size([spread.count, width]), stride=(width, 1)
         )
-        return torch.zeros_like(form, device="cpu")
-
-    def complete(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """A distributed checkpoint has only the first rank's record, so a later rank waits until that loads it."""
-        self._site.crew.announce(saved.get("param_groups"))
-        if self._site.is_first_rank or saved.keys() != {SHARDS}:
-            return saved
-        return {"state": {}, "param_groups": self._site.crew.hear(), **saved}
+        return torch.zeros_like(meta, device="cpu")
 
     def fits(self, record: SavedPosition, *, overlaps: bool) -> bool:
         return (len(record.landed), record.overlap_steps > 0) == (len(self._replica.fragments), overlaps)

@@ -56,6 +56,14 @@ class Crew:
         """Every rank calls this. The first runs `action`, and all get its result."""
         return action()
 
+    # Between two `run`s
+
+    def announce(self, value: object) -> None:
+        """Every rank calls it as often, and the first one's value counts."""
+
+    def hear(self) -> Any:
+        """A later rank waits for that value."""
+
     # For `action`
 
     def tick(self) -> None:
@@ -140,8 +148,8 @@ class GroupCrew(Crew):
             if has_ended:
                 self._check()
             raise
-        except BaseException:
-            self._write(_Letter.INTERRUPT)
+        except BaseException as error:
+            self._write(_Letter.INTERRUPT, error if isinstance(error, SystemExit) else None)
             raise
         self._write(_Letter.RESULT, result)
         return result
@@ -168,7 +176,6 @@ class GroupCrew(Crew):
     # Between two `run`s
 
     def announce(self, value: object) -> None:
-        """Every rank calls it as often, and the first one's value counts."""
         self._announcements += 1
         if not self.rank:
             self.tell_workers(self._note_announcement, (self._asked, self._announcements), value)
@@ -177,7 +184,6 @@ class GroupCrew(Crew):
         self._announced = number, value
 
     def hear(self) -> Any:
-        """A later rank waits for that value."""
         seconds = self._group.timeout
         while self._announced[0] < (self._asked, self._announcements):
             if (seconds := seconds - POLL_SECONDS) < 0:
@@ -274,10 +280,10 @@ class GroupCrew(Crew):
                         self._broke_off = False
                         self._check()
                         raise AllreduceException(f"{self._name(0)}, which talks to the swarm, failed: {why}")
-                    case (_Letter.INTERRUPT,):
+                    case _Letter.INTERRUPT, exit_:
                         self._broke_off = False
                         self._group.sleep(TICK_SECONDS)  # for this rank's own signal, whose handler comes first
-                        raise KeyboardInterrupt(f"{self._name(0)}, which talks to the swarm, was interrupted")
+                        raise exit_ or KeyboardInterrupt(f"{self._name(0)}, which talks to the swarm, was interrupted")
 
     def _reply(self, number: int, value: object) -> None:
         self._asked, self._announcements = number, 0

@@ -125,8 +125,6 @@ def _put(piece: Piece, value: torch.Tensor, parameter: torch.Tensor) -> None:
 class GroupSite(Site):
     """Every rank has all the trainable parameters, as under DDP."""
 
-    crew: GroupCrew
-
     def __init__(self, model: Model, group: Group) -> None:
         super().__init__(model, GroupCrew(group))
         self.group, self._mover = group, Mover(group, self.copier)
