@@ -6,12 +6,11 @@ import contextlib
 import inspect
 import logging
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FSDPModule
 
 from p2pavg.arguments import check_count
 from p2pavg.dht import DHT
@@ -22,6 +21,7 @@ from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.arguments import WAIT_SECONDS, check_run_id
 from p2pavg.optim.engine.schedule import Rates
+from p2pavg.optim.replica.torch_optimizers import parameters_of
 from p2pavg.optim.site.model import Model
 from p2pavg.optim.site.tensors import is_sharded
 from p2pavg.progress import logs_above_bars
@@ -73,6 +73,13 @@ class CallbackBase:
 
 class _Counter(DiLoCoOptimizer):
     """Its `step` follows a step that the inner optimizer has taken already."""
+
+    def __init__(self, order: Sequence[torch.Tensor] | None, **options: Any) -> None:
+        self._given_order = order
+        super().__init__(**options)
+
+    def _in_order(self, parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return self._given_order or parameters
 
     def _use_gradients(self, closure: Callable[[], Any] | None, samples: int) -> None:
         pass
@@ -138,11 +145,13 @@ class Attachment:
         inner: torch.optim.Optimizer,
         batch_size: int,
         ranks: int,
+        order: Sequence[torch.Tensor] | None = None,  # of its parameters, if other peers' optimizers have another
     ) -> None:
-        for module in model.modules():
-            if isinstance(module, FSDPModule):  # an evaluation leaves whole copies in the parameters' places
-                module.reshard()
-        group = dist.group.WORLD if ranks > 1 or any(map(is_sharded, model.parameters())) else None
+        group = (
+            dist.group.WORLD
+            if ranks > 1 or any(map(is_sharded, (*parameters_of(inner), *model.parameters())))
+            else None
+        )
         options = {"batch_size": batch_size, "process_group": group, **options}
         self._is_first_rank = options["process_group"] is None or dist.get_rank(options["process_group"]) == 0
         self._batch_size: int = options["batch_size"]
@@ -163,7 +172,9 @@ class Attachment:
                     "could know. To join a swarm, set P2PAVG_INITIAL_PEERS and P2PAVG_SWARM_KEY. To start one, listen "
                     "on a fixed port with host_maddrs. To train alone on purpose, pass dht=DHT([])"
                 )
-            self.optimizer = stack.enter_context(_Counter(dht=own, model=model, inner_optimizer=inner, **options))
+            self.optimizer = stack.enter_context(
+                _Counter(order, dht=own, model=model, inner_optimizer=inner, **options)
+            )
             stack.enter_context(inner.register_step_post_hook(self._on_inner_step))
             self._stack = stack.pop_all()
         _attached[key] = self
@@ -251,6 +262,23 @@ class Attachment:
         self.optimizer.count((samples or self._batch_size) if stepped else 0)
         self._follow()
         return self.optimizer.global_step
+
+    @contextlib.contextmanager
+    def interruptible(self, is_asked: Callable[[], bool]) -> Iterator[None]:
+        """A wait for other peers ends the block once `is_asked`, which has to become true on every rank."""
+
+        def check() -> None:
+            if is_asked():
+                raise KeyboardInterrupt
+
+        (on_wait := self.optimizer._stepper.site.crew.on_wait).append(check)
+        try:
+            yield
+        except KeyboardInterrupt:
+            if not is_asked():
+                raise
+        finally:
+            on_wait.remove(check)
 
     def take_rollback(self) -> bool:
         """Whether the run was rolled back since the last call."""

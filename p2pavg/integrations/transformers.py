@@ -32,6 +32,7 @@ from p2pavg.integrations.order import Order, Place
 from p2pavg.integrations.pretrained import describe_folder
 from p2pavg.internals import transformers as internals
 from p2pavg.optim.engine.schedule import Rates
+from p2pavg.optim.replica.torch_optimizers import parameters_of
 
 __all__ = ["DiLoCoCallback"]
 
@@ -71,6 +72,16 @@ def _refuse_mixed_checkpoints(step: int, token: str | None) -> None:
                 f"ranks 0 and {rank} have resumed different checkpoints, of steps {first[0]} and {other[0]}. Give "
                 "every rank the same one in resume_from_checkpoint"
             )
+
+
+def _unsharded_order(trainer: Any, inner: torch.optim.Optimizer) -> list[torch.Tensor] | None:
+    """Under tensor parallelism the Trainer splits its two groups of parameters by their meshes."""
+    meshes = [{getattr(each, "device_mesh", None) for each in group["params"]} for group in inner.param_groups]
+    if any(len(each) > 1 for each in meshes) or len(set().union(*meshes)) < 2:
+        return None
+    decaying, named = set(trainer.get_decay_parameter_names(trainer.model)), trainer.model.named_parameters()
+    places = {id(each): (name not in decaying, number) for number, (name, each) in enumerate(named)}
+    return sorted(parameters_of(inner), key=lambda each: places.get(id(each), (True, math.inf)))
 
 
 def _forget_best(trainer: Any) -> None:
@@ -150,6 +161,7 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
             inner=inner,
             batch_size=trainer.get_total_train_batch_size(args),
             ranks=args.world_size,
+            order=_unsharded_order(trainer, inner),
         )
         self._trainer, self.optimizer, self._best = trainer, attachment.optimizer, None
         attachment.on_close(functools.partial(setattr, self, "_trainer", None))
@@ -254,10 +266,13 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         ends_pass = reading.end_of_dataloader or not reading.in_dataloader
         # Here, since the Trainer's own callback may save as the step ends, before this one is called.
         self._order.after_batches(self._trainer.current_gradient_accumulation_steps, ends_pass=ends_pass)
-        if step < attachment.last_step:  # the Trainer takes one step even in a run that is over, which `finish` undoes
-            step = attachment.after_step(float(internals.unlogged_loss(self._trainer) - self._loss_before))
-        if step >= attachment.last_step and not attachment.finish(again=True):
-            step = attachment.optimizer.global_step
+        is_over = step >= attachment.last_step  # the Trainer takes one step even then, which `finish` undoes
+        has_finished = False
+        with attachment.interruptible(functools.partial(internals.is_save_requested, self._trainer)):
+            if not is_over:
+                step = attachment.after_step(float(internals.unlogged_loss(self._trainer) - self._loss_before))
+            has_finished = step >= attachment.last_step and attachment.finish(again=True)
+        step = step if has_finished else attachment.optimizer.global_step
         self._jump(state, step - 1)  # the Trainer has yet to count this one
         if self._trainer.accelerator.optimizer_step_was_skipped:  # it counts that step, but its scheduler doesn't
             self._rates.move(step - 1, step)

@@ -1,8 +1,8 @@
 """The run's state in a checkpoint folder of the Trainer, which would load it onto every GPU if it were the optimizer's.
 
-    p2pavg_state.pt    the callback's state, with the outer state unless the site is sharded. Only the first rank reads
-                       it, onto the CPU, and tells the others what they need
-    p2pavg_shards/     a sharded site's outer state, as a distributed checkpoint
+    p2pavg_state.pt    the callback's state, with the outer one. Only the first rank reads it, onto the CPU, and tells
+                       the others what they need
+    p2pavg_shards/     the tensor of a sharded site's outer state, as a distributed checkpoint
 
 Both have a *token*, which trainer_state.json names. The Trainer writes that file last, so a save that was broken off
 never passes for a whole one, even over an earlier checkpoint of the same step.
@@ -17,16 +17,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from p2pavg.integrations.attachment import check_version
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.checkpoint import packing
+from p2pavg.optim.checkpoint.shards import SHARDS
 
 logger = logging.getLogger(__name__)
 
-FILE, SHARDS = "p2pavg_state.pt", "p2pavg_shards"
+FILE = "p2pavg_state.pt"
 
 
 def _refusal(path: Path, why: str) -> ValueError:
@@ -36,40 +39,52 @@ def _refusal(path: Path, why: str) -> ValueError:
     )
 
 
+def _cut(optimizer: DiLoCoOptimizer) -> list[int]:
+    """What the shards' shape depends on."""
+    cadence = optimizer._stepper.cadence
+    return [cadence.fragments, int(cadence.overlap > 0)]
+
+
 def save(folder: Path, token: str, optimizer: DiLoCoOptimizer, make_state: Callable[[], dict[str, Any]]) -> None:
-    """A collective only on a sharded site."""
+    """A collective only on a sharded site. A signal's handler may call it while the optimizer waits."""
     site = optimizer._stepper.site
     if not (site.is_first_rank or site.is_sharded):
         return
     state: dict[str, Any] = make_state() | {"token": token}
-    if site.is_sharded:
-        site.run(lambda: _clear(folder))
-        parts = packing.split(state.pop("outer"), is_first_rank=site.is_first_rank)
-        state_dict_saver.save(parts | {"token": token}, checkpoint_id=folder / SHARDS)
     if site.is_first_rank:
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / FILE).unlink(missing_ok=True)  # first, since it vouches for the shards
+        shutil.rmtree(folder / SHARDS, ignore_errors=True)
+    if SHARDS in state["outer"]:
+        dist.barrier()
+        state_dict_saver.save({SHARDS: state["outer"].pop(SHARDS), "token": token}, checkpoint_id=folder / SHARDS)
+        state["cut"] = _cut(optimizer)
+    if site.is_first_rank:
         torch.save(state, folder / FILE)
-
-
-def _clear(folder: Path) -> None:
-    (folder / FILE).unlink(missing_ok=True)  # first, since it vouches for the shards
-    shutil.rmtree(folder / SHARDS, ignore_errors=True)
 
 
 def load(folder: Path, token: str | None, optimizer: DiLoCoOptimizer) -> dict[str, Any] | None:
     """Every rank calls it. None for a checkpoint that was saved without the state. Raises ValueError."""
     site, own = optimizer._stepper.site, dict[str, Any]()
+    room = optimizer.state_averager.optimizer.state_dict().get(SHARDS) if site.is_sharded else None
 
     def read() -> dict[str, Any] | None:
         own.update(_read_file(folder, token))
-        if "outer" in own:
-            return own | {"outer": packing.join(packing.split(own["outer"], is_first_rank=False))}
-        return own or None
+        if not own:
+            return None
+        if room is not None and own.get("cut") == _cut(optimizer):
+            return own | {"outer": {}}
+        shared = own | {"outer": packing.join(packing.split(own["outer"], is_first_rank=False)), "cut": None}
+        if "cut" in own:  # this site can't take the shards as they are
+            own["outer"][SHARDS] = _read_shards(folder / SHARDS, own["token"], None)
+        return shared
 
     if (shared := site.run(read)) is None:
         return None
     state = own or shared
-    return state if "outer" in state else state | {"outer": _read_shards(folder / SHARDS, state["token"], optimizer)}
+    if shared["cut"]:
+        state["outer"][SHARDS] = _read_shards(folder / SHARDS, state["token"], room)
+    return state
 
 
 def _read_file(folder: Path, token: str | None) -> dict[str, Any]:
@@ -91,15 +106,20 @@ def _read_file(folder: Path, token: str | None) -> dict[str, Any]:
     return state
 
 
-def _read_shards(path: Path, token: str, optimizer: DiLoCoOptimizer) -> dict[str, Any]:
-    fresh = optimizer.state_averager.optimizer.state_dict()
-    parts = packing.split(fresh, is_first_rank=optimizer._stepper.site.is_first_rank) | {"token": ""}
+def _read_shards(path: Path, token: str, room: torch.Tensor | None) -> torch.Tensor:
+    """Each rank's own into `room`, or without one all of them on this rank alone."""
     try:
-        state_dict_loader.load(parts, checkpoint_id=path)
-    except CheckpointException as error:  # which every rank gets
+        shards = _room_for_all(path) if room is None else room
+        state_dict_loader.load(found := {SHARDS: shards, "token": ""}, checkpoint_id=path, no_dist=room is None)
+    except (Exception, CheckpointException) as error:
         raise _refusal(path, "is missing, damaged, or of another model") from error
-    _check_token(path, parts.pop("token"), token)
-    return packing.join(parts)
+    _check_token(path, found["token"], token)
+    return shards
+
+
+def _room_for_all(path: Path) -> torch.Tensor:
+    form: Any = FileSystemReader(path).read_metadata().state_dict_metadata[SHARDS]
+    return torch.empty(form.size, dtype=form.properties.dtype, device="cpu")
 
 
 def _check_token(path: Path, found: object, token: str) -> None:

@@ -162,6 +162,12 @@ def resumed_checkpoint(trainer: Any) -> tuple[Path | None, str | None]:
     return None if folder is None else Path(folder), control.get(_TOKEN)
 
 
+def is_save_requested(trainer: Any) -> bool:
+    """By SIGTERM, under `enable_jit_checkpoint`. The Trainer saves and stops as the step ends."""
+    managers = (getattr(each, "jit_manager", None) for each in trainer.callback_handler.callbacks)
+    return any(each.is_checkpoint_requested for each in managers if each)
+
+
 def makes_scheduler(trainer: Any) -> bool:
     """As against having been given one. A subclass that makes its own seldom notes that."""
     return trainer._created_lr_scheduler or type(trainer).create_scheduler is not transformers.Trainer.create_scheduler

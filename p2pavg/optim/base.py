@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, Self, SupportsFloat
@@ -60,9 +60,13 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         internals.check()
         self.inner_optimizer = inner
         self.__setstate__({})  # sets up torch's hooks, without the groups of its own that `__init__` would make
-        self._model = Model(model, parameters_of(inner), config)
+        self._model = Model(model, self._in_order(parameters_of(inner)), config)
         self._schedule = Schedule(inner, scheduler)
         self._warnings: SettingsWarnings | None = None  # only on a site's first rank
+
+    def _in_order(self, parameters: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """In which all peers have them."""
+        return parameters
 
     def _start(
         self, dht: DHT | None, site: Site, replica: Replica, saved: torch.optim.Optimizer, options: RunOptions

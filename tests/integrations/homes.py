@@ -6,6 +6,7 @@ Each peer is this module's `main`, with a job. Epochs have 4 steps.
 import json
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,7 +24,7 @@ USUAL = {"kind": "net", "rows": 16, "arguments": {}, "scores": {}, "base_score":
 USUAL |= dict.fromkeys(["stops_at", "raises_at", "dies_at", "waits_at", "waits_for", "resumes", "has_scheduler"])
 USUAL |= {"overflows": 0, "pulls": False, "streams": False, "dies_loading": False}
 USUAL |= {"is_coarse": False, "evaluates_first": False, "moves_norm": True, "repeats": False}
-USUAL |= dict.fromkeys(["distributed", "parallelism", "part_values", "dies_in"])
+USUAL |= dict.fromkeys(["distributed", "parallelism", "part_values", "dies_in", "signal_at"])
 TOKENS = torch.arange(1, 7).unsqueeze(0)
 
 
@@ -59,12 +60,14 @@ def make_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="15")
 
 
-def save_base(folder, dtype=torch.float32, **more):
+def save_base(folder, dtype=torch.float32, lacks=None, **more):
     import transformers
 
     sizes = {"hidden_size": 8, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=16, pad_token_id=0, eos_token_id=15, **sizes | more)
-    transformers.LlamaForCausalLM(config).to(dtype).save_pretrained(folder)
+    model = transformers.LlamaForCausalLM(config).to(dtype)
+    kept = {name: each for name, each in model.state_dict().items() if lacks not in name.split(".")}
+    model.save_pretrained(folder, state_dict=kept)
 
 
 def make_trainer(job, settings, **given):
@@ -152,6 +155,10 @@ def train(job, report):
                 (folder / f"{job.name}.held").touch()
                 wait_for((folder / job.waits_for).exists, job.waits_for)
             rates[state.global_step] = optimizer.param_groups[0]["lr"]
+
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step == job.signal_at:
+                os.kill(os.getpid(), signal.SIGTERM)
 
         def on_step_end(self, args, state, control, **_):
             control.should_training_stop |= state.global_step == job.stops_at

@@ -103,8 +103,8 @@ def beside_one(swarm, job, *, late, winner="b", base=None, **both):
     homes.save_base(swarm.folder / "base", **base or {})
     arguments = BEST | {"max_steps": 14, "load_best_model_at_end": bool(winner)}
     jobs = {name: each | both | {"scores": {"9": -99 * (name == winner)}} for name, each in (("a", {}), ("b", job))}
-    first, second = "ab" if late else "ba"
-    start(swarm, first, jobs[first], arguments, peers=1, waits_at=5, waits_for=f"{second}.stepped", pulls=not base)
+    (first, second), pulls = "ab" if late else "ba", not both.get("is_coarse")
+    start(swarm, first, jobs[first], arguments, peers=1, waits_at=5, waits_for=f"{second}.stepped", pulls=pulls)
     swarm.wait_for(f"{first}.held")
     start(swarm, second, jobs[second], arguments, peers=1)
     check_alike(swarm.reports(second))
@@ -113,7 +113,7 @@ def beside_one(swarm, job, *, late, winner="b", base=None, **both):
     alone, sharded = swarm.reports("a")[0], swarm.reports("b")[0]
     assert alone["saved"]["14"] == sharded["saved"]["14"]
     assert sharded["samples"] == len(sharded["rates"]) * homes.BATCH * job.get("replicas", job["forks"])
-    assert base or reports[0]["pulled"]
+    assert not pulls or reports[0]["pulled"]
     if winner:
         assert {each["best"] for each in reports} == {9}
         assert alone["weights"] == (sharded if winner == "b" else alone)["saved"]["9"] != alone["saved"]["14"]
@@ -138,6 +138,40 @@ def best_of_the_dying(swarm, job):
     check_alike(reports := swarm.reports("b"), 8)
     assert (reports[0]["weights"], reports[0]["best"]) == (reports[0]["saved"]["8"], 8)
     assert homes.has_said(reports[0], "all keep the run's final model")
+
+
+def preempted(swarm, job):
+    """The site gets SIGTERM as it begins to wait for a, which goes on only once the site's checkpoint is whole."""
+    homes.save_base(swarm.folder / "base")
+    arguments = {"max_steps": 16, "enable_jit_checkpoint": True}
+    start(swarm, "a", {}, arguments, waits_at=6, waits_for="b/checkpoint-8/trainer_state.json", stops_at=8)
+    start(swarm, "b", job, arguments, signal_at=7)
+    check_alike(swarm.reports("a", "b"), 8)
+    for name in "ab":
+        (swarm.folder / f"{name}.stepped").unlink()
+    start(swarm, "a", {}, arguments, resumes=True)
+    start(swarm, "b", job, arguments, resumes=True)
+    check_alike(swarm.reports("a", "b"), 16)
+
+
+def recut(swarm, job):
+    """A finished site's state goes on in other fragments: under FSDP2, and in one process from the same model."""
+    homes.save_base(swarm.folder / "base")
+    arguments, both = {"max_steps": 8, "save_strategy": "steps"}, {"peers": 1, "repeats": True}
+    start(swarm, "a", job, arguments, **both)
+    swarm.reports("a")
+    folder, ends = shutil.copytree(swarm.folder / "a" / "checkpoint-8", swarm.folder / "moved"), []
+    swarm.job["options"] = {"num_fragments": 3}
+    for each, unfit, rows in ((job, "optimizer.bin", 16 * 2), ({}, "pytorch_model_fsdp.bin", 8 * 2 + 8)):
+        (folder / unfit).unlink()
+        with p2pavg.DHT([]) as dht:
+            seed = str(dht.get_visible_maddrs()[0])
+            start(swarm, "a", each, arguments | {"max_steps": 16}, resumes=str(folder), seed=seed, **both)
+            check_alike(reports := swarm.reports("a"), 16)
+        check_quiet(reports)
+        assert reports[0]["samples"] == rows * homes.BATCH
+        ends.append(reports[0]["values"])
+    torch.testing.assert_close(*ends, rtol=0, atol=1e-4)
 
 
 def refused(swarm, job, words):
@@ -195,6 +229,7 @@ CASES = {
     ),
     "fsdp-lora": _case(beside_one, site(2, FULL), late=False, kind="classifier"),
     "fsdp-lora-late": _case(beside_one, site(2, SHARDED), late=True, winner="a", kind="classifier"),
+    "fsdp-lora-random": _case(beside_one, site(2, FULL), late=False, kind="adapter", base={"lacks": "o_proj"}),
     "fsdp-sft": _case(beside_one, site(2, FULL), late=True, kind="sft", moves_norm=False),
     "fsdp-dpo": _case(beside_one, site(2, FULL), late=False, kind="dpo"),
     "hsdp": _case(beside_one, site(4, SHARDED, parallelism={"dp_replicate_size": 2, "dp_shard_size": 2}), late=True),
@@ -206,6 +241,9 @@ CASES = {
     "fsdp-accumulating": _case(beside_one, site(2, FULL | {"gradient_accumulation_steps": 2}, replicas=4), late=True),
     "fsdp-orders": (lambda swarm: swarm.run_alone("tests.integrations.sharded"), {}),
     "fsdp-best-of-the-dying": _case(best_of_the_dying, site(2, FULL)),
+    "fsdp-preempted": _case(preempted, site(2, SHARDED)),
+    "ddp-preempted": _case(preempted, site(2)),
+    "fsdp-recut": _case(recut, site(2, FULL)),
     "fsdp-converged": _case(converged, site(2, SHARDED)),
     "loaded-fsdp": _case(beside_one, loaded(2, fsdp_size=2), late=False, winner=None),
     "loaded-lora": _case(beside_one, loaded(2, fsdp_size=2), late=True, kind="adapter"),
@@ -214,6 +252,7 @@ CASES = {
         beside_one, loaded(2, tp_size=2), late=True, winner=None, base={"attention_bias": True, "num_hidden_layers": 2}
     ),
     "loaded-fsdp-tp": _case(beside_one, loaded(4, fsdp_size=2, tp_size=2), late=False, winner=None),
+    "loaded-tp-first": _case(beside_one, loaded(2, tp_size=2) | {"evaluates_first": True}, late=False, winner=None),
     "loaded-best": _case(refused, loaded(2, fsdp_size=2), words="Turn load_best_model_at_end off"),
     "fsdp-resume": _case(resume, site(2, FULL), sizes=[2], streaming=True),
     "fsdp-resume-lora": _case(resume, site(2, SHARDED), sizes=[2], kind="classifier"),

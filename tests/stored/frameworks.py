@@ -196,6 +196,7 @@ class Lightning(Framework):
 
 
 FRAMEWORKS = {
+    "transformers-fsdp2": ShardedTransformers(),  # first, since it forks
     "transformers": Transformers(),  # with the state in optimizer.pt
     "transformers-file": Transformers(),
     "lightning": Lightning(),

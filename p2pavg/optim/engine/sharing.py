@@ -23,7 +23,6 @@ from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.sharded import state as sharded_state
 from p2pavg.optim.sharded.replica import ShardedReplica
-from p2pavg.optim.site.errands import Errands
 from p2pavg.optim.site.model import Model
 from p2pavg.optim.site.tensors import tensors_in
 from p2pavg.run.events import OwnTensors, SharedState
@@ -72,19 +71,20 @@ async def serve_state(
 
     run_id = config.rules.run_id
     shared = donor(run_id, copy_shared)
-    own = donor(own_prefix(run_id), functools.partial(_copy_own, config.model, replica.errands))
+    own = donor(own_prefix(run_id), functools.partial(_copy_own, config.model, replica))
     async with shared.serving(), own.serving():
         yield lambda: shared.load + own.load
 
 
-def _copy_own(model: Model, errands: Errands, wanted: Wanted) -> Snapshot:
+def _copy_own(model: Model, replica: Replica, wanted: Wanted) -> Snapshot:
     """The trainer goes on meanwhile, so those that change may be of two steps in a row."""
     extras = model.plain(wanted.extras) if wanted.extras else model.buffers()
-    unsent = set(wanted.extras) - extras.keys()
+    kept = {name: each for name, each in replica.extras.kept.items() if name in wanted.extras}
+    unsent = set(wanted.extras) - extras.keys() - kept.keys()
     withheld = tuple(name for name in model.extras if name in unsent)
-    metadata = wire.encode(OwnPart(tuple(extras), model.pretrained, withheld))
-    tensors = list(tensors_in([model.extras[name].get() for name in extras]))
-    return errands.run(lambda reach: copy_state((metadata, reach(tensors)), NoCompression())).seal()
+    metadata = wire.encode(OwnPart((*extras, *kept), model.pretrained, withheld))
+    tensors = list(tensors_in([model.extras[name].get() for name in extras])) + list(kept.values())
+    return replica.errands.run(lambda reach: copy_state((metadata, reach(tensors)), NoCompression())).seal()
 
 
 def _read_own(snapshot: Snapshot) -> OwnTensors:

@@ -81,6 +81,11 @@ class Extras:
         return self._loaded.origin if self._loaded else self._origin
 
     @property
+    def kept(self) -> Values:
+        """Whole copies of the smaller sharded parameters, which any thread may read."""
+        return self._base.kept
+
+    @property
     def _names(self) -> list[str]:
         return [name for name in self._origin.tensors if name in self._model.extras]
 
@@ -314,5 +319,6 @@ class Extras:
         own = {name: each for name, each in values.items() if name in self._model.extras}
         self._site.write_extras(own)
         self._watch.accept(own)
+        self._base.note_write(own)
         self._changed = {name: each for name, each in self._changed.items() if name not in own}
         self._unwritten -= values.keys()
