@@ -157,8 +157,11 @@ def train(job, report):
             rates[state.global_step] = optimizer.param_groups[0]["lr"]
 
         def on_pre_optimizer_step(self, args, state, control, **_):
-            if state.global_step == job.signal_at:
+            if state.global_step == job.signal_at and args.enable_jit_checkpoint:
                 os.kill(os.getpid(), signal.SIGTERM)
+            elif state.global_step == job.signal_at:
+                signal.signal(signal.SIGALRM, lambda *_: trainer._save_checkpoint(trainer.model, None))
+                signal.alarm(3)
 
         def on_step_end(self, args, state, control, **_):
             control.should_training_stop |= state.global_step == job.stops_at

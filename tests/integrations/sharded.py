@@ -154,6 +154,19 @@ def preempted(swarm, job):
     check_alike(swarm.reports("a", "b"), 16)
 
 
+def own_handler(swarm, job):
+    """The script saves from a signal's handler while the site waits for a, before the Trainer counts the step."""
+    homes.save_base(swarm.folder / "base")
+    start(swarm, "a", {}, {"max_steps": 12}, waits_at=6, waits_for="b/checkpoint-7/trainer_state.json")
+    start(swarm, "b", job, {"max_steps": 12}, signal_at=7)
+    check_alike(swarm.reports("a", "b"), 12)
+    with p2pavg.DHT([]) as dht:
+        start(swarm, "b", job, {"max_steps": 12}, resumes=True, peers=1, seed=str(dht.get_visible_maddrs()[0]))
+        check_alike(reports := swarm.reports("b"), 12)
+    check_quiet(reports)
+    assert list(reports[0]["rates"]) == ["8", "9", "10", "11"]
+
+
 def recut(swarm, job):
     """A finished site's state goes on in other fragments: under FSDP2, and in one process from the same model."""
     homes.save_base(swarm.folder / "base")
@@ -243,6 +256,7 @@ CASES = {
     "fsdp-best-of-the-dying": _case(best_of_the_dying, site(2, FULL)),
     "fsdp-preempted": _case(preempted, site(2, SHARDED)),
     "ddp-preempted": _case(preempted, site(2)),
+    "fsdp-handler": _case(own_handler, site(2, FULL)),
     "fsdp-recut": _case(recut, site(2, FULL)),
     "fsdp-converged": _case(converged, site(2, SHARDED)),
     "loaded-fsdp": _case(beside_one, loaded(2, fsdp_size=2), late=False, winner=None),
