@@ -87,11 +87,18 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self.state_averager, self.tracker = StateAverager(saved, self.inner_optimizer), Tracker(stepper)
         self._checkpoints = Checkpoints(saved, stepper, options.run_id, options.batch)
         if site.is_first_rank:
-            if dht is None:
-                raise TypeError("dht must be a p2pavg.DHT; only the later ranks of a process_group may pass None")
-            config = RunConfig(options, replica, self._model)
-            self._warnings = SettingsWarnings(stepper, config)
-            stepper.connect(Bridge(dht, config, replica), config.payloads)
+            try:
+                self._connect(dht, options)
+            except BaseException:
+                stepper.shutdown()  # or the later ranks would wait for it
+                raise
+
+    def _connect(self, dht: DHT | None, options: RunOptions) -> None:
+        if dht is None:
+            raise TypeError("dht must be a p2pavg.DHT; only the later ranks of a process_group may pass None")
+        config = RunConfig(options, self._stepper.replica, self._model)
+        self._warnings = SettingsWarnings(self._stepper, config)
+        self._stepper.connect(Bridge(dht, config, self._stepper.replica), config.payloads)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]

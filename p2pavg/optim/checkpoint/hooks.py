@@ -123,8 +123,7 @@ class Checkpoints:
         unread = self._loaded.model_layout, self._loaded.model_values
         record.model_layout, record.model_values = self._describe_model() if self._stepper.begun else unread
         if self._shards:
-            has_values = self._stepper.begun and position.lineage is not None
-            own, flying = self._shards.save(saved, record, has_values=has_values)
+            own, flying = self._shards.save(saved, record)
         else:
             own, flying = self._own_tensors(record) if self._is_first_rank else ((), ())
         if own:

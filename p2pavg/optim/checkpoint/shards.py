@@ -109,7 +109,7 @@ class Shards:
         self._site, self._replica, self._mesh = replica.site, replica, replica.site.group.mesh()
 
     def save(
-        self, saved: dict[str, Any], record: SavedPosition, *, has_values: bool
+        self, saved: dict[str, Any], record: SavedPosition
     ) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
         """Put the rows in. But whole tensors that it has loaded stay so until the next call, and are returned."""
         replica, rank, loaded = self._replica, self._site.rank, self._replica.loaded
@@ -122,7 +122,7 @@ class Shards:
         rows, state = local_part(saved[SHARDS]), loaded.state if loaded else _present(_by_index(replica, saved))
         if given is not None and not (loaded and loaded.fault):
             rows.copy_(given)
-        elif has_values and not loaded:
+        elif replica.has_values and not loaded:
             replica.rows.fold(rank, rows, replica.contents(state, record.fragment, is_flying=bool(record.launched)))
         else:
             saved["state"] = {}

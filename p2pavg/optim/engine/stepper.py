@@ -101,7 +101,7 @@ class Stepper:
         return self._bridge.outlook.others if self._bridge else Peers()
 
     def is_alive(self) -> bool:
-        return self._bridge.is_alive() if self._bridge else not self._closed
+        return self._bridge.is_alive() if self._bridge else not (self._closed or self.site.crew.end)
 
     def shutdown(self) -> None:
         try:
@@ -229,6 +229,14 @@ class Stepper:
 
     def _begin(self) -> _News:
         """Read the model only now, since a trainer may load it after it makes the optimizer, or may forget to."""
+        if not isinstance(self.replica, ShardedReplica):
+            return self._read_model()
+        with self.site.crew.together():  # each rank has a part of what a handler would save
+            if not (news := self._read_model()).refusal:
+                self.site.crew.each(self._stand_at, self.position)
+        return news
+
+    def _read_model(self) -> _News:
         replica, changed = self.replica, False
         check_replicas(ranks := self.site.crew.each(self._describe_rank))
         cut = replica if isinstance(replica, ShardedReplica) else None

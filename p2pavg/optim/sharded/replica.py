@@ -82,6 +82,7 @@ class ShardedReplica(OuterReplica):
         )
         self.encoding = Encoding(site.crew, spread, self.buffers, self.settle)
         self.loaded: Loaded | None = None
+        self.has_values = False  # they are the model's, or a checkpoint's
         site.crew.offer(
             *(self._with_settings, self._read_model_here, self._write_model_here, self._matches_here, self.settle),
             *(self._launch_here, self._measure_here, self._digest_here, self._prepare_here, self._step_here),
@@ -123,6 +124,7 @@ class ShardedReplica(OuterReplica):
     def _read_model_here(self) -> None:
         for fragment in range(len(self.fragments)):
             self._read_here(fragment, self._shared_values(fragment))
+        self.has_values = True
 
     def write_parameters(self) -> None:
         self._on_trainers(self._write_model_here)
@@ -293,6 +295,7 @@ class ShardedReplica(OuterReplica):
             targets |= zip(self.store.places_in(first.fragment), self.launched[first.fragment], strict=True)
             for place, values in zip(places, self.store.kept[number], strict=True):
                 targets[place].detach().copy_(values)
+            self.has_values = has_rows or Place(0) in places
 
 
 def make_replica(site: Site, factory: Factory, cadence: Cadence) -> OuterReplica:

@@ -38,6 +38,7 @@ class Crew:
     """Of one process."""
 
     rank, size = 0, 1  # in its group
+    end: str | None = None  # why the site has ended
 
     def __init__(self) -> None:
         self.on_wait: list[Callable[[], None]] = []  # at each tick that the first rank waits in vain
@@ -121,7 +122,6 @@ class GroupCrew(Crew):
         self.rank, self.size = group.rank, len(group.ranks)
         self._group, self._lines, self._later = group, group.connect(), range(1, self.size)
         self._methods: dict[str, Callable[..., Any]] = {}
-        self._end: str | None = None  # why the site has ended
         self._closed = self._is_together = self._broke_off = False
         self._asked = self._served = 0  # letters that wanted an answer, and requests
         self._ticked = group.now()
@@ -143,7 +143,7 @@ class GroupCrew(Crew):
             self._check()
             result = action()
         except Exception as error:
-            has_ended = self._end and isinstance(error, ShutdownError | AllreduceException)
+            has_ended = self.end and isinstance(error, ShutdownError | AllreduceException)
             self._write(_Letter.FAILURE, f"{type(error).__name__}: {error}")
             if has_ended:
                 self._check()
@@ -158,8 +158,8 @@ class GroupCrew(Crew):
         return f"rank {self._group.ranks[rank]}"
 
     def _check(self) -> None:
-        if self._end:
-            raise RankError(f"the site has ended, since its {self._end}") from None
+        if self.end:
+            raise RankError(f"the site has ended, since its {self.end}") from None
         if self._closed:
             raise ShutdownError("the optimizer was shut down")
 
@@ -168,7 +168,7 @@ class GroupCrew(Crew):
             return method(*args, **only_here)
         except Exception as error:
             if isinstance(error, RuntimeError):  # as a collective raises
-                self._group.sleep(0 if self._end else NOTICE_SECONDS)
+                self._group.sleep(0 if self.end else NOTICE_SECONDS)
                 self._check()
             self._lose(f"{self._name(self.rank)} failed: {error!r}")
             raise
@@ -291,7 +291,7 @@ class GroupCrew(Crew):
 
     def _read(self) -> tuple[Any, ...]:
         seconds = self._group.timeout
-        while (taken := self._lines.take(0 if self._end else TICK_SECONDS)) is None:
+        while (taken := self._lines.take(0 if self.end else TICK_SECONDS)) is None:
             if (seconds := seconds - TICK_SECONDS) < 0:
                 self._lose(self._silence(0))
             self._check()
@@ -340,9 +340,9 @@ class GroupCrew(Crew):
 
     def _hear_of_end(self, why: str, is_fault: bool) -> bool:
         """Return whether it is news."""
-        if self._end or self._closed:
+        if self.end or self._closed:
             return False
-        self._end = why
+        self.end = why
         if is_fault:
             logger.error("This site leaves its run, since its %s", why)
             if not self.rank:
@@ -357,7 +357,7 @@ class GroupCrew(Crew):
     def close(self, *, is_needed: bool) -> None:
         was_closed, self._closed = self._closed, True
         try:
-            if self.rank and is_needed and not (self._end or was_closed):
+            if self.rank and is_needed and not (self.end or was_closed):
                 why = f"{self._name(self.rank)} has shut down"
                 self._await_handover(self._lines.ask(0, (self._leave.__qualname__, (why, False))))
         finally:

@@ -139,6 +139,7 @@ async def test_with_the_same_updates_every_layout_gives_the_same_bits(world, cap
         await train(sites, 2 * H + 1, finish=True)
         assert sites[0][-1].opt.last_round.num_peers == 3
         ends += [site.parameters for site in sites]
+        await call([rank for site in sites for rank in site], "shutdown")
     assert all(torch.equal(each, ends[0]) for each in ends)
     assert not torch.equal(ends[0], flat(make_model()))
     assert not [each.message for each in caplog.records if each.levelname == "WARNING"]
