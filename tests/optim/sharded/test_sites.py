@@ -203,7 +203,7 @@ async def test_a_whole_checkpoint_of_a_finished_run_loads_with_other_fragments(w
         ends.append(resumed.parameters)
     assert torch.equal(*ends)
     first, _ = await add(world, 2, run_id="parts")
-    with pytest.raises(ValueError, match="only one rank's part .* num_fragments=2 and overlap_steps=1"):
+    with pytest.raises(ValueError, match=r"only one rank's part .* num_fragments=2 and overlap_steps=1"):
         await first.do(first.opt.load_state_dict, files[0][1])
 
 
