@@ -100,6 +100,10 @@ def is_hook(name: str) -> bool:
     return name.endswith("_hooks") or name.startswith("_p2pavg")
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def takes_state_hooks(optimizer: object) -> bool:
     """A wrapper that skips torch's constructor doesn't."""
     return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")
@@ -157,7 +161,7 @@ def _runs_state_hooks() -> bool:
     probe.register_state_dict_post_hook(lambda *_: {"saved": True})
     probe.register_load_state_dict_pre_hook(lambda _, saved: saved | {"loaded": True})
     load_between_hooks(probe, (loaded := dict[str, Any]()).update, save_between_hooks(probe, dict))
-    return takes_state_hooks(probe) and len(loaded) == 2
+    return takes_state_hooks(probe) and not has_step_hooks(probe) and len(loaded) == 2
 
 
 def _has_backends() -> bool:

@@ -25,7 +25,7 @@ from msgspec.structs import replace
 from p2pavg.net import wire
 from p2pavg.optim.checkpoint.formats import SavedPosition
 from p2pavg.optim.checkpoint.packing import OUTER
-from p2pavg.optim.checkpoint.shards import SHARDS, Shards, put_together
+from p2pavg.optim.checkpoint.shards import SHARDS, Shards, explain_part, is_whole, put_together
 from p2pavg.optim.engine.stepper import Resumed, Stepper
 from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.extras import Saved
@@ -168,7 +168,9 @@ class Checkpoints:
         shards, stood_at = held.pop(SHARDS, None), replace(record)
         if not record.has_tensors and shards is not None and record.root is None:
             shards, state = None, {}
-        if shards is not None and not (self._shards and self._shards.fits(record, overlaps=self._cadence.overlap > 0)):
+        if shards is not None and not (self._shards and (self._shards.fits(record) or not is_whole(shards))):
+            if self._is_first_rank and not is_whole(shards):
+                raise ValueError(f"this checkpoint {explain_part(record)}")
             if self._is_first_rank:
                 state, held[TENSORS], flying = put_together(self._replica, shards, {**saved, "state": state}, record)
                 held |= {LAUNCHED: flying} if flying else {}

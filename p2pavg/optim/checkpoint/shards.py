@@ -29,8 +29,8 @@ from p2pavg.run.position import Cadence
 SHARDS = "p2pavg_shards"
 
 
-def _mark(record: SavedPosition) -> object:
-    return record.head, record.global_step
+def _mark(record: SavedPosition) -> str:
+    return f"{record.head} {record.global_step} {bool(record.launched)}"
 
 
 def _indices(replica: Replica, groups: Sequence[Mapping[str, Any]]) -> dict[Any, int]:
@@ -61,6 +61,18 @@ def _check(shards: object) -> torch.Tensor:
     return shards
 
 
+def is_whole(shards: Any) -> bool:
+    return bool(local_part(_check(shards)).shape == shards.shape)
+
+
+def explain_part(record: SavedPosition) -> str:
+    return (
+        "has only one rank's part of the outer state, which a sharded site loads with "
+        f"num_fragments={len(record.landed)} and overlap_steps={record.overlap_steps}. For any other use, put it "
+        "together with get_state_dict's full_state_dict=True, or with dcp_to_torch_save"
+    )
+
+
 def _lay_out(forms: Sequence[torch.Tensor], fragments: int, overlap: int) -> Rows:
     spread = Spread(cut([each.numel() for each in forms], fragments, through_tensors=True), 1)
     return Rows(spread, forms, overlaps=overlap > 0)
@@ -85,12 +97,6 @@ def put_together(
 ) -> tuple[dict[Any, Any], list[torch.Tensor], list[torch.Tensor]]:
     """For a replica that is cut otherwise: the whole state, shared values and fragment in flight. Raises ValueError."""
     forms, rows = replica.forms, local_part(_check(shards)).cpu().contiguous()
-    if rows.shape != shards.shape:
-        raise ValueError(
-            "this checkpoint has only one rank's part of the outer state, which a sharded site loads with "
-            f"num_fragments={len(record.landed)} and overlap_steps={record.overlap_steps}. For any other use, put it "
-            "together with get_state_dict's full_state_dict=True, or with dcp_to_torch_save"
-        )
     layout, state = _lay_out(forms, len(record.landed), record.overlap_steps), _by_index(replica, saved)
     if fault := layout.find_fault(0, rows, state, _mark(record)):
         raise ValueError(f"this checkpoint {fault}")
@@ -142,18 +148,23 @@ class Shards:
         )
         return torch.zeros_like(meta, device="cpu")
 
-    def fits(self, record: SavedPosition, *, overlaps: bool) -> bool:
-        return (len(record.landed), record.overlap_steps > 0) == (len(self._replica.fragments), overlaps)
+    def fits(self, record: SavedPosition) -> bool:
+        return (len(record.landed), record.overlap_steps > 0) == (
+            len(self._replica.fragments),
+            self._replica.rows.overlaps,
+        )
 
     def read(self, shards: Any, saved: Mapping[str, Any], record: SavedPosition) -> Loaded:
         """The faults of one rank's file are for all to raise, later. The first rank has checked any whole tensors."""
         replica, state = self._replica, _by_index(self._replica, saved)
         state = _present(state) if shards is None else without_values(state)
-        loaded = Loaded(state, record.head, record.fragment, is_flying=bool(record.launched))
+        loaded = Loaded(state, _mark(record), record.fragment, is_flying=bool(record.launched))
         if shards is None:
             return loaded
         own, rows, fault = replica.spread.tiles_of(self._site.rank), local_part(_check(shards)), None
-        if rows.shape == shards.shape:
+        if not self.fits(record):
+            fault = explain_part(record)
+        elif is_whole(shards):
             rows = rows[own.start : own.stop] if len(rows) == replica.spread.count else rows
         elif is_sharded(shards) and (shards.device_mesh.size(), *shards.device_mesh.get_coordinate()) != (
             self._site.size,

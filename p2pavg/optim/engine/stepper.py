@@ -25,6 +25,7 @@ from p2pavg.optim.replica.signs import SignMeter
 from p2pavg.optim.replica.torch_optimizers import has_modes, parameters_of
 from p2pavg.optim.sharded.replica import ShardedReplica
 from p2pavg.optim.site import tensors
+from p2pavg.optim.site.crew import BEGIN, REPAIR
 from p2pavg.optim.site.ranks import Rank, check_replicas, describe_rank, find_other_step, have_wrong_shards
 from p2pavg.optim.site.site import Site
 from p2pavg.run import events as e
@@ -145,14 +146,14 @@ class Stepper:
             raise ShutdownError("the optimizer was shut down")
         if not self.begun:
             self._schedule.rewind()  # the trainer may have loaded the learning rates, and not the scheduler's position
-            if (news := self._lead(self._begin)).refusal is None:
+            if (news := self._lead(self._begin, BEGIN)).refusal is None:
                 raise ValueError("this rank has loaded a checkpoint, and the first of process_group hasn't")
             if news.refusal:
                 raise ValueError(f"{news.refusal}. Every rank has to load its own part of one checkpoint")
             self.begun, self._resumed = True, None
             return news.model_changed
         self._schedule.seek(self.global_step)
-        return self._interrupted and self._lead(self._see_through).model_changed
+        return self._interrupted and self._lead(self._see_through, REPAIR).model_changed
 
     def step(self, samples: int) -> None:
         # All peers have a step after a landing, also those that are called in.
@@ -160,11 +161,11 @@ class Stepper:
             self._setup = replace(self._setup, step=self.global_step, rates=self._schedule.rates()[:MAX_RATES])
         self.position = self.position.after_step(samples)
         self.site.model.set_training(True)
-        self._has_stale_loss = self._lead(self._on_step).adopted
+        self._has_stale_loss = self._lead(self._on_step, "step").adopted
 
     def ask(self, intent: Intent, *, ends_run: bool = True) -> bool:
         """Return whether another peer's state was taken."""
-        news = self._lead(lambda: self._converse(intent, ends_run=ends_run))
+        news = self._lead(lambda: self._converse(intent, ends_run=ends_run), intent.value)
         self.finished, self._has_stale_loss = news.finished, False
         self.site.model.set_training(not self.position.finished)
         return news.adopted
@@ -192,10 +193,10 @@ class Stepper:
             position, Resumed(lambda: None, Saved(None, b"", {}, {}, {}), from_first_rank=True), has_shared=False
         )
 
-    def _lead(self, action: Callable[[], _News | None]) -> _News:
+    def _lead(self, action: Callable[[], _News | None], name: str) -> _News:
         """Run `action` on the first rank, and bring every rank up to date with it."""
         self._interrupted = True
-        news = self.site.run(action) or _News(self.position, self.report)
+        news = self.site.run(action, name) or _News(self.position, self.report)
         self.position, self.report, self._interrupted = news.position, news.report, False
         self.adoptions, self.rollbacks = self.adoptions + news.adopted, self.rollbacks + news.rolled_back
         self._slot = max((each for each in (self._slot, news.slot) if each is not None), default=None)

@@ -18,14 +18,11 @@ from p2pavg.compression import NoCompression, PerTensorCompression
 from p2pavg.compression.codecs import Codec
 from p2pavg.optim.replica.spread import Spread
 from p2pavg.optim.sharded.store import form
+from p2pavg.optim.site.copier import scratch
 from p2pavg.optim.site.crew import Crew
 from p2pavg.optim.site.tensors import as_real
 
 _ONE_CHUNK = 1 << 60
-
-
-def _empty(size: int) -> Any:
-    return np.empty(size, np.uint8)
 
 
 class Encoding:
@@ -36,11 +33,11 @@ class Encoding:
     ) -> None:
         self._crew, self._spread, self._buffers, self._settle = crew, spread, buffers, settle
         self._payloads: dict[int, Payload] = {}  # over this rank's buffers, by fragment
-        self._part = _empty(0)  # of the update on its way to the first rank, or of the last mean
+        self._part = scratch(0)  # of the update on its way to the first rank, or of the last mean
         # On the first rank
         self._codecs: dict[int, list[str]] = {}
         self._bounds: dict[int, list[int]] = {}  # of the ranks' parts
-        self._update, self._fetched = _empty(0), -1  # and the fragment that it is of
+        self._update, self._fetched = scratch(0), -1  # and the fragment that it is of
         crew.offer(self._encode_here, self._hand_in_here, self._decode_here)
 
     def register(self, fragment: int, codecs: Sequence[Codec]) -> int:
@@ -63,7 +60,7 @@ class Encoding:
         """The update, and behind it room for so many bytes."""
         bounds = self._bounds[fragment]
         if len(self._update) < bounds[-1] + extra:
-            old, self._update = self._update, _empty(max(each[-1] for each in self._bounds.values()) + extra)
+            old, self._update = self._update, scratch(max(each[-1] for each in self._bounds.values()) + extra)
             if self._fetched == fragment:
                 self._update[: bounds[-1]] = old[: bounds[-1]]
         if self._fetched != fragment:
@@ -90,11 +87,11 @@ class Encoding:
 
     def _encode_here(self, fragment: int, codecs: Sequence[str]) -> None:
         payload = self._payload(fragment, codecs)
-        self._part = _empty(payload.offsets[-1])
+        self._part = scratch(payload.offsets[-1])
         payload.encode(0, len(payload.offsets) - 1, self._part.data)
 
     def _hand_in_here(self) -> Any:
-        part, self._part = self._part, _empty(0)
+        part, self._part = self._part, scratch(0)
         return part
 
     def _decode_here(self, fragment: int, codecs: Sequence[str], mean: Any) -> None:

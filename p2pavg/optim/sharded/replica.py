@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from p2pavg.averaging.snapshots import bytes_of
+from p2pavg.internals.torch import has_step_hooks
 from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.fragments import cut
 from p2pavg.optim.replica.measures import Meter, Sample
@@ -40,7 +41,7 @@ class Loaded(NamedTuple):
     """What a rank has of a checkpoint: its own rows, or on the first rank whole tensors, or neither."""
 
     state: State
-    head: str
+    mark: str  # of the moment at which it was saved
     fragment: int
     is_flying: bool
     rows: torch.Tensor | None = None
@@ -249,15 +250,15 @@ class ShardedReplica(OuterReplica):
     def find_load_fault(self) -> str | None:
         """Why what the ranks have loaded is not one checkpoint."""
         ranks = self._crew.each(self._describe_loaded_here)
-        for rank, (head, fault) in enumerate(ranks):
-            if fault or (ranks[0][0] is not None and head != ranks[0][0]):
-                why = fault or ("lacks its part of the outer state" if head is None else "is not from rank 0's run")
+        for rank, (mark, fault) in enumerate(ranks):
+            if fault or (ranks[0][0] is not None and mark != ranks[0][0]):
+                why = fault or ("lacks its part of the outer state" if mark is None else "wasn't saved with rank 0's")
                 return f"the checkpoint that rank {rank} of process_group has loaded {why}"
         return None
 
     def _describe_loaded_here(self) -> tuple[str | None, str | None]:
         own = self.loaded
-        return own.head if own and own.rows is not None else None, own and own.fault
+        return own.mark if own and own.rows is not None else None, own and own.fault
 
     def take_loaded(self) -> bool:
         """Return whether the checkpoint had the shared parameters."""
@@ -299,9 +300,10 @@ class ShardedReplica(OuterReplica):
 
 
 def make_replica(site: Site, factory: Factory, cadence: Cadence) -> OuterReplica:
-    """An outer optimizer that needs whole tensors leaves all the state on the first rank."""
+    """An outer optimizer that needs whole tensors, or whose hooks may, leaves all the state on the first rank."""
     if isinstance(site, ShardedSite):
         shared = [form(each.shape, wide(each.dtype)).requires_grad_() for each in site.parameters]
-        if is_elementwise(optimizer := build_outer_optimizer(factory, shared)):
+        optimizer = build_outer_optimizer(factory, shared)
+        if is_elementwise(optimizer) and (cadence.streams or not has_step_hooks(optimizer)):
             return ShardedReplica(site, optimizer, shared, cadence)
     return OuterReplica(site, factory, cadence)

@@ -35,7 +35,7 @@ def kinds_in(state: State) -> list[str]:
 
 class Rows:
     def __init__(self, spread: Spread, forms: Sequence[torch.Tensor], *, overlaps: bool) -> None:
-        self.spread, self._forms = spread, forms
+        self.spread, self._forms, self.overlaps = spread, forms, overlaps
         sizes = [
             [sum((stop - start) * forms[pieces[n].parameter].itemsize for n, start, stop in tile) for tile in tiles]
             for pieces, tiles in zip(spread.fragments, spread.tiles, strict=True)
@@ -47,14 +47,14 @@ class Rows:
     def width(self, kinds: int) -> int:
         return STAMP_BYTES + self._launched + (1 + kinds) * self._values
 
-    def _stamp(self, mark: object) -> torch.Tensor:
-        stamp = self._layout + xxhash.xxh3_64_digest(repr(mark).encode())
+    def _stamp(self, mark: str) -> torch.Tensor:
+        stamp = self._layout + xxhash.xxh3_64_digest(mark.encode())
         return torch.tensor(list(stamp), dtype=torch.uint8, device="cpu")
 
-    def stamp(self, rows: torch.Tensor, mark: object) -> None:
+    def stamp(self, rows: torch.Tensor, mark: str) -> None:
         rows[:, :STAMP_BYTES] = self._stamp(mark)
 
-    def find_fault(self, rank: int, rows: torch.Tensor, state: State, mark: object) -> str | None:
+    def find_fault(self, rank: int, rows: torch.Tensor, state: State, mark: str) -> str | None:
         half = STAMP_BYTES // 2
         fits = len(rows) == len(self.spread.tiles_of(rank)) and rows.shape[1] >= self.width(len(kinds_in(state)))
         if not fits or (rows[:, :half] != self._stamp(mark)[:half]).any():

@@ -15,7 +15,15 @@ import torch
 
 from p2pavg.allreduce.tensors.torch_bridge import past_captures
 
+_MAPPED_BYTES = 128 << 10
 _PORTABLE = 1  # cudaHostRegisterPortable: for all devices
+
+
+def scratch(size: int) -> Any:
+    """Bytes in a numpy array. malloc would keep blocks of a few megabytes that come and go, in every thread's heap."""
+    if size < _MAPPED_BYTES:
+        return np.empty(size, np.uint8)
+    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
 
 
 def pinned_empty(size: int, dtype: torch.dtype) -> torch.Tensor:

@@ -7,7 +7,9 @@
    they let theirs run before they try again.
 3. Each rank has a worker for what the network thread needs, whatever its trainer is doing.
 4. A rank that dies, fails or stays silent ends the site. The first rank then leaves the run, and all name that rank.
-5. Where the ranks share the state, a later one that shuts down waits until the first has handed that over.
+5. An exception may take one rank out of a call that another hasn't entered, or has ended. So calls have names. A later
+   rank follows one that isn't its own to the end, and goes on waiting. A `REPAIR` needs no partner.
+6. Where the ranks share the state, a later one that shuts down waits until the first has handed that over.
 """
 
 from __future__ import annotations
@@ -31,6 +33,7 @@ logger = logging.getLogger(__name__)
 TICK_SECONDS = 0.25
 POLL_SECONDS = 0.02
 MOST_PATIENCE = 8.0  # with a rank that is late for rule 2
+BEGIN, REPAIR = "begin", "repair"  # the names of a first call, and of that which follows one that was broken off
 NOTICE_SECONDS = 1.0  # in which the lines tell whose death has broken a collective
 
 
@@ -53,7 +56,7 @@ class Crew:
     def close(self, *, is_needed: bool) -> None:
         """`is_needed` is for a handover."""
 
-    def run(self, action: Callable[[], T | None]) -> T | None:
+    def run(self, action: Callable[[], T | None], name: str = "") -> T | None:
         """Every rank calls this. The first runs `action`, and all get its result."""
         return action()
 
@@ -122,7 +125,10 @@ class GroupCrew(Crew):
         self.rank, self.size = group.rank, len(group.ranks)
         self._group, self._lines, self._later = group, group.connect(), range(1, self.size)
         self._methods: dict[str, Callable[..., Any]] = {}
-        self._closed = self._is_together = self._broke_off = False
+        self._closed = self._is_together = False
+        self._call_name = ""
+        self._broken_off: str | None = None  # the call that a later rank has left before its end
+        self._unread: list[tuple[str, tuple[Any, ...]]] = []  # at most one
         self._asked = self._served = 0  # letters that wanted an answer, and requests
         self._ticked = group.now()
         self._announcements = 0  # since the last such letter
@@ -135,10 +141,17 @@ class GroupCrew(Crew):
     def start(self, shutdown: Callable[[], None]) -> None:
         self._lines.start(self._serve, self._on_line_end, shutdown)
 
-    def run(self, action: Callable[[], T | None]) -> T | None:
+    def run(self, action: Callable[[], T | None], name: str = "") -> T | None:
         if self.rank:
-            followed: T | None = self._follow()
+            followed: T | None = self._follow(name)
             return followed
+        outer, self._call_name = self._call_name, name  # a signal's handler may make a call inside another
+        try:
+            return self._lead(action)
+        finally:
+            self._call_name = outer
+
+    def _lead(self, action: Callable[[], T | None]) -> T | None:
         try:
             self._check()
             result = action()
@@ -197,7 +210,7 @@ class GroupCrew(Crew):
     def _write(self, kind: _Letter, *content: object) -> None:
         self._ticked = self._group.now()
         for rank in self._later:
-            self._lines.post(rank, (kind, *content))
+            self._lines.post(rank, (self._call_name, (kind, *content)))
 
     def tick(self) -> None:
         self._check()
@@ -258,44 +271,52 @@ class GroupCrew(Crew):
 
     # A later rank's trainer
 
-    def _follow(self) -> Any:
-        """After a call that a handler here has broken off, the first rank's word that it has too is no news."""
-        skips, self._broke_off = self._broke_off, True
+    def _follow(self, own: str) -> Any:
+        earlier, self._broken_off = self._broken_off, own
         with contextlib.ExitStack() as holding:
             while True:
-                match self._read():
+                name, letter = self._read()
+                if own == REPAIR and name not in (own, earlier):
+                    self._unread.append((name, letter))
+                    letter, name = (_Letter.RESULT, None), own
+                match letter:
+                    case (_Letter.TICK,):
+                        pass
                     case _Letter.HOLD, number:
                         holding.enter_context(signals_deferred())
                         self._reply(number, None)
                     case (_Letter.RELEASE,):
                         holding.close()
-                    case _Letter.CALL, number, name, args:
-                        self._reply(number, self._call(self._methods[name], *args))
-                    case _Letter.RESULT, result:
-                        self._broke_off = False
-                        return result
-                    case (_Letter.FAILURE | _Letter.INTERRUPT, *_) if skips:
-                        skips = False
-                    case _Letter.FAILURE, why:
-                        self._broke_off = False
-                        self._check()
-                        raise AllreduceException(f"{self._name(0)}, which talks to the swarm, failed: {why}")
-                    case _Letter.INTERRUPT, exit_:
-                        self._broke_off = False
-                        self._group.sleep(TICK_SECONDS)  # for this rank's own signal, whose handler comes first
-                        raise exit_ or KeyboardInterrupt(f"{self._name(0)}, which talks to the swarm, was interrupted")
+                    case _Letter.CALL, number, method, args:
+                        self._reply(number, self._call(self._methods[method], *args))
+                    case (_Letter.FAILURE | _Letter.INTERRUPT, _) if name == earlier:
+                        earlier = None
+                    case kind, value if name == own or (own in (BEGIN, REPAIR) and kind is _Letter.RESULT):
+                        self._broken_off = None
+                        return self._conclude(kind, value)
+
+    def _conclude(self, kind: _Letter, value: Any) -> Any:
+        if kind is _Letter.FAILURE:
+            self._check()
+            raise AllreduceException(f"{self._name(0)}, which talks to the swarm, failed: {value}")
+        if kind is _Letter.INTERRUPT:
+            self._group.sleep(TICK_SECONDS)  # for this rank's own signal, whose handler comes first
+            raise value or KeyboardInterrupt(f"{self._name(0)}, which talks to the swarm, was interrupted")
+        return value
 
     def _reply(self, number: int, value: object) -> None:
         self._asked, self._announcements = number, 0
         self._lines.post(0, (_Letter.ANSWER, number, value))
 
-    def _read(self) -> tuple[Any, ...]:
+    def _read(self) -> tuple[str, tuple[Any, ...]]:
+        if self._unread:
+            return self._unread.pop()
         seconds = self._group.timeout
         while (taken := self._lines.take(0 if self.end else TICK_SECONDS)) is None:
             if (seconds := seconds - TICK_SECONDS) < 0:
                 self._lose(self._silence(0))
             self._check()
-        letter: tuple[Any, ...] = taken[1]
+        letter: tuple[str, tuple[Any, ...]] = taken[1]
         return letter
 
     # Workers
@@ -358,14 +379,14 @@ class GroupCrew(Crew):
         was_closed, self._closed = self._closed, True
         try:
             if self.rank and is_needed and not (self.end or was_closed):
-                why = f"{self._name(self.rank)} has shut down"
-                self._await_handover(self._lines.ask(0, (self._leave.__qualname__, (why, False))))
+                self._await_handover()
         finally:
             self._lines.close()
 
-    def _await_handover(self, done: Future[None]) -> None:
+    def _await_handover(self) -> None:
         """Ctrl-C skips it, as on the first rank."""
         with contextlib.suppress(KeyboardInterrupt, P2PAvgError):
+            done = self._lines.ask(0, (self._leave.__qualname__, (f"{self._name(self.rank)} has shut down", False)))
             while not done.done():
                 served = self._served
                 if not self._group.wait(done, self._group.timeout) and served == self._served:

@@ -23,11 +23,11 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
-import numpy as np
 import torch
 
 from p2pavg.locks import MonitorLock
 from p2pavg.matchmaking.report import AllreduceException
+from p2pavg.optim.site.copier import scratch
 from p2pavg.runtime import Future, reject, resolve
 
 CLOSE_SECONDS = 5.0
@@ -91,6 +91,8 @@ class Lines:
 
     def ask(self, rank: int, request: object) -> Future[Any]:
         """It fails with RankError."""
+        if os.getpid() != self._pid:
+            raise RankError("this site belongs to the parent process")
         answer, number = Future[Any](), next(self._numbers)
         parcel = _pack(_Kind.REQUEST, number, request)
         with self._news:
@@ -167,7 +169,7 @@ class Lines:
 
     def _receive(self, rank: int) -> bool:
         def read(size: int) -> Any:
-            into = np.empty(size, np.uint8)
+            into = scratch(size)
             if size:
                 self._gloo.recv([torch.from_numpy(into)], rank, 0).wait(_FOR_EVER)
             return into.data

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from p2pavg.optim.site.copier import Copier
+from p2pavg.optim.site.copier import Copier, scratch
 from p2pavg.optim.site.group import Group
 from p2pavg.optim.site.shards import Fragment, Overlap, Piece, Shard, overlaps
 from p2pavg.optim.site.tensors import local_part
@@ -126,7 +126,9 @@ class Mover:
     ) -> tuple[torch.Tensor, list[int], list[tuple[_Transfer, torch.Tensor]]]:
         """A buffer, its number of bytes for each rank, and each transfer's place in it."""
         sizes = [sum(map(_room, each)) for each in transfers]
-        buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=self._group.device)
+        size, device = sum(sizes), self._group.device
+        on_host = size and device.type == "cpu"
+        buffer = torch.from_numpy(scratch(size)) if on_host else torch.empty(size, dtype=torch.uint8, device=device)
         flat = list(itertools.chain(*transfers))
         places = [
             (each, room.view(each.dtype)[: math.prod(each.overlap.shape)].view(each.overlap.shape))

@@ -1,5 +1,6 @@
 """Sites whose outer state is cut among their ranks, in the simulator."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -23,10 +24,10 @@ from p2pavg.optim.replica import shared_state
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.site import mover
 from p2pavg.optim.site.tensors import local_part, tensors_in
-from tests.optim.site.test_simulated import call, fail
+from tests.optim.site.test_simulated import call, fail, press_ctrl_c
 from tests.optim.trainers import flat
 from tests.seed.seeds import Seed, add_reader, fetch
-from tests.sim.learners import add_learner, together
+from tests.sim.learners import CtrlC, add_learner, together
 from tests.sim.ranks import Ranks, add_site, set_gradient
 from tests.sim.world import simulated, until
 
@@ -34,6 +35,14 @@ H = 4
 FOUR_BITS = {"grad_compression": Blockwise4BitQuantization()}
 STREAMING = {"num_fragments": 2, "overlap_steps": 1, **FOUR_BITS}
 USUAL = {"num_inner_steps": H, "inner_optimizer": functools.partial(torch.optim.SGD, lr=0.125), "scheduler": None}
+
+
+def clipping_sgd(parameters):
+    optimizer = torch.optim.SGD(parameters, lr=0.7)
+    optimizer.register_step_pre_hook(lambda *_: [torch.nn.utils.clip_grad_norm_(parameters, 1.0), None][1])
+    return optimizer
+
+
 SETTINGS = {
     "blocking": {"outer_optimizer": None},
     "streaming": {"outer_optimizer": None, **STREAMING, "fragment_update_alpha": 0.3},
@@ -45,6 +54,7 @@ SETTINGS = {
         "grad_compression": SizeAdaptiveCompression(100, Float16Compression(), Blockwise4BitQuantization()),
     },
     "Adagrad": {"outer_optimizer": functools.partial(torch.optim.Adagrad, initial_accumulator_value=0.5), **STREAMING},
+    "a hook": {"outer_optimizer": clipping_sgd},
     "whole tensors": {"outer_optimizer": torch.optim.NAdam, **STREAMING},
 }
 
@@ -202,9 +212,11 @@ async def test_a_whole_checkpoint_of_a_finished_run_loads_with_other_fragments(w
         await train([resumed], 3 * H, finish=True)
         ends.append(resumed.parameters)
     assert torch.equal(*ends)
-    first, _ = await add(world, 2, run_id="parts")
-    with pytest.raises(ValueError, match=r"only one rank's part .* num_fragments=2 and overlap_steps=1"):
-        await first.do(first.opt.load_state_dict, files[0][1])
+    await load_files(parts := await add(world, 2, run_id="parts"), files)
+    assert all("with num_fragments=2 and overlap_steps=1" in str(error) for error in await fail(parts, step))
+    (plain,) = await add(world, 0, run_id="plain", **STREAMING)
+    with pytest.raises(ValueError, match="only one rank's part"):
+        await plain.do(plain.opt.load_state_dict, files[0][1])
 
 
 @simulated
@@ -220,7 +232,7 @@ async def test_ranks_that_load_other_checkpoints_are_refused_and_can_load_again(
             late[0],
             early[1],
         ],
-        "rank 1 of process_group has loaded is not from rank 0's run": [early[0], foreign[1]],
+        "rank 1 of process_group has loaded wasn't saved with rank 0's": [early[0], foreign[1]],
     }
     for why, files in mistakes.items():
         await load_files(resumed, files)
@@ -259,6 +271,40 @@ async def test_handlers_that_await_each_other_save_one_checkpoint_whenever_the_r
     await load_files(resumed := await add(world, 3, run_id="again"), files)
     await train([resumed], 3 * H)
     assert resumed.progress[0] == 3
+
+
+@pytest.mark.parametrize("inside", [0, 1])
+@pytest.mark.parametrize("steps", [1, H - 1])
+@simulated
+async def test_a_site_finishes_after_a_ctrl_c_that_finds_only_one_rank_inside_step(world, inside, steps):
+    (site,) = await start(world, 2, timeout=math.inf)
+    await train([site], steps)
+
+    def step_and_finish(rank):
+        if rank is site[inside]:
+            rank.group.signals.append(press_ctrl_c)
+            with contextlib.suppress(CtrlC):
+                step(rank)
+            rank.group.signals.clear()
+        else:
+            rank.sleep(5)
+        rank.opt.finish()
+        rank.group.gather("a barrier", None)
+
+    assert await fail(site, step_and_finish) == [None, None]
+    assert site.progress[0] == 1
+
+
+@simulated
+async def test_ranks_that_saved_on_both_sides_of_a_launch_are_refused(world):
+    (site,) = await start(world, 2, **STREAMING)
+    await train([site], H + 1)
+    early = []
+    site[1].group.signals.append(lambda: early.extend(save(site[1:])))
+    site[0].pace = 2
+    await train([site], H + 2)
+    await load_files(resumed := await add(world, 2, run_id="again", **STREAMING), [*save(site[:1]), *early])
+    assert all("wasn't saved with rank 0's" in str(error) for error in await fail(resumed, step))
 
 
 @simulated
