@@ -144,6 +144,7 @@ class DiLoCoCallback(CallbackBase, Callback):
         plan.attach(attachment)
         self._averages = stock.Averages(trainer, attachment)
         stock.divert_early_stops(trainer, attachment, functools.partial(self._on_converged, trainer))
+        stock.stop_waiting_on_sigterm(trainer, attachment)
         return attachment
 
     @property

@@ -8,6 +8,7 @@ the site's own is busy, and after the site has ended.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -48,8 +49,8 @@ def count_replicas(trainer: Trainer, loader: object) -> int:
     for module in (wrapped := [each for each in trainer.lightning_module.modules() if isinstance(each, FSDPModule)]):
         module.reshard()  # a validation leaves whole copies in the parameters' places
     for parameter in (each for module in wrapped for each in module.parameters() if isinstance(each, DTensor)):
-        last = [each.is_replicate() for each in parameter.placements].index(False)  # later ones are tensor parallel
-        return math.prod(parameter.device_mesh.shape[: last + 1])
+        copies = len(list(itertools.takewhile(lambda it: it.is_replicate(), parameter.placements)))
+        return math.prod(parameter.device_mesh.shape[: copies + 1])  # later dimensions are tensor parallel
     return int(strategy.distributed_sampler_kwargs["num_replicas"])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +12,14 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from p2pavg.integrations import lightning_sharded as sharded
 from p2pavg.integrations.attachment import Attachment
 from p2pavg.internals import lightning as internals
+from p2pavg.optim.site.crew import TICK_SECONDS
 
+SIGTERM_SECONDS = 3.0  # of waiting, in which a round may still end. `docker stop` kills after 10
 _OWN_LOOP = "Use DiLoCoOptimizer in your own loop"
 _REFUSED = {
     callbacks.GradientAccumulationScheduler: f"under which the run's last step isn't known. {_OWN_LOOP}",
@@ -98,6 +102,17 @@ def divert_early_stops(trainer: Trainer, attachment: Attachment, on_converged: C
         for name in ("on_train_epoch_end", "on_validation_end"):
             vars(each)[name] = functools.partial(diverted, each, functools.partial(getattr(type(each), name), each))
             attachment.on_close(functools.partial(vars(each).pop, name, None))
+
+
+def stop_waiting_on_sigterm(trainer: Trainer, attachment: Attachment) -> None:
+    """Lightning only notes the signal, and would be killed before the batch ends and it can save."""
+    ticks = itertools.count()
+
+    def check() -> None:
+        if trainer.received_sigterm and next(ticks) * TICK_SECONDS >= SIGTERM_SECONDS:
+            raise SIGTERMException
+
+    attachment.optimizer._stepper.site.crew.on_wait.append(check)
 
 
 def forget_best(trainer: Trainer) -> None:
