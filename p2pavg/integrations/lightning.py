@@ -57,7 +57,7 @@ class DiLoCoCallback(CallbackBase, Callback):
 
     _plan: Timetable
     _loaded: dict[str, Any] | None = None  # from a checkpoint, until training begins
-    _left: tuple[int, dict[str, Any]] | None = None  # the step and state at which the last `fit` ended
+    _left_at: int | None = None  # the step at which the last `fit` ended
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -104,9 +104,9 @@ class DiLoCoCallback(CallbackBase, Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         internals.check(trainer)
         saved, passes, self.optimizer = self._loaded, trainer.current_epoch, None
-        if not saved and self._left and self._left[0] == trainer.global_step:  # `fit` again, with new schedulers
-            saved = self._left[1]
-        self._step, self._samples, self._validated_at, self._left = trainer.global_step, 0, -1, None
+        if not saved and self._left_at == trainer.global_step:  # `fit` again, with new schedulers
+            saved = {**self._attachment.save(), "shifted": self._shifted}
+        self._step, self._samples, self._validated_at, self._left_at = trainer.global_step, 0, -1, None
         self._shifted = self._may_fall_short = self._is_pass_empty = self._has_converged = self._owes_finish = False
         self._needs_passes, self._ran_out_at = False, math.inf
         self._losses: list[torch.Tensor] = []
@@ -305,7 +305,7 @@ class DiLoCoCallback(CallbackBase, Callback):
             is_short |= ends_run
         elif not is_short:
             agree_on_best(trainer, attachment, has_validated=self._validated_at == self._step and not is_early)
-        self._left = trainer.global_step, {**attachment.save(), "shifted": self._shifted}
+        self._left_at = trainer.global_step
         attachment.close()
         if is_short:
             attachment.ask_for_restart()

@@ -61,20 +61,22 @@ class Stored(NamedTuple):
     key: str
 
     def read(self, fresh: dict[str, Any] | None = None) -> dict[str, Any]:
-        """Every rank calls it, and gets the part that it has of `fresh`, or else an even share."""
-        parts = self._blanks() if fresh is None else packing.split(fresh, is_first_rank=not dist.get_rank())
+        """Every rank calls it, and gets its rows. The first gets all if `fresh` is cut otherwise, as by fragments."""
+        mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), "cpu")
+        wanted = packing.split(fresh, is_first_rank=not dist.get_rank()) if fresh else None
+        parts: dict[str, Any] = {}
+        for path, item in FileSystemReader(self.path).read_metadata().state_dict_metadata.items():
+            key, _, name = path.partition(".")
+            if key != self.key or (wanted and name not in wanted):
+                continue
+            if not isinstance(item, TensorStorageMetadata):
+                parts[name] = None
+            elif wanted and not dist.get_rank() and getattr(wanted[name], "shape", None) != item.size:
+                parts[name] = torch.empty(item.size, dtype=item.properties.dtype, device="cpu")
+            else:
+                parts[name] = empty(item.size, dtype=item.properties.dtype, device_mesh=mesh, placements=[Shard(0)])
         state_dict_loader.load(loaded := {self.key: parts}, checkpoint_id=self.path)
         return packing.join(loaded[self.key])
-
-    def _blanks(self) -> dict[str, Any]:
-        mesh, parts = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), "cpu"), dict[str, Any]()
-        for name, item in FileSystemReader(self.path).read_metadata().state_dict_metadata.items():
-            if name.startswith(f"{self.key}."):
-                blank = None
-                if isinstance(item, TensorStorageMetadata):
-                    blank = empty(item.size, dtype=item.properties.dtype, device_mesh=mesh, placements=[Shard(0)])
-                parts[name.removeprefix(f"{self.key}.")] = blank
-        return parts
 
 
 def locate(trainer: Trainer, state: dict[str, Any]) -> dict[str, Any]:

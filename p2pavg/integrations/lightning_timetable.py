@@ -52,7 +52,8 @@ class Timetable:
     """Raises ValueError for what can't follow the run."""
 
     def __init__(self, trainer: Trainer, finetuning: Finetuning, saved: Mapping[str, Any]) -> None:
-        self._trainer, self._finetuning, self._saved = trainer, finetuning, saved
+        self._trainer, self._finetuning = trainer, finetuning
+        self._saved = {key: saved[key] for key in ("made_for", "finetuned") if key in saved}  # the rest is large
         batches = trainer.num_training_batches
         self.own_pass = self._pass = Pass(0 if math.isinf(batches) else int(batches), trainer.accumulate_grad_batches)
         self.own_length = math.inf if (total := trainer.estimated_stepping_batches) < 0 else total

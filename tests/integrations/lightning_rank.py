@@ -191,6 +191,7 @@ def loss_at(values):
 
 def train(job, alone):
     options = {"run_id": "run", "num_inner_steps": 4, "matchmaking_time": 0.1, **job.options}
+    options["outer_optimizer"] = job.outer and getattr(torch.optim, job.outer)
     diloco = DiLoCoCallback(dht=(lambda: p2pavg.DHT(job.seed, name=job.site)) if job.seed else alone, **options)
     module, others = Module(job), [getattr(pl.callbacks, kind)(**given) for kind, given in job.callbacks.items()]
     trainer, report = (
@@ -209,6 +210,7 @@ def train(job, alone):
         "round": last and [last.num_peers, last.global_batch],
     }
     report |= {"seen": module.seen, "rates": module.rates, "validated": dict(module.validated)}
+    report["samples"] = diloco.optimizer and sum(diloco.optimizer.ledger.values())
     report["best"] = trainer.checkpoint_callback and trainer.checkpoint_callback.best_model_path
     report["loss"] = loss_at(report["weights"])
     for each in job.afterwards:

@@ -18,7 +18,7 @@ BATCH, TOTAL, SAVED = 12, 18, 9
 STREAMING = {"num_fragments": 2, "overlap_steps": 1}
 JOB = {"distributed": True, "best": TOTAL, "afterwards": []}
 JOB |= {"callbacks": {}, "settings": {}, "environment": {}}
-JOB |= dict.fromkeys(["dies", "raises", "save_at", "mark_at", "rolls_back_at", "stored", "batch"])
+JOB |= dict.fromkeys(["dies", "raises", "save_at", "mark_at", "rolls_back_at", "stored", "batch", "outer"])
 JOB |= dict.fromkeys(["compiled", "streams", "copies", "no_callback", "frozen", "shards_all", "bf16"], False)
 
 
@@ -95,19 +95,28 @@ def resume(swarm, **changes):
         assert_resumes(whole, f"from-{name}", 2, resume=f"{name}.ckpt", **changes)
 
 
+def resume_unspread(swarm):
+    """The first rank has all the state of an outer optimizer that isn't elementwise."""
+    for name, distributed in [("a", True), ("b", False)]:
+        whole = Site(swarm, name, 2, save_at=SAVED, seed=None, outer="Adafactor", distributed=distributed)
+        assert_one_model(whole)
+        assert_resumes(whole, f"{name}-copy", 3, outer="Adafactor", copies=True)
+        assert_resumes(whole, f"{name}-on", 1, outer="Adafactor", resume=f"{name}-copy.ckpt")
+
+
 def go_on(swarm):
-    """From a checkpoint that is saved after `fit`, by a second `fit`, and from DDP's."""
+    """By a second `fit`, and from checkpoints that are saved after one, DDP's too, also with other fragments."""
     assert Site(swarm, "again", 2, afterwards=["fit"], seed=None)["again"] == [24, 7]
     for name, layout, distributed in [("a", "fsdp", True), ("b", "fsdp", False), ("c", "ddp", False)]:
         first = Site(swarm, name, 2, layout, afterwards=["save"], distributed=distributed, seed=None)
         assert first["step"] == TOTAL
         assert Site(swarm, f"{name}-over", 3, resume=f"{name}.ckpt", init=1, seed=None)["weights"] == first["weights"]
-    longer = [
-        Site(swarm, f"{each}-on", 3, resume=f"{each}.ckpt", settings={"max_epochs": 4}, seed=None) for each in "abc"
-    ]
-    for each in longer:
-        assert each["step"] == 24
-        assert_close(each["weights"], longer[-1]["weights"])
+    for number, options in enumerate([{}, STREAMING]):
+        job = {"settings": {"max_epochs": 4}, "options": options, "seed": None}
+        longer = [Site(swarm, f"{each}-{number}", 2, resume=f"{each}.ckpt", **job) for each in "abc"]
+        for each in longer:
+            assert (each["step"], each["samples"]) == (24, BATCH * 24)
+            assert_close(each["weights"], longer[-1]["weights"])
 
 
 def adopt(swarm):
@@ -198,10 +207,11 @@ def start_waiting(swarm, size, layout, **changes):
 
 
 def assert_resumes_wait(swarm, checkpoint, layout):
-    whole = Site(swarm, "whole", 2, layout, seed=None)
+    """No step is lost, and none repeated."""
     resumed = Site(swarm, "resumed", 2, layout, resume=str(checkpoint), init=1, seed=None)
     assert list(resumed["rates"]) == list(map(str, range(4, TOTAL)))
-    assert_close(resumed["weights"], whole["weights"])
+    assert_one_model(resumed)
+    assert resumed["samples"] == BATCH * TOTAL
 
 
 def terminated(swarm, size=2, layout="fsdp", **changes):
@@ -241,6 +251,7 @@ CASES = {
     "sharded": case(briefly),
     "sharded-resume": case(resume, distributed=True),
     "sharded-resume-file": case(resume, distributed=False, options=STREAMING),
+    "sharded-resume-unspread": case(resume_unspread),
     "sharded-go-on": case(go_on),
     "sharded-adopt": case(adopt),
     "sharded-rollback": case(rolled_back),
