@@ -10,7 +10,6 @@ import os
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -28,7 +27,6 @@ from tests.devices import DEVICE
 from tests.integrations.ordered import command
 from tests.integrations.trainers import wait_for
 from tests.optim.torchrun import set_up_rank
-from tests.stored import frameworks as stored
 from tests.stored import values_of
 
 BATCH, PER_PASS, TOTAL = 12, 6, 18
@@ -132,6 +130,7 @@ class Events(pl.Callback):
             self.mark(what := "stepped" if module.seen else "joined")
             wait_for(lambda: all((self.folder / f"{each}.{what}").exists() for each in job.company), "the others")
         if step == job.hold_at:
+            dist.barrier()
             self.mark("held")
             wait_for((self.folder / job.gate).exists, job.gate)
         if (
@@ -226,26 +225,6 @@ def train(job, alone):
     return report
 
 
-def resume_stored(job):
-    """The program of tests/stored, with its model sharded."""
-    program, kind = stored.Lightning(), pl.Trainer
-    module = program.make_model()
-
-    class Sharded(type(module)):
-        def configure_model(self):
-            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
-
-    def make(**settings):
-        return kind(**settings, devices=job.size, strategy=ModelParallelStrategy(job.size, 1))
-
-    def load(rows, batch_size, **settings):
-        return DataLoader(rows, batch_size // job.size, **settings)
-
-    program.make_model = Sharded
-    with mock.patch.object(pl, "Trainer", make), mock.patch("torch.utils.data.DataLoader", load):
-        return program.resume(Path(job.stored))
-
-
 def main(text):
     job = SimpleNamespace(**json.loads(text))
     for name in ("lightning.pytorch", "lightning.fabric", "torch.distributed.tensor._redistribute"):
@@ -258,7 +237,7 @@ def main(text):
     dist.init_process_group(set_up_rank(job.rank), init_method=store, rank=job.rank, world_size=job.size)
     Path(job.folder, f"{job.name}.pid").write_text(str(os.getpid()))
     with contextlib.nullcontext() if job.rank or job.seed else p2pavg.DHT([]) as alone:
-        report = resume_stored(job) if job.stored else train(job, alone)
+        report = train(job, alone)
     Path(job.folder, f"{job.name}.0.json").write_text(json.dumps(report))
     if not report.get("error"):
         dist.barrier()

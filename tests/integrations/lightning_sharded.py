@@ -4,7 +4,6 @@ import functools
 import math
 import os
 import re
-import shutil
 import signal
 import time
 from pathlib import Path
@@ -12,13 +11,15 @@ from pathlib import Path
 import torch
 
 from tests.integrations.ordered import closed_seed
-from tests.stored import fixtures, values_of
+from tests.stored import values_of
 
 BATCH, TOTAL, SAVED = 12, 18, 9
+SAVES_AT_LAST = {"ModelCheckpoint": {"save_on_exception": True}}
+WAITING = {"min_peers": 2, "timeout_waiting_for_peers": 10_000}
 STREAMING = {"num_fragments": 2, "overlap_steps": 1}
 JOB = {"distributed": True, "best": TOTAL, "afterwards": []}
 JOB |= {"callbacks": {}, "settings": {}, "environment": {}}
-JOB |= dict.fromkeys(["dies", "raises", "save_at", "mark_at", "rolls_back_at", "stored", "batch", "outer"])
+JOB |= dict.fromkeys(["dies", "raises", "save_at", "mark_at", "rolls_back_at", "batch", "outer"])
 JOB |= dict.fromkeys(["compiled", "streams", "copies", "no_callback", "frozen", "shards_all", "bf16"], False)
 
 
@@ -141,14 +142,6 @@ def rolled_back(swarm, **changes):
     assert list(resumed["rates"]) == list(map(str, range(4, TOTAL)))
 
 
-def stored(swarm):
-    for number, (folder, expected) in enumerate(fixtures("lightning")):
-        site = Site(swarm, f"stored{number}", 2, stored=str(shutil.copytree(folder, swarm.folder / str(number))))
-        for rounded in ("model", "rates"):
-            assert_close(site[rounded], expected.pop(rounded))
-        assert {key: site[key] for key in expected} == expected
-
-
 def together(swarm, layouts, **changes):
     """The last one joins late. Ranks that are tensor parallel have one batch, which counts once."""
     *early, late = layouts
@@ -179,6 +172,15 @@ def best(swarm, afterwards=("best", "save"), **changes):
     assert own == taken != sites[0]["weights"]
 
 
+def in_16_bits(swarm, **changes):
+    """Both go on from a checkpoint of one of them."""
+    assert Site(swarm, "first", 2, save_at=SAVED, seed=None, **changes)["step"] == TOTAL
+    a, b = (
+        Site(swarm, name, size, company="ab", resume="first.ckpt", **changes) for name, size in [("a", 1), ("b", 3)]
+    )
+    assert (a["weights"], a["round"]) == (b["weights"], [2, 2 * BATCH * 2])
+
+
 def converged(swarm):
     stopper = {"EarlyStopping": {"monitor": "score", "patience": 1}}
     job = {"company": "ab", "callbacks": stopper, "settings": {"max_epochs": 6}}
@@ -198,28 +200,37 @@ def failure(swarm, rank, how):
 
 def start_waiting(swarm, size, layout, **changes):
     """It ends its first epoch, and nobody comes to average with."""
-    site = Site(
-        swarm, "a", size, layout, mark_at=3, options={"min_peers": 2, "timeout_waiting_for_peers": 10_000}, **changes
-    )
+    site = Site(swarm, "a", size, layout, mark_at=3, options=WAITING, **changes)
     swarm.wait_for("a.marked")
     time.sleep(2)  # for the rest of that step
     return site
 
 
 def assert_resumes_wait(swarm, checkpoint, layout):
-    """No step is lost, and none repeated."""
+    """No step is lost. The round that was broken off comes after one more."""
     resumed = Site(swarm, "resumed", 2, layout, resume=str(checkpoint), init=1, seed=None)
     assert list(resumed["rates"]) == list(map(str, range(4, TOTAL)))
     assert_one_model(resumed)
-    assert resumed["samples"] == BATCH * TOTAL
+    assert resumed["samples"] == BATCH * (TOTAL + 1)
 
 
 def terminated(swarm, size=2, layout="fsdp", **changes):
-    site = start_waiting(swarm, size, layout, callbacks={"ModelCheckpoint": {"save_on_exception": True}}, **changes)
+    site = start_waiting(swarm, size, layout, callbacks=SAVES_AT_LAST, **changes)
     site.send(signal.SIGTERM)
     assert (site["error"], site.reports[0]["step"]) == ("SIGTERMException: ", 4)
     (checkpoint,) = (swarm.folder / "a").rglob("*.ckpt")
     assert_resumes_wait(swarm, checkpoint, layout)
+
+
+def terminated_at_work(swarm):
+    site = Site(swarm, "a", 3, hold_at=SAVED - 1, gate="go", callbacks=SAVES_AT_LAST, options=STREAMING, seed=None)
+    whole = Site(swarm, "whole", 2, options=STREAMING, seed=None)
+    swarm.wait_for("a.held")
+    site.send(signal.SIGTERM)
+    (swarm.folder / "go").touch()
+    assert site["error"] == "SIGTERMException: "
+    (checkpoint,) = (swarm.folder / "a").rglob(f"*step={SAVED}.ckpt")
+    assert_resumes(whole, "b", 2, resume=str(checkpoint), options=STREAMING)
 
 
 def requeued(swarm, **changes):
@@ -227,9 +238,9 @@ def requeued(swarm, **changes):
     (scontrol := swarm.folder / "scontrol").write_text(f"#!/bin/sh\ntouch '{swarm.folder}/requeued'\n")
     scontrol.chmod(0o755)
     slurm = {"PATH": f"{swarm.folder}:{os.defpath}", "SLURM_JOB_ID": "1", "SLURM_JOB_NAME": "job", "SLURM_NODEID": "0"}
-    start_waiting(swarm, 2, "fsdp", slurm=slurm, **changes).send(signal.SIGUSR1)
+    (site := start_waiting(swarm, 2, "fsdp", slurm=slurm, **changes)).send(signal.SIGUSR1)
     swarm.wait_for("requeued")
-    swarm.kill()
+    assert_one_model(site, Site(swarm, "b", 1, options=WAITING))  # until it is killed, it goes on
     assert_resumes_wait(swarm, swarm.folder / "a" / "hpc_ckpt_1.ckpt", "fsdp")
 
 
@@ -256,7 +267,7 @@ CASES = {
     "sharded-adopt": case(adopt),
     "sharded-rollback": case(rolled_back),
     "sharded-rollback-file": case(rolled_back, distributed=False),
-    "sharded-stored": case(stored),
+    "sharded-stored": case(lambda swarm: swarm.run_alone("tests.stored.sharded_lightning")),
     "sharded-sizes": case(together, [(1, "fsdp"), (2, "ddp"), (3, "fsdp")]),
     "sharded-layouts": case(together, [(4, "hsdp"), (2, "tp"), (4, "fsdp+tp")]),
     "sharded-streaming": case(together, [(3, "fsdp"), (2, "tp")], options=STREAMING),
@@ -271,10 +282,13 @@ CASES = {
     "sharded-best-compiled": case(best, (), compiled=True, distributed=False),  # which Lightning can't load
     "sharded-best": case(best),
     "sharded-best-file": case(best, distributed=False),
+    "sharded-bf16": case(in_16_bits, settings={"precision": "bf16-true"}),
+    "sharded-bf16-mixed": case(in_16_bits, bf16=True, distributed=False),
     "sharded-converged": case(converged),
     **{f"sharded-rank-{rank}-{how}": case(failure, rank, how) for rank in (0, 2) for how in ("dies", "raises")},
     "sharded-sigterm": case(terminated),
     "sharded-sigterm-file": case(terminated, distributed=False),
+    "sharded-sigterm-at-work": case(terminated_at_work),
     "ddp-sigterm": case(terminated, 2, "ddp"),
     "lone-sigterm": case(terminated, 1, "ddp"),
     "sharded-requeue": case(requeued),
