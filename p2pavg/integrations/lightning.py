@@ -105,7 +105,7 @@ class DiLoCoCallback(CallbackBase, Callback):
         internals.check(trainer)
         saved, passes, self.optimizer = self._loaded, trainer.current_epoch, None
         if not saved and self._left_at == trainer.global_step:  # `fit` again, with new schedulers
-            saved = {**self._attachment.save(), "shifted": self._shifted}
+            saved = self._loaded = {**self._attachment.save(), "shifted": self._shifted}
         self._step, self._samples, self._validated_at, self._left_at = trainer.global_step, 0, -1, None
         self._shifted = self._may_fall_short = self._is_pass_empty = self._has_converged = self._owes_finish = False
         self._needs_passes, self._ran_out_at = False, math.inf
