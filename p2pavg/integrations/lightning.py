@@ -56,6 +56,7 @@ class DiLoCoCallback(CallbackBase, Callback):
     """
 
     _plan: Timetable
+    _shifted: bool
     _loaded: dict[str, Any] | None = None  # from a checkpoint, until training begins
     _left_at: int | None = None  # the step at which the last `fit` ended
 
