@@ -65,12 +65,12 @@ def _merge(accounts: Sequence[Departure]) -> Iterator[Departed]:
         yield departed
     for card in {card.run_id: card for card in every}.values():
         yield replace(
-            departed,
+            replace(departed, reason=Reason.DISCONNECTED, detail=card.fault) if card.fault else departed,
             run_id=card.run_id,
             epoch=card.epoch,
             samples=card.samples,
             finished=card.finished,
-            was_training=card.present and not card.finished,
+            was_training=(card.present or bool(card.fault)) and not card.finished,
         )
 
 

@@ -232,6 +232,7 @@ class Card(Message, frozen=True):
     samples: Count
     finished: bool
     present: bool = True  # its optimizer hasn't shut down
+    fault: Text = ""  # that has forced it to, as the loss of a rank does
 
 
 class Cards(Message, frozen=True):

@@ -120,10 +120,11 @@ class Checkpoints:
         extras, held = replica.extras.save(), dict[str, Any]()
         record.first_rank, record.frozen = self._is_first_rank, extras.frozen.hex()
         record.origin, record.changed = extras.origin, extras.changed
-        unread = self._loaded.model_layout, self._loaded.model_values
+        is_own = self._is_first_rank or not self._loaded.first_rank
+        unread = (self._loaded.model_layout, self._loaded.model_values) if is_own else ("", "")
         record.model_layout, record.model_values = self._describe_model() if self._stepper.begun else unread
         if self._shards:
-            own, flying = self._shards.save(saved, record)
+            own, _, _, flying = self._shards.save(saved, record) or ((), {}, 0, ())
         else:
             own, flying = self._own_tensors(record) if self._is_first_rank else ((), ())
         if own:
@@ -153,9 +154,9 @@ class Checkpoints:
             if self._replica.in_transit:
                 return None
         crew = self._stepper.site.crew
-        crew.announce(saved.get("param_groups"))
+        crew.announce({key: saved.get(key) for key in ("state", "param_groups")} if SHARDS in saved else None)
         if saved.keys() == {SHARDS} and not self._is_first_rank:  # a distributed checkpoint has only the first's record
-            saved = {"state": {}, "param_groups": crew.hear(), **saved}
+            saved = (crew.hear() or {}) | saved
         if missing := [key for key in ("state", "param_groups") if key not in saved]:
             raise ValueError(f"this is not a torch optimizer's state_dict: it has no {missing[0]!r}")
         if OUTER in saved:
@@ -187,11 +188,13 @@ class Checkpoints:
         loading = self._with_tensors(_Loading(record, record.position(self._cadence, self._run_id), saved=plain), held)
         if self._is_first_rank:
             self._check(record, optimizer, plain)
+        if self._shards and shards is not None:
+            loading = loading._replace(shards=self._shards.read_own(shards, plain | {"state": state}, stood_at))
+        elif self._shards:
+            whole = loading.tensors or (), (loading.position.launched and loading.launched) or ()
+            loading = loading._replace(shards=self._shards.read_whole(plain, record.fragment, *whole))
         if self._shards:
-            own = self._shards.read(shards, plain | {"state": state} if shards is not None else plain, stood_at)
-            launched = loading.launched if loading.position.launched else None
-            loading = loading._replace(shards=own._replace(shared=loading.tensors or (), launched=launched or ()))
-            plain["state"] = {}
+            plain["state"] = {}  # until all ranks have compared theirs
         self._loading = loading
         self._stepper.before_load()
         return plain
@@ -258,7 +261,7 @@ class Checkpoints:
         self._was_loaded = False
         replica.restore_unused(loading.record.unused)
         replica.signs.memory = loading.record.signs
-        has_rows = loading.shards is not None and loading.shards.rows is not None
+        has_rows = loading.shards is not None and loading.shards.mark is not None
         lacks_tensors = self._is_first_rank and loading.tensors is None and not has_rows  # later ranks never have any
         if lacks_tensors and loading.record.has_tensors and not loading.record.at_rest:
             logger.warning(

@@ -102,10 +102,11 @@ def unpack(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     if outer is None or (_FIRST_RANK in parts and _position(outer) == _position(join(parts))):
         outer = join(parts)  # the other may be only what fitted into a new optimizer's
     elif isinstance(parts.get(_ANY_RANK), torch.Tensor) and SHARDS not in outer:
-        outer = outer | {SHARDS: parts[_ANY_RANK]}
+        is_new = (_position(outer) or [None])[0] is None
+        outer = outer | {SHARDS: parts[_ANY_RANK]} if is_new else join(parts)
     return outer, saved.get(INNER, {"state": state, "param_groups": groups})
 
 
-def _position(outer: dict[str, Any]) -> object:
+def _position(outer: dict[str, Any]) -> list[Any] | None:
     record = outer["param_groups"][0].get(KEY) if outer.get("param_groups") else None
-    return isinstance(record, dict) and [record.get(key) for key in ("root", "head", "global_step")]
+    return [record.get(key) for key in ("root", "head", "global_step")] if isinstance(record, dict) else None

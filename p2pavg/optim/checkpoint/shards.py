@@ -19,11 +19,11 @@ from p2pavg.optim.replica.outer_step import count_kinds, is_elementwise
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.spread import Spread
 from p2pavg.optim.sharded.replica import Loaded, ShardedReplica
-from p2pavg.optim.sharded.rows import Contents, Rows, State, empty_like, without_values
+from p2pavg.optim.sharded.rows import Contents, Rows, State, kinds_in, without_values
 from p2pavg.optim.sharded.store import form
 from p2pavg.optim.site.mover import wide
 from p2pavg.optim.site.site import Site
-from p2pavg.optim.site.tensors import is_sharded, local_part
+from p2pavg.optim.site.tensors import are_finite, is_sharded, local_part, tensors_in
 from p2pavg.run.position import Cadence
 
 SHARDS = "p2pavg_shards"
@@ -82,30 +82,21 @@ def make_room(site: Site, replica: Replica, cadence: Cadence) -> dict[str, torch
     """For a site that isn't sharded to load one's checkpoint into. Its pages cost nothing until they are written."""
     if not is_elementwise(replica.optimizer):
         return {}
-    layout = _lay_out(
-        [form(each.shape, wide(each.dtype)) for each in site.parameters], cadence.fragments, cadence.overlap
-    )
-    return {
-        SHARDS: torch.from_numpy(
-            np.zeros((layout.spread.count, layout.width(count_kinds(replica.optimizer))), np.uint8)
-        )
-    }
+    forms = [form(each.shape, wide(each.dtype)) for each in site.parameters]
+    layout = _lay_out(forms, cadence.fragments, cadence.overlap)
+    shape = layout.spread.count, layout.width(count_kinds(replica.optimizer))
+    return {SHARDS: torch.from_numpy(np.zeros(shape, np.uint8))}
 
 
 def put_together(
     replica: Replica, shards: Any, saved: Mapping[str, Any], record: SavedPosition
-) -> tuple[dict[Any, Any], list[torch.Tensor], list[torch.Tensor]]:
+) -> tuple[dict[Any, Any], Sequence[torch.Tensor], Sequence[torch.Tensor]]:
     """For a replica that is cut otherwise: the whole state, shared values and fragment in flight. Raises ValueError."""
-    forms, rows = replica.forms, local_part(_check(shards)).cpu().contiguous()
-    layout, state = _lay_out(forms, len(record.landed), record.overlap_steps), _by_index(replica, saved)
-    if fault := layout.find_fault(0, rows, state, _mark(record)):
+    layout, state = _lay_out(replica.forms, len(record.landed), record.overlap_steps), _by_index(replica, saved)
+    if fault := layout.find_fault(0, rows := local_part(shards).cpu(), state, _mark(record)):
         raise ValueError(f"this checkpoint {fault}")
-    shared = [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in forms]
-    pieces = layout.spread.fragments[record.fragment] if record.launched else ()
-    launched = [torch.empty_like(piece.of(shared[piece.parameter])) for piece in pieces]
-    state = empty_like(state, shared)
-    layout.unfold(0, rows, Contents(shared, state, record.fragment, launched))
-    return _by_key(replica, saved["param_groups"], state), shared, launched
+    whole = layout.unfold(0, rows, replica.forms, state, record.fragment, is_flying=bool(record.launched))
+    return _by_key(replica, saved["param_groups"], whole.state), whole.shared, whole.launched
 
 
 class Shards:
@@ -114,64 +105,57 @@ class Shards:
     def __init__(self, replica: ShardedReplica) -> None:
         self._site, self._replica, self._mesh = replica.site, replica, replica.site.group.mesh()
 
-    def save(
-        self, saved: dict[str, Any], record: SavedPosition
-    ) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+    def save(self, saved: dict[str, Any], record: SavedPosition) -> Contents | None:
         """Put the rows in. But whole tensors that it has loaded stay so until the next call, and are returned."""
-        replica, rank, loaded = self._replica, self._site.rank, self._replica.loaded
-        if loaded and loaded.rows is None and (record.root is not None or loaded.state):
-            saved["state"] = _by_key(replica, saved["param_groups"], loaded.state)
-            return loaded.shared, loaded.launched
-        given = loaded.rows if loaded else None
-        width = replica.rows.width(count_kinds(replica.optimizer)) if given is None else given.shape[1]
-        saved[SHARDS] = self._make(width)
-        rows, state = local_part(saved[SHARDS]), loaded.state if loaded else _present(_by_index(replica, saved))
-        if given is not None and not (loaded and loaded.fault):
-            rows.copy_(given)
-        elif replica.has_values and not loaded:
-            replica.rows.fold(rank, rows, replica.contents(state, record.fragment, is_flying=bool(record.launched)))
-        else:
-            saved["state"] = {}
-            return (), ()
-        replica.rows.stamp(rows, _mark(record))
-        record.has_tensors, saved["state"] = True, _by_key(replica, saved["param_groups"], without_values(state))
-        return (), ()
+        replica, loaded, groups = self._replica, self._replica.loaded, saved["param_groups"]
+        if loaded and loaded.mark is None and (record.root is not None or loaded.contents.state):
+            saved["state"] = _by_key(replica, groups, loaded.contents.state)
+            return loaded.contents
+        state = _present(_by_index(replica, saved))
+        own = loaded.contents if loaded else replica.contents(state, record.fragment, is_flying=bool(record.launched))
+        kinds = max(count_kinds(replica.optimizer), len(kinds_in(own.state)))
+        saved[SHARDS], saved["state"] = self._make(replica.rows.width(kinds)), {}
+        if own.shared and (loaded or replica.has_values):
+            replica.rows.fold(self._site.rank, local_part(saved[SHARDS]), own, _mark(record))
+            record.has_tensors, saved["state"] = True, _by_key(replica, groups, without_values(own.state))
+        return None
 
     def _make(self, width: int) -> torch.Tensor:
         """In host memory whatever the mesh's device, as FSDP2's offloaded shards are."""
         from torch.distributed.tensor import DTensor, Shard
 
         spread = self._replica.spread
+        shape = torch.Size([spread.count, width])
         own = torch.empty(len(spread.tiles_of(self._site.rank)), width, dtype=torch.uint8, device="meta")
-        meta = DTensor.from_local(
-            own, self._mesh, [Shard(0)], shape=torch.Size([spread.count, width]), stride=(width, 1)
-        )
+        meta = DTensor.from_local(own, self._mesh, [Shard(0)], shape=shape, stride=(width, 1))
         return torch.zeros_like(meta, device="cpu")
 
     def fits(self, record: SavedPosition) -> bool:
-        return (len(record.landed), record.overlap_steps > 0) == (
-            len(self._replica.fragments),
-            self._replica.rows.overlaps,
-        )
+        replica = self._replica
+        return (len(record.landed), record.overlap_steps > 0) == (len(replica.fragments), replica.rows.overlaps)
 
-    def read(self, shards: Any, saved: Mapping[str, Any], record: SavedPosition) -> Loaded:
-        """The faults of one rank's file are for all to raise, later. The first rank has checked any whole tensors."""
-        replica, state = self._replica, _by_index(self._replica, saved)
-        state = _present(state) if shards is None else without_values(state)
-        loaded = Loaded(state, _mark(record), record.fragment, is_flying=bool(record.launched))
-        if shards is None:
-            return loaded
-        own, rows, fault = replica.spread.tiles_of(self._site.rank), local_part(_check(shards)), None
+    def read_whole(
+        self, saved: Mapping[str, Any], fragment: int, shared: Sequence[torch.Tensor], launched: Sequence[torch.Tensor]
+    ) -> Loaded:
+        return Loaded(Contents(shared, _present(_by_index(self._replica, saved)), fragment, launched))
+
+    def read_own(self, shards: Any, saved: Mapping[str, Any], record: SavedPosition) -> Loaded:
+        """The faults of one rank's file are for all to raise, later."""
+        replica, rank, mark = self._replica, self._site.rank, _mark(record)
+        state, rows, fault = _by_index(replica, saved), local_part(_check(shards)), None
         if not self.fits(record):
             fault = explain_part(record)
-        elif is_whole(shards):
-            rows = rows[own.start : own.stop] if len(rows) == replica.spread.count else rows
-        elif is_sharded(shards) and (shards.device_mesh.size(), *shards.device_mesh.get_coordinate()) != (
+        elif is_whole(shards) and len(rows) == replica.spread.count:
+            rows = rows[(own := replica.spread.tiles_of(rank)).start : own.stop]
+        elif is_sharded(shards) and [(mesh := shards.device_mesh).size(), *mesh.get_coordinate()] != [
             self._site.size,
-            self._site.rank,
-        ):
+            rank,
+        ]:
             fault = "is another rank's"
-        rows = rows.to("cpu", copy=True).contiguous()
-        return loaded._replace(
-            rows=rows, fault=fault or replica.rows.find_fault(self._site.rank, rows, state, _mark(record))
+        if fault := fault or replica.rows.find_fault(rank, rows := rows.cpu(), state, mark):
+            return Loaded(Contents((), {}, 0, ()), mark, fault)
+        contents = replica.rows.unfold(
+            rank, rows, replica.shared, state, record.fragment, is_flying=bool(record.launched)
         )
+        is_finite = are_finite(tensors_in([contents.shared, contents.state]))
+        return Loaded(contents, mark, None if is_finite else "has a NaN or an infinity in its outer state")

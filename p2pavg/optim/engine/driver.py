@@ -267,7 +267,7 @@ class Driver:
         )
 
     def card(self) -> status.Card:
-        return self._progress.card(self._run.position)
+        return replace(self._progress.card(self._run.position), fault=self._rounds.matchmaker.fault)
 
     async def _fetch(self, scope: trio.CancelScope) -> None:
         replica, rules, holders, moved = self._replica, self._config.rules, self._run.holders, False

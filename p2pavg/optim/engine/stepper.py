@@ -116,11 +116,12 @@ class Stepper:
         if self._bridge:
             self._bridge.shutdown()
 
-    def _leave(self, fault: str | None) -> None:
+    def _leave(self, fault: str | None, has_all_ranks: bool) -> None:
         """For a worker, when the site has lost a rank."""
         if self._bridge:
             if fault:
-                self._bridge.tell(lambda driver: driver.give_up(fault, not isinstance(self.replica, ShardedReplica)))
+                has_state = has_all_ranks or not isinstance(self.replica, ShardedReplica)
+                self._bridge.tell(lambda driver: driver.give_up(fault, has_state))
             self._bridge.leave()
 
     def set_paused(self, paused: bool) -> None:

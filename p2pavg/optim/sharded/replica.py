@@ -10,7 +10,7 @@ A checkpoint is loaded by each rank alone, so it is only put aside until the nex
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -24,7 +24,7 @@ from p2pavg.optim.replica.outer_step import COUNT, is_elementwise
 from p2pavg.optim.replica.spread import Spread
 from p2pavg.optim.replica.torch_optimizers import Factory
 from p2pavg.optim.sharded.encoding import Encoding
-from p2pavg.optim.sharded.rows import Contents, Rows, State, empty_like, without_values
+from p2pavg.optim.sharded.rows import Contents, Rows, State, without_values
 from p2pavg.optim.sharded.store import Place, Scattered, Store, form
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.mover import wide
@@ -38,15 +38,10 @@ _Settings = Sequence[Mapping[str, Any]]
 
 
 class Loaded(NamedTuple):
-    """What a rank has of a checkpoint: its own rows, or on the first rank whole tensors, or neither."""
+    """What a rank has of a checkpoint: its own parts, or else whole tensors, which only the first rank keeps."""
 
-    state: State
-    mark: str  # of the moment at which it was saved
-    fragment: int
-    is_flying: bool
-    rows: torch.Tensor | None = None
-    shared: Sequence[torch.Tensor] = ()
-    launched: Sequence[torch.Tensor] = ()
+    contents: Contents
+    mark: str | None = None  # with own parts: of the moment at which they were saved
     fault: str | None = None
 
 
@@ -84,12 +79,8 @@ class ShardedReplica(OuterReplica):
         self.encoding = Encoding(site.crew, spread, self.buffers, self.settle)
         self.loaded: Loaded | None = None
         self.has_values = False  # they are the model's, or a checkpoint's
-        site.crew.offer(
-            *(self._with_settings, self._read_model_here, self._write_model_here, self._matches_here, self.settle),
-            *(self._launch_here, self._measure_here, self._digest_here, self._prepare_here, self._step_here),
-            *(self._write_landed_here, self._read_settings_here, self._keep_mean_here, self._repeat_here),
-            *(self._keep_here, self._adopt_here, self._describe_loaded_here, self._take_loaded_here),
-        )
+        site.crew.offer(self._with_settings, self._describe_loaded_here, self.settle, self._keep_here)
+        site.crew.offer(self._measure_here, self._digest_here, self._prepare_here, self._keep_mean_here)
 
     @property
     def forms(self) -> Sequence[torch.Tensor]:
@@ -251,52 +242,58 @@ class ShardedReplica(OuterReplica):
         """Why what the ranks have loaded is not one checkpoint."""
         ranks = self._crew.each(self._describe_loaded_here)
         for rank, (mark, fault) in enumerate(ranks):
-            if fault or (ranks[0][0] is not None and mark != ranks[0][0]):
+            if fault or mark != ranks[0][0]:
                 why = fault or ("lacks its part of the outer state" if mark is None else "wasn't saved with rank 0's")
                 return f"the checkpoint that rank {rank} of process_group has loaded {why}"
         return None
 
     def _describe_loaded_here(self) -> tuple[str | None, str | None]:
-        own = self.loaded
-        return own.mark if own and own.rows is not None else None, own and own.fault
+        return (self.loaded.mark, self.loaded.fault) if self.loaded else (None, None)
 
     def take_loaded(self) -> bool:
-        """Return whether the checkpoint had the shared parameters."""
-        own = self.loaded or Loaded({}, "", 0, is_flying=False)
-        whole = dict(zip(self.store.places_in(own.fragment), own.launched, strict=False))
-        whole |= {Place(index): each for index, each in enumerate(own.shared)}
-        for index, items in own.state.items():
+        """Return whether there was a checkpoint with the shared parameters."""
+        if self.loaded is None:
+            self._on_trainers(self._forget_loaded_here)
+            return False
+        self._measured = None
+        self.encoding.forget()
+        if self.loaded.mark is not None:
+            self._on_trainers(self._take_parts_here)
+            return True
+        shared, state, fragment, launched = self.loaded.contents
+        whole = dict(zip(self.store.places_in(fragment), launched, strict=False))
+        whole |= {Place(index): each for index, each in enumerate(shared)}
+        for index, items in state.items():
             whole |= {Place(index, name): each for name, each in items.items() if name != COUNT and each is not None}
         parts = self.store.allocate(list(whole))
         for index, (place, each) in enumerate(whole.items()):
             self._crew.tick()
             parts.write(index, 0, bytes_of(each.to("cpu", self._forms[place.parameter].dtype).contiguous()))
-        light = own._replace(state=without_values(own.state), rows=None, shared=(), launched=())
-        self._measured = None
-        self.encoding.forget()
-        self._on_trainers(
-            self._take_loaded_here, self.loaded and light, own.rows is not None, parts.number, list(whole)
-        )
-        return own.rows is not None or bool(own.shared)
+        self._on_trainers(self._take_whole_here, parts.number, list(whole), without_values(state), fragment)
+        return self.has_values
 
-    def _take_loaded_here(self, first: Loaded | None, has_rows: bool, number: int, places: Sequence[Place]) -> None:
+    def _forget_loaded_here(self) -> None:
+        self.loaded = None
+
+    def _take_whole_here(self, number: int, places: Sequence[Place], kinds: State, fragment: int) -> None:
+        parts = dict(zip(places, self.store.kept[number], strict=True))
+        state = {i: {name: parts.get(Place(i, name), each) for name, each in own.items()} for i, own in kinds.items()}
+        shared = [each for place, each in parts.items() if not place.state and place.fragment is None]
+        launched = [each for place, each in parts.items() if place.fragment is not None]
+        self.loaded = Loaded(Contents(shared, state, fragment, launched))
+        self._take_parts_here()
+
+    def _take_parts_here(self) -> None:
+        shared, state, fragment, launched = cast(Loaded, self.loaded).contents
         with self.lock:
             self.settle()
-            own, self.loaded = self.loaded, None
-            if first is None:
-                return
-            state = empty_like(first.state, self.shared)
             self.optimizer.state.clear()
-            self.optimizer.state.update({self.shared[index]: items for index, items in state.items()})
-            if has_rows and own and own.rows is not None:
-                self.rows.unfold(
-                    self._site.rank, own.rows, self.contents(state, first.fragment, is_flying=first.is_flying)
-                )
-            targets = dict(self.tensors_by_place())
-            targets |= zip(self.store.places_in(first.fragment), self.launched[first.fragment], strict=True)
-            for place, values in zip(places, self.store.kept[number], strict=True):
-                targets[place].detach().copy_(values)
-            self.has_values = has_rows or Place(0) in places
+            self.optimizer.state.update({self.shared[index]: dict(items) for index, items in state.items()})
+            for parameter, values in zip(self.shared, shared, strict=False):
+                parameter.detach().copy_(values)
+            if launched:
+                self.restore_launched(fragment, launched)
+            self.loaded, self.has_values = None, bool(shared)
 
 
 def make_replica(site: Site, factory: Factory, cadence: Cadence) -> OuterReplica:

@@ -51,9 +51,6 @@ class Rows:
         stamp = self._layout + xxhash.xxh3_64_digest(mark.encode())
         return torch.tensor(list(stamp), dtype=torch.uint8, device="cpu")
 
-    def stamp(self, rows: torch.Tensor, mark: str) -> None:
-        rows[:, :STAMP_BYTES] = self._stamp(mark)
-
     def find_fault(self, rank: int, rows: torch.Tensor, state: State, mark: str) -> str | None:
         half = STAMP_BYTES // 2
         fits = len(rows) == len(self.spread.tiles_of(rank)) and rows.shape[1] >= self.width(len(kinds_in(state)))
@@ -65,13 +62,33 @@ class Rows:
             else None
         )
 
-    def fold(self, rank: int, rows: torch.Tensor, contents: Contents) -> None:
+    def fold(self, rank: int, rows: torch.Tensor, contents: Contents, mark: str) -> None:
+        rows[:, :STAMP_BYTES] = self._stamp(mark)
         for row, values in self._pairs(rank, rows, contents):
             row[:] = values
 
-    def unfold(self, rank: int, rows: torch.Tensor, contents: Contents) -> None:
-        for row, values in self._pairs(rank, rows, contents):
+    def unfold(
+        self,
+        rank: int,
+        rows: torch.Tensor,
+        like: Sequence[torch.Tensor],
+        state: State,
+        fragment: int,
+        *,
+        is_flying: bool,
+    ) -> Contents:
+        """Into new tensors, with the shapes of those that are `like` the rank's shared values."""
+
+        def empty(index: int) -> torch.Tensor:
+            return torch.empty(like[index].shape, dtype=like[index].dtype, device="cpu")
+
+        shared = list(map(empty, range(len(like))))
+        pieces = self.spread.local(rank, len(like))[0][fragment] if is_flying else ()
+        launched = [torch.empty_like(piece.of(shared[piece.parameter])) for piece in pieces]
+        contents = Contents(shared, _with(state, empty), fragment, launched)
+        for row, values in self._pairs(rank, rows.contiguous(), contents):
             values[:] = row
+        return contents
 
     def _pairs(self, rank: int, rows: torch.Tensor, contents: Contents) -> Iterator[tuple[memoryview, memoryview]]:
         spread, state = self.spread, contents.state
@@ -94,7 +111,7 @@ class Rows:
                         flying += size
 
 
-def _with(state: State, values: Callable[[int], torch.Tensor | None]) -> dict[int, dict[str, torch.Tensor | None]]:
+def _with(state: State, values: Callable[[int], torch.Tensor | None]) -> State:
     def count(each: object) -> torch.Tensor:
         return torch.as_tensor(each, dtype=torch.float32).to("cpu", copy=True)
 
@@ -106,8 +123,3 @@ def _with(state: State, values: Callable[[int], torch.Tensor | None]) -> dict[in
 
 def without_values(state: State) -> State:
     return _with(state, lambda _: None)
-
-
-def empty_like(state: State, shared: Sequence[torch.Tensor]) -> dict[int, dict[str, torch.Tensor | None]]:
-    """With a tensor for each that is in the rows."""
-    return _with(state, lambda index: torch.empty_like(shared[index].detach()))

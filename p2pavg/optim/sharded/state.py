@@ -109,6 +109,10 @@ def _find_places(replica: ShardedReplica, manifest: Manifest) -> tuple[Any, dict
         first, (state, *later), mean_starts = values.unpack(manifest.metadata)
         found = [(index, Place(index)) for index in range(len(replica.shared))]
         for key, items in state.items():
+            if not all(name and isinstance(name, str) for name in items):
+                raise ValueError("its optimizer's state has no names")
+            if COUNT in items and math.prod(manifest.layouts[optimizer_state.as_flat(items[COUNT])[0]].shape) != 1:
+                raise ValueError("its optimizer's count of steps isn't one number")
             for name in [name for name, each in items.items() if name != COUNT and each is not None]:
                 index, items[name] = optimizer_state.as_flat(items[name])
                 found.append((index, Place(numbers[id(owners[key])], name)))

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, TypeVar
@@ -45,7 +46,8 @@ class Crew:
 
     def __init__(self) -> None:
         self.on_wait: list[Callable[[], None]] = []  # at each tick that the first rank waits in vain
-        self.leave: Callable[[str | None], None] = lambda _: None  # the run, with the fault if there is one
+        # The run. It is told of any fault, and whether the ranks' workers are all still there.
+        self.leave: Callable[[str | None, bool], None] = lambda *_: None
 
     def offer(self, *methods: Callable[..., Any]) -> None:
         """Every rank offers its own, for the first to call on all."""
@@ -125,7 +127,7 @@ class GroupCrew(Crew):
         self.rank, self.size = group.rank, len(group.ranks)
         self._group, self._lines, self._later = group, group.connect(), range(1, self.size)
         self._methods: dict[str, Callable[..., Any]] = {}
-        self._closed = self._is_together = False
+        self._closed = self._is_together = self._fault = False
         self._call_name = ""
         self._broken_off: str | None = None  # the call that a later rank has left before its end
         self._unread: list[tuple[str, tuple[Any, ...]]] = []  # at most one
@@ -162,7 +164,7 @@ class GroupCrew(Crew):
                 self._check()
             raise
         except BaseException as error:
-            self._write(_Letter.INTERRUPT, error if isinstance(error, SystemExit) else None)
+            self._write(_Letter.INTERRUPT, SystemExit(error.code) if isinstance(error, SystemExit) else None)
             raise
         self._write(_Letter.RESULT, result)
         return result
@@ -171,10 +173,10 @@ class GroupCrew(Crew):
         return f"rank {self._group.ranks[rank]}"
 
     def _check(self) -> None:
+        if self._closed:
+            raise ShutdownError("the optimizer was shut down") from None
         if self.end:
             raise RankError(f"the site has ended, since its {self.end}") from None
-        if self._closed:
-            raise ShutdownError("the optimizer was shut down")
 
     def _call(self, method: Callable[..., T], *args: object, **only_here: object) -> T:
         try:
@@ -296,12 +298,13 @@ class GroupCrew(Crew):
                         return self._conclude(kind, value)
 
     def _conclude(self, kind: _Letter, value: Any) -> Any:
-        if kind is _Letter.FAILURE:
-            self._check()
-            raise AllreduceException(f"{self._name(0)}, which talks to the swarm, failed: {value}")
-        if kind is _Letter.INTERRUPT:
+        if kind is not _Letter.RESULT:
             self._group.sleep(TICK_SECONDS)  # for this rank's own signal, whose handler comes first
-            raise value or KeyboardInterrupt(f"{self._name(0)}, which talks to the swarm, was interrupted")
+            if kind is _Letter.INTERRUPT:
+                raise value or KeyboardInterrupt(f"{self._name(0)}, which talks to the swarm, was interrupted")
+            if self._fault:
+                self._check()
+            raise AllreduceException(f"{self._name(0)}, which talks to the swarm, failed: {value}")
         return value
 
     def _reply(self, number: int, value: object) -> None:
@@ -357,36 +360,40 @@ class GroupCrew(Crew):
 
     def _lose(self, why: str) -> None:
         if self._hear_of_end(why, is_fault=True):
-            self._lines.tell(0, (self._leave.__qualname__, (why, True)))
+            self._lines.tell(0, (self._leave.__qualname__, (why, True, False)))
 
     def _hear_of_end(self, why: str, is_fault: bool) -> bool:
         """Return whether it is news."""
         if self.end or self._closed:
             return False
-        self.end = why
+        self.end, self._fault = why, is_fault
         if is_fault:
             logger.error("This site leaves its run, since its %s", why)
             if not self.rank:
                 self.tell_workers(self._hear_of_end, why, True)
         return True
 
-    def _leave(self, why: str, is_fault: bool) -> None:
+    def _leave(self, why: str, is_fault: bool, is_whole: bool) -> None:
         """On the first rank's worker."""
         self._hear_of_end(why, is_fault)
-        self.leave(f"its {why}" if is_fault else None)
+        self.leave(f"its {why}" if is_fault else None, is_whole)
 
     def close(self, *, is_needed: bool) -> None:
+        """One that shuts down in the middle of an exception has failed."""
         was_closed, self._closed = self._closed, True
+        error = sys.exception() or getattr(sys, "last_value", None)
+        failed = isinstance(error, Exception) and not isinstance(error, P2PAvgError)
+        why = f"has raised {type(error).__name__}" if failed else "has shut down"
         try:
-            if self.rank and is_needed and not (self.end or was_closed):
-                self._await_handover()
+            if self.rank and (is_needed or failed) and not (self.end or was_closed):
+                self._await_handover(f"{self._name(self.rank)} {why}", failed)
         finally:
             self._lines.close()
 
-    def _await_handover(self) -> None:
+    def _await_handover(self, why: str, is_fault: bool) -> None:
         """Ctrl-C skips it, as on the first rank."""
         with contextlib.suppress(KeyboardInterrupt, P2PAvgError):
-            done = self._lines.ask(0, (self._leave.__qualname__, (f"{self._name(self.rank)} has shut down", False)))
+            done = self._lines.ask(0, (self._leave.__qualname__, (why, is_fault, True)))
             while not done.done():
                 served = self._served
                 if not self._group.wait(done, self._group.timeout) and served == self._served:

@@ -161,7 +161,7 @@ class Lines:
         try:
             while self._receive(rank):
                 pass
-        except RuntimeError:
+        except Exception:  # gloo's, as a rule
             died = True
         if rank not in self._ended:
             self._on_end(rank, died)

@@ -239,6 +239,9 @@ async def test_ranks_that_load_other_checkpoints_are_refused_and_can_load_again(
         assert [why in str(error) and type(error) for error in await fail(resumed, step)] == [ValueError] * 2
     await load_whole(resumed, *put_together([late[0], early[1]]))
     assert all("saved at different steps" in str(error) for error in await fail(resumed, step))
+    local_part((spoiled := copy.deepcopy(late))[1][1]["state_dict_outer"][SHARDS])[:, 16:] = 255
+    await load_files(resumed, spoiled)
+    assert all("rank 1 of process_group has loaded has a NaN" in str(error) for error in await fail(resumed, step))
     await load_files(resumed, late)
     await train([site, resumed], 2 * H)
     assert torch.equal(resumed.parameters, site.parameters)
@@ -323,6 +326,20 @@ async def test_a_rank_that_dies_takes_its_idle_site_out_at_once_and_all_name_it(
 
 
 @simulated
+async def test_a_rank_that_raises_is_named_too(world):
+    site, (partner,) = await start(world, 2, 0)
+    await train([site, [partner]], H)
+
+    def crash():
+        with contextlib.suppress(MemoryError), site[1].opt:
+            raise MemoryError
+
+    await site[1].do(crash)
+    await train([[partner]], 2 * H)
+    assert [each.detail for each in partner.opt.last_round.excluded] == ["its rank 1 has raised MemoryError"]
+
+
+@simulated
 async def test_a_later_rank_that_shuts_down_first_stays_until_the_seed_has_the_model(world, tmp_path):
     world.seed_peer = await Seed(world, tmp_path).start()
     (site,) = await start(world, 3, **STREAMING)
@@ -336,7 +353,7 @@ async def test_a_later_rank_that_shuts_down_first_stays_until_the_seed_has_the_m
     assert torch.equal(flat(each.to(like.dtype) for each, like in pairs), site.parameters)
 
 
-@pytest.mark.parametrize("flaw", ["a NaN", "another size", "a tensor twice"])
+@pytest.mark.parametrize("flaw", ["a NaN", "another size", "a tensor twice", "a count"])
 @simulated
 async def test_a_donors_bad_state_is_refused_though_only_a_later_rank_would_get_it(world, monkeypatch, caplog, flaw):
     (donor,) = await start(world, 0)
@@ -347,6 +364,8 @@ async def test_a_donors_bad_state_is_refused_though_only_a_later_rank_would_get_
         header, (metadata, tensors) = contents(*args)
         if flaw == "a tensor twice":
             metadata[1][0][1] = metadata[1][0][0]
+        elif flaw == "a count":
+            metadata[1][0][0]["step"] = "x"
         else:
             tensors[-1] = tensors[-1] * math.nan if flaw == "a NaN" else tensors[-1][1:]
         return header, (metadata, tensors)

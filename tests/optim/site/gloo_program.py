@@ -182,6 +182,13 @@ def check_fsdp1_is_refused(dht):
         assert torch.equal(flat(site.model.parameters()), before)
 
 
+def check_pipeline_is_refused(dht):
+    mesh = init_device_mesh(DEVICE.type, (2, 1), mesh_dim_names=("stages", "shards"))["shards"]
+    site = Site(dht, functools.partial(fully_shard, mesh=mesh), "pipeline", seed=dist.get_rank())
+    with pytest.raises(ValueError if dht else AllreduceException, match="as a pipeline's stages do"):
+        site.opt.load_state_from_peers()
+
+
 def say_passed():
     sys.stdout.write(f"rank {dist.get_rank()} passed\n")
     sys.stdout.flush()
@@ -207,6 +214,7 @@ def main(rendezvous, folder, rank):
     logging.getLogger("p2pavg").addHandler(logging.StreamHandler(warnings := io.StringIO()))
     check_checkpoints(dht, folder, warnings)
     check_fsdp1_is_refused(dht)
+    check_pipeline_is_refused(dht)
     if run:
         run.stack.close()
     if backend == "gloo":
