@@ -26,8 +26,9 @@ from tests.stored import FIXTURES, RESUMED
 from tests.stored.frameworks import FRAMEWORKS
 from tests.stored.loops import LOOPS, SITES
 from tests.stored.outputs import OUTPUTS
+from tests.stored.sharded_lightning import SHARDED_LIGHTNING
 
-PROGRAMS = LOOPS | SITES | FRAMEWORKS | OUTPUTS
+PROGRAMS = LOOPS | SITES | FRAMEWORKS | SHARDED_LIGHTNING | OUTPUTS
 
 
 def store_and_resume(name: str, rank: int) -> None:

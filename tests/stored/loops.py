@@ -130,7 +130,7 @@ class Loop:
             fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
             options |= {"process_group": dist.group.WORLD}
         with contextlib.ExitStack() as stack:
-            dht = None if self.sharded and dist.get_rank() else stack.enter_context(p2pavg.DHT([]))
+            dht = None if self.sharded and dist.get_rank() else stack.enter_context(p2pavg.DHT([], name="trainer"))
             yield model, stack.enter_context(self.kind(dht=dht, model=model, **options | self.options))
 
     def store(self, folder):
