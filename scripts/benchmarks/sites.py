@@ -3,7 +3,7 @@
     scripts/benchmark sites
 
 The model has a transformer's shapes, with an embedding that is a quarter of it. The site streams at 4 bits with a plain
-peer, over encrypted TCP on loopback, and their bits are compared after each phase that ends in `finish`:
+peer, over encrypted TCP on loopback, and each phase but the save ends with `finish` and a comparison of bits:
 
     trains      from the start, through two epochs
     saves       with get_state_dict and torch.distributed.checkpoint, while a fragment is in flight
@@ -155,7 +155,6 @@ def open_job(name: str, settings: argparse.Namespace, folder: Path, ranks: int |
 
 
 def measure_save(site: Job, folder: Path) -> list[Usage]:
-    site.call("take_usage")
     with tempfile.TemporaryDirectory(dir=folder) as checkpoint:
         site.call("save", Path(checkpoint))
     return site.call("take_usage")
@@ -177,7 +176,7 @@ def measure_without(settings: argparse.Namespace, folder: Path, ranks: int) -> d
 
 
 def measure_with(settings: argparse.Namespace, folder: Path, ranks: int) -> dict[str, list[Usage]]:
-    steps, usage = settings.inner_steps, {}
+    steps = settings.inner_steps
     with contextlib.ExitStack() as stack:
         address = stack.enter_context(open_seed(folder / "seed.log", "--host-maddrs", "127.0.0.1:0")).address
 
@@ -187,10 +186,10 @@ def measure_with(settings: argparse.Namespace, folder: Path, ranks: int) -> dict
             return job
 
         site, peer = start("site", ranks, expected_peers=2), start("peer", expected_peers=2)
-        together([site, peer], "train", 2 * steps)
-        usage["trains"] = finish(site, peer)
-        together([site, peer], "train", steps // settings.fragments)
-        usage["saves"] = measure_save(site, folder)
+        together([site, peer], "train", 2 * steps + steps // settings.fragments)
+        trained, saved = site.call("take_usage"), measure_save(site, folder)
+        pairs = zip(trained, finish(site, peer), strict=True)
+        usage = {"trains": [each._replace(peak=max(each.peak, end.peak)) for each, end in pairs], "saves": saved}
         peer.kill()
         train_through_join([site], peer := start("new-peer"), steps)
         usage["serves"] = finish(site, peer)

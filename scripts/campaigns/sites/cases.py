@@ -94,7 +94,8 @@ def life(recipe: Recipe, swarm: Swarm) -> None:
     (site,) = swarm.start([fsdp(3)], recipe, number=3, seed=1)
     step = train_through_join(old, site, STEPS)
     require(agreed([*old, site], "peers_in_last_epoch") == 4, "the joiner missed an epoch")
-    agreed([*old, site], "bits" if not recipe.streams else "finish")
+    if not recipe.streams:  # or each has steps of its own in some fragments
+        agreed([*old, site], "bits")
     together([*old, site], "train_to", step := step + 2)
     site.call("save", "dcp", saved)
 
@@ -208,6 +209,18 @@ def as_with_plain_peers(story: Callable[..., Trace], layouts: Sequence[Layout], 
     with Swarm(swarm.folder / "plain") as own:
         expected = story(own, recipe, *[PLAIN] * len(layouts))
     require_same(story(swarm, recipe, *layouts), expected, "the site")
+
+
+def changes_streaming(way: str, swarm: Swarm, recipe: Recipe, before: Layout, after: Layout) -> Trace:
+    """Which a checkpoint from after `finish` allows."""
+    jobs = swarm.start([before], recipe)
+    train_to_the_end(jobs, MIDDLE)
+    together(jobs, "save", way, saved := swarm.folder / "checkpoint")
+    stop(jobs)
+    swarm.open_meeting()
+    jobs = swarm.start([after], replace(recipe, streams=not recipe.streams), seed=1)
+    together(jobs, "load", way, saved)
+    return train_to_the_end(jobs, END + STEPS)
 
 
 def saves_on_signal(swarm: Swarm, recipe: Recipe, before: Layout, after: Layout) -> Trace:
@@ -336,7 +349,7 @@ def list_cases() -> dict[str, Case]:
     add("layout-subgroups", subgroups, STREAMING)
     settings: dict[str, dict[str, Any]] = {
         **{each: {"variant": each} for each in ("tied", "adapters", "unfrozen", "bf16", "dtypes")},
-        **{f"outer-{each}": {"outer": each} for each in ("adam", "adafactor")},
+        **{f"outer-{each}": {"outer": each} for each in ("adam", "adafactor", "clipped")},
         "nan": {"nan": True},
         "lossless": {"codec": None},
         "mixed-codecs": {"codec": "mixed"},
@@ -357,6 +370,9 @@ def list_cases() -> dict[str, Case]:
     for name in ("outer-adam", "bf16", "adapters"):
         add(f"resume-{name}", resume, "dcp", fsdp(3), fsdp(2), replace(STREAMING, **settings[name]))
     add("resume-different-steps", different_steps)
+    for way, after, recipe in (("dcp", fsdp(3), BLOCKING), ("files", fsdp(2), STREAMING)):
+        story, recipe_before = functools.partial(changes_streaming, way), replace(recipe, outer="nesterov")
+        add(f"resume-other-streaming-{way}", as_with_plain_peers, story, [fsdp(2), after], recipe_before)
 
     for mode, recipe in MODES.items():
         with_momentum = replace(recipe, outer="nesterov")

@@ -11,7 +11,7 @@ import logging.handlers
 import signal
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,11 +25,23 @@ from scripts.campaigns.sites.layouts import PLAIN, TOKENS, Layout, Net, laid_out
 from scripts.rig.checks import digest
 
 STEPS = 6
+
+
+def _clipped_sgd(parameters: Sequence[torch.Tensor]) -> torch.optim.Optimizer:
+    def clip(*_: object) -> None:
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+
+    optimizer = torch.optim.SGD(parameters, lr=0.7)
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
 OUTER = {
     None: None,
     "nesterov": functools.partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True),
     "adam": functools.partial(torch.optim.Adam, lr=0.03),
     "adafactor": functools.partial(torch.optim.Adafactor, lr=0.03),  # which isn't elementwise
+    "clipped": _clipped_sgd,
 }
 
 
