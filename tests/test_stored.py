@@ -8,6 +8,7 @@ import json
 import logging
 import pickletools
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -41,7 +42,7 @@ def test_pickled_settings_find_their_classes():
 def test_no_checkpoint_depends_on_where_a_class_of_ours_is():
     files = [each for each in FIXTURES.rglob("*") if each.suffix in (".pt", ".ckpt") and each.name != "settings.pt"]
     modules = set()
-    for file in files:
+    for file in filter(Path.is_file, files):
         with zipfile.ZipFile(file) as archive:
             (name,) = [each for each in archive.namelist() if each.endswith("/data.pkl")]
             found = [argument for code, argument, _ in pickletools.genops(archive.read(name)) if code.name == "GLOBAL"]

@@ -103,15 +103,12 @@ class Obedience(Chronicle):
     # Rollbacks
 
     def note_state(self, pupil):
-        if (lineage := pupil.position.lineage) and lineage.head not in self._states:
+        if (lineage := pupil.position.lineage) and lineage.head not in self._states and pupil.has_whole_state:
             self._states[lineage.head] = self._read_state(pupil)
 
     def _read_state(self, pupil):
-        replica = pupil.opt._stepper.replica
-        replica.settle()
-        outer = [replica.optimizer.state.get(each, {}) for each in replica.shared]
-        values = [*replica.shared, *tensors.tensors_in([[each[key] for key in sorted(each)] for each in outer])]
-        return flat(replica.shared), tensors.fast_digest(values)
+        shared, state = pupil.outer_state()
+        return flat(shared), tensors.fast_digest([*shared, *state])
 
     def _check_launch(self, pupil):
         own, latest = pupil.position.current, orders_at(pupil.peer).latest

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from contextlib import contextmanager
 
-import torch
 import trio
 
 from p2pavg.optim.site import tensors
@@ -98,16 +97,15 @@ class Chronicle(logging.Handler):
     def check_state(self, pupil):
         """It leaves a replica alone that has yet to settle, since reading that would settle it."""
         replica, lineage = pupil.opt._stepper.replica, pupil.position.lineage
-        if lineage is None or not replica.is_settled or (pupil, lineage.head) in self._checked:
+        is_settled = pupil.has_whole_state and all(each.is_settled for each in pupil.replicas)
+        if lineage is None or not is_settled or (pupil, lineage.head) in self._checked:
             return
         self._checked.add((pupil, lineage.head))
-        state = [replica.optimizer.state.get(each, {}) for each in replica.shared]
-        values = [*replica.shared, *tensors.tensors_in([[each[key] for key in sorted(each)] for each in state])]
+        shared, state = pupil.outer_state()
+        values = [*shared, *state]
         require(tensors.are_finite(values), HOME, f"{pupil}'s shared state isn't finite")
         if lineage.head not in self.ruined:
-            require(
-                tensors.norm(map(torch.detach, replica.shared)) < SANE, HOME, f"{pupil}'s shared parameters are wild"
-            )
+            require(tensors.norm(shared) < SANE, HOME, f"{pupil}'s shared parameters are wild")
         bits = tensors.fast_digest([*values, *(each for _, each in sorted(replica.extras.values.items()))])
         require(self.may_drift or self._bits.setdefault(lineage.head, bits) == bits, BITS, f"{pupil} at {lineage}")
 

@@ -2,6 +2,8 @@
 
 import functools
 import io
+import itertools
+from collections import defaultdict
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -14,7 +16,9 @@ from p2pavg import DiLoCoOptimizer, Optimizer
 from p2pavg.errors import ShutdownError
 from p2pavg.net.tasks import open_tasks
 from p2pavg.optim.engine.driver import open_driver
+from p2pavg.optim.sharded.replica import ShardedReplica
 from p2pavg.optim.site import site
+from p2pavg.optim.site.tensors import tensors_in
 from tests.dht import swarm
 from tests.optim.trainers import BATCH, INNER, OUTER, STEPS, batch, decay, flat, loss_of, make_model
 
@@ -214,11 +218,36 @@ class Learner:
         return flat(self.model.parameters())
 
     @property
+    def ranks(self):
+        return [self]
+
+    @property
+    def replicas(self):
+        """Those of its ranks that have a part of the state."""
+        own = [each.opt._stepper.replica for each in self.ranks]
+        return own if isinstance(own[0], ShardedReplica) else own[:1]
+
+    @property
+    def has_whole_state(self):
+        """Not while its ranks change theirs, or have yet to compare what they have loaded."""
+        first = self.replicas[0]
+        is_cut = isinstance(first, ShardedReplica)
+        return not is_cut or not (first.site.crew._is_together or any(each.loaded for each in self.replicas))
+
+    def outer_state(self):
+        """The shared parameters, and the tensors of their optimizer, as a peer of one process has them."""
+        parts = []
+        for replica in self.replicas:
+            replica.settle()
+            parts.append([{"": each, **replica.optimizer.state.get(each, {})} for each in replica.shared])
+        whole = _join(self.replicas, parts) if isinstance(self.replicas[0], ShardedReplica) else parts[0]
+        state = [[each[key] for key in sorted(each) if key] for each in whole]
+        return [each[""].detach() for each in whole], list(tensors_in(state))
+
+    @property
     def bits(self):
         """All that peers of one run must agree on when nothing is unsent."""
-        outer = self.opt._stepper.replica.optimizer
-        state = [each[key] for _, each in sorted(outer.state_dict()["state"].items()) for key in sorted(each)]
-        tensors = flat([self.parameters, *outer.param_groups[0]["params"], *state])
+        tensors = flat([self.parameters, *itertools.chain(*self.outer_state())])
         return self.opt.local_epoch, self.opt.global_step, self.opt.param_groups[0]["lr"], tensors.tolist()
 
     def sleep(self, seconds):
@@ -261,6 +290,19 @@ class Learner:
 
         self.error, self.busy = None, True
         self.process.start_soon(run)
+
+
+def _join(replicas, parts):
+    found = [defaultdict(list) for _ in parts[0]]
+    for fragment in zip(*(each.fragments for each in replicas), strict=True):
+        for pieces, own in zip(fragment, parts, strict=True):
+            for piece in pieces:
+                for key, each in own[piece.parameter].items():
+                    found[piece.parameter][key].append(each if key == "step" else piece.of(each.detach()))
+    return [
+        {key: each[0] if key == "step" else torch.cat(each).view(form.shape) for key, each in items.items()}
+        for items, form in zip(found, replicas[0].forms, strict=True)
+    ]
 
 
 async def open_optimizer(kind, *, dht, **options):

@@ -78,10 +78,6 @@ class Pupil(Learner):
     _bad: float | None = None
 
     @property
-    def ranks(self):
-        return [self]
-
-    @property
     def is_held_up(self):
         """Whether its trainer can't say anything."""
         return self.process.stopped

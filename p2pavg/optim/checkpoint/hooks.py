@@ -20,12 +20,11 @@ from typing import Any, NamedTuple
 
 import torch
 import xxhash
-from msgspec.structs import replace
 
 from p2pavg.net import wire
 from p2pavg.optim.checkpoint.formats import SavedPosition
 from p2pavg.optim.checkpoint.packing import OUTER
-from p2pavg.optim.checkpoint.shards import SHARDS, Shards, explain_part, is_whole, put_together
+from p2pavg.optim.checkpoint.shards import SHARDS, Shards, is_whole, put_together
 from p2pavg.optim.engine.stepper import Resumed, Stepper
 from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.extras import Saved
@@ -153,10 +152,7 @@ class Checkpoints:
         with self._replica.lock:
             if self._replica.in_transit:
                 return None
-        crew = self._stepper.site.crew
-        crew.announce({key: saved.get(key) for key in ("state", "param_groups")} if SHARDS in saved else None)
-        if saved.keys() == {SHARDS} and not self._is_first_rank:  # a distributed checkpoint has only the first's record
-            saved = (crew.hear() or {}) | saved
+        saved = self._complete(saved)
         if missing := [key for key in ("state", "param_groups") if key not in saved]:
             raise ValueError(f"this is not a torch optimizer's state_dict: it has no {missing[0]!r}")
         if OUTER in saved:
@@ -166,16 +162,7 @@ class Checkpoints:
         record = SavedPosition.read(fields, state, self._cadence, self._batch)
         if group_sizes(groups) != group_sizes(optimizer.param_groups):
             raise ValueError("this checkpoint has other parameter groups, or another number of parameters")
-        shards, stood_at = held.pop(SHARDS, None), replace(record)
-        if not record.has_tensors and shards is not None and record.root is None:
-            shards, state = None, {}
-        if shards is not None and not (self._shards and (self._shards.fits(record) or not is_whole(shards))):
-            if self._is_first_rank and not is_whole(shards):
-                raise ValueError(f"this checkpoint {explain_part(record)}")
-            if self._is_first_rank:
-                state, held[TENSORS], flying = put_together(self._replica, shards, {**saved, "state": state}, record)
-                held |= {LAUNCHED: flying} if flying else {}
-            shards = None
+        own, state = self._take_shards(held, saved | {"state": state}, record)
         if RULE in optimizer.param_groups[0]:
             groups = [group | {RULE: record.default_rule} for group in groups]
             theirs = describe_groups("", groups)
@@ -188,16 +175,35 @@ class Checkpoints:
         loading = self._with_tensors(_Loading(record, record.position(self._cadence, self._run_id), saved=plain), held)
         if self._is_first_rank:
             self._check(record, optimizer, plain)
-        if self._shards and shards is not None:
-            loading = loading._replace(shards=self._shards.read_own(shards, plain | {"state": state}, stood_at))
-        elif self._shards:
-            whole = loading.tensors or (), (loading.position.launched and loading.launched) or ()
-            loading = loading._replace(shards=self._shards.read_whole(plain, record.fragment, *whole))
         if self._shards:
+            whole = loading.tensors or (), (loading.position.launched and loading.launched) or ()
+            loading = loading._replace(shards=own or self._shards.read_whole(plain, record.fragment, *whole))
             plain["state"] = {}  # until all ranks have compared theirs
         self._loading = loading
         self._stepper.before_load()
         return plain
+
+    def _complete(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A distributed checkpoint has only the first rank's record, so a later one waits until that is loaded."""
+        crew = self._stepper.site.crew
+        crew.announce({key: saved.get(key) for key in ("state", "param_groups")} if SHARDS in saved else None)
+        return (crew.hear() or {}) | saved if saved.keys() == {SHARDS} and not self._is_first_rank else saved
+
+    def _take_shards(
+        self, held: dict[str, Any], saved: Mapping[str, Any], record: SavedPosition
+    ) -> tuple[Loaded | None, dict[Any, Any]]:
+        """This rank's own part and the state. If it is cut otherwise, that and what `held` gets are whole."""
+        if (shards := held.pop(SHARDS, None)) is None:
+            return None, saved["state"]
+        if not record.has_tensors and record.root is None:  # a new optimizer's
+            return None, {}
+        if self._shards and (self._shards.fits(record) or not is_whole(shards)):
+            return self._shards.read_own(shards, saved, record), saved["state"]
+        if not self._is_first_rank:
+            return None, {}
+        state, held[TENSORS], launched = put_together(self._replica, shards, saved, record)
+        held |= {LAUNCHED: launched} if launched else {}
+        return None, state
 
     def _with_tensors(self, loading: _Loading, held: Mapping[str, Any]) -> _Loading:
         """Raises ValueError."""

@@ -65,7 +65,7 @@ def is_whole(shards: Any) -> bool:
     return bool(local_part(_check(shards)).shape == shards.shape)
 
 
-def explain_part(record: SavedPosition) -> str:
+def _explain_part(record: SavedPosition) -> str:
     return (
         "has only one rank's part of the outer state, which a sharded site loads with "
         f"num_fragments={len(record.landed)} and overlap_steps={record.overlap_steps}. For any other use, put it "
@@ -92,6 +92,8 @@ def put_together(
     replica: Replica, shards: Any, saved: Mapping[str, Any], record: SavedPosition
 ) -> tuple[dict[Any, Any], Sequence[torch.Tensor], Sequence[torch.Tensor]]:
     """For a replica that is cut otherwise: the whole state, shared values and fragment in flight. Raises ValueError."""
+    if not is_whole(shards):
+        raise ValueError(f"this checkpoint {_explain_part(record)}")
     layout, state = _lay_out(replica.forms, len(record.landed), record.overlap_steps), _by_index(replica, saved)
     if fault := layout.find_fault(0, rows := local_part(shards).cpu(), state, _mark(record)):
         raise ValueError(f"this checkpoint {fault}")
@@ -144,7 +146,7 @@ class Shards:
         replica, rank, mark = self._replica, self._site.rank, _mark(record)
         state, rows, fault = _by_index(replica, saved), local_part(_check(shards)), None
         if not self.fits(record):
-            fault = explain_part(record)
+            fault = _explain_part(record)
         elif is_whole(shards) and len(rows) == replica.spread.count:
             rows = rows[(own := replica.spread.tiles_of(rank)).start : own.stop]
         elif is_sharded(shards) and [(mesh := shards.device_mesh).size(), *mesh.get_coordinate()] != [

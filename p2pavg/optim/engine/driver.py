@@ -72,7 +72,7 @@ class Driver:
         self._wake, self._answered = Signal(), Signal()
         self._question: list[e.Order] | None = None  # the list receives the answer
         self._signals: Signals | None = None  # of the round that is under way
-        self._download = trio.CancelScope()
+        self._download, self._handover = trio.CancelScope(), trio.CancelScope()
         self._silence = Silence()
         self._paused = self._wants_slot = False
         self._has_state = True
@@ -148,11 +148,14 @@ class Driver:
     def give_up(self, why: str, has_state: bool) -> None:
         """Before a shutdown that a fault has forced. The others are told why."""
         self._rounds.matchmaker.fault, self._has_state = wire.printable(why), has_state
+        if not has_state:
+            self._handover.cancel()
 
     async def hand_over(self) -> None:
         """Before a shutdown."""
         if self.scribe:
-            await self.scribe.hand_over(self.count_downloads)
+            with self._handover:
+                await self.scribe.hand_over(self.count_downloads)
 
     async def drive(self) -> None:
         run = self._run

@@ -353,6 +353,19 @@ async def test_a_later_rank_that_shuts_down_first_stays_until_the_seed_has_the_m
     assert torch.equal(flat(each.to(like.dtype) for each, like in pairs), site.parameters)
 
 
+@simulated
+async def test_a_rank_that_dies_during_the_handover_ends_it(world, tmp_path):
+    world.seed_peer = await Seed(world, tmp_path).start()
+    ((first, later),) = await start(world, 2)
+    await train([[first, later]], H + 1, finish=True)
+    world.seed_peer.host.rate = 1000
+    first.begin(first.opt.shutdown)
+    await trio.sleep(5)
+    assert first.busy
+    later.process.kill()
+    await until(lambda: not first.busy, 10)
+
+
 @pytest.mark.parametrize("flaw", ["a NaN", "another size", "a tensor twice", "a count"])
 @simulated
 async def test_a_donors_bad_state_is_refused_though_only_a_later_rank_would_get_it(world, monkeypatch, caplog, flaw):
