@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import multiprocessing.connection
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -93,8 +94,8 @@ def start(swarm, name, job, arguments, **more):
 
 
 def check_quiet(reports):
-    """But for a joiner's word that it takes the run's values."""
-    said = [each for report in reports for each in report["said"] if "the run's" not in each]
+    """But for a joiner's word that it takes the run's values, and a pull's that one of its donors has left."""
+    said = [each for report in reports for each in report["said"] if not re.search("the run's|^Downloading", each)]
     assert not said, said
 
 
