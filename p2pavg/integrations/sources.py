@@ -45,6 +45,7 @@ class Source:
     window: Window
     per_step: int  # batches
     per_batch: int = 1  # items
+    dealt: int = 1  # of the loader's own batches in each, as when the first rank reads for all
     is_stream: bool = False
     is_split: bool = False  # all ranks draw one order, and each takes its part
     samplers: Sequence[Any] = ()
@@ -62,8 +63,8 @@ class Source:
         """The items that this process has given for that many batches of a pass."""
         if self.is_stream and (worker := get_worker_info()):
             busy = min(worker.num_workers, getattr(self.items, "num_shards", worker.num_workers))
-            batches = len(range(worker.id, batches, busy))
-        elif not self.is_stream and (length := length_of(self.items)):
+            return len(range(worker.id, batches * self.dealt, busy)) * self.per_batch // self.dealt
+        if not self.is_stream and (length := length_of(self.items)):
             batches %= length  # beside a longer loader, it has started again
         return batches * self.per_batch
 
@@ -171,8 +172,10 @@ def take_over(loader: Any, per_step: int, ranks: int, *, with_states: bool) -> t
         source = Source(base, base, Window() if isinstance(base, Sequence) else BATCHES, per_step)
     elif isinstance(base.dataset, IterableDataset):
         is_dealt = type(loader).__name__ == "DataLoaderDispatcher" and not loader.split_batches
-        name, per_batch = "dataset", (base.batch_size or 1) * (ranks if is_dealt else 1)
-        source = Source(_own(base.dataset), base, EXAMPLES, per_step, per_batch, is_stream=True)
+        name, dealt = "dataset", ranks if is_dealt else 1
+        source = Source(
+            _own(base.dataset), base, EXAMPLES, per_step, (base.batch_size or 1) * dealt, dealt, is_stream=True
+        )
     else:
         indices = _own(getattr(base, name := "sampler" if base.batch_sampler is None else "batch_sampler"))
         is_finite = (length_of(indices) or math.inf) <= INDICES.items
