@@ -19,6 +19,7 @@ from p2pavg import AllreduceException, Optimizer
 from p2pavg.errors import ShutdownError
 from p2pavg.matchmaking.awaiting import ANSWER_SECONDS
 from p2pavg.net.identity import Identity
+from p2pavg.optim.site.lines import RankError
 from tests.dht import swarm
 from tests.sim.chronicle import BITS, PACE, WORK, Chronicle
 from tests.sim.faults import FAULTS, Faults, Machine, listening
@@ -175,16 +176,16 @@ class Training(Faults):
                 await as_thread(program, rank)
             except ShutdownError:
                 require(pupil.exited, WORK, f"{pupil} was shut down")
+            except (GroupError, RankError) as error:
+                self.note(f"{rank} raises {error}")
+                require(pupil in self.hung or pupil.exited or pupil.process.killed, IN_STEP, f"{rank}: {error}")
+                self._later(0, self._end_job, machine, pupil)
             except AllreduceException as error:
                 self.note(f"{rank} raises {error}")
                 if rank is pupil:  # its other ranks only repeat it
                     require(self._may_raise(pupil, str(error)), WORK, f"{pupil} is healthy, and raised: {error}")
                     if machine.trainer is pupil:
                         self._later(0, self._replace, machine, pupil)
-            except GroupError as error:
-                self.note(f"{rank} raises {error}")
-                require(pupil in self.hung or pupil.exited or pupil.process.killed, IN_STEP, f"{rank}: {error}")
-                self._later(0, self._end_job, machine, pupil)
 
         for each in pupil.ranks:
             each.process.start_soon(run, each)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -58,28 +57,26 @@ def shard_of(tensor: Any) -> Shard:
         return tuple((range(size),) for size in tensor.shape)
     if any(each.is_partial() for each in tensor.placements):
         raise ValueError(f"it has the placements {tensor.placements}, and only Shard and Replicate can be averaged")
-    cuts = [each.dim % tensor.dim() if hasattr(each, "dim") else None for each in tensor.placements]
-    shard = tuple(
-        _indices(tensor.device_mesh, tensor.placements, tuple(each == dim for each in cuts), dim, tensor.shape)
-        for dim in range(tensor.dim())
-    )
+    indices, mesh = [[range(size)] for size in tensor.shape], tensor.device_mesh
+    for number, (each, own) in enumerate(zip(tensor.placements, mesh.get_coordinate() or (), strict=False)):
+        if not each.is_replicate():  # a strided one cuts each of several parts, as FSDP2 does tensor parallelism's
+            factor = getattr(each, "split_factor", 1)
+            parts = (_chunk(indices[each.dim], factor, part) for part in range(factor))
+            indices[each.dim] = [run for part in parts for run in _chunk(part, mesh.size(number), own)]
+    shard = tuple(map(tuple, indices))
     if [sum(map(len, each)) for each in shard] != list(local := local_part(tensor).shape):
         raise ValueError(f"its shard is {list(local)}, which its placements {tensor.placements} don't explain")
     return shard
 
 
-@functools.lru_cache(maxsize=1024)
-def _indices(mesh: Any, placements: Any, cuts: tuple[bool, ...], dim: int, shape: torch.Size) -> tuple[range, ...]:
-    """torch cuts a ruler as it would the tensor, with no collective."""
-    from torch.distributed.tensor import Replicate, distribute_tensor
-
-    if not any(cuts):
-        return (range(shape[dim]),)
-    ruler = torch.arange(shape[dim], device="cpu").view([size if at == dim else 1 for at, size in enumerate(shape)])
-    along = [each if cut else Replicate() for each, cut in zip(placements, cuts, strict=True)]
-    own = distribute_tensor(ruler, mesh, along, src_data_rank=None).to_local().flatten().cpu()
-    ends = [0, *((own.diff() != 1).nonzero().flatten() + 1).tolist(), len(own)]
-    return tuple(range(int(own[lo]), int(own[lo]) + hi - lo) for lo, hi in itertools.pairwise(ends) if lo < hi)
+def _chunk(runs: Sequence[range], count: int, number: int) -> list[range]:
+    """As `torch.chunk` cuts. DTensor's own functions get uneven strided shards wrong in torch 2.9."""
+    size, found = -(-sum(map(len, runs)) // count), []
+    start = number * size
+    for run in runs:
+        found.append(run[max(start, 0) : max(start + size, 0)])
+        start -= len(run)
+    return list(filter(None, found))
 
 
 def count_values(shard: Shard) -> int:
