@@ -79,9 +79,10 @@ def require_named(site: Job, rank: int) -> None:
         require(named, f"rank {rank} was killed, and another said {answer}")
 
 
-def require_one_crash(swarm: Swarm, name: str) -> None:
+def require_one_crash(swarm: Swarm, name: str, rank: int) -> None:
     departed = [each for each in json.loads(swarm.command("diagnose", "--json"))["departed"] if each["run_id"]]
     require([(each["name"], each["was_training"]) for each in departed] == [(name, True)], f"the swarm lost {departed}")
+    require(f"rank {rank}" in departed[0]["detail"], f"the swarm only knows that {departed[0]['detail']}")
 
 
 def life(recipe: Recipe, swarm: Swarm) -> None:
@@ -106,7 +107,7 @@ def life(recipe: Recipe, swarm: Swarm) -> None:
     together(old, "train_to", step + 2 * STEPS)
     require(agreed(old, "peers_in_last_epoch") == 3, "the others didn't go on together")
     site.kill()
-    require_one_crash(swarm, "peer-3")
+    require_one_crash(swarm, "peer-3", 1)
 
     (site,) = swarm.start([fsdp(2)], recipe, number=3, seed=2)
     require(agreed([site], "load", "dcp", saved) == step, "it resumed at another step")
@@ -211,9 +212,9 @@ def as_with_plain_peers(story: Callable[..., Trace], layouts: Sequence[Layout], 
     require_same(story(swarm, recipe, *layouts), expected, "the site")
 
 
-def changes_streaming(way: str, swarm: Swarm, recipe: Recipe, before: Layout, after: Layout) -> Trace:
-    """Which a checkpoint from after `finish` allows."""
-    jobs = swarm.start([before], recipe)
+def changes_streaming(swarm: Swarm, recipe: Recipe, before: Layout, after: Layout) -> Trace:
+    """Which a whole state from after `finish` allows."""
+    jobs, way = swarm.start([before], recipe), "files" if before == PLAIN else "full"
     train_to_the_end(jobs, MIDDLE)
     together(jobs, "save", way, saved := swarm.folder / "checkpoint")
     stop(jobs)
@@ -363,16 +364,16 @@ def list_cases() -> dict[str, Case]:
     pairs = [(fsdp(2), fsdp(3)), (fsdp(3), fsdp(1)), (fsdp(2), PLAIN), (PLAIN, fsdp(2)), (HSDP, TP), (TP, FSDP_TP)]
     for before, after in pairs:
         add(f"resume-{before}-{after}", resume, "dcp", before, after, STREAMING)
-    for way in ("async_save", "cpu_offload", "full"):
+    for way in ("async_save", "cpu_offload", "full", "full-everywhere"):
         add(f"resume-{way}", resume, way, fsdp(2), fsdp(3), STREAMING)
     add("resume-full-plain", resume, "full", fsdp(2), PLAIN, STREAMING)
     add("resume-files", resume, "files", fsdp(3), fsdp(3), STREAMING)
     for name in ("outer-adam", "bf16", "adapters"):
         add(f"resume-{name}", resume, "dcp", fsdp(3), fsdp(2), replace(STREAMING, **settings[name]))
     add("resume-different-steps", different_steps)
-    for way, after, recipe in (("dcp", fsdp(3), BLOCKING), ("files", fsdp(2), STREAMING)):
-        story, recipe_before = functools.partial(changes_streaming, way), replace(recipe, outer="nesterov")
-        add(f"resume-other-streaming-{way}", as_with_plain_peers, story, [fsdp(2), after], recipe_before)
+    for mode, recipe in MODES.items():
+        recipe_before = replace(recipe, outer="nesterov")
+        add(f"resume-no-longer-{mode}", as_with_plain_peers, changes_streaming, [fsdp(2), fsdp(3)], recipe_before)
 
     for mode, recipe in MODES.items():
         with_momentum = replace(recipe, outer="nesterov")

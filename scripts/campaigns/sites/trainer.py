@@ -18,7 +18,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
 
 import p2pavg
 from scripts.campaigns.sites.layouts import PLAIN, TOKENS, Layout, Net, laid_out_like, lay_out, whole
@@ -214,7 +219,7 @@ class Trainer:
                 dcp.save(state, checkpoint_id=folder, process_group=self._group)
             case "async_save":  # on a group of its own, since training goes on meanwhile
                 self._saving = dcp.async_save(self._state(), checkpoint_id=folder, process_group=dist.new_group())
-            case "full":
+            case "full" | "full-everywhere":
                 state = self._state(full_state_dict=True, cpu_offload=True)
                 if dist.get_rank() == 0:
                     torch.save(state, folder / "whole.pt")
@@ -231,16 +236,17 @@ class Trainer:
             self._model.load_state_dict(state["model"])
             self.optimizer.load_state_dict(state["optimizer"])
             return self.optimizer.global_step
-        if way == "full":
-            options = {"full_state_dict": True, "broadcast_from_rank0": True}
+        if way in ("full", "full-everywhere"):
+            options = {"full_state_dict": True, "broadcast_from_rank0": way == "full"}
             state = {"model": {}, "optimizer": {}}
-            if dist.get_rank() == 0:
+            if dist.get_rank() == 0 or way != "full":
                 state = torch.load(folder / "whole.pt", weights_only=True)
         else:
             options = {"cpu_offload": way == "cpu_offload"}
             dcp.load(state := self._state(**options), checkpoint_id=folder, process_group=self._group)
-        given = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
-        set_state_dict(self._module, self.optimizer, **given, options=StateDictOptions(**options))
+        # One by one, since `set_state_dict` skips the model on a rank that is given none.
+        set_model_state_dict(self._module, state["model"], options=StateDictOptions(**options))
+        set_optimizer_state_dict(self._module, self.optimizer, state["optimizer"], options=StateDictOptions(**options))
         return self.optimizer.global_step
 
     def save_on_signal(self, folder: Path) -> None:
