@@ -7,8 +7,8 @@ peer, over encrypted TCP on loopback, and each phase but the save ends with `fin
 
     trains      from the start, through two epochs
     saves       with get_state_dict and torch.distributed.checkpoint, while a fragment is in flight
-    serves      it trains on while a new peer downloads its state, and then for an epoch with that
-    downloads   a new site joins that peer, which trains on meanwhile, and has an epoch with it
+    serves      it trains on while a new peer downloads its state, and then with that
+    downloads   a new site joins that peer, which trains on meanwhile, and then trains with it
 
 A figure is a rank's peak resident set (VmHWM) in that phase, less the peak of the same rank in a job that takes the
 same steps, or saves, and never imports p2pavg. So that no peak of that job hides p2pavg's, there is no forward pass,
@@ -46,6 +46,7 @@ from scripts.rig.processes import open_seed, resident, unwind_on_sigterm
 from scripts.rig.ranks import Job, together, train_through_join
 
 WIDTH, LAYERS = 768, 10
+JOIN_PAUSE_SECONDS = 0.8  # rounds go on during a download, but leave it most of the processor
 LIMITED_RANKS, LIMITS = 4, {"trains": 4.5, "serves": 7.0, "downloads": 7.0}
 
 
@@ -191,10 +192,10 @@ def measure_with(settings: argparse.Namespace, folder: Path, ranks: int) -> dict
         pairs = zip(trained, finish(site, peer), strict=True)
         usage = {"trains": [each._replace(peak=max(each.peak, end.peak)) for each, end in pairs], "saves": saved}
         peer.kill()
-        train_through_join([site], peer := start("new-peer"), steps)
+        train_through_join([site], peer := start("new-peer"), steps // 2, JOIN_PAUSE_SECONDS)
         usage["serves"] = finish(site, peer)
         site.kill()
-        train_through_join([peer], site := start("new-site", ranks), steps)
+        train_through_join([peer], site := start("new-site", ranks), steps // 2, JOIN_PAUSE_SECONDS)
         usage["downloads"] = finish(site, peer)
     return usage
 
@@ -206,7 +207,7 @@ def report(settings: argparse.Namespace, folder: Path, ranks: int, parameters: i
         added = [(own.peak - base.peak) / parameters for own, base in zip(usage, without[phase], strict=True)]
         usual = sum(without[phase][0].seconds) / len(without[phase][0].seconds)
         stalls = [each - usual for each in usage[0].seconds]
-        for_epoch = "" if phase == "saves" else f"{sum(stalls) / len(stalls) * settings.inner_steps:.1f}"
+        for_epoch = f"{sum(stalls) / len(stalls) * settings.inner_steps:.1f}" if phase in ("trains", "serves") else ""
         figures = ", ".join(f"{each:.1f}" for each in added)
         print(f"| {ranks} | {phase} | {figures} | {for_epoch} | {max(stalls):.1f} |", flush=True)
         if ranks == LIMITED_RANKS and phase in LIMITS and max(added) > LIMITS[phase]:

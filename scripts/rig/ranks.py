@@ -37,7 +37,7 @@ def _serve(pipe: Connection, factory: Callable[[], object], rendezvous: Path, ra
         method, arguments = pipe.recv()
         try:
             answer = getattr(worker, method)(*arguments)
-        except Exception as error:
+        except BaseException as error:  # a distributed checkpoint's errors are no `Exception`s
             traceback.print_exc()
             answer = Raised(tuple(each.__name__ for each in type(error).__mro__), str(error))
         pipe.send(answer)
@@ -124,15 +124,20 @@ def repeat(jobs: Sequence[Job], method: str, goes_on: Callable[[Job, Mapping[Job
             del running[job.ranks[0]]
 
 
-def train_through_join(old: Sequence[Job], joiner: Job, epoch_steps: int) -> int:
-    """All call `step`, which answers with the global step, until the joiner has had a whole epoch. Return that step."""
+def train_through_join(old: Sequence[Job], joiner: Job, steps: int, pause: float = 0.0) -> int:
+    """All call `step`, which answers with the global step, until they have had `steps` or more together.
+
+    Return the last, which is a multiple of those. The old ones `pause` between steps until the joiner has the state.
+    """
     end = None
 
-    def goes_on(job: Job, steps: Mapping[Job, int]) -> bool:
+    def goes_on(job: Job, latest: Mapping[Job, int]) -> bool:
         nonlocal end
-        if end is None and steps.get(joiner, 0) > epoch_steps:
-            end = (max(steps.values()) // epoch_steps + 2) * epoch_steps
-        return end is None or steps[job] < end
+        if end is None and latest.get(joiner, 0) > steps:
+            end = (max(latest.values()) // steps + 2) * steps
+        if end is None and job is not joiner:
+            time.sleep(pause)
+        return end is None or latest[job] < end
 
     repeat([*old, joiner], "step", goes_on)
     return end or 0

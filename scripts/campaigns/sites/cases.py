@@ -213,14 +213,16 @@ def as_with_plain_peers(story: Callable[..., Trace], layouts: Sequence[Layout], 
 
 
 def changes_streaming(swarm: Swarm, recipe: Recipe, before: Layout, after: Layout) -> Trace:
-    """Which a whole state from after `finish` allows."""
-    jobs, way = swarm.start([before], recipe), "files" if before == PLAIN else "full"
+    """After `finish`, by way of one process that loads the whole state with the new settings, and saves it again."""
+    jobs, changed = swarm.start([before], recipe), replace(recipe, streams=not recipe.streams)
     train_to_the_end(jobs, MIDDLE)
-    together(jobs, "save", way, saved := swarm.folder / "checkpoint")
-    stop(jobs)
-    swarm.open_meeting()
-    jobs = swarm.start([after], replace(recipe, streams=not recipe.streams), seed=1)
-    together(jobs, "load", way, saved)
+    for number, layout in enumerate([PLAIN, after]):
+        way = "dcp" if number else "files" if before == PLAIN else "full"
+        together(jobs, "save", way, saved := swarm.folder / f"checkpoint-{number}")
+        stop(jobs)
+        swarm.open_meeting()
+        jobs = swarm.start([layout], changed, seed=1)
+        together(jobs, "load", way, saved)
     return train_to_the_end(jobs, END + STEPS)
 
 
