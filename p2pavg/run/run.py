@@ -116,6 +116,7 @@ class Run:
         self._ends_run = True
         self._has_changes = self._is_void = False  # for the closing round of a `finish`,
         self._closing_until: float | None = None  # once that has been launched
+        self._last_peers = 0  # of the last round, who all have to be in it
         self._is_sent_back = False  # by a rollback, in a `finish` that is under way
         self._orders = RunOrders(rules.run_id)
         self._activity = Activity.IDLE
@@ -266,6 +267,7 @@ class Run:
         if weighing.is_closing:
             return
         self._watch.add(held.report, weighing, child)
+        self._last_peers = weighing.num_peers
         self._warnings.on_round(weighing)
         self._repair = self._find_drift(weighing, child.epoch)
         if why := self._warnings.find_dead_end(weighing):
@@ -449,8 +451,7 @@ class Run:
             unsent = cadence.has_unsent(lineage, position.step)
         if unsent:
             return e.Launch(dataclasses.replace(position, launched=position.done))
-        report = self._watch.report
-        peers = max(report.num_peers if report else 0, 1 + self._others.active, self._rules.min_peers)
+        peers = max(self._last_peers, 1 + self._others.active, self._rules.min_peers)
         if not (self._has_changes and lineage.birth) or self._closing_until is not None:
             return None
         self._closing_until, self._is_void = now + self._rules.patience + self._rules.news_timeout, False

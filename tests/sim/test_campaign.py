@@ -19,7 +19,8 @@ def test_the_promises_hold(seed):
     assert run_seed(seed)["rounds"] > 0
 
 
-@pytest.mark.parametrize("seed", [*range(8), 5096])  # the last has a wait that is a chain of short ones
+# In 311 one peer has nothing for a closing round, just after a partition. 5096 has a chain of short waits.
+@pytest.mark.parametrize("seed", [*range(8), 311, 5096])
 def test_the_promises_of_a_training_run_hold(seed):
     assert run_training_seed(seed)["rounds"] > 0
 
