@@ -35,6 +35,7 @@ _WITH_THE_VERSION = (
     "order",
     "origin",
     "changed",
+    "rows_fragments",
 )
 
 
@@ -82,6 +83,7 @@ class SavedPosition(msgspec.Struct):
     order: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{32}([0-9a-f]{128})?)?$")] = ""  # and then its signature
     origin: Origin | None = None  # in place of `frozen`
     changed: dict[str, str] = {}  # the digests of the extras in which the model differed from the run
+    rows_fragments: Count = 0  # by which a sharded site's rows are laid out
 
     @classmethod
     def of(cls, position: Position, cadence: Cadence, run_id: str) -> SavedPosition:

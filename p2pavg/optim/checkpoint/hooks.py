@@ -24,7 +24,7 @@ import xxhash
 from p2pavg.net import wire
 from p2pavg.optim.checkpoint.formats import SavedPosition
 from p2pavg.optim.checkpoint.packing import OUTER
-from p2pavg.optim.checkpoint.shards import SHARDS, Shards, is_whole, put_together
+from p2pavg.optim.checkpoint.shards import SHARDS, Shards, put_together
 from p2pavg.optim.engine.stepper import Resumed, Stepper
 from p2pavg.optim.replica import optimizer_state
 from p2pavg.optim.replica.extras import Saved
@@ -192,12 +192,12 @@ class Checkpoints:
     def _take_shards(
         self, held: dict[str, Any], saved: Mapping[str, Any], record: SavedPosition
     ) -> tuple[Loaded | None, dict[Any, Any]]:
-        """This rank's own part and the state. If it is cut otherwise, that and what `held` gets are whole."""
+        """This rank's own part and the state. Without sharding, that and what `held` gets are whole."""
         if (shards := held.pop(SHARDS, None)) is None:
             return None, saved["state"]
         if not record.has_tensors and record.root is None:  # a new optimizer's
             return None, {}
-        if self._shards and (self._shards.fits(record) or not is_whole(shards)):
+        if self._shards:
             return self._shards.read_own(shards, saved, record), saved["state"]
         if not self._is_first_rank:
             return None, {}

@@ -24,7 +24,6 @@ from p2pavg.optim.site.tensors import tensors_in
 
 OUTER, INNER = "state_dict_outer", "state_dict_inner"
 _FIRST_RANK, _ANY_RANK = "p2pavg_first_rank", "p2pavg_any_rank"
-_MOST_BYTES = 1 << 20  # beyond which a tensor is the better way to store them
 
 
 class _OnTwoDevices(dict[str, Any]):
@@ -34,16 +33,15 @@ class _OnTwoDevices(dict[str, Any]):
         return OrderedDict, (), None, None, iter(self.items())
 
 
-def _seal(value: dict[str, Any]) -> bytes | torch.Tensor:
+def _seal(value: dict[str, Any]) -> torch.Tensor:
     """As one value, since `set_state_dict` flattens a full state, which loses the keys' types and all that is empty."""
     torch.save(value, stream := io.BytesIO())
-    return stream.getvalue() if stream.tell() <= _MOST_BYTES else torch.from_numpy(np.asarray(stream.getbuffer()))
+    return torch.from_numpy(np.asarray(stream.getbuffer()))
 
 
 def _unseal(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        stream = io.BytesIO(value.cpu().numpy().data if isinstance(value, torch.Tensor) else value)
-        value = torch.load(stream, map_location="cpu", weights_only=True)
+    if isinstance(value, torch.Tensor):
+        value = torch.load(io.BytesIO(value.cpu().numpy().data), map_location="cpu", weights_only=True)
     return dict(value)
 
 

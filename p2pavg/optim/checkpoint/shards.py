@@ -14,11 +14,9 @@ import torch
 
 from p2pavg.optim.checkpoint.formats import SavedPosition
 from p2pavg.optim.replica import optimizer_state
-from p2pavg.optim.replica.fragments import cut
 from p2pavg.optim.replica.outer_step import count_kinds, is_elementwise
 from p2pavg.optim.replica.replica import Replica
-from p2pavg.optim.replica.spread import Spread
-from p2pavg.optim.sharded.replica import Loaded, ShardedReplica
+from p2pavg.optim.sharded.replica import Loaded, Recut, ShardedReplica
 from p2pavg.optim.sharded.rows import Contents, Rows, State, kinds_in, without_values
 from p2pavg.optim.sharded.store import form
 from p2pavg.optim.site.mover import wide
@@ -61,43 +59,33 @@ def _check(shards: object) -> torch.Tensor:
     return shards
 
 
-def is_whole(shards: Any) -> bool:
+def _is_whole(shards: Any) -> bool:
     return bool(local_part(_check(shards)).shape == shards.shape)
-
-
-def _explain_part(record: SavedPosition) -> str:
-    return (
-        "has only one rank's part of the outer state, which a sharded site loads with "
-        f"num_fragments={len(record.landed)} and overlap_steps={record.overlap_steps}. For any other use, put it "
-        "together with get_state_dict's full_state_dict=True, or with dcp_to_torch_save"
-    )
-
-
-def _lay_out(forms: Sequence[torch.Tensor], fragments: int, overlap: int) -> Rows:
-    spread = Spread(cut([each.numel() for each in forms], fragments, through_tensors=True), 1)
-    return Rows(spread, forms, overlaps=overlap > 0)
 
 
 def make_room(site: Site, replica: Replica, cadence: Cadence) -> dict[str, torch.Tensor]:
     """For a site that isn't sharded to load one's checkpoint into. Its pages cost nothing until they are written."""
     if not is_elementwise(replica.optimizer):
         return {}
-    forms = [form(each.shape, wide(each.dtype)) for each in site.parameters]
-    layout = _lay_out(forms, cadence.fragments, cadence.overlap)
-    shape = layout.spread.count, layout.width(count_kinds(replica.optimizer))
+    layout = Rows([form(each.shape, wide(each.dtype)) for each in site.parameters], cadence.fragments)
+    shape = layout.spread.count, layout.width(count_kinds(replica.optimizer), overlaps=cadence.overlap > 0)
     return {SHARDS: torch.from_numpy(np.zeros(shape, np.uint8))}
 
 
 def put_together(
     replica: Replica, shards: Any, saved: Mapping[str, Any], record: SavedPosition
 ) -> tuple[dict[Any, Any], Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-    """For a replica that is cut otherwise: the whole state, shared values and fragment in flight. Raises ValueError."""
-    if not is_whole(shards):
-        raise ValueError(f"this checkpoint {_explain_part(record)}")
-    layout, state = _lay_out(replica.forms, len(record.landed), record.overlap_steps), _by_index(replica, saved)
-    if fault := layout.find_fault(0, rows := local_part(shards).cpu(), state, _mark(record)):
+    """For one that isn't sharded: the whole state, shared values and fragment in flight. Raises ValueError."""
+    if not _is_whole(shards):
+        raise ValueError(
+            "this checkpoint has only one rank's part of the outer state. To load it without sharding, save it with "
+            "torch.distributed.checkpoint"
+        )
+    layout, state = Rows(replica.forms, record.rows_fragments or 1), _by_index(replica, saved)
+    rows, is_flying = local_part(shards).cpu(), bool(record.launched)
+    if fault := layout.find_fault(rows, state, _mark(record), is_flying=is_flying):
         raise ValueError(f"this checkpoint {fault}")
-    whole = layout.unfold(0, rows, replica.forms, state, record.fragment, is_flying=bool(record.launched))
+    whole = layout.unfold(rows, replica.forms, state, record.fragment, is_flying=is_flying)
     return _by_key(replica, saved["param_groups"], whole.state), whole.shared, whole.launched
 
 
@@ -113,13 +101,21 @@ class Shards:
         if loaded and loaded.mark is None and (record.root is not None or loaded.contents.state):
             saved["state"] = _by_key(replica, groups, loaded.contents.state)
             return loaded.contents
-        state = _present(_by_index(replica, saved))
+        state, layout, recut = _present(_by_index(replica, saved)), replica.rows, loaded and loaded.recut
         own = loaded.contents if loaded else replica.contents(state, record.fragment, is_flying=bool(record.launched))
         kinds = max(count_kinds(replica.optimizer), len(kinds_in(own.state)))
-        saved[SHARDS], saved["state"] = self._make(replica.rows.width(kinds)), {}
-        if own.shared and (loaded or replica.has_values):
-            replica.rows.fold(self._site.rank, local_part(saved[SHARDS]), own, _mark(record))
-            record.has_tensors, saved["state"] = True, _by_key(replica, groups, without_values(own.state))
+        width = recut.rows.shape[1] if recut else layout.width(kinds, overlaps=record.overlap_steps > 0)
+        saved[SHARDS], saved["state"] = self._make(width), {}
+        if recut:
+            local_part(saved[SHARDS]).copy_(recut.rows)
+            layout = Rows(replica.forms, recut.fragments)
+        elif own.shared and (loaded or replica.has_values):
+            layout.fold(local_part(saved[SHARDS]), own)
+        else:
+            return None
+        layout.stamp(local_part(saved[SHARDS]), _mark(record))
+        record.has_tensors, record.rows_fragments = True, len(layout.spread.fragments)
+        saved["state"] = _by_key(replica, groups, without_values(own.state))
         return None
 
     def _make(self, width: int) -> torch.Tensor:
@@ -132,10 +128,6 @@ class Shards:
         meta = DTensor.from_local(own, self._mesh, [Shard(0)], shape=shape, stride=(width, 1))
         return torch.zeros_like(meta, device="cpu")
 
-    def fits(self, record: SavedPosition) -> bool:
-        replica = self._replica
-        return (len(record.landed), record.overlap_steps > 0) == (len(replica.fragments), replica.rows.overlaps)
-
     def read_whole(
         self, saved: Mapping[str, Any], fragment: int, shared: Sequence[torch.Tensor], launched: Sequence[torch.Tensor]
     ) -> Loaded:
@@ -143,21 +135,21 @@ class Shards:
 
     def read_own(self, shards: Any, saved: Mapping[str, Any], record: SavedPosition) -> Loaded:
         """The faults of one rank's file are for all to raise, later."""
-        replica, rank, mark = self._replica, self._site.rank, _mark(record)
+        replica, site, mark, is_flying = self._replica, self._site, _mark(record), bool(record.launched)
         state, rows, fault = _by_index(replica, saved), local_part(_check(shards)), None
-        if not self.fits(record):
-            fault = _explain_part(record)
-        elif is_whole(shards) and len(rows) == replica.spread.count:
-            rows = rows[(own := replica.spread.tiles_of(rank)).start : own.stop]
+        if _is_whole(shards) and len(rows) == replica.spread.count:
+            rows = rows[(own := replica.spread.tiles_of(site.rank)).start : own.stop]
         elif is_sharded(shards) and [(mesh := shards.device_mesh).size(), *mesh.get_coordinate()] != [
-            self._site.size,
-            rank,
+            site.size,
+            site.rank,
         ]:
             fault = "is another rank's"
-        if fault := fault or replica.rows.find_fault(rank, rows := rows.cpu(), state, mark):
+        layout = Rows(replica.forms, fragments := record.rows_fragments or 1, site.rank, site.size)
+        if fault := fault or layout.find_fault(rows := rows.cpu(), state, mark, is_flying=is_flying):
             return Loaded(Contents((), {}, 0, ()), mark, fault)
-        contents = replica.rows.unfold(
-            rank, rows, replica.shared, state, record.fragment, is_flying=bool(record.launched)
-        )
+        if fragments != len(replica.fragments):
+            recut = Recut(rows.clone(memory_format=torch.contiguous_format), fragments)
+            return Loaded(Contents((), without_values(state), 0, ()), mark, recut=recut)
+        contents = layout.unfold(rows, replica.shared, state, record.fragment, is_flying=is_flying)
         is_finite = are_finite(tensors_in([contents.shared, contents.state]))
         return Loaded(contents, mark, None if is_finite else "has a NaN or an infinity in its outer state")

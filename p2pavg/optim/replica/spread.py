@@ -30,7 +30,9 @@ class Spread:
         self.fragments, self.ranks = fragments, ranks
         sizes = [[piece.stop - piece.start for piece in each] for each in fragments]
         self._blocks = [[0, *itertools.accumulate(-(-size // BLOCK_VALUES) for size in each)] for each in sizes]
-        self.count = max(1, min(MOST_TILES, max(each[-1] for each in self._blocks)))
+        whole = {piece.parameter: -(-piece.size // BLOCK_VALUES) for each in fragments for piece in each}
+        self.count = max(1, min(MOST_TILES, sum(whole.values())))  # whatever the fragments
+        self._dealt = [0, *itertools.accumulate(each[-1] for each in self._blocks)]
         self.tiles = [self._cut_tiles(number, each) for number, each in enumerate(sizes)]  # of each fragment
         self.cuts = [[self._cut(number, rank) for rank in range(ranks)] for number in range(len(fragments))]
 
@@ -39,9 +41,13 @@ class Spread:
         return range(self.count)[rank * each : (rank + 1) * each]
 
     def _value_at(self, fragment: int, number: int, tile: int) -> int:
-        """Where in that piece the tile begins, or else the piece's nearer end."""
+        """Where in that piece the tile begins, or else the piece's nearer end.
+
+        All the fragments' blocks are dealt to the tiles in turn, which gives each tile its number of them.
+        """
         blocks, piece = self._blocks[fragment], self.fragments[fragment][number]
-        block = -(-tile * blocks[-1] // self.count)
+        before, after = (n // self.count * tile + min(n % self.count, tile) for n in self._dealt[fragment:][:2])
+        block = after - before
         return min(max(block - blocks[number], 0) * BLOCK_VALUES, piece.stop - piece.start)
 
     def _cut_tiles(self, fragment: int, sizes: Sequence[int]) -> list[list[Span]]:

@@ -9,6 +9,7 @@ A checkpoint is loaded by each rank alone, so it is only put aside until the nex
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -17,14 +18,12 @@ import torch
 from p2pavg.averaging.snapshots import bytes_of
 from p2pavg.internals.torch import has_step_hooks
 from p2pavg.optim.replica import optimizer_state
-from p2pavg.optim.replica.fragments import cut
 from p2pavg.optim.replica.measures import Meter, Sample
 from p2pavg.optim.replica.outer import OuterReplica, build_outer_optimizer
 from p2pavg.optim.replica.outer_step import COUNT, is_elementwise
-from p2pavg.optim.replica.spread import Spread
 from p2pavg.optim.replica.torch_optimizers import Factory
 from p2pavg.optim.sharded.encoding import Encoding
-from p2pavg.optim.sharded.rows import Contents, Rows, State, without_values
+from p2pavg.optim.sharded.rows import Contents, Rows, State, kinds_in, without_values
 from p2pavg.optim.sharded.store import Place, Scattered, Store, form
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.mover import wide
@@ -37,12 +36,20 @@ T = TypeVar("T")
 _Settings = Sequence[Mapping[str, Any]]
 
 
+class Recut(NamedTuple):
+    """A rank's rows from a checkpoint with another number of fragments, which has none in flight."""
+
+    rows: torch.Tensor
+    fragments: int
+
+
 class Loaded(NamedTuple):
     """What a rank has of a checkpoint: its own parts, or else whole tensors, which only the first rank keeps."""
 
     contents: Contents
     mark: str | None = None  # with own parts: of the moment at which they were saved
     fault: str | None = None
+    recut: Recut | None = None
 
 
 class Arrived(NamedTuple):
@@ -63,8 +70,8 @@ class ShardedReplica(OuterReplica):
     ) -> None:
         """`shared` are the optimizer's parameters, which so far have their whole shapes and no memory."""
         self._forms, self.site, self._crew = [each.detach() for each in shared], site, site.crew
-        fragments = cut([each.numel() for each in shared], cadence.fragments, through_tensors=True)
-        self.spread = spread = Spread(fragments, site.size)
+        self.rows = Rows(self._forms, cadence.fragments, site.rank, site.size)
+        self.spread = spread = self.rows.spread
         own, sizes = spread.local(site.rank, len(shared))
         for parameter, size in zip(shared, sizes, strict=True):
             parameter.data = torch.zeros(size, dtype=parameter.dtype, device="cpu")
@@ -72,14 +79,11 @@ class ShardedReplica(OuterReplica):
                 state |= {name: each.reshape(-1)[:size].clone() for name, each in state.items() if name != COUNT}
         self.optimizer, self.shared = optimizer, shared
         self._set_up(site, cadence, own, Meter(spread, site.rank))
-        self.store, self.rows = (
-            Store(site.crew, spread, self._forms),
-            Rows(spread, self._forms, overlaps=cadence.overlap > 0),
-        )
+        self.store = Store(site.crew, spread, self._forms)
         self.encoding = Encoding(site.crew, spread, self.buffers, self.settle)
         self.loaded: Loaded | None = None
         self.has_values = False  # they are the model's, or a checkpoint's
-        site.crew.offer(self._with_settings, self._describe_loaded_here, self.settle, self._keep_here)
+        site.crew.offer(self._with_settings, self._describe_loaded_here, self.settle, self._keep_here, self._row_here)
         site.crew.offer(self._measure_here, self._digest_here, self._prepare_here, self._keep_mean_here)
 
     @property
@@ -257,25 +261,49 @@ class ShardedReplica(OuterReplica):
             return False
         self._measured = None
         self.encoding.forget()
-        if self.loaded.mark is not None:
+        (_, state, fragment, _), mark, _, recut = self.loaded
+        if mark is not None and recut is None:
             self._on_trainers(self._take_parts_here)
-            return True
-        shared, state, fragment, launched = self.loaded.contents
-        whole = dict(zip(self.store.places_in(fragment), launched, strict=False))
-        whole |= {Place(index): each for index, each in enumerate(shared)}
-        for index, items in state.items():
-            whole |= {Place(index, name): each for name, each in items.items() if name != COUNT and each is not None}
-        parts = self.store.allocate(list(whole))
-        for index, (place, each) in enumerate(whole.items()):
+        else:
+            parts = self._deal_rows(state, recut.fragments) if recut else self._deal_whole(self.loaded.contents)
+            self._on_trainers(self._take_dealt_here, parts.number, parts.places, without_values(state), fragment)
+        return self.has_values
+
+    def _deal_whole(self, whole: Contents) -> Scattered:
+        found = dict(zip(self.store.places_in(whole.fragment), whole.launched, strict=False))
+        found |= {Place(index): each for index, each in enumerate(whole.shared)}
+        for index, items in whole.state.items():
+            found |= {Place(index, name): each for name, each in items.items() if name != COUNT and each is not None}
+        parts = self.store.allocate(list(found))
+        for index, (place, each) in enumerate(found.items()):
             self._crew.tick()
             parts.write(index, 0, bytes_of(each.to("cpu", self._forms[place.parameter].dtype).contiguous()))
-        self._on_trainers(self._take_whole_here, parts.number, list(whole), without_values(state), fragment)
-        return self.has_values
+        return parts
+
+    def _deal_rows(self, state: State, fragments: int) -> Scattered:
+        """They pass this rank one at a time. Raises ValueError."""
+        places = [Place(index) for index in range(len(self.shared))]
+        places += [Place(index, name) for index, items in state.items() for name in items if name != COUNT]
+        parts, numbers = self.store.allocate(places), {place: number for number, place in enumerate(places)}
+        saved, kinds = Rows(self._forms, fragments), ["", *kinds_in(state)]
+        for rank in range(self.site.size):
+            for own, tile in enumerate(self.spread.tiles_of(rank)):
+                self._crew.tick()
+                row = self._crew.on_workers(self._row_here, {rank: (own,)})[0].data
+                for (kind, name), run in itertools.product(enumerate(kinds), saved.runs(tile)):
+                    if (number := numbers.get(Place(run.parameter, name))) is not None:
+                        parts.write(number, run.first, row[saved.offset(kind) + run.at :][: run.size])
+        if not parts.is_finite():
+            raise ValueError("the checkpoint has a NaN or an infinity in its outer state")
+        return parts
+
+    def _row_here(self, number: int) -> Any:
+        return cast(Recut, cast(Loaded, self.loaded).recut).rows[number].numpy()
 
     def _forget_loaded_here(self) -> None:
         self.loaded = None
 
-    def _take_whole_here(self, number: int, places: Sequence[Place], kinds: State, fragment: int) -> None:
+    def _take_dealt_here(self, number: int, places: Sequence[Place], kinds: State, fragment: int) -> None:
         parts = dict(zip(places, self.store.kept[number], strict=True))
         state = {i: {name: parts.get(Place(i, name), each) for name, each in own.items()} for i, own in kinds.items()}
         shared = [each for place, each in parts.items() if not place.state and place.fragment is None]

@@ -10,6 +10,8 @@ import torch
 from p2pavg.optim.replica.fragments import cut
 from p2pavg.optim.replica.measures import Meter, Reading
 from p2pavg.optim.replica.spread import BLOCK_VALUES, Spread
+from p2pavg.optim.sharded.rows import Rows
+from p2pavg.optim.sharded.store import form
 from p2pavg.optim.site.shards import overlaps
 
 
@@ -52,6 +54,16 @@ def test_each_rank_has_its_share_of_every_fragment(ranks):
     for pieces, parts in zip(spread.fragments, spread.cuts, strict=True):
         share = sum(each.stop - each.start for each in pieces) / ranks
         assert max(sum(each.stop - each.start for each in own) for own in parts) < 1.01 * share
+
+
+@pytest.mark.parametrize(
+    "sizes", [[40, 8, 8, 1], [70_000, 1, 3000], [50_257 * 768, *[768, 3 * 768**2, 8 * 768**2] * 12]]
+)
+def test_a_checkpoint_has_one_shape_for_the_usual_settings_of_streaming(sizes):
+    forms, settings = [form([each], torch.float32) for each in sizes], [(1, False), (2, True), (3, True), (49, True)]
+    layouts = [(Rows(forms, fragments), overlaps) for fragments, overlaps in settings]
+    ((count, width),) = {(rows.spread.count, rows.width(1, overlaps=overlaps)) for rows, overlaps in layouts}
+    assert count * width < 11 * sum(sizes) + 3e6
 
 
 @pytest.mark.parametrize("seed", range(30))

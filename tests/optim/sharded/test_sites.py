@@ -203,20 +203,24 @@ async def test_a_checkpoint_goes_on_to_the_same_bits_at_another_size(world, capl
 
 
 @simulated
-async def test_a_whole_checkpoint_of_a_finished_run_loads_with_other_fragments(world):
-    (site,) = await start(world, 2, **STREAMING)
+async def test_a_finished_runs_checkpoint_loads_with_other_streaming_settings(world):
+    adam = {"outer_optimizer": SETTINGS["Adam"]["outer_optimizer"]}
+    (site,) = await start(world, 2, **STREAMING, **adam)
     await train([site], H + 1, finish=True)
-    files, ends = save(site), []
-    for size in (0, 3):
-        await load_whole(resumed := await add(world, size, run_id=str(size)), *put_together(files))
-        await train([resumed], 3 * H, finish=True)
-        ends.append(resumed.parameters)
-    assert torch.equal(*ends)
-    await load_files(parts := await add(world, 2, run_id="parts"), files)
-    assert all("with num_fragments=2 and overlap_steps=1" in str(error) for error in await fail(parts, step))
-    (plain,) = await add(world, 0, run_id="plain", **STREAMING)
+    files = save(site)
+    await load_whole(plain := await add(world, 0, run_id="plain", **adam), *put_together(files))
     with pytest.raises(ValueError, match="only one rank's part"):
-        await plain.do(plain.opt.load_state_dict, files[0][1])
+        await plain[0].do(plain[0].opt.load_state_dict, files[0][1])
+    await load_files(between := await add(world, 2, run_id="between", num_fragments=4, **adam), files)
+    resumed = await add(world, 3, run_id="again", **adam)
+    assert len({own["state_dict_outer"][SHARDS].shape for _, own in (*files, *save(between))}) == 1
+    assert (
+        resumed[0].opt.state_averager.optimizer.state_dict()[SHARDS].shape
+        == files[0][1]["state_dict_outer"][SHARDS].shape
+    )
+    await load_whole(resumed, *put_together(save(between)))
+    await train([plain, resumed], 3 * H, finish=True)
+    assert torch.equal(resumed.parameters, plain.parameters)
 
 
 @simulated
