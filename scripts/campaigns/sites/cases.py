@@ -212,17 +212,15 @@ def as_with_plain_peers(story: Callable[..., Trace], layouts: Sequence[Layout], 
     require_same(story(swarm, recipe, *layouts), expected, "the site")
 
 
-def changes_streaming(swarm: Swarm, recipe: Recipe, before: Layout, after: Layout) -> Trace:
-    """After `finish`, by way of one process that loads the whole state with the new settings, and saves it again."""
-    jobs, changed = swarm.start([before], recipe), replace(recipe, streams=not recipe.streams)
+def changes_streaming(way: str, swarm: Swarm, recipe: Recipe, before: Layout, after: Layout) -> Trace:
+    """Which a checkpoint from after `finish` allows."""
+    jobs, way = swarm.start([before], recipe), "files" if before == PLAIN else way
     train_to_the_end(jobs, MIDDLE)
-    for number, layout in enumerate([PLAIN, after]):
-        way = "dcp" if number else "files" if before == PLAIN else "full"
-        together(jobs, "save", way, saved := swarm.folder / f"checkpoint-{number}")
-        stop(jobs)
-        swarm.open_meeting()
-        jobs = swarm.start([layout], changed, seed=1)
-        together(jobs, "load", way, saved)
+    together(jobs, "save", way, saved := swarm.folder / "checkpoint")
+    stop(jobs)
+    swarm.open_meeting()
+    jobs = swarm.start([after], replace(recipe, streams=not recipe.streams), seed=1)
+    together(jobs, "load", way, saved)
     return train_to_the_end(jobs, END + STEPS)
 
 
@@ -374,8 +372,9 @@ def list_cases() -> dict[str, Case]:
         add(f"resume-{name}", resume, "dcp", fsdp(3), fsdp(2), replace(STREAMING, **settings[name]))
     add("resume-different-steps", different_steps)
     for mode, recipe in MODES.items():
-        recipe_before = replace(recipe, outer="nesterov")
-        add(f"resume-no-longer-{mode}", as_with_plain_peers, changes_streaming, [fsdp(2), fsdp(3)], recipe_before)
+        for way, after in (("dcp", fsdp(3)), ("full", fsdp(3)), ("files", fsdp(2))):
+            story, saved = functools.partial(changes_streaming, way), replace(recipe, outer="nesterov")
+            add(f"resume-no-longer-{mode}-{way}", as_with_plain_peers, story, [fsdp(2), after], saved)
 
     for mode, recipe in MODES.items():
         with_momentum = replace(recipe, outer="nesterov")
