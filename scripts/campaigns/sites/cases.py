@@ -292,7 +292,7 @@ def rolls_back(swarm: Swarm, recipe: Recipe, layout: Layout) -> Trace:
     (site,) = jobs = swarm.start([layout], recipe)
     trace = {"snapshot": train_to_the_end(jobs, STEPS)["finish"]}
     site.call("step")
-    wait_for(swarm.snapshots, "a snapshot")
+    wait_for(lambda: any(each["epoch"] == 1 for each in swarm.snapshots()), "a snapshot of the first epoch")
     site.call("train_to", 3 * STEPS + 2)
     swarm.command("rollback", "--run-id", swarm.run_id, "--epoch", 1)
     step, pulled = agreed(jobs, "train_until_rolled_back"), swarm.pull("--epoch", 1, "--generation", 0)
