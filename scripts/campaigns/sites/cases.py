@@ -290,13 +290,12 @@ def rolls_back(swarm: Swarm, recipe: Recipe, layout: Layout) -> Trace:
     """To a snapshot that the seed took while the site was alive."""
     swarm.open_seed()
     (site,) = jobs = swarm.start([layout], recipe)
-    trace = {"snapshot": train_to_the_end(jobs, STEPS)["finish"]}
-    site.call("step")
+    trace = {"before": train_to(jobs, STEPS + 1)[STEPS + 1]}  # so far the run has had only one state of epoch 1
     wait_for(lambda: any(each["epoch"] == 1 for each in swarm.snapshots()), "a snapshot of the first epoch")
     site.call("train_to", 3 * STEPS + 2)
     swarm.command("rollback", "--run-id", swarm.run_id, "--epoch", 1)
     step, pulled = agreed(jobs, "train_until_rolled_back"), swarm.pull("--epoch", 1, "--generation", 0)
-    require(step <= STEPS, f"it went on to step {step}")
+    require(step <= STEPS + 1, f"it went on to step {step}")
     require(agreed(jobs, "bits") == pulled, "its model isn't the snapshot's")
     return trace | train_to_the_end(jobs)
 
