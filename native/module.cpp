@@ -83,8 +83,9 @@ void bind_engines(nb::module_& m) {
     kernels.reduce(kernels.layout().chunks(lo, hi), given.contributions, out.span());
   };
   nb::class_<PayloadKernels>(m, "Kernels")
-      .def(nb::init<std::vector<std::shared_ptr<Bound>>, std::shared_ptr<Bound>>(), "holders"_a, "reducer"_a)
+      // First, or the other would make a Python object of each byte before it declines.
       .def(nb::init<nb::memoryview, std::shared_ptr<Bound>>(), "holders"_a, "reducer"_a)
+      .def(nb::init<std::vector<std::shared_ptr<Bound>>, std::shared_ptr<Bound>>(), "holders"_a, "reducer"_a)
       .def("reduce", reduce, "lo"_a, "hi"_a, "parts"_a, "weights"_a, "out"_a);
 }
 
