@@ -173,7 +173,6 @@ def run_program(body):
 
 def test_ctrl_c_cancels_a_blocked_call_and_the_node_goes_on():
     assert run_program("""
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         (a, _), (_, other), ended = start("a"), start("b"), threading.Event()
 
         async def block(node):

@@ -53,7 +53,6 @@ def killed_with_workers():
 
 def interrupted():
     """Nothing is ever shut down."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     averager = start(expected_peers=2)
     try:
         averager.step()

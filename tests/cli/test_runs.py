@@ -89,7 +89,6 @@ import os, signal, sys, time
 import p2pavg
 from tests.cli.test_runs import train
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
 for name in ("at exit", "by its DHT", "after an error"):
     dht = p2pavg.DHT(sys.argv[1])
     optimizer, _ = train(dht, 30, name)
@@ -124,13 +123,11 @@ def test_ctrl_c_skips_the_handover_and_nothing_else(tmp_path, monkeypatch, caplo
         os.kill(os.getpid(), signal.SIGINT)
 
     monkeypatch.setattr(Store, "begin", never)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with keeping_seed(tmp_path) as address, p2pavg.DHT(address) as dht:
         optimizer, _ = train(dht, 1)
         (presser := threading.Thread(target=press)).start()
         optimizer.shutdown()
         presser.join()
         assert (optimizer.is_alive(), dht.is_alive()) == (False, True)
-    signal.signal(signal.SIGINT, handler)
     assert "the handover was skipped" in caplog.text
     assert list(tmp_path.glob("snapshots/*")) == []

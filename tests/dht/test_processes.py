@@ -12,7 +12,6 @@ from p2pavg import get_dht_time
 PRELUDE = """
 import os, signal, sys, time
 from p2pavg import DHT, get_dht_time
-signal.signal(signal.SIGINT, signal.default_int_handler)
 """
 
 
