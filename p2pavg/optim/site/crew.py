@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
@@ -121,6 +122,14 @@ class _Letter(Enum):
     ANSWER = 7  # from a later rank
 
 
+def _portable(error: SystemExit) -> object:
+    """Of its own class if that can travel, since a handler for it may make collectives."""
+    try:
+        return pickle.loads(pickle.dumps(error))  # noqa: S301 - this process's own
+    except Exception:
+        return SystemExit(error.code if isinstance(error.code, int | None) else str(error.code))
+
+
 class GroupCrew(Crew):
     def __init__(self, group: Group) -> None:
         super().__init__()
@@ -164,7 +173,7 @@ class GroupCrew(Crew):
                 self._check()
             raise
         except BaseException as error:
-            self._write(_Letter.INTERRUPT, SystemExit(error.code) if isinstance(error, SystemExit) else None)
+            self._write(_Letter.INTERRUPT, _portable(error) if isinstance(error, SystemExit) else None)
             raise
         self._write(_Letter.RESULT, result)
         return result

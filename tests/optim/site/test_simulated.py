@@ -309,6 +309,37 @@ async def test_ctrl_c_in_a_wait_reaches_every_rank_and_the_site_can_go_on(world,
     assert_alike(site, partner)
 
 
+class Terminated(SystemExit):
+    pass
+
+
+class Unrepeatable(SystemExit):
+    def __init__(self):
+        super().__init__(3)
+
+
+@pytest.mark.parametrize(("first", "later"), [(Terminated(3), Terminated), (Unrepeatable(), SystemExit)])
+@simulated
+async def test_an_exit_in_a_wait_has_its_class_on_every_rank_for_handlers_that_save_together(world, first, later):
+    site, _ = await start_pair(world)
+    raised = {}
+
+    def train_until_exit(rank):
+        with pytest.raises(SystemExit) as caught:
+            rank.train(1)
+        raised[rank.group.rank] = caught.type, caught.value.code
+
+    def leave():
+        raise first
+
+    for each in site:
+        each.begin(train_until_exit, each)
+    await trio.sleep(STEPS + 2.1)
+    site[0].opt._stepper.site.crew.on_wait.append(leave)
+    await until(lambda: not any(each.busy for each in site), 1)
+    assert raised == {0: (type(first), 3), 1: (later, 3)}
+
+
 @simulated
 async def test_the_later_ranks_learn_of_an_epoch_that_ended_inside_an_interrupted_call(world):
     site, partner = await start_pair(world, **STREAMING)
