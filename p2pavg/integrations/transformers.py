@@ -113,11 +113,11 @@ def _set_length(trainer: Any, steps: int) -> None:
                 bar.total = steps
 
 
-def _restart_notebook_bar(trainer: Any) -> None:
-    """It ignores a step below the last that it has shown. Its class can't be imported without IPython."""
+def _clear_in_notebook_bar(trainer: Any, name: str) -> None:
+    """Its class can't be imported without IPython."""
     for each in trainer.callback_handler.callbacks:
         if bar := getattr(each, "training_tracker", None):
-            bar.last_value = None
+            setattr(bar, name, None)
 
 
 def _set_aside_checkpoints(output: Path, step: int) -> None:
@@ -230,7 +230,7 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
             self._rates.move(state.global_step, step)
             internals.skip_steps(self._trainer, skipped)
         if skipped < 0:
-            _restart_notebook_bar(self._trainer)
+            _clear_in_notebook_bar(self._trainer, "last_value")  # it ignores a step below that
             self._needs_more_data = True
 
     def _take_length(self, state: TrainerState) -> None:
@@ -334,6 +334,7 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
         if args.load_best_model_at_end:
             self._best = attachment.take_best(_offer_best(args, state), load_best)
         attachment.close()
+        _clear_in_notebook_bar(trainer, "predicted_remaining")  # or it raises, if it began two steps ago
         if self._best and not self._best.is_own:
             internals.save_locally(trainer, str(self._best_folder(args)))
         elif args.load_best_model_at_end and not self._best and self._best_folder(args).is_dir():  # resumed at the end

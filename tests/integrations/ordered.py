@@ -338,6 +338,12 @@ def resumed_at_the_end(make):
     assert run.is_listed_as("finished")
 
 
+def stopped_at_once(make):
+    """A notebook's bar raises if training ends two steps after it began, as it may after a join or a rollback."""
+    (run := make()).train({1: run.stop})
+    assert (run.trainer_step(), run.is_listed_as("stopped")) == (2, True)
+
+
 def after_a_time_limit(make):
     with (run := make()).rolled_back_in_finish():
         run.train({13: run.stop})
@@ -387,6 +393,7 @@ def check(kind, make):
     resumed(make)
     back_for_another_reason(make)
     out_of_data(make)
+    stopped_at_once(make)
     revoked(make)
 
 
