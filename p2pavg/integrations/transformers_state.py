@@ -10,9 +10,10 @@ never passes for a whole one, even over an earlier checkpoint of the same step.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from p2pavg.integrations.attachment import check_version
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.checkpoint import packing
 from p2pavg.optim.checkpoint.shards import SHARDS
+from p2pavg.optim.site.tensors import is_sharded
 
 logger = logging.getLogger(__name__)
 
@@ -37,12 +39,6 @@ def _refusal(path: Path, why: str) -> ValueError:
         f"the run's state in {path} {why}. Copy the checkpoint's whole folder, from the first rank's machine, or "
         "resume from an earlier one, or start without one and take the state of the others"
     )
-
-
-def _cut(optimizer: DiLoCoOptimizer) -> list[int]:
-    """What the shards' shape depends on."""
-    cadence = optimizer._stepper.cadence
-    return [cadence.fragments, int(cadence.overlap > 0)]
 
 
 def save(folder: Path, token: str, optimizer: DiLoCoOptimizer, make_state: Callable[[], dict[str, Any]]) -> None:
@@ -58,32 +54,35 @@ def save(folder: Path, token: str, optimizer: DiLoCoOptimizer, make_state: Calla
     if SHARDS in state["outer"]:
         dist.barrier()
         state_dict_saver.save({SHARDS: state["outer"].pop(SHARDS), "token": token}, checkpoint_id=folder / SHARDS)
-        state["cut"] = _cut(optimizer)
+        state["cut"] = True
     if site.is_first_rank:
         torch.save(state, folder / FILE)
 
 
 def load(folder: Path, token: str | None, optimizer: DiLoCoOptimizer) -> dict[str, Any] | None:
     """Every rank calls it. None for a checkpoint that was saved without the state. Raises ValueError."""
-    site, own = optimizer._stepper.site, dict[str, Any]()
-    room = optimizer.state_averager.optimizer.state_dict().get(SHARDS) if site.is_sharded else None
+    site, shards, own = optimizer._stepper.site, optimizer._checkpoints.shards, dict[str, Any]()
 
     def read() -> dict[str, Any] | None:
+        """What the other ranks need, with the width of any rows that they are to read."""
         own.update(_read_file(folder, token))
         if not own:
             return None
-        if room is not None and own.get("cut") == _cut(optimizer):
-            return own | {"outer": {}}
-        shared = own | {"outer": packing.join(packing.split(own["outer"], is_first_rank=False)), "cut": None}
-        if "cut" in own:  # this site can't take the shards as they are
-            own["outer"][SHARDS] = _read_shards(folder / SHARDS, own["token"], None)
-        return shared
+        if own.get("cut"):
+            with _reading_shards(folder):
+                form: Any = FileSystemReader(folder / SHARDS).read_metadata().state_dict_metadata[SHARDS]
+                if shards:
+                    return own | {"outer": {}, "width": form.size[1]}
+                room = torch.empty(form.size, dtype=torch.uint8, device="cpu")
+            own["outer"][SHARDS] = _read_shards(folder, own["token"], room)
+        outer = {key: value for key, value in own["outer"].items() if key != SHARDS}
+        return own | {"outer": packing.join(packing.split(outer, is_first_rank=False))}
 
     if (shared := site.run(read)) is None:
         return None
     state = own or shared
-    if shared["cut"]:
-        state["outer"][SHARDS] = _read_shards(folder / SHARDS, state["token"], room)
+    if shards and "width" in shared:
+        state["outer"][SHARDS] = _read_shards(folder, state["token"], shards.make(shared["width"]))
     return state
 
 
@@ -106,20 +105,21 @@ def _read_file(folder: Path, token: str | None) -> dict[str, Any]:
     return state
 
 
-def _read_shards(path: Path, token: str, room: torch.Tensor | None) -> torch.Tensor:
-    """Each rank's own into `room`, or without one all of them on this rank alone."""
+@contextlib.contextmanager
+def _reading_shards(folder: Path) -> Iterator[None]:
     try:
-        shards = _room_for_all(path) if room is None else room
-        state_dict_loader.load(found := {SHARDS: shards, "token": ""}, checkpoint_id=path, no_dist=room is None)
+        yield
     except (Exception, CheckpointException) as error:
-        raise _refusal(path, "is missing, damaged, or of another model") from error
-    _check_token(path, found["token"], token)
-    return shards
+        raise _refusal(folder / SHARDS, "is missing, damaged, or of another model") from error
 
 
-def _room_for_all(path: Path) -> torch.Tensor:
-    form: Any = FileSystemReader(path).read_metadata().state_dict_metadata[SHARDS]
-    return torch.empty(form.size, dtype=form.properties.dtype, device="cpu")
+def _read_shards(folder: Path, token: str, room: torch.Tensor) -> torch.Tensor:
+    """A collective if `room` is sharded."""
+    found = {SHARDS: room, "token": ""}
+    with _reading_shards(folder):
+        state_dict_loader.load(found, checkpoint_id=folder / SHARDS, no_dist=not is_sharded(room))
+    _check_token(folder / SHARDS, found["token"], token)
+    return room
 
 
 def _check_token(path: Path, found: object, token: str) -> None:

@@ -168,14 +168,14 @@ def own_handler(swarm, job):
     assert list(reports[0]["rates"]) == ["8", "9", "10", "11"]
 
 
-def recut(swarm, job):
+def recut(swarm, job, options):
     """A finished site's state goes on in other fragments: under FSDP2, and in one process from the same model."""
     homes.save_base(swarm.folder / "base")
     arguments, both = {"max_steps": 8, "save_strategy": "steps"}, {"peers": 1, "repeats": True}
     start(swarm, "a", job, arguments, **both)
     swarm.reports("a")
     folder, ends = shutil.copytree(swarm.folder / "a" / "checkpoint-8", swarm.folder / "moved"), []
-    swarm.job["options"] = {"num_fragments": 3}
+    swarm.job["options"] = options
     for each, unfit, rows in ((job, "optimizer.bin", 16 * 2), ({}, "pytorch_model_fsdp.bin", 8 * 2 + 8)):
         (folder / unfit).unlink()
         with p2pavg.DHT([]) as dht:
@@ -258,7 +258,8 @@ CASES = {
     "fsdp-preempted": _case(preempted, site(2, SHARDED)),
     "ddp-preempted": _case(preempted, site(2)),
     "fsdp-handler": _case(own_handler, site(2, FULL)),
-    "fsdp-recut": _case(recut, site(2, FULL)),
+    "fsdp-recut": _case(recut, site(2, FULL), options={"num_fragments": 3}),
+    "fsdp-recut-wider": _case(recut, site(2, FULL), options={"overlap_steps": 2}),
     "fsdp-converged": _case(converged, site(2, SHARDED)),
     "loaded-fsdp": _case(beside_one, loaded(2, fsdp_size=2), late=False, winner=None),
     "loaded-lora": _case(beside_one, loaded(2, fsdp_size=2), late=True, kind="adapter"),

@@ -73,7 +73,7 @@ class Checkpoints:
         self._stepper, self._replica, self._cadence, self._batch = stepper, stepper.replica, stepper.cadence, batch
         self._is_first_rank, self._run_id = stepper.site.is_first_rank, run_id
         self._loading: _Loading | None = None
-        self._shards = Shards(self._replica) if isinstance(self._replica, ShardedReplica) else None
+        self.shards = Shards(self._replica) if isinstance(self._replica, ShardedReplica) else None
         self._loaded, self._was_loaded = SavedPosition(), False
         if KEY in optimizer.param_groups[0]:  # it was loaded before it was handed to us
             fields, held = _take_held(optimizer.param_groups[0].pop(KEY), {})
@@ -122,8 +122,8 @@ class Checkpoints:
         is_own = self._is_first_rank or not self._loaded.first_rank
         unread = (self._loaded.model_layout, self._loaded.model_values) if is_own else ("", "")
         record.model_layout, record.model_values = self._describe_model() if self._stepper.begun else unread
-        if self._shards:
-            own, _, _, flying = self._shards.save(saved, record) or ((), {}, 0, ())
+        if self.shards:
+            own, _, _, flying = self.shards.save(saved, record) or ((), {}, 0, ())
         else:
             own, flying = self._own_tensors(record) if self._is_first_rank else ((), ())
         if own:
@@ -175,9 +175,9 @@ class Checkpoints:
         loading = self._with_tensors(_Loading(record, record.position(self._cadence, self._run_id), saved=plain), held)
         if self._is_first_rank:
             self._check(record, optimizer, plain)
-        if self._shards:
+        if self.shards:
             whole = loading.tensors or (), (loading.position.launched and loading.launched) or ()
-            loading = loading._replace(shards=own or self._shards.read_whole(plain, record.fragment, *whole))
+            loading = loading._replace(shards=own or self.shards.read_whole(plain, record.fragment, *whole))
             plain["state"] = {}  # until all ranks have compared theirs
         self._loading = loading
         self._stepper.before_load()
@@ -197,8 +197,8 @@ class Checkpoints:
             return None, saved["state"]
         if not record.has_tensors and record.root is None:  # a new optimizer's
             return None, {}
-        if self._shards:
-            return self._shards.read_own(shards, saved, record), saved["state"]
+        if self.shards:
+            return self.shards.read_own(shards, saved, record), saved["state"]
         if not self._is_first_rank:
             return None, {}
         state, held[TENSORS], launched = put_together(self._replica, shards, saved, record)
@@ -241,7 +241,7 @@ class Checkpoints:
             raise ValueError("this checkpoint is from a site's later rank, which has no outer state; load the first's")
         if optimizer is self._replica.optimizer:
             owners = optimizer_state.owners_of(optimizer, saved["param_groups"])
-            if self._shards:
+            if self.shards:
                 forms = dict(zip(map(id, self._replica.shared), self._replica.forms, strict=True))
                 owners = {key: forms[id(each)] for key, each in owners.items()}
             try:

@@ -105,7 +105,7 @@ class Shards:
         own = loaded.contents if loaded else replica.contents(state, record.fragment, is_flying=bool(record.launched))
         kinds = max(count_kinds(replica.optimizer), len(kinds_in(own.state)))
         width = recut.rows.shape[1] if recut else layout.width(kinds, overlaps=record.overlap_steps > 0)
-        saved[SHARDS], saved["state"] = self._make(width), {}
+        saved[SHARDS], saved["state"] = self.make(width), {}
         if recut:
             local_part(saved[SHARDS]).copy_(recut.rows)
             layout = Rows(replica.forms, recut.fragments)
@@ -118,7 +118,7 @@ class Shards:
         saved["state"] = _by_key(replica, groups, without_values(own.state))
         return None
 
-    def _make(self, width: int) -> torch.Tensor:
+    def make(self, width: int) -> torch.Tensor:
         """In host memory whatever the mesh's device, as FSDP2's offloaded shards are."""
         from torch.distributed.tensor import DTensor, Shard
 
