@@ -342,11 +342,14 @@ class Ordered:
         def has_settled(pupil):
             return pupil.finished or len(after(pupil)) >= rounds + self._epoch_rounds
 
-        rounds, idle_since = self._epoch_rounds, {}
+        def idle():
+            return {each: trio.current_time() for each in usual if each.finished}
+
+        rounds, idle_since = self._epoch_rounds, idle()
         with trio.move_on_after(PATIENCE):
             while not all(map(has_settled, usual)):
                 await trio.sleep(0.05)
-                idle_since = {each: trio.current_time() for each in usual if each.finished} | idle_since
+                idle_since = idle() | idle_since
         require(all(map(has_settled, usual)), CHEAP, "the others have no more rounds")
         has_goal, self.goal = self.goal < math.inf, math.inf
         if has_goal:
