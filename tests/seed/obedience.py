@@ -66,7 +66,8 @@ class Obedience(Chronicle):
         obey = stepper._obey
 
         def watch(order, news):
-            self.note_state(pupil)
+            if not pupil.has_loaded_parts:  # between two orders, no rank is changing its part
+                self.note_state(pupil)
             era = pupil.position.current.era
             if isinstance(order, events.Launch):
                 self._check_launch(pupil)
@@ -103,7 +104,7 @@ class Obedience(Chronicle):
     # Rollbacks
 
     def note_state(self, pupil):
-        if (lineage := pupil.position.lineage) and lineage.head not in self._states and pupil.has_whole_state:
+        if (lineage := pupil.position.lineage) and lineage.head not in self._states:
             self._states[lineage.head] = self._read_state(pupil)
 
     def _read_state(self, pupil):

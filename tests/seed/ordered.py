@@ -417,7 +417,7 @@ class Ordered:
             await self._await(lambda: len(arrived) == len(owners), BACK, "a command gives no order")
             await self._wait_for(moment)
             for each in self.pupils:
-                if not each.position.launched or each.opt._stepper.replica.is_settled:
+                if each.has_whole_state and (not each.position.launched or each.opt._stepper.replica.is_settled):
                     self.ledger.note_state(each)
             now.set()
 

@@ -104,17 +104,17 @@ class Bridge:
         if not self.is_alive():
             raise ShutdownError("the optimizer was shut down")
 
-    def leave(self):
-        if self._leaving:
-            block(self._stopped.wait)
-        self.shutdown()
-
     def shutdown(self):
+        """A second caller waits for the first one's handover."""
         if self.is_alive() and not self._leaving:
             self._leaving = True
-            block(self.driver.hand_over)
-        self._stop.set()
+            try:
+                block(self.driver.hand_over)
+            finally:
+                self._stop.set()
         block(self._stopped.wait)
+
+    leave = shutdown
 
 
 class Crew(site.Crew):
@@ -228,11 +228,15 @@ class Learner:
         return own if isinstance(own[0], ShardedReplica) else own[:1]
 
     @property
+    def has_loaded_parts(self):
+        """Which its ranks have yet to compare."""
+        return any(isinstance(each, ShardedReplica) and each.loaded for each in self.replicas)
+
+    @property
     def has_whole_state(self):
-        """Not while its ranks change theirs, or have yet to compare what they have loaded."""
+        """Nor while its ranks change theirs."""
         first = self.replicas[0]
-        is_cut = isinstance(first, ShardedReplica)
-        return not is_cut or not (first.site.crew._is_together or any(each.loaded for each in self.replicas))
+        return not (self.has_loaded_parts or (isinstance(first, ShardedReplica) and first.site.crew._is_together))
 
     def outer_state(self):
         """The shared parameters, and the tensors of their optimizer, as a peer of one process has them."""
