@@ -27,6 +27,7 @@ from p2pavg.locks import signals_deferred
 from p2pavg.matchmaking.report import AllreduceException
 from p2pavg.optim.site.group import Group
 from p2pavg.optim.site.lines import RankError
+from p2pavg.reminders import REMINDER_SECONDS
 from p2pavg.runtime import Future, wait_until_done
 
 T = TypeVar("T")
@@ -248,9 +249,13 @@ class GroupCrew(Crew):
         return len(answers) == len(self._later)
 
     def _await(self, number: int, answers: dict[int, Any]) -> None:
-        if not self._collect(number, answers, self._group.timeout):
-            self._lose(self._silence(min(set(self._later) - answers.keys())))
-            self._check()
+        waited, timeout = 0.0, self._group.timeout
+        while not self._collect(number, answers, min(REMINDER_SECONDS, timeout - waited)):
+            late, waited = min(set(self._later) - answers.keys()), waited + REMINDER_SECONDS
+            if waited >= timeout:
+                self._lose(self._silence(late))
+                self._check()
+            logger.warning("This site has waited %.0f s for its %s", waited, self._name(late))
 
     def _silence(self, rank: int) -> str:
         return f"{self._name(rank)} hasn't answered within {self._group.timeout:g} s"

@@ -275,7 +275,7 @@ async def test_a_rank_that_dies_while_its_site_waits_fails_the_other_ranks_and_n
 
 @both_kinds
 @simulated
-async def test_a_rank_that_hangs_inside_a_launch_costs_the_others_one_wait(world, sharded):
+async def test_a_rank_that_hangs_inside_a_launch_costs_the_others_one_wait(world, sharded, caplog):
     """The first rank then waits for it, inside `step`."""
     site, partner = await start_pair(world, sharded=sharded, timeout=100, timeout_waiting_for_peers=10)
     site[1].before_step = lambda: site[1].steps == STEPS - 1 and site[1].sleep(math.inf)
@@ -285,6 +285,7 @@ async def test_a_rank_that_hangs_inside_a_launch_costs_the_others_one_wait(world
     assert await train([partner], 5) < 3 * STEPS + 1
     await until(lambda: not site[0].busy, 100, step=1)
     assert "rank 1 hasn't answered within 100 s" in str(site[0].error)
+    assert sum(each.endswith("s for its rank 1") for each in caplog.messages) == 10
 
 
 @pytest.mark.parametrize("signalled", ["all ranks", "the first rank"])
