@@ -1,5 +1,6 @@
 """Optimizers as simulated processes. A trainer's blocking code runs unchanged, in a greenlet in place of its thread."""
 
+import contextvars
 import functools
 import io
 import itertools
@@ -21,6 +22,7 @@ from p2pavg.optim.site import site
 from p2pavg.optim.site.tensors import tensors_in
 from tests.dht import swarm
 from tests.optim.trainers import BATCH, INNER, OUTER, STEPS, batch, decay, flat, loss_of, make_model
+from tests.sim.world import current_process
 
 STEP_SECONDS = 1.0
 _DHT_OPTIONS = ("host", "key", "client", "identity", "peer_timeout", "ensure_bootstrap_success", "startup_timeout")
@@ -38,6 +40,8 @@ def block(function, *args):
 
 async def as_thread(function, *args):
     thread = greenlet.greenlet(function)
+    thread.gr_context = contextvars.Context()
+    thread.gr_context.run(current_process.set, current_process.get())  # so that its log is that process's
     wanted = thread.switch(*args)
     while not thread.dead:
         try:

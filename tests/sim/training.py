@@ -382,7 +382,8 @@ class Training(Faults):
         living = [each for each in self._pupils if not (each.exited or each.process.killed) and each.opt.is_alive()]
         if self.recipe["run_id"] != "run" or not had_work or trio.current_time() < since + 2 * REMINDER:
             return False
-        if any(each.position.lineage and each.position.lineage.samples for each in living):
+        aides = [machine.trainer for machine in self.machines if machine.options.get("auxiliary")]  # they have no model
+        if any(each.position.lineage and each.position.lineage.samples for each in living if each not in aides):
             return False
         said = [self.ledger.warnings[each.process][-2:] for each in self.healthy]
         return bool(said) and all(sum("won't start it from scratch" in text for text in last) == 2 for last in said)
