@@ -68,6 +68,7 @@ def load(folder: Path, token: str | None, optimizer: DiLoCoOptimizer) -> dict[st
         own.update(_read_file(folder, token))
         if not own:
             return None
+        shared = own | {"outer": packing.join(packing.split(own["outer"], is_first_rank=False))}
         if own.get("cut"):
             with _reading_shards(folder):
                 form: Any = FileSystemReader(folder / SHARDS).read_metadata().state_dict_metadata[SHARDS]
@@ -75,8 +76,7 @@ def load(folder: Path, token: str | None, optimizer: DiLoCoOptimizer) -> dict[st
                     return own | {"outer": {}, "width": form.size[1]}
                 room = torch.empty(form.size, dtype=torch.uint8, device="cpu")
             own["outer"][SHARDS] = _read_shards(folder, own["token"], room)
-        outer = {key: value for key, value in own["outer"].items() if key != SHARDS}
-        return own | {"outer": packing.join(packing.split(outer, is_first_rank=False))}
+        return shared
 
     if (shared := site.run(read)) is None:
         return None

@@ -238,7 +238,7 @@ class Learner:
 
     @property
     def has_whole_state(self):
-        """Nor while its ranks change theirs."""
+        """Not while its ranks change theirs, or have yet to compare what they have loaded."""
         first = self.replicas[0]
         return not (self.has_loaded_parts or (isinstance(first, ShardedReplica) and first.site.crew._is_together))
 
