@@ -18,6 +18,8 @@ SLACK = 1.1  # measured rates that differ by less count as equal
 WORTHWHILE_SECONDS = 0.05  # measured rates make shares uneven only to save more than this
 CAPS_TRIED = 8
 SLOWEST, FASTEST = 1.0, 1e12  # bytes a second; a claim beyond them counts as the bound
+LANE_BYTES = 4 << 10  # that a link moves in the time that a round spends on one more lane
+FEWEST_OWNERS = 4
 
 SMALLEST_FRAME, LARGEST_FRAME = 16 << 10, 256 << 10  # larger ones are no faster, and take more memory
 FRAMES_A_SHARE = 256  # the last frame's trip overlaps with nothing, so it must be a small part of the whole
@@ -40,6 +42,9 @@ def plan_round(joins: Sequence[tuple[Member, Join]]) -> Plan:
     speeds = [min(max(each.bandwidth or usual, SLOWEST), FASTEST) for each in capacities]
     size = max(each.size for each in capacities)
     fractions = _evenest_shares(capacities, speeds, owners, size)
+    if len(owners) > (most := _most_owners(len(joins), size)):
+        owners = _steadiest([member for member, _ in joins], owners, fractions)[:most]
+        fractions = _evenest_shares(capacities, speeds, owners, size)
     sharing = sum(fraction > 0 for fraction in fractions)
     return Plan(
         tuple(round(fraction * PARTS) for fraction in fractions),
@@ -53,6 +58,17 @@ def _owners(joins: Sequence[tuple[Member, Join]]) -> list[int]:
     serving = [index for index, (member, _) in enumerate(joins) if member.serves]
     willing = [index for index in serving if joins[index][1].capacity.bandwidth != 0]
     return cheapest(joins, least_troubled(joins, willing) or serving or [0])
+
+
+def _most_owners(members: int, size: int) -> int:
+    """Each of k owners has n + k lanes, which cost `size` / k + `LANE_BYTES` each. This k makes that least."""
+    return max(math.isqrt(members * size // LANE_BYTES), FEWEST_OWNERS)
+
+
+def _steadiest(members: Sequence[Member], owners: Sequence[int], fractions: Sequence[float]) -> list[int]:
+    """The fastest first, and then the oldest, so that lanes serve many rounds. But the very oldest coordinates."""
+    oldest, *others = sorted(owners, key=lambda index: members[index].seniority)
+    return sorted([*others, oldest], key=lambda index: -fractions[index])
 
 
 def _evenest_shares(

@@ -22,7 +22,9 @@ def plan(capacities, clients=()):
     return planner.plan_round(
         [
             (
-                SimpleNamespace(mailbox=index, serves=index not in clients, contact=SimpleNamespace(dialable=True)),
+                SimpleNamespace(
+                    mailbox=index, seniority=index, serves=index not in clients, contact=SimpleNamespace(dialable=True)
+                ),
                 SimpleNamespace(capacity=each, unreachable=(), paths=Paths()),
             )
             for index, each in enumerate(capacities)
@@ -92,6 +94,16 @@ def test_members_that_lost_their_shares_in_one_bad_round_win_them_back_from_thei
         shares = fractions(plan(measured(*rates)))
         rates = [200 * (1 + 2 * share) / (1 + 2 * max(shares)) for share in shares]
     assert shares == [0.25] * 4
+
+
+def test_a_small_payload_has_few_owners_who_are_fast_and_old_and_do_not_coordinate():
+    def owners(capacities):
+        return [index for index, part in enumerate(plan(capacities).parts) if part]
+
+    assert owners(measured(*[10] * 256, size=36)) == [1, 2, 3, 4]
+    assert owners(measured(*[10] * 4, size=36)) == [0, 1, 2, 3]
+    assert owners(measured(*[10] * 256, size=1 << 20)) == [*range(256)]
+    assert owners(measured(*[1] * 128, *[100] * 128, size=1 << 16)) == [*range(128, 192)]
 
 
 def test_frames_grow_with_the_link():
