@@ -1,11 +1,11 @@
 // Long, fast links between network namespaces, on kernels without netem. `long_links` in netns.py builds and runs it.
 //
-//   longlink MBIT ROUND_TRIP_MS LOSS NAMESPACE...
+//   longlink ROUND_TRIP_MS QUEUE_MS LOSS (NAMESPACE DOWN_MBIT UP_MBIT)...
 //
-// The k-th namespace gets an interface `eth0`, which is to have the address 10.77.0.k. Each host sends and receives at
-// MBIT, and drops what would queue for more than a round trip, or 20 ms if that is more. Packets stay whole (64 KiB, by
-// segmentation offload), so a fraction of a core carries several Gbit/s. But rates and losses are those of the
-// Ethernet frames that they stand for. It prints "ready", and runs until its standard input closes.
+// The k-th namespace gets an interface `eth0`, which is to have the address 10.77.0.k. Each host receives and sends at
+// its rates, and drops what would queue for more than QUEUE_MS. Packets stay whole (64 KiB, by segmentation offload),
+// so a fraction of a core carries several Gbit/s. But rates and losses are those of the Ethernet frames that they stand
+// for. It prints "ready", and runs until its standard input closes.
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <linux/if.h>
@@ -39,7 +39,7 @@ struct Offload {
 };
 
 constexpr size_t kIp = sizeof(Offload), kEthernetHeader = 14;
-constexpr double kShortestQueue = 0.02, kShortestSleep = 250e-6;
+constexpr double kShortestSleep = 250e-6;
 constexpr int kReadsInATurn = 256;  // so that a flood can't hold up deliveries
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
@@ -100,15 +100,25 @@ class Frames {
   size_t tcp_ = 0, data_ = kIp, count_ = 1;
 };
 
+struct Queue {
+  double rate;       // bytes a second
+  double empty = 0;  // when it next is
+};
+
+struct Host {
+  int fd;
+  Queue down, up;
+};
+
 class Links {
  public:
-  Links(std::vector<int> hosts, double rate, double round_trip, double loss)
-      : hosts_(std::move(hosts)), up_(hosts_.size()), down_(up_), rate_(rate), round_trip_(round_trip), lose_(loss) {}
+  Links(std::vector<Host> hosts, double round_trip, double longest_queue, double loss)
+      : hosts_(std::move(hosts)), round_trip_(round_trip), longest_queue_(longest_queue), lose_(loss) {}
 
   void take_from(size_t from) {
     static char buffer[1 << 17];
     for (int turn = 0; turn < kReadsInATurn; ++turn) {
-      const ssize_t size = read(hosts_[from], buffer, sizeof buffer);
+      const ssize_t size = read(hosts_[from].fd, buffer, sizeof buffer);
       if (size < static_cast<ssize_t>(kIp + sizeof(iphdr))) return;
       Bytes packet(buffer, buffer + size);
       const auto ip = get<iphdr>(packet, kIp);
@@ -124,9 +134,9 @@ class Links {
       auto due = travelling_.extract(travelling_.begin());
       Packet& packet = due.mapped();
       if (packet.received) {
-        check(write(hosts_[packet.to], packet.bytes.data(), packet.bytes.size()) > 0, "write");
+        check(write(hosts_[packet.to].fd, packet.bytes.data(), packet.bytes.size()) > 0, "write");
       } else {
-        enqueue(down_[packet.to], due.key(), 0, {packet.to, true, std::move(packet.bytes)});
+        enqueue(hosts_[packet.to].down, due.key(), 0, {packet.to, true, std::move(packet.bytes)});
       }
     }
     return -1;
@@ -140,7 +150,8 @@ class Links {
   };
 
   void send_survivors(size_t from, size_t to, Bytes packet) {
-    const auto send = [&](Bytes bytes) { enqueue(up_[from], now(), round_trip_ / 2, {to, false, std::move(bytes)}); };
+    Queue& up = hosts_[from].up;
+    const auto send = [&](Bytes bytes) { enqueue(up, now(), round_trip_ / 2, {to, false, std::move(bytes)}); };
     const Frames frames(packet);
     size_t first = 0;
     for (size_t frame = 0; lose_.p() > 0 && frame < frames.count(); ++frame) {
@@ -151,15 +162,14 @@ class Links {
     if (first < frames.count()) send(first ? frames.cut(first, frames.count()) : std::move(packet));
   }
 
-  void enqueue(double& empty, double time, double delay, Packet packet) {
-    if (empty - time > std::max(round_trip_, kShortestQueue)) return;
-    empty = std::max(empty, time) + Frames(packet.bytes).wire_bytes() / rate_;
-    travelling_.emplace(empty + delay, std::move(packet));
+  void enqueue(Queue& queue, double time, double delay, Packet packet) {
+    if (queue.empty - time > longest_queue_) return;
+    queue.empty = std::max(queue.empty, time) + Frames(packet.bytes).wire_bytes() / queue.rate;
+    travelling_.emplace(queue.empty + delay, std::move(packet));
   }
 
-  const std::vector<int> hosts_;
-  std::vector<double> up_, down_;  // when each queue is next empty
-  const double rate_, round_trip_;
+  std::vector<Host> hosts_;
+  const double round_trip_, longest_queue_;
   std::bernoulli_distribution lose_;
   std::mt19937_64 random_;
   std::multimap<double, Packet> travelling_;
@@ -178,12 +188,17 @@ int open_interface(const std::string& space) {
 }  // namespace
 
 int main(int count, char** words) {
-  if (count < 5) return fputs("usage: longlink MBIT ROUND_TRIP_MS LOSS NAMESPACE...\n", stderr), 2;
-  std::vector<int> hosts;
+  if (count < 7 || count % 3 != 1) {
+    return fputs("usage: longlink ROUND_TRIP_MS QUEUE_MS LOSS (NAMESPACE DOWN_MBIT UP_MBIT)...\n", stderr), 2;
+  }
+  std::vector<Host> hosts;
   std::vector<pollfd> fds;
-  for (int k = 4; k < count; ++k) fds.push_back({hosts.emplace_back(open_interface(words[k])), POLLIN, 0});
+  for (int k = 4; k < count; k += 3) {
+    hosts.push_back({open_interface(words[k]), {atof(words[k + 1]) * 1e6 / 8}, {atof(words[k + 2]) * 1e6 / 8}});
+    fds.push_back({hosts.back().fd, POLLIN, 0});
+  }
   fds.push_back({STDIN_FILENO, POLLIN, 0});
-  Links links(hosts, atof(words[1]) * 1e6 / 8, atof(words[2]) / 1e3, atof(words[3]));
+  Links links(hosts, atof(words[1]) / 1e3, atof(words[2]) / 1e3, atof(words[3]));
   puts("ready"), fflush(stdout);
 
   while (!fds.back().revents) {

@@ -13,6 +13,7 @@ No host has a route out, and the machine's own interfaces are left alone. Long l
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import secrets
@@ -20,7 +21,7 @@ import select
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -28,6 +29,7 @@ from typing import Self
 CLONE_NEWNET = 0x40000000
 MAX_HOSTS = 250
 QUEUE_MS = 50  # how much a shaped link buffers before it drops
+SHORTEST_QUEUE_MS = 20  # of a long link, by default
 BURST_SECONDS = 0.003
 MIN_BURST_BYTES = 16 << 10
 IDLE_SECONDS = 30
@@ -185,12 +187,22 @@ def behind_nat(
 
 
 @contextlib.contextmanager
-def long_links(count: int, *, mbit: float, rtt_ms: float, loss: float = 0) -> Iterator[list[Host]]:
-    """Hosts that are `rtt_ms` apart, and each send and receive `mbit`. Packet headers count.
+def long_links(
+    count: int,
+    *,
+    mbit: float | Sequence[float],
+    rtt_ms: float,
+    loss: float = 0,
+    up_mbit: float | Sequence[float] | None = None,
+    queue_ms: float | None = None,
+) -> Iterator[list[Host]]:
+    """Hosts that are `rtt_ms` apart, and each receive `mbit`, and send as much or `up_mbit`. Packet headers count.
 
+    A rate is for all hosts, or a list with one for each. Queues hold `queue_ms`, or else a round trip.
     `loss` is the share of frames that is lost in each direction. These hosts are on no `Network`.
     """
-    if not (1 <= count <= MAX_HOSTS and mbit > 0 and rtt_ms >= 0 and 0 <= loss < 1):
+    down, up = ([*each] if isinstance(each, Sequence) else [each] * count for each in (mbit, up_mbit or mbit))
+    if not (1 <= count <= MAX_HOSTS and min(down + up) > 0 and rtt_ms >= 0 and 0 <= loss < 1):
         raise ValueError(f"there are no links for {count} hosts at {mbit} Mbit/s, {rtt_ms} ms and a loss of {loss}")
     name = f"p2pavg-{secrets.token_hex(4)}"
     hosts = [Host(f"{name}-{number}", f"10.77.0.{number}", mac="", port="") for number in range(1, count + 1)]
@@ -201,7 +213,8 @@ def long_links(count: int, *, mbit: float, rtt_ms: float, loss: float = 0) -> It
             _run(f"ip netns add {host.namespace}")
             stack.callback(_run, f"ip netns delete {host.namespace}")
         # It quits when its standard input ends, so it can't outlive this process.
-        command = [str(each) for each in (program, mbit, rtt_ms, loss, *(host.namespace for host in hosts))]
+        ends = itertools.chain(*zip((host.namespace for host in hosts), down, up, strict=True))
+        command = [str(each) for each in (program, rtt_ms, queue_ms or max(rtt_ms, SHORTEST_QUEUE_MS), loss, *ends)]
         process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         stack.callback(process.kill)
         output = process.stdout
