@@ -5,6 +5,7 @@ Streams behave like TCP: ordered, with a bounded window, and bytes sent into a p
     a frozen process            `Process.freeze()`: its kernel still acknowledges, and accepts connections
     a vanished host             `Host.vanish()`, or `Process.vanish()` for a power cut: no packet in or out
     a path with a small MTU     `Network.drop_large(...)`: a stream stalls at its first write of over `SMALL_PACKET`
+    a home link                 `Host.go_home(...)`: a slower uplink, and deep queues in which small packets wait too
     a NAT                       `Network.add_router(...)`, and `add_host(behind=router)`
 """
 
@@ -59,7 +60,7 @@ class Network:
         return f"10.0.{number // 250}.{number % 250 + 1}"
 
     def delay(self, source, target):
-        return 0.0 if source is target else self.delays.get((source.ip, target.ip), self.latency)
+        return 0.0 if source is target else self.delays.get((source.ip, target.ip), self.latency) + source.queued_ahead
 
     def passes(self, source, target):
         return source is target or not (source.vanished or target.vanished or (source.ip, target.ip) in self.blocked)
@@ -111,12 +112,18 @@ class Host:
         self.max_descriptors = 1 << 20
         self.open_files, self.memory = 0, 500 << 20
         self.rate = math.inf  # bytes a second, each way
+        self.up_rate = math.inf  # where that is less
+        self.queue_seconds = 0.0  # how far its streams together fill a queue that isn't fair
+        self.queued_ahead = 0.0  # seconds of another program's upload, which never drain
         self.forwarded = {}  # outside port -> listening port
         self.listeners = {}
         self.streams = {}
         self.bytes_sent = 0
         self.busy_until = {"up": 0.0, "down": 0.0}
         self._ports = itertools.count(40000)
+
+    def go_home(self, rate, up_rate, queue_seconds):
+        self.rate, self.up_rate, self.queue_seconds = rate, up_rate, queue_seconds
 
     def vanish(self):
         self.vanished = True
@@ -283,7 +290,13 @@ class Stream:
     @property
     def window(self):
         """On a link with a rate, congestion control keeps one stream from starving the others."""
-        return int(min(WINDOW, max(self.host.rate / 4, 4096), max(self.peer.host.rate / 4, 4096)))
+        host, other = self.host, self.peer.host
+        if not (seconds := max(host.queue_seconds, other.queue_seconds)):
+            return int(min(WINDOW, max(host.rate / 4, 4096), max(other.rate / 4, 4096)))
+        sending = sum(each is self or each._unread > SMALL_PACKET for each in host.streams)
+        receiving = sum(each is self.peer or each.peer._unread > SMALL_PACKET for each in other.streams)
+        share = min(min(host.rate, host.up_rate) / max(sending, 1), other.rate / max(receiving, 1))
+        return int(min(4 * WINDOW, max(share * seconds, 4096)))
 
     def try_send(self, data):
         if self.host.network.on_send:
@@ -335,10 +348,10 @@ class Stream:
             self._held.append(item)
             return
         arrival = self._active = self.peer._active = trio.current_time()
-        for host, way in ((source, "up"), (target, "down")):
+        for host, way, rate in ((source, "up", min(source.rate, source.up_rate)), (target, "down", target.rate)):
             # Small messages skip the queue, as they do under fair queueing.
-            if host.rate < math.inf and len(item) > 1024:
-                host.busy_until[way] = max(host.busy_until[way], trio.current_time()) + len(item) / host.rate
+            if rate < math.inf and (len(item) > 1024 or host.queue_seconds):
+                host.busy_until[way] = max(host.busy_until[way], trio.current_time()) + len(item) / rate
                 arrival = max(arrival, host.busy_until[way])
         self.peer._inbox.append([arrival + network.delay(source, target), item])
         if len(self.peer._inbox) == 1 and self.peer._reading:
@@ -367,7 +380,7 @@ class Stream:
                 self._inbox.popleft()
         if data:
             self.received += len(data)
-            if self.peer._unread >= self.peer.window:
+            if self.host.queue_seconds or self.peer.host.queue_seconds or self.peer._unread >= self.peer.window:
                 self.peer._changed.notify()
             self.peer._unread -= len(data)
         return data
