@@ -1,27 +1,73 @@
 """Tries whether this member's own path drops large packets, as one with a wrong MTU does (`blame`, rule 4).
 
-Such a member passes every handshake and heartbeat, and stalls every round that it is in or coordinates. It sends a few
-kilobytes each way to other peers, one after another. While it stands aside it keeps trying.
+Such a member passes every handshake and heartbeat, and stalls every round that it is in or coordinates. It has a few
+other peers echo some kilobytes. While it stands aside it keeps trying.
+
+A saturated link also delays and loses large packets, but no more than small ones, and not always. So:
+
+1. An echo, which takes one round trip, is awaited at least as long as the four small ones just before it took.
+2. A path has failed only once `TRIES` echoes in a row haven't come, each on a connection of its own.
+3. Where small packets fail too, nothing is known.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterable
 
 import trio
 
+from p2pavg.errors import NetworkError
 from p2pavg.matchmaking import blame
 from p2pavg.net import wire
 from p2pavg.net.node import Node
-from p2pavg.net.tasks import Signal
+from p2pavg.net.tasks import Signal, open_tasks
+from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import Contact
 from p2pavg.reminders import listed
-from p2pavg.status.link_probe import passes_large_packets
+from p2pavg.status.link_probe import read_answer
+from p2pavg.status.messages import ECHO_BYTES, Echo
 
 logger = logging.getLogger(__name__)
 
 MOST_ASKED = 8
+TRIES = 3
+SHORTEST_WAIT = 0.5  # in which TCP resends a lost packet on a short path
+
+
+async def passes_large_packets(node: Node, contact: Contact) -> bool | None:
+    """Both ways. None if it can't be told: the peer doesn't answer at all, or is on this very host."""
+    for _ in range(TRIES):
+        try:
+            if (echoes := await _echoes(node, contact)) is not False:
+                return echoes
+        except NetworkError:
+            return None
+    return False
+
+
+async def _echoes(node: Node, contact: Contact) -> bool | None:
+    link, pulse = node.link(contact), node.pulse
+    dial = functools.partial(node.routes.open, link)
+    if contact.dialable:
+        dial = functools.partial(node.dialler.race, link.addresses, contact.peer_id)
+    began = pulse.now()
+    with contextlib.ExitStack() as stack:
+        with pulse.patience(node.peer_timeout) as small:
+            channel = stack.enter_context(contextlib.closing((await dial(Purpose.OBSERVE)).channel))
+            if channel.stream.remote_ip in node.env.local_ips():
+                return None
+            await channel.send(wire.encode(Echo()))
+            await read_answer(channel)
+        if small.cancelled_caught:
+            return None
+        with pulse.patience(max(pulse.now() - began, SHORTEST_WAIT)):
+            await channel.write(bytes(ECHO_BYTES))
+            await channel.read(ECHO_BYTES)
+            return True
+    return False
 
 
 class PathCheck:
@@ -50,13 +96,23 @@ class PathCheck:
     async def _try_witnesses(self) -> tuple[int, list[Contact]]:
         node = self._node
         known = {each.peer_id: each for each in self._known() if each.listens and each.peer_id != node.peer_id}
+        unasked = iter(sorted(node.env.rng.sample(list(known.values()), len(known)), key=self._effort)[:MOST_ASKED])
         passed, failed = 0, []
-        for contact in sorted(node.env.rng.sample(list(known.values()), len(known)), key=self._effort)[:MOST_ASKED]:
-            if (passes := await passes_large_packets(node, contact)) is False:
-                failed.append(contact)
-            passed += bool(passes)
-            if blame.has_tried_enough(passed, len(failed), aside=self._broken):
-                break
+
+        async def ask() -> None:
+            nonlocal passed
+            for contact in unasked:
+                if (passes := await passes_large_packets(node, contact)) is False:
+                    failed.append(contact)
+                passed += bool(passes)
+                if blame.has_tried_enough(passed, len(failed), aside=self._broken):
+                    tasks.cancel_scope.cancel()
+                if passes is not None:
+                    return
+
+        async with open_tasks(wait=True) as tasks:
+            for _ in range(blame.MOST_WITNESSES):
+                tasks.start_soon(ask)
         return passed, failed
 
     def _effort(self, contact: Contact) -> tuple[bool, bool]:

@@ -85,6 +85,7 @@ class Connection:
     def __init__(self, channel: Channel, nursery: trio.Nursery, budgets: Budgets) -> None:
         self.channel = channel
         self.used = channel.heard
+        self.sent = 0  # messages
         self.closed: str | None = None  # why
         self.retired = False  # whether either end closed it on purpose
         self.drained = Signal()  # the queue has shrunk, or the connection has closed
@@ -105,6 +106,7 @@ class Connection:
         if self.closed:
             return
         frame = self.channel.seal(body)
+        self.sent += 1
         sent = 0
         if not self._queue:
             try:

@@ -7,7 +7,9 @@
     its host acknowledges nothing                   disconnected, after twice `peer_timeout`, if any other peer is heard
     an open connection, or a port that accepts      no fault; `silence` says for how long it has been frozen
 
-Heartbeats and redials run only while somebody watches the link. Any new connection clears its fault.
+Heartbeats and redials run only while somebody watches the link. Any new connection clears its fault. A node pings when
+it has heard nothing for a while, and also when it has said nothing: the other's pings may be waiting behind all else
+that a saturated uplink has to send.
 """
 
 from __future__ import annotations
@@ -77,7 +79,8 @@ class Link:
         self._watchers: dict[Callable[[], None], None] = {}
         self._replaced: set[Connection] = set()  # they had fallen silent when a newer one came
         self._heard = self._down_since = self._answered = pulse.now()
-        self._pinged = -math.inf
+        self._pinged = self._spoke = -math.inf
+        self._sent = 0  # messages on its connection, as of `_spoke`
         self._redialling = False
         self._dial_error: DialError | None = None
 
@@ -199,8 +202,10 @@ class Link:
     def _tick(self, now: float) -> None:
         if self.connections:
             interval, silence = self._peer_timeout / HEARTBEATS_PER_TIMEOUT, self.silence
-            # Our own pings also keep the round-trip time fresh, so some go out however much the peer talks.
-            if now - self._pinged >= (interval if silence >= interval else 10 * interval):
+            if self._sent != self.connections[-1].sent:
+                self._sent, self._spoke = self.connections[-1].sent, now
+            # Our own pings also keep the round-trip time fresh, so some go out however much both talk.
+            if now - self._pinged >= (interval if max(silence, now - self._spoke) >= interval else 10 * interval):
                 self.ping()
             if silence >= self._peer_timeout:
                 self._keep_connected()

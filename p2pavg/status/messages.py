@@ -294,7 +294,12 @@ class Flood(Message, frozen=True, tag=3):
     download: bool
 
 
-Question = AskStatus | AskProbe | AskVia | Flood
+class Echo(Message, frozen=True, tag=4):
+    """After its answer come `ECHO_BYTES`, which are sent back."""
+
+
+ECHO_BYTES = 3000  # two whole packets
+Question = AskStatus | AskProbe | AskVia | Flood | Echo
 
 
 class StatusAnswer(Message, frozen=True):

@@ -36,6 +36,7 @@ from p2pavg.status.messages import (
     AskStatus,
     AskVia,
     AveragerStatus,
+    Echo,
     Flood,
     Neighbour,
     PeerStatus,
@@ -126,6 +127,9 @@ class Reporter:
     async def _serve_question(self, channel: Channel) -> None:
         question = wire.decode(await channel.receive(MAX_QUESTION), cast("type[Question]", Question))
         try:
+            if isinstance(question, Echo):
+                await link_probe.echo(channel)
+                return
             if isinstance(question, Flood):
                 with self._flooding():
                     await link_probe.serve(channel, question)

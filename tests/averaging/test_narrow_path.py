@@ -1,10 +1,10 @@
-"""A path that drops large packets, as one with a wrong MTU does."""
+"""A path that drops large packets, as one with a wrong MTU does, and a saturated one, which only looks like it."""
 
 import pytest
 import trio
 
 from p2pavg import MatchmakingException
-from p2pavg.status.link_probe import passes_large_packets
+from p2pavg.matchmaking.path_check import passes_large_packets
 from tests.sim.trainers import average, finish, named, start_trainers
 from tests.sim.world import simulated, until
 
@@ -84,3 +84,46 @@ async def test_a_peer_whose_lanes_stall_and_resume_in_smaller_frames_finds_out_w
     await average([victim, *others])
     assert (victim.report.attempts, bool(victim.report.resets)) == (1, True)
     await until(lambda: victim.matchmaker.member.aside, 2 * TIMEOUT)
+
+
+@pytest.mark.parametrize("by_itself", [False, True], ids=["by another program", "by its own round"])
+@simulated
+async def test_a_peer_whose_uplink_is_three_seconds_behind_stays_in(world, caplog, by_itself):
+    first, *_ = trainers = await start_trainers(world, 3, size=200_000 if by_itself else 3000)
+    await average(trainers)
+    if by_itself:
+        first.host.go_home(200_000, 20_000, 3.1)
+    else:
+        first.host.queued_ahead = 3.1
+    steps = [each.step() for each in trainers]
+    await trio.sleep(1)
+    first.matchmaker.path.suspect()
+    assert await first.process.run(passes_large_packets, first.node, world.seed_peer.dht.node.contact)
+    await finish(steps, within=90)
+    assert [len(each) for each in await average(trainers, within=90)] == [3] * 3
+    assert ("large packets" in caplog.text, "frozen" in caplog.text, "aborted" in caplog.text) == (False,) * 3
+
+
+@simulated
+async def test_one_large_packet_that_is_lost_makes_no_narrow_path(world):
+    doubter, witness = await start_trainers(world, 2)
+
+    def lose_the_first(stream, count):
+        if count >= 3000:
+            world.drop_large([doubter.host], [witness.host])
+        elif world.narrow:
+            world.on_send, world.narrow = None, set()
+
+    world.on_send = lose_the_first
+    assert await doubter.process.run(passes_large_packets, doubter.node, witness.node.contact)
+    assert world.on_send is None
+
+
+@pytest.mark.parametrize("way", ["in", "out"])
+@simulated
+async def test_a_narrow_path_is_found_also_while_it_is_saturated(world, way):
+    victim, *_ = await start_trainers(world, 3)
+    victim.host.queued_ahead = 1
+    world.drop_large(*[[victim.host], list(world.hosts.values())][:: -1 if way == "in" else 1], both_ways=False)
+    victim.matchmaker.path.suspect()
+    await until(lambda: "its path drops large packets" in victim.matchmaker.member.aside, 30)

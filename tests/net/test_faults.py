@@ -5,6 +5,7 @@ import pytest
 import trio
 
 from p2pavg.errors import ConnectionLostError, DialError, NetworkError, Reason, RemoteError
+from p2pavg.net import wire
 from p2pavg.net.address import Address
 from p2pavg.net.connection import Notice, Ping
 from p2pavg.net.lanes import send_request
@@ -63,6 +64,23 @@ async def test_a_long_request_outlasts_the_timeout_while_it_waits_in_the_kernels
     b.rpc.serve(method := Method("count", bytes, int), count)
     assert await a.call(b.contact, method, bytes(500_000), 3) == 500_000
     assert (link.resets, len(link.connections)) == (0, 1)
+
+
+@on("memory")
+async def test_a_node_whose_pings_wait_behind_its_own_messages_still_hears_the_other(bench):
+    """As a coordinator's do, when it has more to tell than its uplink carries."""
+    a, b = await bench.node("a"), await bench.node("b")
+    link = await a.connect(b.contact)
+    b.rpc.mailboxes[1] = lambda *_: None
+    for each in (link, await b.connect(a.contact)):
+        each.watch(lambda: None)
+    await trio.sleep(a.peer_timeout)
+    a.env.go_home(100_000, 10_000, 1)
+    for _ in range(400):
+        link.send(Notice(1, 1, msgspec.Raw(wire.encode(bytes(1000)))))
+    for _ in range(40):
+        await trio.sleep(1)
+        assert link.silence < a.peer_timeout / 3
 
 
 @on("memory")

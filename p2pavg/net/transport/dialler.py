@@ -88,6 +88,10 @@ class Dialler:
             raise DialError(
                 DialFailure.UNREACHABLE, f"no answer in {timeout:g} s: the host is down, or a firewall drops the port"
             )
+        if channel.arrived:
+            raise DialError(
+                DialFailure.SILENT, f"it answered, but its handshake took over {timeout:g} s: a link may be saturated"
+            )
         raise DialError(
             DialFailure.SILENT,
             f"it accepted the connection but stayed silent for {timeout:g} s: a frozen peer, or not a p2pavg port",
