@@ -156,11 +156,11 @@ class _Meeting:
         return Outcome(None)
 
     def _training_on(self) -> set[PeerID]:
-        stepper = self._stepper
+        stepper, others = self._stepper, self._stepper.others
         return {
             each.contact.peer_id
-            for each in stepper.others.peers
-            if stepper.cadence.global_step(each.lineage, each.gauge.step) > stepper.global_step
+            for each in others.peers
+            if stepper.cadence.global_step(each.lineage, others.step_of(each)) > stepper.global_step
         }
 
     def _is_in_vain(self) -> bool:

@@ -22,8 +22,9 @@ def _ask(stepper: Stepper, dht: DHT, timeout: float) -> bool:
     if stepper.others.peers:
         stepper.site.wait(dht.store(key, True, get_dht_time() + timeout, str(dht.peer_id), return_future=True))
     while time.monotonic() < give_up:
-        training = [each for each in stepper.others.peers if each.activity in (Activity.TRAINING, Activity.LAUNCHED)]
-        if any(stepper.cadence.global_step(each.lineage, each.gauge.step) > step for each in training):
+        others = stepper.others
+        training = [each for each in others.peers if each.activity in (Activity.TRAINING, Activity.LAUNCHED)]
+        if any(stepper.cadence.global_step(each.lineage, others.step_of(each)) > step for each in training):
             return False
         found = stepper.site.wait(dht.get(key, return_future=True)) if training else None
         out = found.value if found and isinstance(found.value, dict) else {}

@@ -46,6 +46,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from p2pavg.errors import Reason
 from p2pavg.matchmaking import blame
@@ -75,7 +76,7 @@ class Wait:
     reason: str
     until: float = math.inf  # when the decision changes even if nothing happens
     assembled: bool = False
-    missing: Sequence[Exclusion] = ()
+    absent: Sequence[Standing] = ()
     settling: bool = False
 
 
@@ -103,7 +104,8 @@ class Candidates:
         self.joins = _joins(self.joined)
         self.ready = [each for each in self.joined if each.triggered]
         self.named = blame.at_fault(self.joins) | offenders
-        counted = [each for each in live if each in self.joined or each.peer_id not in self.named]
+        self.has_joined = set(self.joined)
+        counted = [each for each in live if each in self.has_joined or each.peer_id not in self.named]
         self.comeback = {mailbox for join in self.joins for mailbox in join.comeback}
         if self.shortfall([each for each in counted if each.member.mailbox in self.comeback]):
             self.comeback = set()  # too few are left of that round, so this is a search like any other
@@ -119,7 +121,7 @@ class Candidates:
     def _is_current(self, standing: Standing) -> bool:
         if self.ranked:
             return standing.presence is not None and standing.presence.key == self.key
-        return not self.single or standing.applied == self.newest
+        return not self.single or (standing.applied and standing.applied.id) == (self.newest and self.newest.id)
 
     def was_in_newest(self, standing: Standing) -> bool:
         return self.single and self.newest is not None and standing.member.mailbox in self.newest.nonces
@@ -137,18 +139,18 @@ class Candidates:
         mailboxes = {each.member.mailbox for each in present}
         return [each for each in self.live if each.member.mailbox not in mailboxes]
 
-    @property
+    @cached_property
     def viable_since(self) -> float:
         """When the join came that made a group possible at all."""
         enough = sorted(each.arrived for each in self.joined)[self.terms.min_size - 1]
         return max(enough, min((each.arrived for each in self.current if each.join), default=enough))
 
-    @property
+    @cached_property
     def first_trigger(self) -> float:
         """A latecomer's long wait doesn't count against the others."""
         return min((each.triggered_at for each in self.current), default=math.inf)
 
-    @property
+    @cached_property
     def start(self) -> float:
         """Of the wait for stragglers."""
         if self.first_round:
@@ -159,9 +161,19 @@ class Candidates:
     @property
     def deadline(self) -> float:
         """A latecomer's may have passed while it waited for an earlier round."""
-        viable = self.viable_since
+        viable, current = self.viable_since, set(self.current)
         given = [(each, each.join.deadline) for each in self.joined if each.join and each.join.deadline is not None]
-        return min((at for each, at in given if at >= viable or each in self.current), default=math.inf)
+        return min((at for each, at in given if at >= viable or each in current), default=math.inf)
+
+    @cached_property
+    def regrouping(self) -> tuple[float, bool]:
+        """When the first came back from an abort, and whether that abort has named somebody."""
+        back = min(each.arrived for each in self.joined if each.join and each.join.comeback)
+        return back, any(join.comeback and join.excluded for join in self.joins)
+
+    @cached_property
+    def scheduled(self) -> float:
+        return min((join.scheduled for join in self.joins if join.scheduled is not None), default=NOT_AT_ALL)
 
 
 def _newest(applied: Sequence[RoundMark]) -> RoundMark | None:
@@ -236,7 +248,7 @@ def _decide(group: Candidates, now: float) -> Close | Wait:
 def keep_one_sequence(group: Candidates) -> Wait | None:
     if busy := [each for each in group.live if each.busy and not each.silent]:
         return Wait(f"a round is under way among {_names(busy)}; this step enters the next one")
-    if not any(each in group.joined for each in group.current):
+    if not any(each in group.has_joined for each in group.current):
         reason = f"this peer missed the last round, and enters the next one of {_names(group.current)}"
         return _wait(reason, group.current)
     return None
@@ -310,7 +322,7 @@ def _wait(reason: str, missing: Sequence[Standing], until: float = math.inf, *, 
             f"; {waits}. If one loop makes both calls, peers have reached them in different orders, and wait for each "
             "other until a timeout"
         )
-    return Wait(reason, until, assembled, [blame.absence(each) for each in missing])
+    return Wait(reason, until, assembled, missing)
 
 
 def _names(members: Iterable[Standing]) -> str:
@@ -324,8 +336,8 @@ def awaited_until(group: Candidates, absent: Standing) -> float:
     if absent.peer_id in group.named:
         return NOT_AT_ALL
     if group.comeback:
-        back = min(each.arrived for each in group.joined if each.join and each.join.comeback)
-        suspect = absent.silent and any(join.comeback and join.excluded for join in group.joins)
+        back, has_culprit = group.regrouping
+        suspect = absent.silent and has_culprit
         expected_back = absent.member.mailbox in group.comeback and not (suspect or absent.excuse)
         return back + group.terms.straggler_timeout if expected_back else NOT_AT_ALL
     if _is_long_silent(group, absent):
@@ -352,9 +364,8 @@ def _await_averager(group: Candidates, absent: Standing) -> float:
         return _straggler_limit(group)
     if absent.silent:
         return NOT_AT_ALL
-    scheduled = min((join.scheduled for join in group.joins if join.scheduled is not None), default=NOT_AT_ALL)
     answered = NOT_AT_ALL if absent.schema else absent.added + ANSWER_SECONDS
-    return max(max(group.viable_since, absent.added) + group.terms.min_time, answered, scheduled)
+    return max(max(group.viable_since, absent.added) + group.terms.min_time, answered, group.scheduled)
 
 
 def _await_trainer(group: Candidates, absent: Standing) -> float:
@@ -391,7 +402,8 @@ def yields_to(prefix: str, blocking: Mapping[str, tuple[PeerID, ...]]) -> tuple[
 
 
 def is_deadlocked(group: Candidates, absent: Standing) -> bool:
-    return any(each.caller.blocked and each.peer_id in absent.caller.yields_to for each in group.ready)
+    awaited = absent.caller.yields_to
+    return bool(awaited) and any(each.caller.blocked and each.peer_id in awaited for each in group.ready)
 
 
 # What a trainer declares: rules 11 to 15

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from p2pavg.errors import Reason
 from p2pavg.matchmaking import awaiting, blame, commit
 from p2pavg.matchmaking.awaiting import Close, Wait
+from p2pavg.matchmaking.commit import Outcome
 from p2pavg.matchmaking.messages import (
     MAX_EXCLUSIONS,
     MAX_MEMBERS,
@@ -21,6 +22,7 @@ from p2pavg.matchmaking.messages import (
     JoinRefusal,
     LeftOut,
     Member,
+    Packed,
     Plan,
     Round,
     RoundMark,
@@ -29,6 +31,7 @@ from p2pavg.matchmaking.messages import (
     Verdict,
     Waiting,
 )
+from p2pavg.matchmaking.packing import pack
 from p2pavg.matchmaking.peer import Peer
 from p2pavg.matchmaking.report import Exclusion
 from p2pavg.matchmaking.roster import Roster, RosterEntry
@@ -36,10 +39,13 @@ from p2pavg.matchmaking.standing import Standing, Witness
 from p2pavg.net import wire
 from p2pavg.net.link import Fault
 from p2pavg.net.pulse import Pulse
-from p2pavg.reminders import MAX_NAMED
+from p2pavg.reminders import MAX_NAMED, listed
 
 Planner = Callable[[Sequence[tuple[Member, Join]]], Plan]
-UPDATE_SECONDS = 0.25  # between two accounts of one wait, so that n arrivals don't cost n * n messages
+UNEXPLAINED_SECONDS = 0.05  # most joins are answered sooner
+# Between two accounts of one wait, so that n arrivals don't cost n * n messages of n names.
+UPDATE_SECONDS, SECONDS_PER_NAME = 0.25, 0.002
+MAX_AWAITED = 32  # that an account names
 _STRANGER = Fault(Reason.UNREACHABLE, "the coordinator doesn't know it")
 
 
@@ -82,12 +88,16 @@ class Coordinator:
         followers = [(p, s) for p in self._roster.peers if (s := self.status_of(p)) and s.following]
         if leading := followed is self._roster.own:
             self._led = trio.current_time()
+        answers: dict[bytes, Outcome | str] = {}  # by round, for all who hold it
         for peer, status in followers:
-            if status.held:
-                self._recover(peer, status, status.held, leading)
+            if held := status.held:
+                if (answer := answers.get(held.id)) is None:
+                    answer = answers[held.id] = self._recover(held, leading)
+                nonce = status.nonce
+                peer.post(Waiting(nonce, answer) if isinstance(answer, str) else Verdict(nonce, held.id, *answer))
             elif status.join and followed and not leading:
                 self._redirect(peer, status, followed.member)
-        keys = dict.fromkeys(status.bits for _, status in followers if status.join and leading)
+        keys = dict.fromkeys(s.bits for peer, s in followers if s.join and leading and s.nonce > peer.spent)
         return min((self._match(bits) for bits in keys), default=math.inf)
 
     def _witnesses(self, mailboxes: Iterable[int]) -> dict[int, Witness]:
@@ -110,17 +120,16 @@ class Coordinator:
                 if peer := self._roster.peer(mailbox):
                     peer.post(Verdict(nonce, round_.id, *outcome))
 
-    def _recover(self, peer: Peer, status: Status, held: RoundMark, leading: bool) -> None:
+    def _recover(self, held: RoundMark, leading: bool) -> Outcome | str:
+        """The verdict, or why there is none yet."""
         statuses = [each.status for each in self._roster.peers if each.status]
         applied = {*self.applied_by_leavers, *(round_id for each in statuses for round_id in each.recent)}
         witnesses = self._witnesses(held.nonces)
         outcome = commit.recover(held, witnesses, applied)
         if outcome and (leading or outcome.commit):
-            peer.post(Verdict(status.nonce, held.id, *outcome))
-        else:
-            awaited = ", ".join(str(self._roster.entries[m].member) for m in commit.undecided(held, witnesses))
-            reason = f"the coordinator was lost, and {awaited or 'others'} may have heard its verdict"
-            peer.post(Waiting(status.nonce, wire.printable(reason)))
+            return outcome
+        awaited = listed(self._roster.entries[mailbox].member for mailbox in commit.undecided(held, witnesses))
+        return wire.printable(f"the coordinator was lost, and {awaited or 'others'} may have heard its verdict")
 
     def _redirect(self, peer: Peer, status: Status, coordinator: Member) -> None:
         seconds = trio.current_time() - max(self._led, peer.status_since)
@@ -134,7 +143,8 @@ class Coordinator:
         while True:
             now = trio.current_time()
             everyone = [entry for entry in self._roster.entries.values() if entry.peer and not entry.peer.fault]
-            live = [each for entry in everyone if (each := self._standing(entry, bits))]
+            seated = {mailbox for round_, _ in self._running.values() for mailbox in round_.mark.nonces}
+            live = [each for entry in everyone if (each := self._standing(entry, bits, entry.member.mailbox in seated))]
             live = [awaiting.review(each, now, self._roster.lease) for each in live]
             live = [blame.without_old_blame(each, live) for each in live]
             odd, unfit = blame.mismatches(live), blame.unfit(live)
@@ -144,18 +154,20 @@ class Coordinator:
             if any(each.join for each in fit):
                 decision = awaiting.decide(fit, now, has_bits=bool(bits), registered=len(everyone))
             if isinstance(decision, Wait):
-                self._explain(fit, decision, [*odd.values(), *self._losses(fit, None)], now)
+                until = min(decision.until, self._explain(fit, decision, odd.values(), now))
                 if (final := blame.mismatches_stand_at(live, odd)) > now:
-                    return min(decision.until, final)
+                    return min(until, final)
                 self._refuse(live, odd)
-                return decision.until
+                return until
             self._refuse(live, odd)
             if heavy := blame.overweight(decision.members):
                 self._refuse(live, heavy)
             else:
                 self._start(decision, [*unfit.values(), *blame.new_mismatches(live, odd)])
+                if len(decision.members) == sum(each.join is not None for each in live):
+                    return math.inf
 
-    def _standing(self, entry: RosterEntry, bits: str) -> Standing | None:
+    def _standing(self, entry: RosterEntry, bits: str, seated: bool) -> Standing | None:
         peer, status, mailbox = entry.peer, self.status_of(entry.peer), entry.member.mailbox
         if peer is None or (status and status.bits != bits):
             return None
@@ -166,7 +178,6 @@ class Coordinator:
         if status:
             standing.nonce, standing.caller = status.nonce, status.caller
             standing.arrived, standing.passed_over = peer.status_since, status.nonce == peer.named
-            seated = any(seat.member.mailbox == mailbox for each, _ in self._running.values() for seat in each.seats)
             standing.busy = seated or status.round_id is not None or status.held is not None
             if status.declined_at > (status.applied.nonces.get(mailbox, 0) if status.applied else 0):
                 standing.gave_up, standing.resting = status.declined, status.nonce == status.declined_at + 1
@@ -174,11 +185,11 @@ class Coordinator:
                 standing.join = _on_our_clock(status.join, peer.to_our_clock)
         return standing
 
-    def _answer(self, standing: Standing, answer: Round | JoinRefusal) -> None:
+    def _answer(self, standing: Standing, answer: Round | JoinRefusal, packed: Round | Packed | None = None) -> None:
         """A join gets one."""
         peer = self._roster.contact(self._roster.entries[standing.member.mailbox])
         peer.spent = standing.nonce
-        peer.post(answer)
+        peer.post(answer, packed)
 
     def _refuse(self, live: Sequence[Standing], refusals: dict[int, Exclusion]) -> None:
         for each in live:
@@ -186,18 +197,30 @@ class Coordinator:
                 self._answer(each, JoinRefusal(each.nonce, refusals[each.member.mailbox]))
                 each.join = None
 
-    def _explain(self, live: Sequence[Standing], wait: Wait, others: Sequence[Exclusion], now: float) -> None:
-        reason = wire.printable("; ".join([wait.reason, *map(str, others[:MAX_NAMED])]))
-        missing = (*others, *wait.missing)[:MAX_EXCLUSIONS]
-        for each in live:
-            peer = self._roster.peer(each.member.mailbox)
-            if each.join and peer:
-                waiting = Waiting(each.nonce, reason, wait.assembled, missing, wait.settling and not missing)
-                last = peer.posted(Waiting)
-                urgent = last is None or (last.nonce, last.assembled) != (waiting.nonce, waiting.assembled)
-                if waiting != last and (urgent or now - peer.told >= UPDATE_SECONDS):
+    def _explain(self, live: Sequence[Standing], wait: Wait, refused: Iterable[Exclusion], now: float) -> float:
+        """Return when another member is to be told for the first time."""
+        waiting = [(each, peer) for each in live if each.join and (peer := self._roster.peer(each.member.mailbox))]
+        names = min(len(wait.absent), MAX_AWAITED) + min(len(live), MAX_NAMED)
+        pause, until, due = UPDATE_SECONDS + SECONDS_PER_NAME * names * len(waiting), math.inf, []
+        for each, peer in waiting:
+            last = peer.posted(Waiting)
+            if last and last.nonce == each.nonce:
+                is_due = last.assembled != wait.assembled or now - peer.told >= pause
+            elif not (is_due := wait.assembled or now >= each.arrived + UNEXPLAINED_SECONDS):
+                until = min(until, each.arrived + UNEXPLAINED_SECONDS)
+            if is_due:
+                due.append((each.nonce, peer))
+        if due:
+            others = [*refused, *self._losses(live, None)]
+            reason = wire.printable("; ".join([wait.reason, *map(str, others[:MAX_NAMED])]))
+            awaited = sorted(wait.absent, key=lambda each: not each.silent)[:MAX_AWAITED]
+            missing = (*others, *map(blame.absence, awaited))[:MAX_EXCLUSIONS]
+            for nonce, peer in due:
+                account = Waiting(nonce, reason, wait.assembled, missing, wait.settling and not missing)
+                if account != peer.posted(Waiting):
                     peer.told = now
-                    peer.post(waiting)
+                    peer.post(account, pack(account))
+        return until
 
     def _losses(self, members: Sequence[Standing], previous: RoundMark | None) -> list[Exclusion]:
         """The dead among the members of the last round, and among those who had asked for this one."""
@@ -222,8 +245,9 @@ class Coordinator:
         parent = group.previous.id if group.previous else None
         round_ = Round(round_id, number, parent, seats, plan, excluded, group.too_few)
         self._running[round_id] = round_, self._pulse.now()
+        packed = pack(round_)
         for each in group.members:
-            self._answer(each, round_)
+            self._answer(each, round_, packed)
         by_peer = {each.peer_id: each for each in excluded}
         for peer in self._roster.peers:
             if exclusion := by_peer.get(peer.member.contact.peer_id):

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 import trio
@@ -28,16 +28,21 @@ from p2pavg.matchmaking.messages import (
     CallerStatus,
     Farewell,
     Intro,
+    JoinRefusal,
     Known,
     Lead,
     Left,
     LeftOut,
     Member,
+    Packed,
     Post,
     Presence,
+    Round,
     Status,
     Unknown,
+    Verdict,
 )
+from p2pavg.matchmaking.packing import unpack
 from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.path_check import PathCheck
 from p2pavg.matchmaking.peer import Peer, RemotePeer, send_once
@@ -52,6 +57,8 @@ from p2pavg.net.wire import Contact
 HOLD_TIMEOUTS = 4  # how many `peer_timeout`s a staged result is held for
 LONG_STALL = 0.7  # of `peer_timeout`; with the gap between heartbeats, the members may have given up by then
 FIRST_REREAD = 1.0  # seconds into a wait
+AFTER_VERDICT = 0.01  # seconds in which the next join may come, and tell the coordinator of both
+FEW_PEERS, REST_PER_PEER = 16, 0.0002  # after an advance, whose work grows with each peer beyond those
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ class Matchmaker:
         self.node = node = dht.node
         self.config, self._dht = config, dht
         self.mailbox = node.env.rng.getrandbits(62)
-        self._to_self: deque[Body] = deque()
+        self._to_self: deque[Body | Packed] = deque()
         member = Member(node.contact, self.mailbox, node.env.wall_time(), config.client_mode)
         self._own = Peer(member, node.pulse.now(), lambda body, _: self._to_self.append(body))
         self._own.schema = config.schema
@@ -94,15 +101,17 @@ class Matchmaker:
         self.bulletin = Bulletin(self.roster, node.peer_timeout, self._poke)
         self._coordinator = Coordinator(self.roster, node.pulse, node.peer_timeout, config.planner)
         self._succession = Succession(node, self.roster, self.participant, self._coordinator, config.request_timeout)
-        self._registration = Registration(dht, config.prefix, self.roster, self._poke)
+        self._registration = Registration(dht, config.prefix, self.roster, self._poke, self._is_led)
         self.path = PathCheck(node, lambda: [*self.members(), *dht.table.contacts], self._stand_aside)
         self._settled: bytes | None = None  # a round whose verdict is known to be safe without us
         self._known: tuple[object, Known] | None = None
+        self._seated: tuple[Round | None, float] = None, -math.inf  # whose members were last renewed, and when
         self._lost_time = node.pulse.lost
         self._advanced = self._ready_at = -math.inf
         self._paths_seen = -1  # the roster's version
         self._poked = True
         self._wake, self._progress = Signal(), Signal()
+        self._sleep, self._until = trio.CancelScope(), math.inf  # the wait for the next advance, and its end
 
     @property
     def member(self) -> Member:
@@ -120,6 +129,9 @@ class Matchmaker:
     def _poke(self) -> None:
         self._poked = True
         self._wake.notify()
+
+    def _poke_soon(self, seconds: float) -> None:
+        self._sleep.deadline = self._until = min(self._until, trio.current_time() + seconds)
 
     def members(self) -> list[Contact]:
         return [entry.member.contact for entry in self.roster.entries.values()]
@@ -164,25 +176,28 @@ class Matchmaker:
         peer = self.roster.peer(sender)
         if peer and not (isinstance(peer, RemotePeer) and peer.link.contact.peer_id == link.contact.peer_id):
             raise ProtocolError("it wrote from another member's mailbox")
-        self._poke()
         if raw is None:
             if peer:
                 self.roster.remove(sender, SHUT_DOWN)
+            self._poke()
             return
         post = wire.decode(raw, Post)
-        if isinstance(post.body, Intro):
-            peer = self._on_intro(link, sender, post.body.member)
-        if isinstance(post.body, Left):
-            self._on_left(link, sender, post.body)
-        elif isinstance(post.body, Farewell):
+        body = _unpacked(post.body)
+        if isinstance(body, Intro):
+            peer = self._on_intro(link, sender, body.member)
+        if isinstance(body, Left):
+            self._on_left(link, sender, body)
+        elif isinstance(body, Farewell):
             self._settled = self.participant.recent[-1] if self.participant.recent else None
-        elif not isinstance(peer, RemotePeer) or (peer.schema is None and not isinstance(post.body, Intro | Unknown)):
-            if not isinstance(post.body, Intro | Unknown) and (peer or self.roster.has_room_for(sender)):
+        elif not isinstance(peer, RemotePeer) or (peer.schema is None and not isinstance(body, Intro | Unknown)):
+            if not isinstance(body, Intro | Unknown) and (peer or self.roster.has_room_for(sender)):
                 send_once(link, sender, self.mailbox, Unknown())
-        elif isinstance(post.body, Unknown):
+        elif isinstance(body, Unknown):
             peer.resend()
-        elif peer.is_news(post):
-            self._record(peer, post.body, trio.current_time() - post.sent)
+        elif peer.is_news(type(body), post.sequence):
+            if not self._record(peer, body, trio.current_time() - post.sent):
+                return
+        self._poke()
 
     def _on_intro(self, link: Link, sender: int, member: Member) -> Peer | None:
         if member.mailbox != sender or not link.is_own(member.contact):
@@ -200,36 +215,45 @@ class Matchmaker:
             )
         send_once(link, sender, self.mailbox, Farewell())
 
-    def _record(self, peer: Peer, body: Body, to_our_clock: float) -> None:
+    def _record(self, peer: Peer, body: Body, to_our_clock: float) -> bool:
+        """Return whether that calls for an advance. What doesn't is seen at the next tick, or sooner."""
         match body:
+            case Status():
+                peer.on_status(body, to_our_clock)
             case Intro():
                 peer.schema = body.schema
-            case Known() | Lead():
-                peer.lead = body if isinstance(body, Lead) else peer.lead
+            case Lead():
+                peer.lead = body
+            case Known():
                 for member in body.members:
                     self.roster.learn(member, self.node.pulse.now())
             case Presence():
-                peer.presence = body
+                return self.bulletin.on_presence(peer, body)
             case Board():
-                peer.board = body
-            case Status():
-                peer.on_status(body, to_our_clock)
+                if not self.bulletin.on_board(peer, body, self.node.pulse.now()) and isinstance(peer, RemotePeer):
+                    send_once(peer.link, peer.member.mailbox, self.mailbox, Unknown())
             case LeftOut() if body.exclusion.peer_id == self.node.peer_id:
                 self.participant.on_left_out(body)
             case Left() | Farewell() | Unknown() | LeftOut():
                 pass
             case _ if self._succession.follows(peer):
                 self.participant.on_message(body)
+                if isinstance(body, Verdict):
+                    self._poke_soon(AFTER_VERDICT)
+                return isinstance(body, JoinRefusal)  # after a `Round` the step soon has more to tell
+        return True
 
     async def _run(self) -> None:
         while True:
             self._poked = False
-            until = self._advance()
+            self._advance()
             self._progress.notify()
-            if self._poked:
+            if (rest := REST_PER_PEER * (len(self.roster.peers) - FEW_PEERS)) > 0:
+                await trio.sleep(rest)
+            elif self._poked:
                 await trio.lowlevel.checkpoint()
-            else:
-                with trio.move_on_at(until):
+            if not self._poked:
+                with trio.move_on_at(self._until) as self._sleep:
                     await self._wake.wait()
 
     def _tick(self, now: float) -> None:
@@ -237,30 +261,45 @@ class Matchmaker:
         if not idle or now - self._advanced >= self.node.peer_timeout / 5:
             self._poke()
 
-    def _advance(self) -> float:
+    def _advance(self) -> None:
         self._advanced = now = self.node.pulse.now()
         stalled, self._lost_time = self.node.pulse.lost - self._lost_time, self.node.pulse.lost
         if stalled and stalled + 3 * self.node.pulse.interval > LONG_STALL * self.node.peer_timeout:
             self._coordinator.new_term()
-            self._to_self.clear()
-        while self._to_self:
-            self._record(self._own, self._to_self.popleft(), 0.0)
-        for seat in self.participant.round.seats if self.participant.round else ():
-            self.roster.learn(seat.member, now, self.roster.lease)  # a holder would take a forgotten one for dead
-        self.roster.expire(now)
+        self._renew_roster(now)
         if self._paths_seen != self.roster.version:
             self._paths_seen = self.roster.version
             paths.keep_in_touch(self.node, self.roster)
         self._succession.choose(now, registered=self._registration.registered)
         self._bound_holding(now)
-        self._announce()
+        leading = self.followed is self._own and self.member.serves
+        told = self._find_audience(leading)
         # A coordinator must have a member's presence by the time that it has its join.
-        until = self.bulletin.advance(self.followed, undecided=self._succession.undecided)
+        until = self.bulletin.advance(self.followed, told, undecided=self._succession.undecided)
+        lead = Lead(self._coordinator.term, leading)
+        for peer in told:
+            peer.post(lead)
         self._report()
-        until = min(until, self._coordinator.advance(self.followed))
+        self._until = min(until, self._coordinator.advance(self.followed))
         self._look_for_others()
-        self._poked |= bool(self._to_self)
-        return until
+        while self._to_self:
+            if self._record(self._own, _unpacked(self._to_self.popleft()), 0.0):
+                self._poked = True
+
+    def _renew_roster(self, now: float) -> None:
+        round_, followed = self.participant.round, self.followed
+        if round_ and (round_ is not self._seated[0] or now - self._seated[1] >= RENEWAL / 2):
+            self._seated = round_, now
+            for seat in round_.seats:
+                self.roster.learn(seat.member, now, self.roster.lease)  # a holder would take a forgotten one for dead
+        if followed and followed.lead and followed.lead.leading:
+            self._registration.vouch_for(followed.board.members.values(), now)
+        self.roster.expire(now)
+
+    def _is_led(self) -> bool:
+        if self.followed is None:
+            return self._succession.undecided
+        return self.followed.lead is not None and self.followed.lead.leading
 
     def _bound_holding(self, now: float) -> None:
         if self.participant.is_bound:
@@ -292,22 +331,21 @@ class Matchmaker:
     def _unlisted(self, peer: Peer) -> Known:
         if self.member.aside:
             return Known((self.member,))
-        key = (peer, peer.lead, self.roster.version)
+        key = peer, self.roster.version
         if self._known is None or self._known[0] != key:
-            listed = {member.mailbox for member in peer.lead.members} if peer.lead else set()
-            self._known = key, Known(tuple(e.member for m, e in self.roster.entries.items() if m not in listed))
+            members = (entry.member for entry in self.roster.entries.values())
+            unlisted = Known(tuple(each for each in members if each.revision > peer.listed.get(each.mailbox, -1)))
+            told = peer.posted(Known)
+            self._known = key, told if told and set(told.members).issuperset(unlisted.members) else unlisted
         return self._known[1]
 
-    def _announce(self) -> None:
-        leading = self.followed is self._own and self.member.serves
-        if leading:
+    def _find_audience(self, leading: bool) -> list[Peer]:
+        """Those who hear whether this member leads, and get its board."""
+        if leading and len(self.roster.peers) < len(self.roster.entries):
             for entry in self.roster.entries.values():
                 self.roster.contact(entry)
-        peers = self.roster.peers
-        if told := [peer for peer in peers if peer is not self._own and (leading or _takes_us_for_coordinator(peer))]:
-            lead = Lead(self._coordinator.term, leading, tuple(p.member for p in peers if p.schema and not p.fault))
-            for peer in told:
-                peer.post(lead)
+        others = (peer for peer in self.roster.peers if peer is not self._own)
+        return [peer for peer in others if leading or _takes_us_for_coordinator(peer)]
 
     def _look_for_others(self) -> None:
         """A member with no coordinator keeps looking, since none could dial a client to say that it has come.
@@ -384,6 +422,10 @@ class Matchmaker:
                 peer.close()
         with trio.move_on_after(min(config.linger, config.request_timeout) / 3):
             await self._registration.withdraw()
+
+
+def _unpacked(body: Body | Packed) -> Body:
+    return unpack(body, cast("type[Body]", Body))
 
 
 def _takes_us_for_coordinator(peer: Peer) -> bool:

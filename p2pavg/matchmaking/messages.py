@@ -1,11 +1,14 @@
 """What members and coordinators tell each other.
 
 Each message states where its sender stands now, and replaces the last one of its kind. So one that is lost in a reset
-is simply sent again, and no queue can grow. A member is known by its mailbox, a random number for each averager.
+is simply sent again, and no queue can grow. Only a `Board` builds on the last, and begins anew after a reset.
+
+A member is known by its mailbox, a random number for each averager.
 """
 
 from __future__ import annotations
 
+import functools
 from enum import IntEnum
 from typing import Annotated, TypeVar
 
@@ -27,6 +30,8 @@ SLOWEST_LINK = 2000  # bytes a second
 MAX_GROUP_BITS = 64
 MAX_LANES = 16  # to one peer
 MAX_NOTE = 8 << 10
+MAX_KEYS = 8  # whose gauges a member hears of
+MAX_GAUGE = 2**62
 
 Few = Annotated[tuple[T, ...], msgspec.Meta(max_length=4 * MAX_MEMBERS)]
 Digest = Annotated[bytes, msgspec.Meta(max_length=32)]
@@ -148,7 +153,7 @@ class Farewell(Message, frozen=True, tag=2):
 
 
 class Unknown(Message, frozen=True, tag=3):
-    """Answers a member whose `Intro` was forgotten."""
+    """Answers a member whose `Intro` was forgotten, or whose `Board` builds on one that never came."""
 
 
 # From a member to a coordinator
@@ -190,6 +195,13 @@ class Awaited(IntEnum):
     ALWAYS = 3
 
 
+class Gauge(Message, frozen=True):
+    """What changes all the time: two numbers that can stand for one member, or for many."""
+
+    highest: Annotated[int, msgspec.Meta(ge=-MAX_GAUGE, le=MAX_GAUGE)] | None = None
+    total: Count = 0
+
+
 class Presence(Message, frozen=True, tag=12):
     """What a member that carries state from round to round, such as an optimizer, says of itself between them."""
 
@@ -200,7 +212,7 @@ class Presence(Message, frozen=True, tag=12):
     rank: Opaque = b""  # a group's key is that of its highest
     stake: Count = 0  # what it would lose by being refused; where schemas differ, the highest stays
     note: Opaque = b""  # for the other members
-    gauge: Opaque = b""  # the same, for what changes all the time
+    gauge: Gauge = Gauge()
     wants_slot: bool = False
     slot: Count | None = None
 
@@ -208,14 +220,38 @@ class Presence(Message, frozen=True, tag=12):
 # From a coordinator to a member
 
 
+class Packed(Message, frozen=True, tag=14):
+    """Stands for another message, as `packing.py` says."""
+
+    data: bytes
+
+
+class Entry(Message, frozen=True):
+    """What the others hear of a member's presence."""
+
+    schema: Digest
+    stake: Count
+    note: Opaque
+    slot: Count | None
+
+
+class Changes(Message, frozen=True, tag=15):
+    """By mailbox, with None for what is gone."""
+
+    members: Annotated[dict[Count, Member | None], msgspec.Meta(max_length=2 * MAX_MEMBERS)]
+    entries: Annotated[dict[Count, Entry | None], msgspec.Meta(max_length=2 * MAX_MEMBERS)]
+
+
 class Board(Message, frozen=True, tag=13):
-    entries: Annotated[dict[Count, Presence], msgspec.Meta(max_length=MAX_MEMBERS)]  # by mailbox
+    base: Count  # the edition that `changes` apply to; 0 is blank
+    edition: Count
+    changes: Changes | Packed
+    gauges: Annotated[dict[Key, Gauge], msgspec.Meta(max_length=MAX_KEYS)]  # of the other members
 
 
 class Lead(Message, frozen=True, tag=6):
     term: Count
     leading: bool
-    members: Few[Member]
 
 
 class Waiting(Message, frozen=True, tag=7):
@@ -226,7 +262,7 @@ class Waiting(Message, frozen=True, tag=7):
     settling: bool = False  # nobody is missing, and only `min_time` has to pass
 
 
-class Round(Message, frozen=True, tag=8):
+class Round(Message, frozen=True, dict=True, tag=8):
     id: Digest
     number: Count
     parent: Digest | None  # the round before it, where the roster has one sequence of rounds
@@ -246,7 +282,7 @@ class Round(Message, frozen=True, tag=8):
         """How much later than the others a member may hear of the round, which carries everyone's gather data."""
         return len(self.seats) * sum(len(seat.gather) for seat in self.seats) // (10 * SLOWEST_LINK) * 10.0
 
-    @property
+    @functools.cached_property
     def mark(self) -> RoundMark:
         return RoundMark(self.id, self.number, {seat.member.mailbox: seat.nonce for seat in self.seats})
 
@@ -289,4 +325,4 @@ Body = (
 class Post(Message, frozen=True):
     sequence: Count
     sent: Finite  # on the sender's clock, so that the times in a join can be moved to ours
-    body: Body
+    body: Body | Packed

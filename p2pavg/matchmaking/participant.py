@@ -107,8 +107,9 @@ class Participant:
         self._on_news()
 
     def move_to(self, bits: str) -> None:
-        self.bits = bits
-        self._on_news()
+        if bits != self.bits:
+            self.bits = bits
+            self._on_news()
 
     def mark_ready(self) -> None:
         self.ready = self.round is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -11,19 +12,21 @@ from typing import TypeVar, cast
 import msgspec
 import trio
 
-from p2pavg.errors import Reason
+from p2pavg.errors import ConnectionLostError, Reason
 from p2pavg.matchmaking import blame
-from p2pavg.matchmaking.messages import Board, Body, Intro, Known, Lead, Member, Post, Presence, Status
+from p2pavg.matchmaking.board import BLANK, Edition
+from p2pavg.matchmaking.messages import Board, Body, Gauge, Intro, Known, Lead, Member, Packed, Post, Presence, Status
 from p2pavg.matchmaking.schema import Schema
 from p2pavg.net import wire
-from p2pavg.net.connection import Connection, Notice
+from p2pavg.net.connection import MAX_QUEUED, Connection, Notice
 from p2pavg.net.link import Fault, Link
 
 B = TypeVar("B", bound=Body)
+BACKLOG = 8 << 10  # bytes on their way, behind which no news is sent
 _sequence = itertools.count(1)
 
 
-def send_once(link: Link, to: int, sender: int, body: Body, sequence: int | None = None) -> None:
+def send_once(link: Link, to: int, sender: int, body: Body | Packed, sequence: int | None = None) -> None:
     post = Post(sequence or next(_sequence), trio.current_time(), body)
     link.send(Notice(to, sender, msgspec.Raw(wire.encode(post))))
 
@@ -31,7 +34,7 @@ def send_once(link: Link, to: int, sender: int, body: Body, sequence: int | None
 class Peer:
     """A member's view of itself has no link, so a coordinator can treat its own member like the others."""
 
-    def __init__(self, member: Member, now: float, send: Callable[[Body, int], None]) -> None:
+    def __init__(self, member: Member, now: float, send: Callable[[Body | Packed, int], None]) -> None:
         """`send` is given a message and its sequence number."""
         self.member, self._send = member, send
         self.contacted = now
@@ -39,14 +42,17 @@ class Peer:
         self.lead: Lead | None = None
         self.status: Status | None = None
         self.presence: Presence | None = None
-        self.board: Board | None = None
+        self.board = BLANK
+        self.gauges: dict[bytes, Gauge] = {}
+        self.listed: dict[int, int] = {}  # by mailbox, the revision of each member that its board has ever had
         self.status_since = 0.0  # when its nonce last changed
         self.to_our_clock = 0.0  # our clock less its clock, as of that status
         # What this member notes as the coordinator
         self.spent = -1  # its last nonce that entered a round or was refused
         self.named = -1  # its nonce when a round last went without it
         self.told = -math.inf  # when it last heard why it waits
-        self._posted: dict[type, tuple[Body, int]] = {}
+        self.shown: tuple[Edition, dict[bytes, Gauge]] = BLANK, {}  # the board as it has it, with its gauges
+        self._posted: dict[type, tuple[Body, Body | Packed, int]] = {}
 
     @property
     def fault(self) -> Fault | None:
@@ -55,6 +61,11 @@ class Peer:
     @property
     def silence(self) -> float:
         return 0.0
+
+    @property
+    def has_room(self) -> bool:
+        """For news. It waits here, where a newer one replaces it, and not in a queue ahead of a round."""
+        return True
 
     def loss(self, patience: float) -> Fault | None:
         """Why it can't be counted on, if it is gone or has been silent for `patience` seconds."""
@@ -68,12 +79,17 @@ class Peer:
     def posted(self, kind: type[B]) -> B | None:
         return cast(B, self._posted[kind][0]) if kind in self._posted else None
 
-    def post(self, body: Body) -> None:
+    def post(self, body: Body, packed: Body | Packed | None = None) -> None:
         """Tell it `body`, unless that is what it was told last."""
-        if self.posted(type(body)) != body:
-            self._posted.pop(type(body), None)  # so that they stay in the order of sending
-            self._posted[type(body)] = entry = (body, next(_sequence))
-            self._send(*entry)
+        kind = type(body)
+        if (last := self._posted.get(kind)) is None or (last[0] is not body and last[0] != body):
+            self._posted.pop(kind, None)  # so that they stay in the order of sending
+            self._posted[kind] = entry = (body, packed or body, next(_sequence))
+            self._send(*entry[1:])
+
+    def show(self, board: Board, edition: Edition) -> None:
+        self.shown = edition, board.gauges
+        self._send(board, next(_sequence))
 
     def reconnect(self) -> None:
         """What was sent may be stuck behind a large message."""
@@ -109,16 +125,22 @@ class RemotePeer(Peer):
     def silence(self) -> float:
         return self.link.silence
 
+    @property
+    def has_room(self) -> bool:
+        if connection := self.link.connection:
+            with contextlib.suppress(ConnectionLostError):
+                return connection.has_room(MAX_QUEUED) and connection.channel.stream.unacknowledged() < BACKLOG
+        return False
+
     def loss(self, patience: float) -> Fault | None:
         return self.fault or blame.for_silence(self.silence, patience, connected=bool(self.link.connections))
 
-    def is_news(self, post: Post) -> bool:
-        kind = type(post.body)
-        if post.sequence <= self._seen.get(kind, 0):
+    def is_news(self, kind: type[Body], sequence: int) -> bool:
+        if sequence <= self._seen.get(kind, 0):
             return False
         if kind is Intro and Intro in self._seen:
             self.resend()  # it may have forgotten us, and begun again
-        self._seen[kind] = post.sequence
+        self._seen[kind] = sequence
         return True
 
     def resend(self) -> None:
@@ -127,7 +149,8 @@ class RemotePeer(Peer):
         intro = self.posted(Intro)
         order: dict[type, int] = {Known: -2, Intro: -1} if intro and intro.member.aside else {Intro: -1}
         for kind in sorted(self._posted, key=lambda kind: order.get(kind, 0)):
-            self._send(*self._posted[kind])
+            self._send(*self._posted[kind][1:])
+        self.shown = BLANK, {}
 
     def _on_link_change(self) -> None:
         if self.link.connection is not self._connection:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import trio
@@ -24,6 +24,7 @@ SHUT_DOWN = Fault(Reason.LEFT, "its averager shut down")
 _UNKNOWN = Fault(Reason.UNREACHABLE, "the coordinator has not heard from it")
 RENEWAL = 20.0
 MIN_PAUSE = 0.25  # between two reads
+READERS = 8  # of the leases at a time, beside the coordinator
 
 
 @dataclass
@@ -40,10 +41,14 @@ class Roster:
         self.entries = {own.member.mailbox: RosterEntry(own.member, now, now + lease, own)}  # the most senior first
         self.departed: dict[int, tuple[Member, Fault]] = {}  # kept so that a later round can name them
         self.version = 0
+        self._peers: list[Peer] | None = None
+        self._next_expiry = now + lease
 
     @property
     def peers(self) -> list[Peer]:
-        return [entry.peer for entry in self.entries.values() if entry.peer]
+        if self._peers is None:
+            self._peers = [entry.peer for entry in self.entries.values() if entry.peer]
+        return self._peers
 
     def peer(self, mailbox: int) -> Peer | None:
         entry = self.entries.get(mailbox)
@@ -52,11 +57,11 @@ class Roster:
     def contact(self, entry: RosterEntry) -> Peer:
         """Its peer. The first call dials it, and introduces this member."""
         if entry.peer is None:
-            entry.peer = self._connect(entry.member)
+            entry.peer, self._peers = self._connect(entry.member), None
         return entry.peer
 
     def learn(self, member: Member, now: float, ttl: float | None = None) -> RosterEntry | None:
-        """Only the member's own lease renews an entry. Hearsay has no `ttl`, or two members could keep a ghost."""
+        """Only a sign of life renews an entry. Hearsay has no `ttl`, or two members could keep a ghost."""
         entry = self.entries.get(member.mailbox)
         if entry is None:
             return self._add(member, now, self.lease if ttl is None else ttl)
@@ -80,8 +85,11 @@ class Roster:
         if member.contact.peer_id == self.own.member.contact.peer_id or not self.has_room_for(member.mailbox):
             return None
         self.departed.pop(member.mailbox, None)
-        self.entries[member.mailbox] = entry = RosterEntry(member, now, now + ttl)
-        self.entries = dict(sorted(self.entries.items(), key=lambda item: item[1].member.seniority))
+        youngest, entry = next(reversed(self.entries.values())), RosterEntry(member, now, now + ttl)
+        self.entries = {**self.entries, member.mailbox: entry}
+        if member.seniority < youngest.member.seniority:
+            self.entries = dict(sorted(self.entries.items(), key=lambda item: item[1].member.seniority))
+        self._next_expiry = min(self._next_expiry, entry.expires)
         self.version += 1
         return entry
 
@@ -89,6 +97,7 @@ class Roster:
         if entry := self.entries.pop(mailbox, None):
             if entry.peer:
                 entry.peer.close()
+                self._peers = None
             self.departed[mailbox] = (entry.member, fault)
             if len(self.departed) > MAX_MEMBERS:
                 del self.departed[next(iter(self.departed))]
@@ -108,6 +117,8 @@ class Roster:
         return exclude(entry.member.contact, Phase.MATCHMAKING, *_UNKNOWN)
 
     def expire(self, now: float) -> None:
+        if now <= self._next_expiry:
+            return
         for mailbox, entry in list(self.entries.items()):
             if entry.expires < now:
                 peer = entry.peer
@@ -116,6 +127,7 @@ class Roster:
                 else:
                     loss = peer.loss(0) if peer else None
                     self.remove(mailbox, loss or Fault(Reason.DISCONNECTED, "its lease in the DHT ran out"))
+        self._next_expiry = min(entry.expires for entry in self.entries.values())
 
 
 def _key(prefix: str) -> str:
@@ -137,12 +149,20 @@ async def read_members(dht: Kademlia, prefix: str) -> list[tuple[Member, float]]
 
 
 class Registration:
-    """Keeps this member's lease in the DHT, and reads the others'."""
+    """Keeps this member's lease in the DHT, and reads the others'.
 
-    def __init__(self, dht: Kademlia, prefix: str, roster: Roster, on_read: Callable[[], None]) -> None:
+    If all read all, the holders would send n * n leases. So in a roster of over `READERS` a member takes its
+    coordinator's word for who is there. It reads only by chance, in case it can see leases that the coordinator can't.
+    """
+
+    def __init__(
+        self, dht: Kademlia, prefix: str, roster: Roster, on_read: Callable[[], None], is_led: Callable[[], bool]
+    ) -> None:
+        """`is_led` is whether another member coordinates this one, or is about to."""
         self.last_read = -math.inf
         self._dht, self._prefix, self._key, self._roster = dht, prefix, _key(prefix), roster
-        self._on_read = on_read
+        self._on_read, self._is_led = on_read, is_led
+        self._vouched = -math.inf
         self._wanted = False
         self._wake = Signal()
 
@@ -162,14 +182,30 @@ class Registration:
             if published != (member := self._roster.own.member) or trio.current_time() >= renew_at:
                 stored = await self._dht.publish(self._key, wire.encode(member), self._roster.lease)
                 published, renew_at = member, trio.current_time() + RENEWAL / (1 if stored else 10)
-            await self.read()
+            if self._may_skip():
+                self.last_read = trio.current_time()
+            else:
+                await self.read()
             await trio.sleep(MIN_PAUSE)
             with trio.move_on_at(renew_at):
                 while not self._wanted:
                     await self._wake.wait()
 
+    def _may_skip(self) -> bool:
+        size = len(self._roster.entries)
+        return (
+            size > READERS and self.registered and self._is_led() and self._dht.node.env.rng.random() > READERS / size
+        )
+
+    def vouch_for(self, members: Iterable[Member], now: float) -> None:
+        """A live coordinator lists them. Their entries must outlast it by the time to find another, or to read."""
+        if len(self._roster.entries) > READERS and now - self._vouched >= RENEWAL / 2:
+            self._vouched = now
+            for member in members:
+                self._roster.learn(member, now, 2.5 * RENEWAL)
+
     async def read(self) -> None:
-        for member, ttl in await read_members(self._dht, self._prefix):
+        for member, ttl in sorted(await read_members(self._dht, self._prefix), key=lambda each: each[0].seniority):
             # Its renewal is seen only at the next read, so the entry must last until then.
             self._roster.learn(member, self._dht.node.pulse.now(), max(ttl, 1.25 * RENEWAL))
         self.last_read = trio.current_time()

@@ -22,7 +22,7 @@ from p2pavg.matchmaking.participant import Participant
 from p2pavg.matchmaking.paths import remoteness
 from p2pavg.matchmaking.peer import Peer
 from p2pavg.matchmaking.report import Phase
-from p2pavg.matchmaking.roster import SHUT_DOWN, Roster
+from p2pavg.matchmaking.roster import SHUT_DOWN, Roster, RosterEntry
 from p2pavg.net.node import Node
 
 logger = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ class Succession:
         self._request_timeout = request_timeout
         self._term = 0
         self._rest_until = -math.inf
+        self._ranked: tuple[int, list[RosterEntry]] = -1, []  # as of that version of the roster
 
     @property
     def is_resting(self) -> bool:
@@ -57,8 +58,10 @@ class Succession:
         loss = None if old is None else old.loss(self._node.peer_timeout)
         if old and roster.peer(old.member.mailbox) is not old:
             loss = roster.departed.get(old.member.mailbox, (None, SHUT_DOWN))[1]
-        if old and not loss and self.follows(old) and participant.is_bound and not roster.own.fault:
-            return
+        if old and not loss and self.follows(old) and not roster.own.fault:
+            is_best = not self.undecided and any(entry.peer is old for entry in self._candidates()[:1])
+            if participant.is_bound or is_best:
+                return
         if self._is_needed():
             self._rest_until = -math.inf
         elif loss and loss.reason is Reason.LEFT:
@@ -82,11 +85,16 @@ class Succession:
         called = ((peer.lead and peer.lead.leading) or (peer.status and peer.status.following) for peer in others)
         return self._participant.is_active or own.presence is not None or any(called)
 
+    def _candidates(self) -> list[RosterEntry]:
+        """The best first."""
+        if self._ranked[0] != self._roster.version:
+            serving = (entry for entry in self._roster.entries.values() if entry.member.serves)
+            self._ranked = self._roster.version, sorted(serving, key=lambda entry: remoteness(entry.member))
+        return self._ranked[1]
+
     def _most_senior(self, now: float, current: Peer | None) -> Peer | None:
         own, entries = self._roster.own, self._roster.entries.values()
-        for entry in sorted(entries, key=lambda entry: remoteness(entry.member)):
-            if not entry.member.serves:
-                continue
+        for entry in self._candidates():
             peer = self._roster.contact(entry)
             if peer.loss(self._node.peer_timeout):
                 continue

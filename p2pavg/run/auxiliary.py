@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from p2pavg.matchmaking.messages import Awaited
+from p2pavg.matchmaking.messages import Awaited, Gauge
 from p2pavg.net.wire import Contact
 from p2pavg.run import events as e
-from p2pavg.run.messages import Contribution, Gauge, Note
+from p2pavg.run.messages import Contribution, Note
 from p2pavg.run.peers import Peers
 from p2pavg.run.pending_round import PendingRound
 from p2pavg.run.position import Position

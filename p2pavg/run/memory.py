@@ -80,7 +80,7 @@ class Memory:
             self._finish = own, self.record.lineage.head
 
     def observe(self, own: Lineage | None, others: Peers) -> None:
-        live = {own, *(each.lineage for each in others.peers)}
+        live = {own, *others.lineages}
         if best := leading(replace(each, has_donor=True) for each in live if each):
             self.record = updated(self.record, self._run_id, best)
         if self._finish and self.record:

@@ -41,14 +41,7 @@ class Note(Message, frozen=True):
     lineage: Lineage | None = None  # None while it has none to offer, and for an auxiliary peer
     activity: Activity = Activity.IDLE
     foreign: bool = False  # as its position is
-
-
-class Gauge(Message, frozen=True):
-    """What changes with every step, and so goes out only now and then."""
-
-    step: Step = 0  # counted from the start of the note's epoch
-    samples: Count = 0  # that no round has counted yet
-    metrics: Metrics = msgspec.field(default_factory=dict)  # the latest of each
+    step: Step | None = None  # counted from the start of that lineage's epoch. While it rises, its gauge has it
 
 
 class Signs(Message, frozen=True):

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from p2pavg.errors import ProtocolError
-from p2pavg.matchmaking.bulletin import View
+from p2pavg.matchmaking.messages import Entry, Gauge, Member
 from p2pavg.net import wire
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact
 from p2pavg.run.lineage import Lineage, leading, outranks
-from p2pavg.run.messages import Activity, Gauge, Note
+from p2pavg.run.messages import Activity, Note
 from p2pavg.run.orders import RunOrders
 
 
@@ -23,8 +23,8 @@ class Peer(NamedTuple):
     contact: Contact
     lineage: Lineage
     activity: Activity
-    gauge: Gauge
     foreign: bool = False
+    step: int | None = None  # as in its note
 
 
 class Kept(NamedTuple):
@@ -42,17 +42,26 @@ class Peers:
     slot: int | None = None  # this peer's
     outstaked: bool = False  # the run is others', whose model or settings differ
     kept: tuple[Kept, ...] = ()  # by seeds, which are in no round
+    gauges: Mapping[bytes, Gauge] = field(default_factory=dict)  # by head, for this peer's own and the leading ones
 
     @classmethod
-    def read(cls, view: View, own: PeerID, fragments: int, orders: RunOrders) -> Peers:
-        peers, others = [], [each for each in view.entries if each[0].contact.peer_id != own]
-        for member, presence in others:
-            with contextlib.suppress(ProtocolError):  # it is then one with nothing to offer
-                note, gauge = wire.decode(presence.note, Note), wire.decode(presence.gauge, Gauge)
-                if note.lineage and note.lineage.fragment < fragments and (lineage := orders.vet(note.lineage)):
-                    peers.append(Peer(member.contact, lineage, note.activity, gauge, note.foreign))
-        echo = next((presence for member, presence in view.entries if member.contact.peer_id == own), None)
-        return cls(tuple(peers), len(others), view.complete, echo.slot if echo else None, view.outstaked)
+    def read(cls, entries: Iterable[tuple[Member, Entry]], own: PeerID, fragments: int, orders: RunOrders) -> Peers:
+        peers, count, slot, notes = [], 0, None, dict[bytes, Note]()  # most have the same
+        for member, entry in entries:
+            if member.contact.peer_id == own:
+                slot = entry.slot
+                continue
+            count += 1
+            if (note := notes.get(entry.note)) is None:
+                note = notes[entry.note] = _read_note(entry.note, fragments, orders)
+            if note.lineage:
+                peers.append(Peer(member.contact, note.lineage, note.activity, note.foreign, note.step))
+        return cls(tuple(peers), count, slot=slot)
+
+    @cached_property
+    def lineages(self) -> Collection[Lineage]:
+        """Each once."""
+        return dict.fromkeys(each.lineage for each in self.peers)
 
     @property
     def active(self) -> int:
@@ -60,7 +69,7 @@ class Peers:
 
     def leader(self, own: Lineage | None = None) -> Lineage | None:
         """A seed's state has a donor, but doesn't lead for that alone: the trainers would go back to it forever."""
-        live = [own, *(each.lineage for each in self.peers)]
+        live = [own, *self.lineages]
         kept = leading(each.lineage for each in self.kept)
         if kept and all(outranks(kept, replace(each, has_donor=True)) for each in live if each):
             return kept
@@ -83,8 +92,25 @@ class Peers:
         return [each for each in self.on([lineage.head]) if each.activity in wanted]
 
     def samples_on(self, lineage: Lineage) -> int:
-        return sum(each.gauge.samples for each in self.on([lineage.head]) if each.activity is not Activity.IDLE)
+        return gauge.total if (gauge := self.gauges.get(lineage.head)) else 0
+
+    def step_of(self, peer: Peer) -> int:
+        """Those who are still stepping on one lineage are known only by the furthest of them."""
+        if peer.step is not None:
+            return peer.step
+        return self.gauges.get(peer.lineage.head, Gauge()).highest or 0
 
     def highest_step(self, lineage: Lineage, *, idle: bool = True) -> int | None:
         counted = [each for each in self.on([lineage.head]) if idle or each.activity is not Activity.IDLE]
-        return max((each.gauge.step for each in counted), default=None)
+        return max(map(self.step_of, counted), default=None)
+
+
+def _read_note(data: bytes, fragments: int, orders: RunOrders) -> Note:
+    """One that makes no sense here is of a peer with nothing to offer."""
+    try:
+        note = wire.decode(data, Note)
+    except ProtocolError:
+        return Note()
+    if note.lineage is None or note.lineage.fragment >= fragments:
+        return Note()
+    return replace(note, lineage=orders.vet(note.lineage))

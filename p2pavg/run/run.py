@@ -39,7 +39,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from p2pavg.matchmaking.awaiting import Bench
-from p2pavg.matchmaking.messages import Awaited
+from p2pavg.matchmaking.messages import Awaited, Gauge
 from p2pavg.matchmaking.report import AllreduceException, MatchmakingException
 from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact
@@ -48,7 +48,7 @@ from p2pavg.run.catch_up import Arrived, CatchUp, Impossible, Pointless
 from p2pavg.run.events import Intent
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.memory import Memory, Stranded
-from p2pavg.run.messages import Activity, Contribution, Gauge, Note, Setup
+from p2pavg.run.messages import Activity, Contribution, Note, Setup
 from p2pavg.run.orders import RunOrders
 from p2pavg.run.peers import Peers
 from p2pavg.run.pending_round import PendingRound
@@ -135,16 +135,23 @@ class Run:
 
     @property
     def note(self) -> Note:
-        waiting = Activity.LAUNCHED if self._cadence.is_regular(self.position) else Activity.FINISHING
-        return Note(self._announced(), waiting if self._pending.is_calling else self._activity, self.position.foreign)
+        activity, lineage = self._activity, self._announced()
+        if self._pending.is_calling:
+            activity = Activity.LAUNCHED if self._cadence.is_regular(self.position) else Activity.FINISHING
+        step = self._step_in(lineage) if lineage and activity in (Activity.IDLE, Activity.FINISHING) else None
+        return Note(lineage, activity, self.position.foreign, step)
 
     @property
     def gauge(self) -> Gauge:
-        position, lineage = self.position, self._announced()
-        if lineage is None:
+        """Its step, and the samples that no round has counted yet."""
+        position, note = self.position, self.note
+        if note.lineage is None or note.activity is Activity.IDLE:
             return Gauge()
         counted = position.launched if isinstance(self.mode, Holding) and position.launched else position.counted
-        return Gauge(self._cadence.rebase(position.step, position.current, lineage), (position.done - counted).samples)
+        return Gauge(self._step_in(note.lineage) if note.step is None else None, (position.done - counted).samples)
+
+    def _step_in(self, lineage: Lineage) -> int:
+        return self._cadence.rebase(self.position.step, self.position.current, lineage)
 
     @property
     def awaited(self) -> Awaited:
@@ -372,7 +379,7 @@ class Run:
         if not self._others.complete and now < until:
             self.deadline = until
             return False
-        if self._memory.is_recalling and not any(each.lineage.birth for each in self._others.peers):
+        if self._memory.is_recalling and not any(each.birth for each in self._others.lineages):
             return False  # those who have the run's work say as much as its record would
         self.mode = InStep()
         self._memory.on_entry()
@@ -468,7 +475,7 @@ class Run:
         in_flight = position.launched and not isinstance(self.mode, Holding)
         if own is None or in_flight or not self._others.calling(own, Activity.LAUNCHED):
             return False
-        steps_left = (self._cadence.launch_step(own.fragment) or 0) - self.gauge.step
+        steps_left = (self._cadence.launch_step(own.fragment) or 0) - self._step_in(own)
         return self._cadence.calls_in or position.joining or self._bench.would_be_late(steps_left)
 
     def _jump(self) -> int | None:
@@ -476,7 +483,7 @@ class Run:
         own = self._announced()
         if own is None or not self._cadence.calls_in or self.position.launched:
             return None
-        steps = [each.gauge.step for each in self._others.calling(own, Activity.FINISHING)]
+        steps = map(self._others.step_of, self._others.calling(own, Activity.FINISHING))
         return min((step for step in steps if self.position.step < step), default=None)
 
     def _is_landing_due(self) -> bool:

@@ -27,8 +27,10 @@ LOST_EPOCHS = 2.0  # of a peer's weight, in those
 
 
 def find_absurdity(own: Lineage | None, others: Peers) -> str | None:
+    if own is None or not any(map(own.is_inflated_beside, others.lineages)):
+        return None
     for each in others.peers:
-        if own and own.is_inflated_beside(each.lineage) and own.work.batch >= ABSURD_BATCH * each.lineage.work.batch:
+        if own.is_inflated_beside(each.lineage) and own.work.batch >= ABSURD_BATCH * each.lineage.work.batch:
             return (
                 f"this peer is at {own}, and {each.contact} at {each.lineage}. It would lead only through its batch "
                 f"size, of {own.work.batch:,.0f} samples a step against {each.lineage.work.batch:,.0f}. Nothing was "

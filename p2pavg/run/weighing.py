@@ -15,10 +15,11 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -76,6 +77,12 @@ def _momentum(shares: Collection[float], epoch: int, steps: int) -> float:
     return top * max(1 - concentration, 0.0) * epoch / (epoch + WARM_UP_EPOCHS)
 
 
+def _median_of_others(ordered: Sequence[float], own: float) -> float:
+    """The lower one. `own` is among them."""
+    middle = (len(ordered) - 2) // 2
+    return ordered[middle + (bisect.bisect_left(ordered, own) <= middle)]
+
+
 class Weighing:
     def __init__(self, contributions: Mapping[PeerID, Contribution]) -> None:
         self.contributions = dict(sorted(contributions.items(), key=lambda item: item[0]))
@@ -89,6 +96,8 @@ class Weighing:
         self.recent_norm = max((each.recent_norm for each in self.current.values()), default=0.0)
         # Where members disagree, the strictest wins: the check is there to protect the others.
         self._ratio = min((each.max_ratio for each in self.current.values() if each.max_ratio), default=None)
+        self._ordered = sorted(norm for norm in self._norms.values() if norm)
+        self._ordered_steps = sorted(norm / self._steps(id_) for id_, norm in self._norms.items() if norm)
         self.spoiled = {id_: why for id_ in self.current if (why := self._find_fault(id_))}
         sound = {id_: self.current[id_] for id_ in self._norms if id_ not in self.spoiled}
         self._claims = {
@@ -119,11 +128,10 @@ class Weighing:
     def _find_fault(self, peer_id: PeerID) -> str | None:
         if (update := self.current[peer_id].update) and update.norm is None:
             return f"its update has a NaN or an infinity, {_REMEDY}"
-        others = {id_: norm for id_, norm in self._norms.items() if id_ != peer_id and norm}
-        if self._ratio is None or not others or (norm := self._norms.get(peer_id)) is None:
+        if self._ratio is None or not (norm := self._norms.get(peer_id)) or len(self._ordered) < 2:
             return None
-        usual = statistics.median_low(others.values())
-        usual_step = statistics.median_low(each / self._steps(id_) for id_, each in others.items())
+        usual = _median_of_others(self._ordered, norm)
+        usual_step = _median_of_others(self._ordered_steps, norm / self._steps(peer_id))
         if norm <= self._ratio * max(usual, usual_step * self._steps(peer_id), self.recent_norm):
             return None
         sizes = f"its update has a norm of {norm:.3g} beside the others' {usual:.3g}"

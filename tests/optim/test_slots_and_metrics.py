@@ -73,7 +73,8 @@ async def test_metrics_are_means_weighted_by_samples(world, options):
 
     await together([small, large], train)
     assert small.opt.last_round.metrics == large.opt.last_round.metrics == {"loss": 4 + 3, "t0": 7, "t1": 7}
-    await until(lambda: [each.gauge.metrics for each in small.opt._stepper.others.peers] == [{"loss": 9, "t1": 7}], 1)
+    (shown,) = large.peer.dht.reporter.status().process.averagers
+    assert shown.trainer.metrics == {"loss": 9, "t1": 7}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from p2pavg.run import events as e
 from p2pavg.run.catch_up import ANNOUNCE_SECONDS, MAX_FRESH_STARTS, MAX_PAUSE, Arrived, CatchUp, Impossible, Pointless
 from p2pavg.run.lineage import Lineage, Tally
-from p2pavg.run.messages import Activity, Advance, Contribution, Gauge
+from p2pavg.run.messages import Activity, Advance, Contribution
 from p2pavg.run.peers import Peer, Peers
 from p2pavg.run.pending_round import PendingRound
 from tests.run.values import LATER, START, B, C, arrival
@@ -34,7 +34,7 @@ class Script:
         return [type(each) for each in self.actions]
 
     def hear(self, *lineages, activity=Activity.TRAINING):
-        peers = tuple(Peer(*pair, activity, Gauge()) for pair in zip((B, C), lineages, strict=False))
+        peers = tuple(Peer(*pair, activity) for pair in zip((B, C), lineages, strict=False))
         self.others = Peers(peers, len(peers), complete=True)
         return self.advance()
 

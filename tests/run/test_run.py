@@ -11,7 +11,7 @@ from p2pavg.run import events as e
 from p2pavg.run.catch_up import CatchUp
 from p2pavg.run.events import Intent
 from p2pavg.run.lineage import Lineage, Tally
-from p2pavg.run.messages import Activity, Gauge, Update
+from p2pavg.run.messages import Activity, Update
 from p2pavg.run.peers import Peer, Peers
 from p2pavg.run.pending_round import RETRY_SECONDS
 from p2pavg.run.position import Cadence, Position
@@ -49,7 +49,7 @@ class Script:
         return [type(each) for each in actions if not isinstance(each, e.Say)]
 
     def hear(self, *lineages, activity=Activity.TRAINING):
-        peers = tuple(Peer(*pair, activity, Gauge()) for pair in zip((B, C), lineages, strict=False))
+        peers = tuple(Peer(*pair, activity) for pair in zip((B, C), lineages, strict=False))
         return self.send(e.Heard(Peers(peers, len(peers), complete=True)))
 
     def ask(self, intent=Intent.STEP):

@@ -113,7 +113,6 @@ class Driver:
 
     def log_metrics(self, metrics: Mapping[str, float]) -> None:
         self._metric_log.add(metrics)
-        self._wake.notify()
 
     async def take_slot(self) -> int:
         self._wants_slot = True
@@ -184,7 +183,7 @@ class Driver:
             paused=self._paused,
             awaited=self._run.awaited,
             note=wire.encode(note),
-            gauge=wire.encode(replace(self._run.gauge, metrics=self._metric_log.latest)),
+            gauge=self._run.gauge,
             wants_slot=self._wants_slot,
             slot=self._slot,
         )
@@ -200,10 +199,15 @@ class Driver:
 
     def on_orders(self) -> None:
         self.send(e.Ordered(self._orders))
-        self._on_view(self._view)
+        view, self._view = self._view, View()
+        self._on_view(view)
 
     def _on_view(self, view: View) -> None:
-        self._view, others = view, Peers.read(view, self._node.peer_id, self._fragments, self._orders)
+        others = self._heard
+        if view.entries is not self._view.entries:
+            others = Peers.read(view.entries, self._node.peer_id, self._fragments, self._orders)
+        self._view = view
+        others = dataclasses.replace(others, gauges=view.gauges, complete=view.complete, outstaked=view.outstaked)
         if others != self._heard:  # not just its own echo
             self._heard = others
             self.send(e.Heard(others))
@@ -262,6 +266,8 @@ class Driver:
         trainer = self._progress.describe(
             self._run.position, now, self._metric_log.latest, paused=self._paused, benched=benched
         )
+        if len(averager.roster) > status.MAX_LISTED and averager.coordinator != str(self._node.peer_id):
+            averager = replace(averager, roster=(), last_members=())  # or a crawl would fetch n * n ids
         return replace(
             averager,
             replica=self._runner.brought,
