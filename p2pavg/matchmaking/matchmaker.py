@@ -109,7 +109,7 @@ class Matchmaker:
         self._lost_time = node.pulse.lost
         self._advanced = self._ready_at = -math.inf
         self._paths_seen = -1  # the roster's version
-        self._poked = True
+        self._poked, self._has_left = True, False
         self._wake, self._progress = Signal(), Signal()
         self._sleep, self._until = trio.CancelScope(), math.inf  # the wait for the next advance, and its end
 
@@ -244,7 +244,7 @@ class Matchmaker:
         return True
 
     async def _run(self) -> None:
-        while True:
+        while not self._has_left:  # a cancel comes too late for a task that is awake, and it might begin a round
             self._poked = False
             self._advance()
             self._progress.notify()
@@ -412,6 +412,7 @@ class Matchmaker:
                     yield
                 with trio.move_on_after(config.linger):
                     settled = await self._linger()
+                self._has_left = True
         finally:
             del node.rpc.mailboxes[self.mailbox]
             node.contact_listeners.remove(self._on_contact_change)
