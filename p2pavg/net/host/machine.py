@@ -5,6 +5,7 @@ Linux sets such limits on a cgroup, of version 1 or 2, and on any of its ancesto
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -22,6 +23,17 @@ def usable_cores() -> int:
         if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):  # no limit is "max" or -1
             cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
     return cores
+
+
+def idle_cores() -> int:
+    """How many of the usable ones no thread wants at this moment. The caller has one."""
+    words = _words(PROC.parent / "loadavg")
+    running = words[3].partition("/")[0] if len(words) > 3 else ""
+    busy = int(running) if running.isdecimal() else round(os.getloadavg()[0])
+    return max(min(_usable_cores_at_first() - 1, (os.cpu_count() or 1) - busy), 0)
+
+
+_usable_cores_at_first = functools.cache(usable_cores)
 
 
 def total_memory() -> int:
