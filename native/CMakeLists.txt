@@ -15,7 +15,7 @@ include(libaegis.cmake)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   binding.cpp engine.cpp layout.cpp module.cpp device/host_device.cpp device/pipeline.cpp flow/bindings.cpp
-  kernels/portable.cpp)
+  kernels/portable.cpp outer/bindings.cpp)
 target_link_libraries(_native PRIVATE aegis Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(_native PRIVATE .)
 # Without contraction every variant rounds alike. The next two flags change no result, and let loops vectorise.

@@ -1,36 +1,15 @@
 // Tensors from Python, which come in through DLPack, and the calls that Python makes on them.
 #pragma once
 
-#include <nanobind/ndarray.h>
-
 #include <deque>
 
 #include "flow/workshop.h"
 #include "python.h"
+#include "tensor.h"
 
 namespace p2pavg {
 
-// Beside a busy Python thread, getting the GIL back takes 5 ms: far longer than this much work does.
-constexpr int64_t kBytesWorthReleasingTheGil = 128 << 10;
-
 using Tensor = nb::ndarray<>;
-
-inline std::optional<Format> dtype_of(const Tensor& tensor) {
-  const auto is = [&](nb::dlpack::dtype_code code, uint8_t bits) {
-    return tensor.dtype() == nb::dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
-  };
-  if (is(nb::dlpack::dtype_code::Float, 32)) return Format::kFloat32;
-  if (is(nb::dlpack::dtype_code::Float, 64)) return Format::kFloat64;
-  if (is(nb::dlpack::dtype_code::Float, 16)) return Format::kFloat16;
-  if (is(nb::dlpack::dtype_code::Bfloat, 16)) return Format::kBFloat16;
-  return std::nullopt;
-}
-
-inline bool is_in(int memory, const Tensor& tensor) {
-  const int type = tensor.device_type();
-  if (memory < 0) return type == nb::device::cpu::value || type == nb::device::cuda_host::value;
-  return type == nb::device::cuda::value && tensor.device_id() == memory;
-}
 
 inline std::vector<std::optional<Array>> describe(int memory, const std::vector<std::optional<Tensor>>& tensors) {
   std::vector<std::optional<Array>> arrays(tensors.size());
@@ -73,7 +52,7 @@ class Bound {
         tensors_(std::move(tensors)),
         binding_(std::move(layout), describe(engine_->memory(), tensors_)) {}
 
-  std::optional<int32_t> find_non_finite() { return run(Call::check(binding_)); }
+  std::optional<int32_t> find_non_finite(size_t first) { return run(Call::check(binding_, first)); }
 
   void encode(int64_t lo, int64_t hi, nb::handle scratch) {
     const Buffer<Byte> out(scratch);
@@ -86,9 +65,9 @@ class Bound {
     run(Call::reduce(binding_, binding_.layout().chunks(lo, hi), given.contributions, out.span()));
   }
 
-  void apply(nb::handle staged, double alpha) {
+  void apply(nb::handle staged, double alpha, size_t first) {
     const Buffer<const Byte> in(staged);
-    run(Call::apply(binding_, in.span(), alpha));
+    run(Call::apply(binding_, in.span(), alpha, first));
   }
 
  private:

@@ -42,7 +42,9 @@ bool copy_verbatim(const Call& call, int32_t tensor, Range piece) {
 
 }  // namespace
 
-Call Call::check(const Binding& binding) { return {Op::kCheck, binding, binding.layout().whole(), {}, 0, nullptr}; }
+Call Call::check(const Binding& binding, size_t first_tensor) {
+  return {Op::kCheck, binding, binding.layout().from(first_tensor), {}, 0, nullptr};
+}
 
 Call Call::encode(const Binding& binding, Range range, Span<Byte> out) {
   if (out.size < range.size()) require_size("the scratch buffer", out.size, range.size());
@@ -65,11 +67,11 @@ Call Call::reduce(const Binding& binding, Range range, const std::vector<Contrib
   return call;
 }
 
-Call Call::apply(const Binding& binding, Span<const Byte> staged, double alpha) {
-  const Range whole = binding.layout().whole();
-  require_size("the staged result", staged.size, whole.size());
+Call Call::apply(const Binding& binding, Span<const Byte> staged, double alpha, size_t first_tensor) {
+  const Range range = binding.layout().from(first_tensor);
+  require_size("the staged result", staged.size, range.end);
   if (!(std::abs(alpha) <= Traits<float>::kMax)) throw std::invalid_argument("alpha must be finite");
-  return {Op::kApply, binding, whole, {{staged.data, 1}}, alpha, nullptr};
+  return {Op::kApply, binding, range, {{staged.data + range.begin, 1}}, alpha, nullptr};
 }
 
 std::vector<std::string> CpuEngine::variants() {

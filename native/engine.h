@@ -28,10 +28,10 @@ struct Call {
   double alpha;
   Byte* out;
 
-  static Call check(const Binding& binding);
+  static Call check(const Binding& binding, size_t first_tensor = 0);
   static Call encode(const Binding& binding, Range range, Span<Byte> out);
   static Call reduce(const Binding& binding, Range range, const std::vector<Contribution>& parts, Span<Byte> out);
-  static Call apply(const Binding& binding, Span<const Byte> staged, double alpha);
+  static Call apply(const Binding& binding, Span<const Byte> staged, double alpha, size_t first_tensor = 0);
 
   bool skips(int32_t tensor) const {
     return op != Op::kReduce && (!binding.has(tensor) || (op == Op::kApply && binding.is_hidden(tensor)));
@@ -55,6 +55,7 @@ class CpuEngine final : public Engine {
   static std::vector<std::string> variants();
 
   explicit CpuEngine(const std::string& variant);
+  Kernel kernel() const { return kernel_; }
   int memory() const override { return -1; }
   void mark(uintptr_t) override {}
   std::optional<int32_t> run(const Call& call) override;

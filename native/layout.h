@@ -38,6 +38,10 @@ class Layout {
   int64_t chunk_bytes() const { return chunk_bytes_; }
   Range whole() const { return {0, offsets_.back()}; }
   Range chunks(int64_t lo, int64_t hi) const;
+  // That tensor and all behind it.
+  Range from(size_t tensor) const {
+    return {tensor < segments_.size() ? segments_[tensor].wire.begin : offsets_.back(), offsets_.back()};
+  }
 
   // Calls visit(tensor, piece) for each tensor's piece of a range of chunks.
   template <class F>

@@ -16,6 +16,7 @@ using namespace nb::literals;
 namespace p2pavg {
 
 void bind_flow(nb::module_& m);
+void bind_outer(nb::module_& m);
 
 namespace {
 
@@ -70,10 +71,10 @@ void bind_engines(nb::module_& m) {
   nb::class_<Bound>(m, "Bound")
       .def(nb::init<std::shared_ptr<Engine>, std::shared_ptr<const Layout>, std::vector<std::optional<Tensor>>>(),
            "engine"_a, "layout"_a, "tensors"_a.noconvert())
-      .def("find_non_finite", &Bound::find_non_finite)
+      .def("find_non_finite", &Bound::find_non_finite, "first"_a = 0)
       .def("encode", &Bound::encode, "lo"_a, "hi"_a, "scratch"_a)
       .def("reduce", &Bound::reduce, "lo"_a, "hi"_a, "parts"_a, "weights"_a, "out"_a)
-      .def("apply", &Bound::apply, "staged"_a, "alpha"_a);
+      .def("apply", &Bound::apply, "staged"_a, "alpha"_a, "first"_a = 0);
 
   const auto reduce = [](PayloadKernels& kernels, int64_t lo, int64_t hi, nb::sequence parts,
                          const std::vector<double>& weights, nb::handle output) {
@@ -110,5 +111,6 @@ NB_MODULE(_native, m) {
   p2pavg::bind_layout(m);
   p2pavg::bind_engines(m);
   p2pavg::bind_flow(m);
+  p2pavg::bind_outer(m);
   p2pavg::bind_errors(m);
 }

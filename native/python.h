@@ -10,6 +10,9 @@ namespace nb = nanobind;
 
 namespace p2pavg {
 
+// Beside a busy Python thread, getting the GIL back takes 5 ms: far longer than this much work does.
+constexpr int64_t kBytesWorthReleasingTheGil = 128 << 10;
+
 template <class T>
 class Buffer {
  public:

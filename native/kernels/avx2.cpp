@@ -3,6 +3,7 @@
 
 #include "kernels/block_kernel.h"
 #include "kernels/variants.h"
+#include "outer/passes.h"
 
 namespace p2pavg {
 namespace {
@@ -47,5 +48,7 @@ void run_avx2(const Job& job, const Block* blocks, int count) {
   AnyWorkspace space;
   for (int i = 0; i < count; ++i) run_block(Avx2Team{}, &space, job, blocks[i], i);
 }
+
+const OuterKernels kAvx2Outer = outer_kernels<Avx2Team>();
 
 }  // namespace p2pavg

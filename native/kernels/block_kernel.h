@@ -68,6 +68,12 @@ class BlockKernel {
   P2P_INLINE bool is_lossless() const { return block_.format == block_.dtype; }
   P2P_INLINE Byte* contiguous_start() const { return view_.data + block_.first * value_bytes(block_.dtype); }
 
+  // Whether the values lie as those of the workspace do, and no other tensor has any of them.
+  P2P_INLINE bool is_plain_array() const {
+    const bool is_aligned = reinterpret_cast<uintptr_t>(view_.data) % sizeof(Real) == 0;
+    return block_.dtype == kNative && view_.rank == 0 && view_.shadow_count == 0 && is_aligned;
+  }
+
   P2P_INLINE static Real largest(Format dtype) {
     return dtype == Format::kFloat16 ? kHalfMax : dtype == Format::kBFloat16 ? kBFloatMax : Traits<Real>::kMax;
   }
@@ -167,6 +173,10 @@ class BlockKernel {
 
   P2P_STEP void apply(const Byte* wire) const {
     if (job_.alpha == 1 && is_lossless()) return scatter(wire);
+    if (job_.alpha == 1 && is_plain_array()) {
+      decode(block_.format, wire, reinterpret_cast<Real*>(contiguous_start()));
+      return;
+    }
     Values<Real> result = decode(block_.format, wire, space_->sum);
     if (job_.alpha != 1) {
       const Values<Real> mean = result, x = read_tensor();

@@ -1,6 +1,6 @@
 """A list of tensors as one range of wire bytes, cut into chunks. This is all that the butterfly knows of tensors."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -52,7 +52,7 @@ class Payload:
         self.kernel = reducer.name
         # Whether any call may wait for a device: with the reduction on the CPU, the tensors may still be on one.
         self.uses_device = any(backend.name not in _CPU_KERNELS for backend in (*backends, reducer))
-        self._list = tensors
+        self._list, self._layout = tensors, layout
         self._holders = _make_holders(layout, tensors, backends)
         self._reduces_in_place = [holder.backend for holder in self._holders] == [reducer]
         self._reducer = _native.Bound(reducer.engine, layout, [None] * len(specs))
@@ -118,6 +118,7 @@ def make_payload(
     tensor_infos: Iterable[object] | None = None,
     chunk_bytes: int | None = None,
     reduce_device: torch.device | str | int | None = None,
+    kind: Callable[..., Payload] = Payload,
 ) -> Payload:
     """Raises TypeError or ValueError, with the tensor's name, for one that can't be averaged."""
     check_compression(compression, "compression")
@@ -126,7 +127,7 @@ def make_payload(
     listed = TensorList(tensors, tensor_infos)
     backends = [backend_for(tensor.device) for tensor in listed.tensors]
     reducer = backend_for(choose_reduce_device(reduce_device, listed.tensors))
-    return Payload(listed, compression, chunk_bytes, backends, reducer)
+    return kind(listed, compression, chunk_bytes, backends, reducer)
 
 
 class Holder:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from p2pavg.compression.codecs import Codec
 from p2pavg.dht.hivemind_options import check_options
 from p2pavg.matchmaking.schema import Schema, SchemaEntry
 from p2pavg.optim.replica.replica import Replica
+from p2pavg.optim.replica.update_payload import UpdatePayload
 from p2pavg.optim.sharded.encoding import ShardedPayload
 from p2pavg.optim.sharded.replica import ShardedReplica
 from p2pavg.optim.site.model import Model
@@ -94,6 +96,7 @@ class RunConfig:
             map(as_real, (*buffers, *extras)),
             PerTensorCompression([*codecs, *[NoCompression()] * len(extras)]),
             tensor_infos=[*names, *[None] * len(extras)],
+            kind=functools.partial(UpdatePayload, buffers=len(buffers), leaves_staged=replica.reads_staged),
             **self._of_payloads,
         )
 

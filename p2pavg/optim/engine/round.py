@@ -20,6 +20,7 @@ from p2pavg.net import values, wire
 from p2pavg.optim.engine.config import RunConfig
 from p2pavg.optim.replica import parcels
 from p2pavg.optim.replica.replica import Replica
+from p2pavg.optim.replica.update_payload import Staged, UpdatePayload
 from p2pavg.optim.sharded.encoding import ShardedPayload
 from p2pavg.optim.site.lines import RankError
 from p2pavg.run import masks
@@ -60,6 +61,8 @@ class RoundRunner:
     async def _take_part(self, start: StartRound, signals: Signals, has_company: bool) -> Committed | RoundFailed:
         began, own = trio.current_time(), start.contribution
         await self.settle()  # which needs the last mean in the buffers
+        if self._replica.staged:
+            await self._compute(self._replica.unstage)
         if start.with_update:
             own = await self._compute(self._measure, start, has_company)
             own = replace(own, metrics=self._metric_log.send())
@@ -71,25 +74,27 @@ class RoundRunner:
             # So that the same updates give the same bits, whichever peers bring them.
             seat_key=own.update.fingerprint if own.update else b"",
         )
-        report, weighing, extras = await self._average(request, signals, start)
+        report, weighing, staged, extras = await self._average(request, signals, start)
         if (advance := weighing.advance(report.round_id or "", self._fragments)) is None:
             return RoundFailed("only auxiliary peers met")
         if weighing.is_void:
             return RoundFailed(is_void=True)
         mean: list[torch.Tensor] | None = []
         if start.with_update and advance.parent == start.lineage.head:
-            await self._compute(self._replica.hold, advance, weighing, self._node.peer_id, extras)
+            await self._compute(self._replica.hold, advance, weighing, self._node.peer_id, extras, staged)
             mean, self.brought = None, _describe(own)
             self._metric_log.on_commit()
         elif not self._config.settings.auxiliary:
-            mean = [] if advance.norm is None else [*await self._compute(self._replica.copy_mean, advance.fragment)]
-            mean += extras
+            copy = (
+                () if advance.norm is None else await self._compute(self._replica.copy_mean, advance.fragment, staged)
+            )
+            mean = [*copy, *extras]
         seconds = trio.current_time() - began - report.seconds["matchmaking"]
         return Committed(report, weighing, advance, seconds, mean)
 
     async def _average(
         self, request: RoundRequest, signals: Signals, start: StartRound
-    ) -> tuple[RoundReport, Weighing, list[torch.Tensor]]:
+    ) -> tuple[RoundReport, Weighing, Staged, list[torch.Tensor]]:
         """Each group that forms is weighed anew, and averages the fragment that its leading lineage is at."""
         key, run_id = self._node.gate.key, self._config.rules.run_id
         async with self._rounds.step(request, signals) as step:
@@ -111,7 +116,8 @@ class RoundRunner:
                 if sends and isinstance(payload, ShardedPayload):
                     await self._compute(payload.fetch)
                 if report := await step.attempt(Agenda(payload, weighing.unweighted, weighing.factors)):
-                    return report, weighing, extras and await self._compute(parcels.unpack, parts, extras)
+                    staged = payload.take_staged() if isinstance(payload, UpdatePayload) else ()
+                    return report, weighing, staged, extras and await self._compute(parcels.unpack, parts, extras)
 
     async def _compute(self, function: Callable[..., T], *args: object) -> T:
         return await self._node.env.compute(math.inf, function, *args)
@@ -120,10 +126,10 @@ class RoundRunner:
         fragment, replica, own = start.lineage.fragment, self._replica, start.contribution
         update = replica.measure(fragment, own.unsent.steps)
         if not (own.unsent.samples or replica.has_copies):
-            update = Update(0.0, extras=update.extras)  # the buffers have an old mean
+            update = Update(0.0, update.digest, extras=update.extras)  # the buffers have an old mean
         if has_company and isinstance(payload := self._config.payloads[fragment], ShardedPayload):
             payload.fetch()  # now, so that nobody has to wait for it
-        digest = replica.digest(fragment) if has_company and start.lineage.rounds else b""  # the root is one already
+        digest = update.digest if has_company and start.lineage.rounds else b""  # the root is one already
         return replace(own, update=replace(update, digest=digest, unused=masks.of(replica.unused)))
 
 

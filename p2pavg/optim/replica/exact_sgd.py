@@ -1,20 +1,69 @@
-"""SGD's step, with the same bits on every processor.
+"""SGD's step, with the same bits on every processor. `native/outer/passes.h` takes it.
 
 torch computes `a + alpha * b` with one rounding where the processor has a fused multiply-add, and with two where it
 hasn't. So peers that apply the same mean drift apart. Here each product and each sum is an operation of its own, and
 IEEE 754 gives such an operation one result.
+
+At momentum 0 SGD leaves its buffer alone, and a later round would go on from a stale one. So under the default rule the
+buffer then takes the gradient.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
+from p2pavg._native import Coded
+from p2pavg.allreduce.tensors.torch_bridge import export
 from p2pavg.internals.torch import has_scheduler, note_step, step_between_hooks
+from p2pavg.optim.replica import passes
+from p2pavg.optim.replica.outer_rule import RULE
 
-SLICE_VALUES = 1 << 19  # the scratch is at most three tensors of this size
+BUFFER = "momentum_buffer"
+
+
+class Step(NamedTuple):
+    """Of contiguous tensors in host memory, with one size and dtype. The new ones may be the old ones."""
+
+    group: Mapping[str, Any]
+    values: torch.Tensor
+    gradient: torch.Tensor | Coded
+    buffer: torch.Tensor | None  # None in the first step
+    new_values: torch.Tensor
+    new_buffer: torch.Tensor | None
+
+
+def take(steps: Sequence[Step]) -> None:
+    described = [
+        (*(export(each) if isinstance(each, torch.Tensor) else each for each in tensors), _settings(group))
+        for group, *tensors in steps
+    ]
+    passes.engine.step(described, passes.count_threads(sum(each.values.numel() for each in steps)))
+
+
+def _settings(group: Mapping[str, Any]) -> tuple[float, ...]:
+    numbers = (float(group[key]) for key in ("lr", "momentum", "dampening", "weight_decay"))
+    return *numbers, bool(group["nesterov"]), bool(group["maximize"])
+
+
+def as_dense(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """Itself, unless it has other strides than the usual ones, or another dtype than the parameter."""
+    return tensor if tensor.is_contiguous() and tensor.dtype == parameter.dtype else tensor.to(parameter).contiguous()
+
+
+def keeps_buffer(group: Mapping[str, Any]) -> bool:
+    return bool(group["momentum"] or group.get(RULE))
+
+
+def is_sgd(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer) is torch.optim.SGD and not any(group["differentiable"] for group in optimizer.param_groups)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64)
 
 
 def step(optimizer: torch.optim.Optimizer) -> None:
@@ -22,79 +71,49 @@ def step(optimizer: torch.optim.Optimizer) -> None:
     if _is_plain_sgd(optimizer):
         note_step(optimizer)
         step_between_hooks(optimizer, _step)
-    else:
-        optimizer.step()
+        return
+    optimizer.step()
+    for group in (each for each in optimizer.param_groups if each.get(RULE) and not each["momentum"]):
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                optimizer.state[parameter][BUFFER] = parameter.grad.clone()
 
 
 def _is_plain_sgd(optimizer: torch.optim.Optimizer) -> bool:
-    if type(optimizer) is not torch.optim.SGD or ("step" in vars(optimizer) and not has_scheduler(optimizer)):
+    if not is_sgd(optimizer) or ("step" in vars(optimizer) and not has_scheduler(optimizer)):
         return False
     if any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf")):
         return False  # a GradScaler has left the unscaling to the fused kernel
     return all(
-        not group["differentiable"] and _is_plain(parameter, parameter.grad)
+        is_plain(parameter) and is_plain(parameter.grad) and parameter.grad.dtype == parameter.dtype
         for group in optimizer.param_groups
         for parameter in group["params"]
         if parameter.grad is not None
     )
 
 
-def _is_plain(parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
-    return parameter.dtype in (torch.float32, torch.float64) and all(
-        type(each) in (torch.Tensor, torch.nn.Parameter)
-        and each.is_cpu
-        and each.layout == torch.strided
-        and each.dtype == parameter.dtype
-        for each in (parameter, gradient)
-    )
-
-
 @torch.no_grad()
 def _step(optimizer: torch.optim.Optimizer) -> None:
+    steps = []
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.grad is None:
                 continue
             tensors, is_first = [parameter, parameter.grad], False
-            if group["momentum"] != 0:
+            if keeps_buffer(group):
                 state = optimizer.state[parameter]
-                if is_first := state.get("momentum_buffer") is None:
-                    state["momentum_buffer"] = torch.empty_like(parameter.grad)
-                tensors.append(state["momentum_buffer"])
-            for each in _slices(tensors):
-                _step_slice(group, *each, is_first=is_first)
-
-
-def _slices(tensors: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
-    """Views of the same values of each tensor, whatever their strides."""
-    first = tensors[0]
-    if first.numel() <= SLICE_VALUES:
-        yield tensors
-        return
-    outermost = max((dim for dim in range(first.dim()) if first.size(dim) > 1), key=first.stride)
-    rows = max(1, SLICE_VALUES * first.size(outermost) // first.numel())
-    for views in zip(*(torch.split(each, rows, outermost) for each in tensors), strict=True):
-        yield from _slices(views)
-
-
-def _step_slice(
-    group: dict[str, Any],
-    parameter: torch.Tensor,
-    gradient: torch.Tensor,
-    buffer: torch.Tensor | None = None,
-    *,
-    is_first: bool,
-) -> None:
-    lr, momentum, dampening, decay = (float(group[key]) for key in ("lr", "momentum", "dampening", "weight_decay"))
-    scratch = torch.empty_like(parameter)
-    if group["maximize"]:
-        gradient = gradient.neg()
-    if decay:
-        gradient = parameter.mul(decay).add_(gradient)
-    if buffer is not None:
-        if is_first:
-            buffer.copy_(gradient)
-        else:
-            buffer.mul_(momentum).add_(torch.mul(gradient, 1 - dampening, out=scratch) if dampening else gradient)
-        gradient = torch.mul(buffer, momentum, out=scratch).add_(gradient) if group["nesterov"] else buffer
-    parameter.sub_(torch.mul(gradient, lr, out=scratch))
+                if is_first := state.get(BUFFER) is None:
+                    state[BUFFER] = torch.empty_like(parameter.grad)
+                tensors.append(state[BUFFER])
+            if not parameter.is_contiguous():  # their memory may still be dense, and in one order
+                order = sorted(range(parameter.dim()), key=parameter.stride, reverse=True)
+                tensors = [each.permute(order) for each in tensors]
+            dense = [as_dense(each, parameter) for each in tensors]
+            values, gradient, buffer = dense[0], dense[1], dense[2] if keeps_buffer(group) else None
+            steps.append(Step(group, values, gradient, None if is_first else buffer, values, buffer))
+            if any(copy is not each for copy, each in zip(dense, tensors, strict=True)):
+                take([steps.pop()])  # at once, so that only one parameter has copies
+                for copy, each in zip(dense[::2], tensors[::2], strict=True):
+                    each.copy_(copy)
+    take(steps)
+    torch.autograd.graph.increment_version([each.values for each in steps])

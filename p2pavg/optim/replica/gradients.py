@@ -36,7 +36,7 @@ class GradientReplica(Replica):
         self._is_copied = any(backend_for(each.device).copies for each in own)
         self.buffers = lay_out(self.fragments, own) if self._is_copied else [own]
         self._step = DirectStep(optimizer, parameters, self.fragments)
-        self._digest, self._update = b"", Update(0.0)
+        self._update = Update(0.0)
 
     @property
     def own_tensors(self) -> Sequence[torch.Tensor]:
@@ -73,14 +73,11 @@ class GradientReplica(Replica):
         """It measures now, since the tensors may be on a device, which a worker leaves alone."""
         for host, own in zip(self.buffers[0], self._gradients, strict=True) if self._is_copied else ():
             host.copy_(own)
-        self._digest, mean = tensors.digest_in_place(self.shared), self.buffers[0]
-        self._update = Update(tensors.norm(mean), fingerprint=tensors.fingerprint(mean), extras=self.extras.offers())
+        digest, mean = tensors.digest_in_place(self.shared), self.buffers[0]
+        self._update = Update(tensors.norm(mean), digest, tensors.fingerprint(mean), extras=self.extras.offers())
 
     def measure(self, fragment: int, steps: int) -> Update:
         return self._update
-
-    def digest(self, fragment: int) -> bytes:
-        return self._digest
 
     def write_fragment(self, fragment: int) -> None:
         """They are the same tensors."""

@@ -10,16 +10,16 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-import xxhash
 
 from p2pavg.net.identity import PeerID
 from p2pavg.optim.replica.fragments import cut, lay_out, whole
 from p2pavg.optim.replica.measures import Meter, Reading, Sample
 from p2pavg.optim.replica.outer_rule import RULE
-from p2pavg.optim.replica.outer_step import AheadStep, DirectStep, is_elementwise
+from p2pavg.optim.replica.outer_step import DirectStep, SgdStep, is_elementwise, make_ahead_step
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.spread import Spread
 from p2pavg.optim.replica.torch_optimizers import Factory, build_optimizer, check_steps_on_mean, parameters_of, set_mode
+from p2pavg.optim.replica.update_payload import Staged
 from p2pavg.optim.site.mover import wide
 from p2pavg.optim.site.shards import Fragment
 from p2pavg.optim.site.site import Site
@@ -72,7 +72,8 @@ class OuterReplica(Replica):
         # While the trainer goes on it may save a checkpoint, which needs those values whatever the round has done.
         self.buffers = lay_out(fragments, self.shared) if cadence.overlap else self.launched
         given = self.optimizer, self.shared, fragments
-        self._step = AheadStep(*given, pinned=pinned) if ahead else DirectStep(*given)
+        self._step = make_ahead_step(*given, site.parameters) if ahead else DirectStep(*given)
+        self.reads_staged = isinstance(self._step, SgdStep)
         self._measured: Update | None = None
         self._landed: Sequence[torch.Tensor] = ()  # the last fragment's new values
 
@@ -141,34 +142,28 @@ class OuterReplica(Replica):
         if self._measured is None:
             reading = Reading.of_all(self._on_workers(self._measure_here, fragment))
             signs, extras = self.signs.measure(fragment, reading.update, reading.shared, steps), self.extras.offers()
-            self._measured = Update(reading.norm, fingerprint=reading.fingerprint, signs=signs, extras=extras)
+            self._measured = Update(reading.norm, reading.digest, reading.fingerprint, signs=signs, extras=extras)
         return self._measured
 
     def _measure_here(self, fragment: int) -> Reading:
         self.settle()
         self._site.copier.wait()
-        shared, update = self._shared_values(fragment), self.buffers[fragment]
-        for number, piece in enumerate(self.fragments[fragment]):
-            # A bf16 model set out from the rounded values. Counting the rounding as progress would undo the fp32 state.
-            start = shared[number].to(self._site.parameters[piece.parameter].dtype)
-            torch.sub(start, self.launched[fragment][number], out=update[number])
-        return self._meter.read(fragment, update, shared)
+        dtypes = [self._site.parameters[piece.parameter].dtype for piece in self.fragments[fragment]]
+        shared, launched = self._shared_values(fragment), self.launched[fragment]
+        return self._meter.subtract(fragment, shared, launched, self.buffers[fragment], dtypes)
 
-    def digest(self, fragment: int) -> bytes:
-        return xxhash.xxh3_128_digest(b"".join(self._on_workers(self._digest_here, fragment)))
-
-    def _digest_here(self, fragment: int) -> bytes:
-        return self._meter.digests(fragment, self._shared_values(fragment))
-
-    def hold(self, advance: Advance, weighing: Weighing, own: PeerID, extras: Sequence[torch.Tensor]) -> None:
+    def hold(
+        self, advance: Advance, weighing: Weighing, own: PeerID, extras: Sequence[torch.Tensor], staged: Staged
+    ) -> None:
         if advance.norm is not None:
-            mean = np.concatenate(self._on_workers(self._prepare_here, advance))
+            mean = np.concatenate(self._on_workers(self._prepare_here, advance, staged))
             self.signs.on_mean(advance.fragment, mean, weighing, own)
-        super().hold(advance, weighing, own, extras)
+        super().hold(advance, weighing, own, extras, staged)
 
-    def _prepare_here(self, advance: Advance) -> Sample:
-        self._step.prepare(advance, mean := self.buffers[advance.fragment])
-        return self._meter.sample(advance.fragment, mean)
+    def _prepare_here(self, advance: Advance, staged: Staged) -> Sample:
+        buffers = self.buffers[advance.fragment]
+        self._step.prepare(advance, staged or buffers)
+        return self._meter.sample(advance.fragment, buffers, staged)
 
     def _take_step(self, advance: Advance) -> None:
         self._on_trainers(self._step_here, advance)
@@ -178,7 +173,7 @@ class OuterReplica(Replica):
             if advance.norm is None:
                 self._landed = self._shared_values(advance.fragment)
             else:
-                self._landed = self._step.land(advance, self.buffers[advance.fragment])
+                self._landed = self._step.land(advance, self.staged or self.buffers[advance.fragment])
 
     def _repeat_step(self, advance: Advance, mean: Mean) -> None:
         self._site.copier.wait()

@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 
-from p2pavg.optim.replica import exact_sgd
-
 RULE = "default_rule"
 
 
@@ -25,15 +23,3 @@ def set_momentum(groups: Iterable[dict[str, Any]], momentum: float) -> None:
     for group in groups:
         if group.get(RULE):
             group["momentum"] = momentum
-
-
-def step(optimizer: torch.optim.Optimizer) -> None:
-    """At momentum 0 SGD leaves its buffer alone, and a later round would go on from a stale one."""
-    exact_sgd.step(optimizer)
-    for group in (each for each in optimizer.param_groups if each.get(RULE) and not each["momentum"]):
-        for parameter in group["params"]:
-            if parameter.grad is not None:
-                state = optimizer.state[parameter]
-                if state.get("momentum_buffer") is None:
-                    state["momentum_buffer"] = torch.empty_like(parameter.grad)
-                state["momentum_buffer"].copy_(parameter.grad)

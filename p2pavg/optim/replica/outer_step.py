@@ -6,17 +6,21 @@ parameters and the optimizer's state have them.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from p2pavg._native import Coded
 from p2pavg.internals.torch import note_step
-from p2pavg.optim.replica import outer_rule
+from p2pavg.optim.replica import exact_sgd, outer_rule
+from p2pavg.optim.replica.exact_sgd import BUFFER, as_dense
 from p2pavg.optim.replica.fragments import lay_out
 from p2pavg.optim.site.shards import Fragment, Piece
 from p2pavg.run import masks
+from p2pavg.run.events import Mean
 from p2pavg.run.messages import Advance
 
 # Each value's step depends on that value's own state and the count of steps alone, and no state is the same as zeros.
@@ -58,10 +62,10 @@ class DirectStep:
     def read_settings(self) -> None:
         """The optimizer reads them as it steps."""
 
-    def prepare(self, advance: Advance, mean: Sequence[torch.Tensor]) -> None:
+    def prepare(self, advance: Advance, mean: Mean) -> None:
         """Any optimizer's step may change its attributes, so it can't be taken ahead of time."""
 
-    def land(self, advance: Advance, mean: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def land(self, advance: Advance, mean: Mean) -> Sequence[torch.Tensor]:
         """The unused parameters get no gradient, as in torch, so weight decay leaves them alone."""
         outer_rule.set_momentum(self._optimizer.param_groups, advance.momentum)
         parameters = [self._shared[piece.parameter] for piece in self._fragments[advance.fragment]]
@@ -69,7 +73,7 @@ class DirectStep:
         try:
             for index, (parameter, gradient) in enumerate(zip(parameters, mean, strict=True)):
                 parameter.grad = None if masks.has(advance.unused, index) else _like(parameter, gradient)
-            outer_rule.step(self._optimizer)
+            exact_sgd.step(self._optimizer)
         finally:
             for parameter, kept in zip(parameters, own, strict=True):
                 parameter.grad = kept
@@ -79,10 +83,11 @@ class DirectStep:
         """`land` has done it."""
 
 
-class AheadStep(DirectStep):
-    """An elementwise optimizer's step is taken twice, a slice at a time, which saves a copy of its state.
+class AheadStep(DirectStep, ABC):
+    """An elementwise optimizer's step is taken twice, which saves a copy of its state.
 
-    Ahead of the landing it gives the model's new values, and behind it the parameters' and the state's.
+    Ahead of the landing it gives the model's new values, and behind it the parameters' and the state's. Without room
+    for those `values` it is taken once, at the landing.
     """
 
     def __init__(
@@ -90,14 +95,11 @@ class AheadStep(DirectStep):
         optimizer: torch.optim.Optimizer,
         shared: Sequence[torch.Tensor],
         fragments: Sequence[Fragment],
-        *,
-        pinned: bool,
+        values: Sequence[Sequence[torch.Tensor]] | None,
     ) -> None:
         super().__init__(optimizer, shared, fragments)
-        self._values = lay_out(fragments, shared, pinned=pinned)
-        self._last = {piece.parameter: number for number, each in enumerate(fragments) for piece in each}
-        self._settings: _Settings = {}
-        self._landed: tuple[int, Sequence[torch.Tensor], _Settings] | None = None  # a step that is still to be kept
+        self._values, self._settings = values, _Settings()
+        self._landed: tuple[int, Mean, _Settings] | None = None  # a step that is still to be kept
 
     @property
     def is_settled(self) -> bool:
@@ -109,27 +111,77 @@ class AheadStep(DirectStep):
         self._settings = {id(parameter): group for group in copies for parameter in group["params"]}
         note_step(self._optimizer)
 
-    def prepare(self, advance: Advance, mean: Sequence[torch.Tensor]) -> None:
+    def prepare(self, advance: Advance, mean: Mean) -> None:
         outer_rule.set_momentum(self._settings.values(), advance.momentum)
-        fragment = advance.fragment
-        for piece, gradient, new in zip(self._fragments[fragment], mean, self._values[fragment], strict=True):
-            for part, values, _ in self._step(piece, gradient, self._settings):
-                new.view(-1)[part.start - piece.start : part.stop - piece.start] = values
+        if self._values:
+            self._foresee(advance.fragment, mean, self._values[advance.fragment])
 
-    def land(self, advance: Advance, mean: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def land(self, advance: Advance, mean: Mean) -> Sequence[torch.Tensor]:
         """`mean` must stay as it is until `settle`."""
         outer_rule.set_momentum(self._optimizer.param_groups, advance.momentum)
-        self._landed = advance.fragment, mean, self._settings
-        return self._values[advance.fragment]
+        if self._values:
+            self._landed = advance.fragment, mean, self._settings
+            return self._values[advance.fragment]
+        self._take(advance.fragment, mean, self._settings)
+        return [piece.of(self._shared[piece.parameter].detach()) for piece in self._fragments[advance.fragment]]
 
     def settle(self) -> None:
         if self._landed:
-            fragment, mean, settings = self._landed
-            for piece, gradient in zip(self._fragments[fragment], mean, strict=True):
-                for part, values, state in self._step(piece, gradient, settings):
-                    is_last = fragment == self._last[piece.parameter] and part.stop == piece.stop
-                    self._keep(part, values, state, is_last=is_last)
+            self._take(*self._landed)
             self._landed = None
+
+    @abstractmethod
+    def _foresee(self, fragment: int, mean: Mean, into: Sequence[torch.Tensor]) -> None: ...
+
+    @abstractmethod
+    def _take(self, fragment: int, mean: Mean, settings: _Settings) -> None: ...
+
+
+class SgdStep(AheadStep):
+    """Each is one native pass, which also decodes a mean that is still staged.
+
+    An empty piece makes the buffer too, so that all ranks of a site have the same state.
+    """
+
+    def _foresee(self, fragment: int, mean: Mean, into: Sequence[torch.Tensor]) -> None:
+        triples = zip(self._fragments[fragment], mean, into, strict=True)
+        exact_sgd.take(
+            [self._describe(piece, each, self._settings)._replace(new_values=new) for piece, each, new in triples]
+        )
+
+    def _take(self, fragment: int, mean: Mean, settings: _Settings) -> None:
+        steps = []
+        for piece, gradient in zip(self._fragments[fragment], mean, strict=True):
+            step, parameter = self._describe(piece, gradient, settings), self._shared[piece.parameter]
+            if exact_sgd.keeps_buffer(step.group):
+                state = self._optimizer.state[parameter]
+                buffer = state.get(BUFFER)
+                state[BUFFER] = torch.zeros_like(parameter) if buffer is None else as_dense(buffer, parameter)
+                step = step._replace(new_buffer=piece.of(state[BUFFER]))
+            steps.append(step)
+        exact_sgd.take(steps)
+
+    def _describe(self, piece: Piece, gradient: torch.Tensor | Coded, settings: _Settings) -> exact_sgd.Step:
+        parameter = self._shared[piece.parameter]
+        values, buffer = piece.of(parameter.detach()), self._optimizer.state.get(parameter, {}).get(BUFFER)
+        buffer = None if buffer is None else as_dense(piece.of(buffer), parameter)
+        gradient = gradient if isinstance(gradient, Coded) else as_dense(gradient, parameter)
+        return exact_sgd.Step(settings[id(parameter)], values, gradient, buffer, values, None)
+
+
+class SlicedStep(AheadStep):
+    """A stand-in for the optimizer steps copies, a slice at a time."""
+
+    def _foresee(self, fragment: int, mean: Mean, into: Sequence[torch.Tensor]) -> None:
+        for piece, gradient, new in zip(self._fragments[fragment], mean, into, strict=True):
+            for part, values, _ in self._step(piece, gradient, self._settings):
+                new.view(-1)[part.start - piece.start : part.stop - piece.start] = values
+
+    def _take(self, fragment: int, mean: Mean, settings: _Settings) -> None:
+        later = {piece.parameter for each in self._fragments[fragment + 1 :] for piece in each}
+        for piece, gradient in zip(self._fragments[fragment], mean, strict=True):
+            for part, values, state in self._step(piece, gradient, settings):
+                self._keep(part, values, state, is_last=piece.parameter not in later and part.stop == piece.stop)
 
     def _step(
         self, piece: Piece, gradient: torch.Tensor, settings: _Settings
@@ -149,7 +201,7 @@ class AheadStep(DirectStep):
             values.grad = gradient.reshape(-1)[start - piece.start : stop - piece.start]
             state = {key: (each if key == COUNT else each[start:stop]).clone() for key, each in old.items()}
             group["params"], stand_in.state = [values], defaultdict(dict, {values: state})
-            outer_rule.step(stand_in)
+            exact_sgd.step(stand_in)
             yield piece._replace(start=start, stop=stop), values.detach(), state
 
     def _keep(self, part: Piece, values: torch.Tensor, new_state: dict[str, torch.Tensor], *, is_last: bool) -> None:
@@ -164,3 +216,16 @@ class AheadStep(DirectStep):
                 state[key].view(-1)[part.start : part.stop] = new
             elif is_last:  # until then the parameter's other values still need the old count
                 state[key] = new
+
+
+def make_ahead_step(
+    optimizer: torch.optim.Optimizer,
+    shared: Sequence[torch.Tensor],
+    fragments: Sequence[Fragment],
+    model: Sequence[torch.Tensor],
+) -> AheadStep:
+    """A model in host memory is written by the trainer's thread, which takes about as long as SGD's whole step."""
+    kind = SgdStep if exact_sgd.is_sgd(optimizer) and all(map(exact_sgd.is_plain, shared)) else SlicedStep
+    if kind is SgdStep and all(each.is_cpu for each in model):
+        return SgdStep(optimizer, shared, fragments, None)
+    return kind(optimizer, shared, fragments, lay_out(fragments, shared, pinned=any(each.is_cuda for each in model)))

@@ -18,12 +18,14 @@ from typing import Any
 
 import torch
 
+from p2pavg.allreduce.tensors.torch_bridge import export
 from p2pavg.locks import SafeLock, signals_deferred
 from p2pavg.net.identity import PeerID
-from p2pavg.optim.replica import optimizer_state
+from p2pavg.optim.replica import optimizer_state, passes
 from p2pavg.optim.replica.extras import Extras
 from p2pavg.optim.replica.outer_step import DirectStep
 from p2pavg.optim.replica.signs import SignMeter
+from p2pavg.optim.replica.update_payload import Staged
 from p2pavg.optim.site import tensors
 from p2pavg.optim.site.errands import Errands
 from p2pavg.optim.site.shards import Fragment
@@ -40,6 +42,7 @@ class Replica(ABC):
     fragments: Sequence[Fragment]
     buffers: Sequence[Sequence[torch.Tensor]]  # what is averaged, for each fragment
     has_copies: bool  # whether `shared` is other than the model's own parameters
+    reads_staged = False  # its step decodes the mean as it goes, so a round needn't write that to the buffers
     _step: DirectStep
 
     def __init__(self, site: Site, fragments: int) -> None:
@@ -48,6 +51,7 @@ class Replica(ABC):
         self.lock = SafeLock()
         self.position: Position | None = None  # whose lineage and norms `shared` has; None while others mustn't take it
         self.held: Unapplied | None = None  # a committed round that hasn't landed
+        self.staged: Staged = ()  # its mean, while the buffers lack that
         self.in_transit = False
         self.unused: set[int] = set()  # the parameters that have had no gradient in this peer's update
 
@@ -78,6 +82,7 @@ class Replica(ABC):
         """Meanwhile the optimizer's `state_dict` and `load_state_dict` serve a download, and not a checkpoint."""
         with self.lock:
             self.settle()
+            self.unstage()
             self.in_transit = True
             try:
                 yield
@@ -110,18 +115,15 @@ class Replica(ABC):
     def measure(self, fragment: int, steps: int) -> Update:
         """Make the launched update ready for rounds, and describe it."""
 
-    @abstractmethod
-    def digest(self, fragment: int) -> bytes:
-        """Of the shared values."""
-
     def root_digest(self, prefix: bytes) -> bytes:
         return tensors.root_digest(self.shared, prefix)
 
     def is_finite(self) -> bool:
         return tensors.are_finite(self.shared)
 
-    def copy_mean(self, fragment: int) -> Mean:
-        """That a round has left in the buffers, for a `replay`."""
+    def copy_mean(self, fragment: int, staged: Staged) -> Mean:
+        """That a round has left, for a `replay`."""
+        _decode(staged, self.buffers[fragment])
         return self.errands.run(lambda reach: [each.to("cpu", copy=True) for each in reach(self.buffers[fragment])])
 
     def read_settings(self) -> None:
@@ -131,18 +133,27 @@ class Replica(ABC):
     def restore_unused(self, indices: Iterable[int]) -> None:
         self.unused = {index for index in indices if index < len(self.shared)}
 
-    def hold(self, advance: Advance, weighing: Weighing, own: PeerID, extras: Sequence[torch.Tensor]) -> None:
-        """Keep the mean, which a round has left in the buffers, and the extras, until its fragment lands."""
+    def hold(
+        self, advance: Advance, weighing: Weighing, own: PeerID, extras: Sequence[torch.Tensor], staged: Staged
+    ) -> None:
+        """Keep the mean, which a round has left staged or else in the buffers, and the extras, until they land."""
         mean = () if advance.norm is None else self.buffers[advance.fragment]
         with self.lock:
-            self.held = Unapplied(advance, [*mean, *extras])
+            self.held, self.staged = Unapplied(advance, [*mean, *extras]), staged
+
+    def unstage(self) -> None:
+        """Give the buffers the held mean, before a download reads them or another round takes its room."""
+        with self.lock:
+            if self.held:
+                _decode(self.staged, self.buffers[self.held.advance.fragment])
+            self.staged = ()
 
     def land(self, position: Position, advance: Advance) -> None:
         with self.lock:
             self._take_step(advance)
             self.signs.land()
             self.extras.land(advance.extras, self.held.extras if self.held else ())
-            self.position, self.held = position, None
+            self.position, self.held, self.staged = position, None, ()
             self.errands.on_change()
 
     def _take_step(self, advance: Advance) -> None:
@@ -188,5 +199,10 @@ class Replica(ABC):
         """Offer downloads the shared state, as that of `position`. With None, offer nothing."""
         with self.lock:
             self.settle()
-            self.position, self.held = position, None
+            self.position, self.held, self.staged = position, None, ()
             self.errands.on_change()
+
+
+def _decode(staged: Staged, buffers: Sequence[torch.Tensor]) -> None:
+    for mean, buffer in zip(staged, buffers, strict=False):
+        passes.engine.decode(mean, 0, 1, export(buffer))

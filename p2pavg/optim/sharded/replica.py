@@ -22,6 +22,7 @@ from p2pavg.optim.replica.measures import Meter, Sample
 from p2pavg.optim.replica.outer import OuterReplica, build_outer_optimizer
 from p2pavg.optim.replica.outer_step import COUNT, is_elementwise
 from p2pavg.optim.replica.torch_optimizers import Factory
+from p2pavg.optim.replica.update_payload import Staged
 from p2pavg.optim.sharded.encoding import Encoding
 from p2pavg.optim.sharded.rows import Contents, Rows, State, kinds_in, without_values
 from p2pavg.optim.sharded.store import Place, Scattered, Store, form
@@ -84,7 +85,7 @@ class ShardedReplica(OuterReplica):
         self.loaded: Loaded | None = None
         self.has_values = False  # they are the model's, or a checkpoint's
         site.crew.offer(self._with_settings, self._describe_loaded_here, self.settle, self._keep_here, self._row_here)
-        site.crew.offer(self._measure_here, self._digest_here, self._prepare_here, self._keep_mean_here)
+        site.crew.offer(self._measure_here, self._prepare_here, self._keep_mean_here)
 
     @property
     def forms(self) -> Sequence[torch.Tensor]:
@@ -154,9 +155,9 @@ class ShardedReplica(OuterReplica):
     def _read_settings_here(self) -> None:
         self._step.read_settings()
 
-    def _prepare_here(self, advance: Advance) -> Sample:
+    def _prepare_here(self, advance: Advance, staged: Staged) -> Sample:
         self.encoding.take_mean_here()  # which no replay will need
-        return super()._prepare_here(advance)
+        return super()._prepare_here(advance, staged)
 
     def _step_here(self, advance: Advance) -> None:
         if self.loaded:
@@ -166,7 +167,7 @@ class ShardedReplica(OuterReplica):
     def settle_everywhere(self) -> None:
         self._on_workers(self.settle)
 
-    def copy_mean(self, fragment: int) -> Mean:
+    def copy_mean(self, fragment: int, staged: Staged) -> Mean:
         parts = self.store.reserve(())
         self._on_workers(self._keep_mean_here, parts.number)
         return [KeptMean(parts, None)]

@@ -14,7 +14,7 @@ import torch
 from p2pavg import Blockwise4BitQuantization, NoCompression
 from p2pavg.allreduce.tensors.payload import make_payload
 from p2pavg.net.identity import Identity
-from p2pavg.optim.replica import outer_rule
+from p2pavg.optim.replica import exact_sgd, outer_rule
 from p2pavg.optim.replica.fragments import cut
 from p2pavg.optim.replica.measures import Meter
 from p2pavg.optim.replica.signs import SignMeter
@@ -152,7 +152,7 @@ class _Swarm:
         if advance.norm is not None:
             outer_rule.set_momentum(self._outer.param_groups, advance.momentum)
             shared.grad = self._means[advance.fragment]
-            outer_rule.step(self._outer)
+            exact_sgd.step(self._outer)
             shared.grad = None
         self._parts[advance.fragment].copy_(shared)
         self._position, self._flight = self._cadence.land(self._position, advance), None

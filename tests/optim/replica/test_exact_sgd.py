@@ -1,16 +1,13 @@
 """The outer step is torch's SGD, rounded in one way on every processor."""
 
-import os
-import pickle
-import subprocess
-import sys
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
 import torch
 
 from p2pavg.optim.replica import exact_sgd
+from p2pavg.optim.replica.outer_rule import default_optimizer
 
 SETTINGS = [
     {},
@@ -21,8 +18,10 @@ SETTINGS = [
     {"weight_decay": 0.1, "maximize": True},
 ]
 STEPS = 3
+SEVERAL_TASKS = 3 * 2**16 + 1003  # values
 
 
+@cache
 def noise(seed, shape=(1003,), dtype="float32"):  # torch's own generator depends on the processor
     return torch.from_numpy(np.asarray(np.random.default_rng(seed).standard_normal(shape, dtype=dtype)))
 
@@ -44,53 +43,51 @@ def by_numpy(start, momentum=0, dampening=0, weight_decay=0, nesterov=False, max
     """The algorithm in `torch.optim.SGD`'s documentation. numpy rounds after every operation."""
     value, buffer = start.numpy(), None
     for index in range(STEPS):
-        gradient = noise(index + 1).to(start.dtype).numpy() * (-1 if maximize else 1) + weight_decay * value
+        gradient = (
+            noise(index + 1, start.shape).to(start.dtype).numpy() * (-1 if maximize else 1) + weight_decay * value
+        )
         if momentum:
             buffer = gradient if buffer is None else momentum * buffer + (1 - dampening) * gradient
             gradient = gradient + momentum * buffer if nesterov else buffer
         value = value - 0.7 * gradient
-    return torch.from_numpy(value)
+    return torch.as_tensor(value), None if buffer is None else torch.as_tensor(buffer)
+
+
+def assert_as_numpy(start, **settings):
+    values, state = train(exact_sgd.step, start, **settings)
+    result = values, state.get(0, {}).get("momentum_buffer")
+    torch.testing.assert_close(result, by_numpy(start, **settings), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_it_is_torchs_step(settings):
+    torch.testing.assert_close(train(exact_sgd.step, noise(0), **settings), train(by_torch, noise(0), **settings))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_it_is_torchs_step_with_every_operation_rounded(settings, dtype):
-    start = noise(0, dtype=dtype)
-    result = train(exact_sgd.step, start, **settings)
-    torch.testing.assert_close(result, train(by_torch, start, **settings))
-    assert torch.equal(result[0], by_numpy(start, **settings))
+def test_every_operation_is_rounded_on_every_kernel_and_number_of_threads(on_any_host, dtype):
+    for settings in SETTINGS:
+        assert_as_numpy(noise(0, (SEVERAL_TASKS,), dtype), **settings)
 
 
-# It gets its optimizers ready-made, since torch's constructor takes seconds to import its compiler.
-OTHER_KERNELS = """
-import gc, pickle, sys
-gc.disable()
-import torch
-from p2pavg.optim.replica import exact_sgd
-for optimizer, gradients, expected in pickle.load(sys.stdin.buffer):
-    (parameter,) = optimizer.param_groups[0]["params"]
-    for parameter.grad in gradients:
-        exact_sgd.step(optimizer)
-    assert torch.equal(parameter, expected), optimizer
-print(torch.backends.cpu.get_cpu_capability())
-"""
+def test_tiny_values_are_kept_on_a_thread_that_flushes_them(on_any_host):
+    parameter = torch.nn.Parameter(torch.full([SEVERAL_TASKS], 3 * 2.0**-140))
+    parameter.grad = torch.full_like(parameter, 2.0**-140)
+    try:
+        torch.set_flush_denormal(True)
+        exact_sgd.step(torch.optim.SGD([parameter], lr=1))
+    finally:
+        torch.set_flush_denormal(False)
+    assert parameter.unique().tolist() == [2 * 2.0**-140]
 
 
-def test_torchs_other_kernels_give_the_same_bits():
-    cases = [
-        (
-            torch.optim.SGD([start.clone()], lr=0.7, **settings),
-            [noise(index + 1).to(start.dtype) for index in range(STEPS)],
-            by_numpy(start, **settings),
-        )
-        for start in (noise(0), noise(0, dtype="float64"))
-        for settings in SETTINGS
-    ]
-    for capability in {"AVX512": ["AVX2", "DEFAULT"]}.get(torch.backends.cpu.get_cpu_capability(), ["DEFAULT"]):
-        environment = os.environ | {"ATEN_CPU_CAPABILITY": capability.lower(), "PYTHONPATH": os.pathsep.join(sys.path)}
-        line = [sys.executable, "-c", OTHER_KERNELS]
-        run = subprocess.run(line, input=pickle.dumps(cases), env=environment, capture_output=True, check=False)
-        assert run.stdout.decode().strip() == capability, run.stderr
+def test_parameters_that_share_memory_step_in_turn(on_any_host):
+    memory = torch.ones(SEVERAL_TASKS)
+    parameters = [torch.nn.Parameter(memory[: 2**16 - each]) for each in range(12)]
+    for number, each in enumerate(parameters):
+        each.grad = torch.full_like(each, number)
+    exact_sgd.step(torch.optim.SGD(parameters, lr=1, weight_decay=2))  # x = -x - number
+    assert memory[: 2**16 - 11].unique().tolist() == [-5]
 
 
 @pytest.mark.parametrize(
@@ -105,11 +102,37 @@ def test_torchs_other_kernels_give_the_same_bits():
     ],
     ids=lambda start: f"{tuple(start.shape)} by {start.stride()}",
 )
-def test_slices_are_bounded_and_change_nothing(start, monkeypatch):
-    whole = train(exact_sgd.step, start, **SETTINGS[4])
-    monkeypatch.setattr(exact_sgd, "SLICE_VALUES", 100)
-    assert max(each.numel() for (each,) in exact_sgd._slices([start])) <= 100
-    torch.testing.assert_close(train(exact_sgd.step, start, **SETTINGS[4]), whole, rtol=0, atol=0)
+def test_shapes_and_strides_change_nothing(start):
+    assert_as_numpy(start, **SETTINGS[4])
+
+
+def test_a_parameter_with_gaps_and_a_buffer_of_another_dtype_are_stepped_where_they_are():
+    memory, buffer = torch.zeros(2, 4), torch.ones(2, 2, dtype=torch.float64)
+    parameter = torch.nn.Parameter(memory[:, ::2])
+    parameter.grad = torch.tensor([[1.0, 2], [3, 4]])
+    optimizer = torch.optim.SGD([parameter], lr=1, momentum=0.5)
+    optimizer.state[parameter]["momentum_buffer"] = buffer
+    exact_sgd.step(optimizer)
+    assert buffer.tolist() == [[1.5, 2.5], [3.5, 4.5]]
+    assert memory.tolist() == [[-1.5, 0, -2.5, 0], [-3.5, 0, -4.5, 0]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_at_momentum_0_the_default_rule_keeps_the_gradient(dtype):
+    optimizer = default_optimizer([parameter := torch.nn.Parameter(torch.zeros(2, dtype=dtype))])
+    optimizer.param_groups[0].update(weight_decay=0.5)
+    for value in 4, 1:
+        parameter.grad = torch.full_like(parameter, value)
+        exact_sgd.step(optimizer)
+    assert (parameter.tolist(), optimizer.state[parameter]["momentum_buffer"].tolist()) == ([-3, -3], [1, 1])
+
+
+def test_autograd_notices_the_step():
+    parameter = torch.nn.Parameter(torch.ones(2))
+    loss, parameter.grad = parameter.square().sum(), torch.ones(2)
+    exact_sgd.step(torch.optim.SGD([parameter], lr=1))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_groups_keep_their_settings_and_a_parameter_without_a_gradient_rests():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from p2pavg import DiLoCoOptimizer, Optimizer
-from p2pavg.optim.replica.outer_step import AheadStep
+from p2pavg.optim.replica.outer_step import SlicedStep
 from tests.optim.trainers import assert_identical
 from tests.sim.learners import CtrlC, add_learner, resume, save, train
 from tests.sim.world import simulated
@@ -87,9 +87,11 @@ async def test_a_model_that_cant_be_written_doesnt_repeat_the_outer_step(world):
 
 @simulated
 async def test_a_signal_doesnt_split_the_step_that_streaming_keeps_after_a_landing(world, on_sigterm):
-    struck, spared = await twins(world, num_inner_steps=4, num_fragments=2, overlap_steps=1)
+    struck, spared = await twins(
+        world, num_inner_steps=4, num_fragments=2, overlap_steps=1, outer_optimizer=torch.optim.Adam
+    )
     on_sigterm(interrupt)
-    replica, keep = struck.opt._stepper.replica, AheadStep._keep
+    replica, keep = struck.opt._stepper.replica, SlicedStep._keep
 
     def keep_and_strike(*arguments, **options):
         keep(*arguments, **options)
@@ -100,7 +102,7 @@ async def test_a_signal_doesnt_split_the_step_that_streaming_keeps_after_a_landi
         with mock.patch.object(replica, "settle"):  # as if the trainer came before the worker
             struck.step()
         assert not replica.is_settled
-        with mock.patch.object(AheadStep, "_keep", keep_and_strike), pytest.raises(CtrlC):
+        with mock.patch.object(SlicedStep, "_keep", keep_and_strike), pytest.raises(CtrlC):
             struck.opt.state_dict()
         struck.train_to(16)
 

@@ -202,6 +202,20 @@ async def test_a_joiner_gets_a_round_that_the_only_donor_still_holds(world):
     assert_identical([donor, joiner])
 
 
+@simulated
+async def test_a_joiner_gets_a_held_mean_that_its_donors_have_yet_to_decode(world, caplog):
+    options = STREAMING | {"grad_compression": Blockwise4BitQuantization()}
+    donors = await start_learners(world, 2, **options)
+    await together(donors, lambda each: each.train_to(10, finish=False))
+    await trio.sleep(5)
+    assert all(each.opt._stepper.replica.staged for each in donors)
+    joiner = await add_learner(world, seed=9, **options)
+    assert await joiner.do(joiner.opt.load_state_from_peers)
+    await together([*donors, joiner], Learner.train_to, 20)
+    assert_identical([*donors, joiner])
+    assert "drifted" not in caplog.text
+
+
 @pytest.mark.parametrize("options", [STREAMING, {"num_inner_steps": H}])
 @simulated
 async def test_a_peer_that_finishes_early_drops_its_samples_and_holds_nobody_up(world, options, caplog):

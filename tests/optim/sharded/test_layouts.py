@@ -33,9 +33,15 @@ def test_the_ranks_parts_follow_each_other_end_at_blocks_and_measure_as_the_whol
     def measure(spread, fragment):
         parts = [[values[i][start:stop] for i, start, stop, _ in own] for own in spread.cuts[fragment]]
         meters = [Meter(spread, rank) for rank in range(spread.ranks)]
-        reading = Reading.of_all([meter.read(fragment, own, own) for meter, own in zip(meters, parts, strict=True)])
-        digests = b"".join(meter.digests(fragment, own) for meter, own in zip(meters, parts, strict=True))
-        return reading.norm, reading.fingerprint, reading.update.tolist(), digests
+        kinds = [dtypes[piece.parameter] for piece in spread.fragments[fragment]]
+        reading = Reading.of_all(
+            [
+                meter.subtract(fragment, own, zeros, zeros, kinds)
+                for meter, own in zip(meters, parts, strict=True)
+                for zeros in [list(map(torch.zeros_like, own))]
+            ]
+        )
+        return reading.norm, reading.fingerprint, reading.update.tolist(), reading.digest
 
     spread = Spread(fragments, rng.choice([2, 3, 5, 8, 200]))
     for number, pieces in enumerate(fragments):
