@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
+import itertools
 from collections.abc import Collection, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -20,7 +21,12 @@ def live_instances(base: type[T]) -> list[T]:
         if (kind := unseen.pop()) not in kinds:
             kinds.add(kind)
             unseen += kind.__subclasses__()
-    return [each for each in gc.get_objects() if type(each) in kinds]
+    # A thread that is filling a tuple gets a SystemError if the list of all objects holds that tuple too. So that is
+    # filled, searched and emptied in one call, which runs no bytecode and so lets no other thread run.
+    objects: list[Any] = []
+    fill = map(objects.extend, itertools.starmap(gc.get_objects, [()]))
+    search = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
+    return list(itertools.chain(fill, search, map(list.clear, [objects])))[1:-1]
 
 
 def _held(module: nn.Module, ours: Collection[int]) -> list[int]:
