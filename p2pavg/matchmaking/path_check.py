@@ -3,10 +3,11 @@
 Such a member passes every handshake and heartbeat, and stalls every round that it is in or coordinates. It has a few
 other peers echo some kilobytes. While it stands aside it keeps trying.
 
-A saturated link also delays and loses large packets, but no more than small ones, and not always. So:
+A saturated link also delays and loses large packets, but not all, and not for good. So:
 
-1. An echo, which takes one round trip, is awaited at least as long as the four small ones just before it took.
-2. A path has failed only once `TRIES` echoes in a row haven't come, each on a connection of its own.
+1. A path has failed only once none of `TRIES` echoes has come, each asked for on a connection of its own.
+2. After each, which needs one round trip, it waits at least as long as the four small ones just before it took. Some
+   routers let small packets skip the queue, so all the waits together are also about half of `peer_timeout` or more.
 3. Where small packets fail too, nothing is known.
 """
 
@@ -24,6 +25,7 @@ from p2pavg.matchmaking import blame
 from p2pavg.net import wire
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
+from p2pavg.net.transport.channel import Channel
 from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import Contact
 from p2pavg.reminders import listed
@@ -34,40 +36,49 @@ logger = logging.getLogger(__name__)
 
 MOST_ASKED = 8
 TRIES = 3
-SHORTEST_WAIT = 0.5  # in which TCP resends a lost packet on a short path
+WAIT_TIMEOUTS, LONGEST_WAIT = 1 / 6, 5.0  # after each try, in `peer_timeout`s and in seconds
 
 
 async def passes_large_packets(node: Node, contact: Contact) -> bool | None:
     """Both ways. None if it can't be told: the peer doesn't answer at all, or is on this very host."""
-    for _ in range(TRIES):
-        try:
-            if (echoes := await _echoes(node, contact)) is not False:
-                return echoes
-        except NetworkError:
-            return None
-    return False
+    pulse, ended, passed = node.pulse, trio.Event(), None
+
+    async def await_echo(channel: Channel) -> None:
+        nonlocal passed
+        with contextlib.suppress(NetworkError):
+            await channel.write(bytes(ECHO_BYTES))
+            await channel.read(ECHO_BYTES)
+            passed = True
+        ended.set()
+
+    with contextlib.ExitStack() as channels, contextlib.suppress(NetworkError):
+        async with open_tasks() as tasks:
+            for _ in range(TRIES):
+                began = pulse.now()
+                if (channel := await _ask_for_echo(node, contact, channels)) is None:
+                    break
+                tasks.start_soon(await_echo, channel)
+                with pulse.patience(max(pulse.now() - began, min(WAIT_TIMEOUTS * node.peer_timeout, LONGEST_WAIT))):
+                    await ended.wait()
+                    break
+            else:
+                return False
+    return passed
 
 
-async def _echoes(node: Node, contact: Contact) -> bool | None:
-    link, pulse = node.link(contact), node.pulse
+async def _ask_for_echo(node: Node, contact: Contact, channels: contextlib.ExitStack) -> Channel | None:
+    """With small packets only. Raises NetworkError."""
+    link = node.link(contact)
     dial = functools.partial(node.routes.open, link)
     if contact.dialable:
         dial = functools.partial(node.dialler.race, link.addresses, contact.peer_id)
-    began = pulse.now()
-    with contextlib.ExitStack() as stack:
-        with pulse.patience(node.peer_timeout) as small:
-            channel = stack.enter_context(contextlib.closing((await dial(Purpose.OBSERVE)).channel))
-            if channel.stream.remote_ip in node.env.local_ips():
-                return None
+    with node.pulse.patience(node.peer_timeout):
+        channel = channels.enter_context(contextlib.closing((await dial(Purpose.OBSERVE)).channel))
+        if channel.stream.remote_ip not in node.env.local_ips():
             await channel.send(wire.encode(Echo()))
             await read_answer(channel)
-        if small.cancelled_caught:
-            return None
-        with pulse.patience(max(pulse.now() - began, SHORTEST_WAIT)):
-            await channel.write(bytes(ECHO_BYTES))
-            await channel.read(ECHO_BYTES)
-            return True
-    return False
+            return channel
+    return None
 
 
 class PathCheck:

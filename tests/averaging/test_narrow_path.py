@@ -105,6 +105,13 @@ async def test_a_peer_whose_uplink_is_three_seconds_behind_stays_in(world, caplo
 
 
 @simulated
+async def test_a_queue_that_only_small_packets_skip_is_no_narrow_path(world):
+    doubter, witness = await start_trainers(world, 2)
+    doubter.host.rate, doubter.host.busy_until["up"] = 1e6, trio.current_time() + 6
+    assert await doubter.process.run(passes_large_packets, doubter.node, witness.node.contact)
+
+
+@simulated
 async def test_one_large_packet_that_is_lost_makes_no_narrow_path(world):
     doubter, witness = await start_trainers(world, 2)
 
