@@ -11,7 +11,8 @@ A group:
    come by then are awaited as stragglers, with that timeout.
 3. Enough triggered joins for `target_size` close it at once.
 4. Otherwise the absent are awaited, and the roster must have been stable for `min_time`. The earliest deadline of a
-   join cuts both short. Newcomers prolong the second for `straggler_timeout` at most, and among trainers neither.
+   join cuts both short. Newcomers prolong the second for `straggler_timeout` at most, and among trainers neither. Once
+   trainers have had a round there is no second wait, since a newcomer has to download their state first.
 5. The group is then *assembled*. A missing trigger is awaited as a straggler, but for only one round.
    A retry awaits neither a stable roster nor the trigger of one that wasn't in the aborted round.
 
@@ -26,7 +27,8 @@ member, and at least `min_time` from the join that made a group possible. The lo
    back. A member of the newest round, or of an expected first one, is a straggler. Any other has `min_time`, or until
    the scheduled time, unless it is silent. One that hasn't answered the coordinator yet has `ANSWER_SECONDS` for that.
 9. Two callers that block under different prefixes, each for the other, would wait in vain. One of them gives way.
-10. A trainer is awaited as it declares in its presence.
+10. A trainer is awaited as it declares in its presence. But after the first round, a newcomer with nothing to bring
+    isn't: one that has declared nothing yet, has neither stepped nor the leading key, or is silent as it catches up.
 
 What a trainer declares, as its `Bench` finds. Its network thread says so, since that outlives a hung trainer.
 
@@ -270,7 +272,7 @@ def stable_at(group: Candidates) -> float:
     terms = group.terms
     stable = max(each.added for each in group.live) + terms.min_time
     if group.ranked:
-        return min(stable, group.start + terms.min_time)
+        return NOT_AT_ALL if group.newest else min(stable, group.start + terms.min_time)
     if group.has_bits:  # members that will come to this key are still on others
         stable = max(stable, group.viable_since + terms.min_time)
     return min(stable, group.joins[0].since + max(terms.straggler_timeout, terms.min_time))
@@ -306,7 +308,7 @@ def _news_of(group: Candidates, absent: Standing) -> Exclusion | None:
         return None
     if absent.presence and absent.presence.awaited is Awaited.NEVER and group.was_in_newest(absent):
         return blame.retirement(absent)
-    is_news = not absent.presence or group.comeback or awaited_until(group, absent) > NOT_AT_ALL
+    is_news = not (absent.presence or group.ranked) or group.comeback or awaited_until(group, absent) > NOT_AT_ALL
     return blame.absence(absent) if is_news else None
 
 
@@ -376,14 +378,16 @@ def _await_trainer(group: Candidates, absent: Standing) -> float:
         return group.start
     if presence is None:  # it is starting, or is still turning to this coordinator
         answered = min(absent.added, group.start) + max(terms.min_time, ANSWER_SECONDS)
-        return _straggler_limit(group) if seated else answered
+        return _straggler_limit(group) if seated else NOT_AT_ALL if group.newest else answered
     match presence.awaited:
+        case Awaited.ALWAYS if group.newest and absent.silent and presence.key != group.key:
+            return group.start
         case Awaited.ALWAYS:
             return _straggler_limit(group)
         # A member of the last round may not have announced its new key yet. Before the first, keys are still settling.
         case Awaited.AT_KEY if presence.key == group.key or seated or group.newest is None:
             return _straggler_limit(group)
-        case Awaited.BRIEFLY:
+        case Awaited.BRIEFLY if presence.key == group.key or group.newest is None:
             starting = min(ANSWER_SECONDS, terms.straggler_timeout) if group.newest is None else 0.0
             return group.start + max(terms.min_time, starting)
     return NOT_AT_ALL

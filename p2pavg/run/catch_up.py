@@ -4,6 +4,7 @@
    But one of the `expected_peers` lets the first round wait, so that all begin together.
 2. When the state has come, it is the lineage's as of some round. Those of the means that follow it bring it up to date.
 3. If a round went by unattended, no snapshot from before it is of use, and the download starts again.
+   Its donors are fixed when it starts, so it first gives the members of that round a moment to say that they hold it.
 4. Nothing is taken from another run, or waited for longer than `timeout` unless bytes arrive.
 
 This says which state is needed, and who holds it. `p2pavg.state.choice` says which of them donate.
@@ -23,12 +24,13 @@ from p2pavg.run.lineage import Lineage, outranks
 from p2pavg.run.messages import Contribution
 from p2pavg.run.peers import Peers
 from p2pavg.run.pending_round import PendingRound
+from p2pavg.state.choice import MAX_DONORS
 
 FIRST_PAUSE = 0.05
 MAX_PAUSE = 5.0
 MAX_FRESH_STARTS = 3  # of the timeout, for downloads that moved and then failed
 MAX_MEANS = 4096
-ANNOUNCE_SECONDS = 3.0  # for the members of a round that has just landed here to say that they hold it too
+ANNOUNCE_SECONDS = 3.0  # for the members of a round that has just ended to say that they hold it too
 
 
 class Arrived(NamedTuple):
@@ -66,7 +68,7 @@ class CatchUp:
         self._room = MAX_MEANS  # for so many of them
         self._state: e.SharedState | None = None
         self._downloading = self._moved = False
-        self._failing_since = self._next_try = now
+        self._failing_since = self._next_try = self._aimed = now
         self._pause, self._fresh_starts = FIRST_PAUSE, 0
         self._failure: str | None = None
         self._misfit: str | None = None
@@ -135,10 +137,17 @@ class CatchUp:
             return Impossible(f"no state within {self._timeout:g} s: {self.explain(others)}")
         if now < self._next_try:
             self.deadline = min(self._next_try, self._failing_since + self._timeout)
+        elif len(holders) < MAX_DONORS and now < self._aimed + ANNOUNCE_SECONDS and self._are_more_due(others):
+            self.deadline = self._aimed + ANNOUNCE_SECONDS
         else:
             self._downloading, self._moved = True, False
             self._emit(e.StartDownload())
         return None
+
+    def _are_more_due(self, others: Peers) -> bool:
+        """Whether some still call for the round that led to the target."""
+        before = (each for each in others.lineages if each.head not in self._heads and each.root == self._target.root)
+        return any(each.rounds + 1 == self._target.rounds and others.calling(each) for each in before)
 
     def _aim_at(self, target: Lineage, now: float) -> None:
         if self._downloading:
@@ -148,6 +157,7 @@ class CatchUp:
             else:
                 self._failure = "no byte of it came between two rounds"
         self._stop_download()
+        self._aimed = now
         self._target, self._heads, self._missed, self._state = target, {target.head}, [], None
 
     def _stop_download(self) -> None:

@@ -104,7 +104,9 @@ TRAINERS = {
     "yet to step in a new run": (None, {}, {"presence": presence(Awaited.BRIEFLY)}, ANSWER_SECONDS),
     "yet to step, and expected": (None, EXPECTING, {"presence": presence(Awaited.BRIEFLY)}, STRAGGLER),
     "finished, a round ago": (WITHOUT_IT, {}, {"presence": presence(Awaited.NEVER)}, 0),
-    "starting": (WITHOUT_IT, {}, {"added": NOW}, ANSWER_SECONDS),
+    "yet to step, or to download": (WITHOUT_IT, {}, {"presence": presence(Awaited.BRIEFLY, b""), "added": NOW}, 0),
+    "starting": (WITHOUT_IT, {}, {"added": NOW}, 0),
+    "starting in a new run": (None, {}, {"added": NOW}, ANSWER_SECONDS),
     "turning to this coordinator": (WITH_IT, {}, {}, STRAGGLER),
 }
 

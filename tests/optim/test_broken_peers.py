@@ -27,12 +27,15 @@ async def next_epochs(learner, count):
 
 
 @simulated
-async def test_an_idle_peer_is_awaited_once(world):
+async def test_an_idle_peer_that_has_the_state_is_awaited_once(world):
     pair = await start_learners(world, 2)
     await train(pair, 1)
-    await add_learner(world)
+    idle = await add_learner(world)
+    await idle.do(idle.opt.load_state_from_peers)
     assert STEPS + 1 < await train(pair, 2) < STEPS + 2 + SLACK
-    assert await train(pair, 4) < 2 * STEPS + SLACK
+    for epoch in (3, 4):
+        await idle.do(idle.opt.load_state_from_peers)
+        assert await train(pair, epoch) < STEPS + SLACK
 
 
 @simulated
@@ -47,7 +50,7 @@ async def test_newcomers_that_keep_crashing_never_extend_a_wait(world):
     pair = await start_learners(world, 2, **PATIENT)
     await train(pair, 1)
     world.nursery.start_soon(crash_loop)
-    assert await train(pair, 3) < 2 * (STEPS + 2) + SLACK
+    assert await train(pair, 3) < 2 * STEPS + SLACK
 
 
 @simulated

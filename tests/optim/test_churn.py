@@ -68,6 +68,8 @@ async def test_a_download_that_outlasts_three_epochs(world, caplog):
     joiner = await add_learner(world, model=make_wide_model())
     joiner.host.rate = 5000
     joiner.begin(joiner.step)
+    await until(joiner.driver._run.holders, 5)
+    await trio.sleep(1)
     for trainer in trainers:
         trainer.pace = 0.1
     await train(trainers, 4)

@@ -29,7 +29,7 @@ SCENARIOS = {
     "most-of-the-weight": work.test_a_peer_with_nearly_all_the_weight_is_named_once,
     "stake": work.test_three_misconfigured_newcomers_raise_and_two_trainers_go_on,
     "model-digest": work.test_a_resume_in_mid_epoch_that_forgets_the_model_takes_the_shared_parameters,
-    "idle-once": peers.test_an_idle_peer_is_awaited_once,
+    "idle-once": peers.test_an_idle_peer_that_has_the_state_is_awaited_once,
     "no-extension": peers.test_newcomers_that_keep_crashing_never_extend_a_wait,
     "bench": peers.test_a_hung_trainer_is_awaited_once_and_again_when_it_has_stepped,
     "two-strikes": peers.test_a_trainer_that_hangs_after_every_step_is_benched,
