@@ -154,7 +154,7 @@ class Step:
         self._log(round_.excluded, f"round {round_.number} goes on without")
         if round_.too_few:
             logger.warning("Averaging %r goes on, though %s", self._prefix, printable(round_.too_few))
-        with self._request.lock.exchanging():
+        with self._request.lock.exchanging(), self._node.exchanging():
             async with open_tasks() as tasks:
                 tasks.start_soon(self._stage, round_, seat, agenda.payload)
                 while participant.is_bound:

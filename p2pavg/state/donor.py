@@ -17,8 +17,9 @@ from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.transport.channel import Channel
-from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, read_answer, wait_aloud
+from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, WAIT, read_answer, wait_aloud
 from p2pavg.state.messages import Fetch, FetchAnswer, Offer, PieceRequest, mailbox, offer_method
+from p2pavg.state.pace import may_pause
 from p2pavg.state.snapshot import Content
 
 logger = logging.getLogger(__name__)
@@ -158,6 +159,7 @@ class Donor:
 
     async def _send(self, lane: Channel, snapshot: Content, fetch: Fetch) -> bool:
         pulse, size, frame = self._node.pulse, snapshot.manifest.size, min(fetch.frame_bytes, MAX_SENT_FRAME)
+        began, paused = pulse.now(), 0.0
         with pulse.patience(STALL_TIMEOUTS * self._node.peer_timeout, lambda: max(lane.moved, lane.heard)):
             await lane.send(wire.encode(FetchAnswer(snapshot.manifest)))
             while request := await read_answer(lane, MIN_FRAME_BYTES):
@@ -166,10 +168,22 @@ class Donor:
                 self._drawn_on.add(lane)
                 for span in snapshot.spans(range(piece.start, piece.stop)):
                     for offset in range(0, len(span), frame):
+                        paused += await self._give_way(lane, began, paused)
                         await lane.send_bulk(await snapshot.read(span[offset : offset + frame]), DATA)
                         lane.moved = pulse.now()
             return True
         return False
+
+    async def _give_way(self, lane: Channel, began: float, paused: float) -> float:
+        """To this node's rounds. Return for how many seconds."""
+        node, since = self._node, self._node.pulse.now()
+        if not (node.exchanges and may_pause(paused, since - began)):
+            return 0.0
+        while node.exchanges and may_pause(paused + node.pulse.now() - since, node.pulse.now() - began):
+            await wait_aloud(lane, node.exchange_ended, node.pulse.interval)
+            lane.moved = node.pulse.now()
+        await lane.send(b"", WAIT)  # however short the pause was, the joiner mustn't take it for a queue
+        return node.pulse.now() - since
 
     def _find(self, fetch: Fetch) -> _KeptSnapshot | None:
         """The snapshot that the joiner has part of, or else one that another download is reading and is current."""

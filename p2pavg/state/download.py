@@ -33,7 +33,7 @@ from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.transport.channel import MAX_FRAME, Channel, Route
-from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, read_answer, wait_aloud
+from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, WAIT, read_answer, wait_aloud
 from p2pavg.net.wire import Contact
 from p2pavg.progress import size_of
 from p2pavg.reminders import REMINDER_SECONDS, listed, remind
@@ -41,6 +41,7 @@ from p2pavg.state import choice
 from p2pavg.state.choice import Candidate, Choice, Distance
 from p2pavg.state.donor import Donor
 from p2pavg.state.messages import Ask, Fetch, FetchAnswer, Offer, PieceRequest, mailbox, offer_method
+from p2pavg.state.pace import PIECES_ASKED, Pieces
 from p2pavg.state.snapshot import Content, Manifest
 
 C = TypeVar("C", bound=Content)
@@ -49,11 +50,6 @@ OnProgress = Callable[[int, int], None]  # the bytes that have arrived, and thei
 logger = logging.getLogger(__name__)
 
 FRAME_BYTES = 1 << 20
-FIRST_PIECE = 128 << 10
-SMALLEST_PIECE = 16 << 10
-LARGEST_PIECE = 32 << 20
-PIECE_SECONDS = 2.0  # from asking for a piece to its last byte, which is how long a slow donor can delay the end
-PIECES_ASKED = 2  # of one donor at a time, so that its lane doesn't idle for a round trip between them
 MAX_ATTEMPTS = 10_000
 SNAPSHOT_SECONDS = 600.0
 RETRY_SECONDS = 0.05
@@ -124,6 +120,7 @@ class _Lane:
 
     def __init__(self, node: Node, link: Link, lane: Channel, silence: float) -> None:
         self._pulse, self._link, self._lane, self._silence = node.pulse, link, lane, silence
+        self.paused = -math.inf  # when the donor last said that it does
 
     async def read_manifest(self, timeout: float) -> Manifest | None:
         """None means that the donor is busier than an equal one."""
@@ -143,13 +140,19 @@ class _Lane:
         with self._patience():
             await self._lane.send(wire.encode(PieceRequest(piece.start, piece.stop)))
 
-    async def fill(self, content: Content, piece: range, on_frame: Callable[[int], None]) -> None:
-        lane = self._lane
+    async def fill(self, content: Content, piece: range, on_frame: Callable[[int], None]) -> float:
+        """Return when its first byte came."""
+        lane, began = self._lane, math.inf
         with self._patience():
             for span in content.spans(piece):
                 rest = span
                 while rest:
                     kind, size = await lane.next_frame(min(len(rest), FRAME_BYTES))
+                    if (kind, size) == (WAIT, 0):
+                        await lane.read_body(0)
+                        self.paused = self._pulse.now()
+                        continue
+                    began = min(began, self._pulse.now())
                     if kind != DATA or not size:
                         raise ProtocolError(f"it sent a frame of kind {kind} and {size} bytes where state was due")
                     await content.write(rest[:size], lane.read_body_into)
@@ -157,6 +160,7 @@ class _Lane:
                     on_frame(size)
                     self._link.hear(lane.heard)  # on a slow link heartbeats queue behind these bytes
                     await trio.lowlevel.checkpoint()
+        return began
 
     async def stand_by(self, signal: Signal) -> None:
         """Wait for `signal` or for a moment, while the donor keeps its snapshot. Callers loop."""
@@ -205,13 +209,6 @@ class _Copy(Generic[C]):
     def release(self, piece: range) -> None:
         if piece:
             bisect.insort(self._unclaimed, (piece.start, piece.stop))
-
-
-def _next_piece_bytes(piece_bytes: int, seconds: float) -> int:
-    """How much to ask of a donor whose last piece took `seconds`."""
-    if seconds < PIECE_SECONDS / 2:
-        return min(2 * piece_bytes, LARGEST_PIECE)
-    return max(piece_bytes // 2, SMALLEST_PIECE) if seconds > PIECE_SECONDS else piece_bytes
 
 
 class _Download(Generic[C, T]):
@@ -349,7 +346,7 @@ class _Download(Generic[C, T]):
         self._on_progress(self._copy.arrived, manifest.size)
 
     async def _read(self, contact: Contact, lane: _Lane, copy: _Copy[C]) -> None:
-        now, piece_bytes = self._node.pulse.now, FIRST_PIECE
+        now, pieces = self._node.pulse.now, Pieces()
         asked: deque[tuple[range, float]] = deque()
 
         def on_frame(size: int) -> None:
@@ -359,12 +356,13 @@ class _Download(Generic[C, T]):
 
         try:
             while not copy.complete:
-                if len(asked) < PIECES_ASKED and (piece := copy.claim(piece_bytes)):
+                if len(asked) < PIECES_ASKED and (piece := copy.claim(pieces.size)):
                     asked.append((piece, now()))
                     await lane.ask_for(piece)
                 elif asked:
-                    await lane.fill(copy.snapshot, asked[0][0], on_frame)
-                    piece_bytes = _next_piece_bytes(piece_bytes, now() - asked.popleft()[1])
+                    began = await lane.fill(copy.snapshot, asked[0][0], on_frame)
+                    if (since := asked.popleft()[1]) > lane.paused:
+                        pieces.on_piece(began - since, now() - since)
                 else:
                     await lane.stand_by(self._changed)
         finally:

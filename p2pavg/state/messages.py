@@ -2,7 +2,8 @@
 
 The joiner asks each holder for an `Offer`, opens a lane to the best ones and sends `Fetch`. A donor answers with WAIT
 frames until it has a snapshot, then with one `FetchAnswer`, and then with the DATA frames that each `PieceRequest` asks
-for. A joiner with nothing to ask for sends WAIT frames, and an empty message once the snapshot may be dropped.
+for, or with more WAIT frames while it pauses. A joiner with nothing to ask for sends WAIT frames, and an empty message
+once the snapshot may be dropped.
 """
 
 from __future__ import annotations

@@ -299,6 +299,59 @@ async def test_a_donor_may_refuse_and_its_own_node_needs_no_network(world, caplo
     assert "Traceback" not in caplog.text
 
 
+async def start_at_home(world):
+    """A donor with 10 Mbit/s up and a queue of a second, from which a download takes 3.4 s at best."""
+    world.latency = 0.02
+    donor, joiner = await (peers := Swarm(world)).donor("donor"), await peers.start("joiner")
+    donor.host.go_home(12.5e6, 1.25e6, 1)
+    return peers, donor, joiner
+
+
+@simulated
+async def test_a_download_fills_an_uplink_but_not_its_queue(world):
+    peers, donor, joiner = await start_at_home(world)
+    queued, started = [], trio.current_time()
+    world.on_send = lambda *_: queued.append(donor.host.busy_until["up"] - trio.current_time())
+    assert await peers.download(joiner) == "donor"
+    assert trio.current_time() - started < 4
+    assert max(queued) < 0.4
+
+
+@simulated
+async def test_a_download_keeps_its_pace_behind_another_programs_queue(world):
+    peers, donor, joiner = await start_at_home(world)
+    after_bytes(world, donor, 5e5, lambda: setattr(donor.host, "queued_ahead", 0.7))
+    started = trio.current_time()
+    assert await peers.download(joiner) == "donor"
+    assert trio.current_time() - started < 15
+
+
+@simulated
+async def test_a_download_gives_way_to_its_donors_round(world):
+    peers, donor, joiner = await start_at_home(world)
+    sent = []
+
+    async def exchange():
+        await until(lambda: donor.host.bytes_sent > 2e6, 60, step=0.01)
+        with donor.peer.dht.node.exchanging():
+            sent.append(donor.host.bytes_sent)
+            await trio.sleep(3)
+            sent.append(donor.host.bytes_sent)
+
+    world.nursery.start_soon(exchange)
+    assert await peers.download(joiner, timeout=2) == "donor"
+    assert sent[1] - sent[0] < 5000
+
+
+@simulated
+async def test_a_donor_whose_rounds_never_rest_still_serves_part_of_the_time(world):
+    peers, donor, joiner = await start_at_home(world)
+    started = trio.current_time()
+    with donor.peer.dht.node.exchanging():
+        assert await peers.download(joiner) == "donor"
+    assert 6 < trio.current_time() - started < 20
+
+
 def test_serving_finding_and_downloading_load_no_torch():
     modules = "p2pavg.run.keeping.follower, p2pavg.seed.keeper, p2pavg.cli.runs"
     code = f"import sys, {modules}; print(sorted({{'torch', 'numpy', 'p2pavg._native'}} & set(sys.modules)))"
