@@ -3,6 +3,7 @@
 1. While the download runs, this peer attends that lineage's rounds with weight 0, and keeps their means.
    But one of the `expected_peers` lets the first round wait, so that all begin together.
 2. When the state has come, it is the lineage's as of some round. Those of the means that follow it bring it up to date.
+   A round that it has asked to attend gets a moment to form: to back out just then would abort it, and miss it.
 3. If a round went by unattended, no snapshot from before it is of use, and the download starts again.
    Its donors are fixed when it starts, so it first gives the members of that round a moment to say that they hold it.
 4. Nothing is taken from another run, or waited for longer than `timeout` unless bytes arrive.
@@ -30,6 +31,7 @@ FIRST_PAUSE = 0.05
 MAX_PAUSE = 5.0
 MAX_FRESH_STARTS = 3  # of the timeout, for downloads that moved and then failed
 MAX_MEANS = 4096
+FORMING_SECONDS = 3.0
 ANNOUNCE_SECONDS = 3.0  # for the members of a round that has just ended to say that they hold it too
 
 
@@ -68,7 +70,7 @@ class CatchUp:
         self._room = MAX_MEANS  # for so many of them
         self._state: e.SharedState | None = None
         self._downloading = self._moved = False
-        self._failing_since = self._next_try = self._aimed = now
+        self._failing_since = self._next_try = self._aimed = self._came = now
         self._pause, self._fresh_starts = FIRST_PAUSE, 0
         self._failure: str | None = None
         self._misfit: str | None = None
@@ -88,7 +90,7 @@ class CatchUp:
         self._moved = True
 
     def on_download(self, event: e.DownloadEnded, now: float) -> None:
-        self._downloading, self._state = False, event.state
+        self._downloading, self._state, self._came = False, event.state, now
         self._misfit = event.why if event.fatal else None
         if event.state is None:
             self._back_off(event.why, now)
@@ -109,7 +111,10 @@ class CatchUp:
         if self._misfit and self.among is None:
             return Impossible(self._misfit)
         if self._state:
-            self._pending.withdraw()
+            if self._pending.round and others.calling(self._target) and now < self._came + FORMING_SECONDS:
+                self.deadline = self._came + FORMING_SECONDS
+            else:
+                self._pending.withdraw()
             if self._pending.round:
                 return None
             if (replay := self._replay(self._state, now)) is not None:
@@ -206,7 +211,7 @@ class CatchUp:
                 f"{held}. {self._failure}. None of them can be dialled, and auxiliary peers hold no state. Run the "
                 "seed with --relay, open a port on one of them or on this peer, or resume it from their checkpoint"
             )
-        return f"{held}. {self._failure}" if self._failure else held
+        return f"{held}. {self._failure}" if self._failure and not (self._downloading and self._moved) else held
 
 
 def _unrelated(own: Lineage, theirs: Lineage, others: Peers) -> str:

@@ -4,7 +4,16 @@ import pytest
 from msgspec.structs import replace
 
 from p2pavg.run import events as e
-from p2pavg.run.catch_up import ANNOUNCE_SECONDS, MAX_FRESH_STARTS, MAX_PAUSE, Arrived, CatchUp, Impossible, Pointless
+from p2pavg.run.catch_up import (
+    ANNOUNCE_SECONDS,
+    FORMING_SECONDS,
+    MAX_FRESH_STARTS,
+    MAX_PAUSE,
+    Arrived,
+    CatchUp,
+    Impossible,
+    Pointless,
+)
 from p2pavg.run.lineage import Lineage, Tally
 from p2pavg.run.messages import Activity, Advance, Contribution
 from p2pavg.run.peers import Peer, Peers
@@ -85,9 +94,18 @@ def test_the_means_of_attended_rounds_bring_any_snapshot_up_to_date_once(came, h
 def test_a_state_waits_for_the_round_that_is_under_way():
     script = Script()
     script.hear(LATER, activity=Activity.LAUNCHED)
-    assert (script.arrive(LATER), script.end) == ([e.Withdraw], None)
+    assert (script.arrive(LATER), script.end) == ([], None)
     script.commit(LATER, SECOND)
     assert script.end.replay == [round_(LATER, SECOND)]
+
+
+@pytest.mark.parametrize("still_called", [True, False])
+def test_a_peer_that_has_the_state_leaves_a_round_that_does_not_form(still_called):
+    script = Script()
+    script.hear(LATER, activity=Activity.LAUNCHED)
+    script.arrive(LATER)
+    assert (script.wait() if still_called else script.hear(LATER)) == [e.Withdraw]
+    assert script.now == FORMING_SECONDS * still_called
 
 
 def test_no_round_is_attended_whose_mean_would_not_fit():
