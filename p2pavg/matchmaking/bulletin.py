@@ -155,11 +155,12 @@ class Bulletin:
         self._sums, self._gauges_at = Sums(live), self._next_turn(now)
 
     def _find_live(self, peers: Sequence[Peer], *, heard_all: bool) -> dict[int, Presence]:
-        present = {peer: peer.presence for peer in peers if peer.presence and not peer.fault}
+        own = self._roster.own  # which counts even while it stands aside
+        present = {peer: peer.presence for peer in peers if peer.presence and (peer is own or not peer.fault)}
         if not present:
             return {}
         filled = self._slots.fill_in({peer.member.mailbox: each for peer, each in present.items()}, heard_all=heard_all)
-        live = (peer.member.mailbox for peer in present if not peer.loss(self._peer_timeout))
+        live = (peer.member.mailbox for peer in present if peer is own or not peer.loss(self._peer_timeout))
         return {mailbox: filled[mailbox] for mailbox in live}
 
     def _show(self, readers: Sequence[Peer], now: float) -> None:

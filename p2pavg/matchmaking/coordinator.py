@@ -42,7 +42,7 @@ from p2pavg.net.pulse import Pulse
 from p2pavg.reminders import MAX_NAMED, listed
 
 Planner = Callable[[Sequence[tuple[Member, Join]]], Plan]
-UNEXPLAINED_SECONDS = 0.05  # most joins are answered sooner
+UNEXPLAINED_SECONDS = 0.05
 # Between two accounts of one wait, so that n arrivals don't cost n * n messages of n names.
 UPDATE_SECONDS, SECONDS_PER_NAME = 0.25, 0.002
 MAX_AWAITED = 32  # that an account names
@@ -206,8 +206,8 @@ class Coordinator:
             last = peer.posted(Waiting)
             if last and last.nonce == each.nonce:
                 is_due = last.assembled != wait.assembled or now - peer.told >= pause
-            elif not (is_due := wait.assembled or now >= each.arrived + UNEXPLAINED_SECONDS):
-                until = min(until, each.arrived + UNEXPLAINED_SECONDS)
+            elif not (is_due := wait.assembled or now >= _first_account_at(each)):
+                until = min(until, _first_account_at(each))
             if is_due:
                 due.append((each.nonce, peer))
         if due:
@@ -255,6 +255,12 @@ class Coordinator:
                     peer.post(LeftOut(number, exclusion))
                 if peer.status:
                     peer.named = peer.status.nonce
+
+
+def _first_account_at(standing: Standing) -> float:
+    """Most joins are answered before they need one. But a step that times out has to know why."""
+    deadline = standing.join.deadline if standing.join and standing.join.deadline is not None else math.inf
+    return min(standing.arrived + UNEXPLAINED_SECONDS, deadline - UNEXPLAINED_SECONDS)
 
 
 def _on_our_clock(join: Join, offset: float) -> Join:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -43,6 +42,11 @@ class Peers:
     outstaked: bool = False  # the run is others', whose model or settings differ
     kept: tuple[Kept, ...] = ()  # by seeds, which are in no round
     gauges: Mapping[bytes, Gauge] = field(default_factory=dict)  # by head, for this peer's own and the leading ones
+    lineages: tuple[Lineage, ...] = ()  # those of `peers`, for rules that need no more. They are seldom over two
+
+    def __post_init__(self) -> None:
+        if self.peers and not self.lineages:
+            object.__setattr__(self, "lineages", _distinct(each.lineage for each in self.peers))
 
     @classmethod
     def read(cls, entries: Iterable[tuple[Member, Entry]], own: PeerID, fragments: int, orders: RunOrders) -> Peers:
@@ -57,11 +61,6 @@ class Peers:
             if note.lineage:
                 peers.append(Peer(member.contact, note.lineage, note.activity, note.foreign, note.step))
         return cls(tuple(peers), count, slot=slot)
-
-    @cached_property
-    def lineages(self) -> Collection[Lineage]:
-        """Each once."""
-        return dict.fromkeys(each.lineage for each in self.peers)
 
     @property
     def active(self) -> int:
@@ -103,6 +102,12 @@ class Peers:
     def highest_step(self, lineage: Lineage, *, idle: bool = True) -> int | None:
         counted = [each for each in self.on([lineage.head]) if idle or each.activity is not Activity.IDLE]
         return max(map(self.step_of, counted), default=None)
+
+
+def _distinct(lineages: Iterable[Lineage]) -> tuple[Lineage, ...]:
+    """Before the first round each peer's has an age of its own. Of those that differ in no more, only one can lead."""
+    ranked = sorted(dict.fromkeys(lineages), key=lambda each: each.rank)
+    return tuple({replace(each, born=0.0, stepped=True): each for each in ranked}.values())
 
 
 def _read_note(data: bytes, fragments: int, orders: RunOrders) -> Note:

@@ -22,9 +22,9 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import trio
@@ -45,13 +45,17 @@ HOME_LINK = 10e6 / 8
 STEP_SECONDS = 0.1
 SECONDS = 5.0  # of a sample between rounds
 USUAL_METRICS = 4
+REPLACED = 8
 
 
-class Figure(NamedTuple):
-    what: str
-    value: float
-    unit: str
-    limit: float = math.inf
+class Report:
+    def __init__(self) -> None:
+        self.has_missed = False
+
+    def add(self, what: str, value: float, unit: str, limit: float = math.inf) -> None:
+        self.has_missed |= value >= limit
+        verdict = f" (under {limit:g}: {'MISSED' if value >= limit else 'ok'})" if limit < math.inf else ""
+        print(f"{what:76} {value:6.2f} {unit}{verdict}", flush=True)
 
 
 def mbit(count: float, seconds: float) -> float:
@@ -84,7 +88,7 @@ def train(pipe: Connection, host: netns.Host, key: str, count: int, initial_peer
     pipe.send(optimizers[0].tracker.global_progress.num_peers)
 
 
-def sockets() -> Iterator[Figure]:
+def sockets(report: Report) -> None:
     require(not (lack := netns.missing()), f"the scene `sockets` {lack}")
     key, count = generate_swarm_key(), 24
     with netns.Network() as network, contextlib.ExitStack() as stack:
@@ -97,7 +101,7 @@ def sockets() -> Iterator[Figure]:
         rate = mbit(other.traffic() - before, time.monotonic() - began)
         first.pipe.send(None)
         require(first.hear() == count, "the coordinator doesn't know of all trainers")
-    yield Figure(f"the coordinator's upload between rounds, {count} trainers", rate, "Mbit/s", 0.5)
+    report.add(f"the coordinator's upload between rounds, {count} trainers", rate, "Mbit/s", 0.5)
 
 
 async def gather(world: Any, count: int, **options: float) -> Crowd:
@@ -114,7 +118,7 @@ def require_all_in(crowd: Crowd) -> None:
     require(reports[0].num_peers == len(reports), f"only {reports[0].num_peers} of {len(reports)} were in a round")
 
 
-def logging_() -> Iterator[Figure]:
+def logging_(report: Report) -> None:
     async def seconds_of_two_epochs(world: Any, metrics: int) -> float:
         crowd = await gather(world, 16, metrics=metrics, pace=STEP_SECONDS, rate=HOME_LINK)
         began = trio.current_time()
@@ -124,10 +128,10 @@ def logging_() -> Iterator[Figure]:
 
     without = simulate(lambda world: seconds_of_two_epochs(world, 0))
     ratio = simulate(lambda world: seconds_of_two_epochs(world, MAX_METRICS)) / without
-    yield Figure(f"an epoch of 16 trainers with {MAX_METRICS} metrics", ratio, "of one with none", 1.03)
+    report.add(f"an epoch of 16 trainers with {MAX_METRICS} metrics", ratio, "of one with none", 1.03)
 
 
-def epoch() -> Iterator[Figure]:
+def epoch(report: Report) -> None:
     async def megabytes(world: Any, metrics: int) -> float:
         crowd = await gather(world, 64, metrics=metrics, pace=2.5 * STEP_SECONDS)
         sent = await crowd.uploads.during(crowd.reach, 3)
@@ -135,54 +139,46 @@ def epoch() -> Iterator[Figure]:
         return sent[crowd.coordinator.host] / 2 / 1e6
 
     what = f"all that the coordinator of 64 sends in {EPOCH_SECONDS} s with a round"
-    yield Figure(f"{what}, {USUAL_METRICS} metrics", simulate(lambda world: megabytes(world, USUAL_METRICS)), "MB", 2)
-    yield Figure(f"{what}, {MAX_METRICS} metrics", simulate(lambda world: megabytes(world, MAX_METRICS)), "MB")
+    report.add(f"{what}, {USUAL_METRICS} metrics", simulate(lambda world: megabytes(world, USUAL_METRICS)), "MB", 2)
+    report.add(f"{what}, {MAX_METRICS} metrics", simulate(lambda world: megabytes(world, MAX_METRICS)), "MB")
 
 
-def crowd_() -> Iterator[Figure]:
-    count, replaced = 256, 8
+async def churn(world: Any, report: Report, count: int) -> None:
+    def note(what: str, sent: Counter[Any], since: float, limit: float = math.inf) -> None:
+        own, seconds = sent.pop(crowd.coordinator.host), trio.current_time() - since
+        report.add(f"the coordinator's upload {what}", mbit(own, seconds), "Mbit/s", limit)
+        report.add("  that of the busiest other host", mbit(max(sent.values()), seconds), "Mbit/s", limit)
 
-    async def replace_some(crowd: Crowd) -> None:
-        for each in crowd.world.rng.sample(crowd.learners[1:], replaced):
+    async def replace_some() -> None:
+        for each in world.rng.sample([each for each in crowd.learners if each is not crowd.coordinator], REPLACED):
             crowd.kill(each)
-        crowd.start(await crowd.add(replaced))
-        await crowd.reach(3)
+        crowd.start(await crowd.add(REPLACED))
+        await crowd.reach(2)
 
-    async def scenario(world: Any) -> list[Figure]:
-        crowd = await gather(world, count, metrics=MAX_METRICS, pace=1)
-        coordinator, figures = crowd.coordinator, []
+    crowd = await gather(world, count, metrics=MAX_METRICS, pace=1)
+    await trio.sleep(1)
+    began, sent = trio.current_time(), await crowd.uploads.during(trio.sleep, SECONDS)
+    note(f"between rounds, {count} trainers", sent, began, 2)
 
-        def note(what: str, sent: Counter[Any], seconds: float, limit: float = math.inf) -> None:
-            others = max(each for host, each in sent.items() if host is not coordinator.host)
-            figures.append(
-                Figure(f"the coordinator's upload {what}", mbit(sent[coordinator.host], seconds), "Mbit/s", limit)
-            )
-            figures.append(Figure("  that of the busiest other host", mbit(others, seconds), "Mbit/s", limit))
+    began, sent = trio.current_time(), await crowd.uploads.during(replace_some)
+    note(f"while {REPLACED} are replaced, up to the next round's end", sent, began)
+    report.add("a trainer's sockets, on average", sum(len(each.host.streams) for each in crowd.learners) / count, "")
 
-        await trio.sleep(2)
-        note(f"between rounds, {count} trainers", await crowd.uploads.during(trio.sleep, SECONDS), SECONDS, 2)
-        began, sent = trio.current_time(), await crowd.uploads.during(replace_some, crowd)
-        note(f"over two rounds, while {replaced} are replaced", sent, trio.current_time() - began)
-        require_all_in(crowd)
-        figures.append(Figure("connections for each trainer", len(world.streams) / count, ""))
+    before, diagnosis = crowd.uploads.totals(), await diagnose(world, key=KEY)
+    require(sum(each.reachable for each in diagnosis.peers) == count + 1, "the crawl missed some peers")
+    report.add("what the swarm sends during a crawl", (crowd.uploads.totals() - before).total() / 1e6, "MB")
 
-        before, diagnosis = crowd.uploads.totals(), await diagnose(world, key=KEY)
-        require(sum(each.reachable for each in diagnosis.peers) == count + 1, "the crawl missed some peers")
-        figures.append(
-            Figure("what the swarm sends for a crawl", (crowd.uploads.totals() - before).total() / 1e6, "MB")
-        )
-
-        crowd.kill(coordinator)
-        began, sent = trio.current_time(), await crowd.uploads.during(crowd.reach, 4)
-        coordinator = crowd.coordinator
-        note("as it takes over, and runs a round", sent, trio.current_time() - began)
-        require_all_in(crowd)
-        return figures
-
-    yield from simulate(scenario)
+    crowd.kill(crowd.coordinator)
+    began, sent = trio.current_time(), await crowd.uploads.during(crowd.reach, 3)
+    note("as it takes over, up to the next round's end", sent, began)
+    require_all_in(crowd)
 
 
-SCENES: dict[str, Callable[[], Iterator[Figure]]] = {
+def crowd_(report: Report) -> None:
+    simulate(lambda world: churn(world, report, 256))
+
+
+SCENES: dict[str, Callable[[Report], None]] = {
     "sockets": sockets,
     "logging": logging_,
     "epoch": epoch,
@@ -202,13 +198,10 @@ def main() -> int:
     gc.freeze()
     gc.set_threshold(100_000)
     logging.getLogger("p2pavg").addHandler(logging.NullHandler())
-    missed = False
-    for figure in (figure for name, scene in SCENES.items() if name in chosen for figure in scene()):
-        missed |= figure.value >= figure.limit
-        verdict = "MISSED" if figure.value >= figure.limit else "ok"
-        limit = f" (under {figure.limit:g}: {verdict})" if figure.limit < math.inf else ""
-        print(f"{figure.what:72} {figure.value:6.2f} {figure.unit}{limit}", flush=True)
-    return missed
+    report = Report()
+    for name in (each for each in SCENES if each in chosen):
+        SCENES[name](report)
+    return report.has_missed
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from tests.sim.learners import add_learner
 
 HEADERS, PACKET = 66, 1448  # bytes of Ethernet, IP and TCP, and what one packet carries beside them
 EPOCH_SECONDS = 10
+WAVE = 32  # trainers that start at once
 
 
 class Uploads:
@@ -46,13 +47,17 @@ class Crowd:
         if not hasattr(world, "seed_peer"):
             world.seed_peer = await swarm.start(world, name="seed", key=swarm.KEY)
         added = []
-        for _ in range(count):
-            host = world.add_host()
-            host.rate, pace = self._rate, self._pace * world.rng.uniform(0.9, 1)
-            added.append(await add_learner(world, host=host, key=swarm.KEY, pace=pace, **options))
+        while len(added) < count:
+            wave = min(count - len(added), len(self.learners) + len(added) or 1, WAVE)
+            added += await swarm.together(*(self._add_one(options) for _ in range(wave)))
         self.learners += added
         await trio.sleep(2)
         return added
+
+    async def _add_one(self, options):
+        host = self.world.add_host()
+        host.rate, pace = self._rate, self._pace * self.world.rng.uniform(0.9, 1)
+        return await add_learner(self.world, host=host, key=swarm.KEY, pace=pace, named=True, **options)
 
     @property
     def coordinator(self):
