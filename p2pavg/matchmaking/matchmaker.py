@@ -104,7 +104,6 @@ class Matchmaker:
         self._registration = Registration(dht, config.prefix, self.roster, self._poke, self._is_led)
         self.path = PathCheck(node, lambda: [*self.members(), *dht.table.contacts], self._stand_aside)
         self._settled: bytes | None = None  # a round whose verdict is known to be safe without us
-        self._known: tuple[object, Known] | None = None
         self._seated: tuple[Round | None, float] = None, -math.inf  # whose members were last renewed, and when
         self._lost_time = node.pulse.lost
         self._advanced = self._ready_at = -math.inf
@@ -314,7 +313,7 @@ class Matchmaker:
     def _stand_aside(self, why: str) -> None:
         self._revise(aside=why)
         for peer in self.roster.peers if why else ():
-            peer.post(self._unlisted(peer))
+            self._tell_unlisted(peer)
             peer.reconnect()
 
     def _report(self) -> None:
@@ -325,19 +324,20 @@ class Matchmaker:
             if peer is self._own:
                 peer.on_status(self.participant.status(self._coordinator.term, following, caller), 0.0)
             elif following or (peer.lead and peer.lead.leading) or (last and last.following):
-                peer.post(self._unlisted(peer))
+                self._tell_unlisted(peer)
                 peer.post(self.participant.status(self._succession.term_of(peer), following, caller))
 
-    def _unlisted(self, peer: Peer) -> Known:
+    def _tell_unlisted(self, peer: Peer) -> None:
         if self.member.aside:
-            return Known((self.member,))
-        key = peer, self.roster.version
-        if self._known is None or self._known[0] != key:
+            peer.post(Known((self.member,)))
+        elif peer.compared != self.roster.version:
+            peer.compared, told = self.roster.version, peer.posted(Known)
             members = (entry.member for entry in self.roster.entries.values())
-            unlisted = Known(tuple(each for each in members if each.revision > peer.listed.get(each.mailbox, -1)))
-            told = peer.posted(Known)
-            self._known = key, told if told and set(told.members).issuperset(unlisted.members) else unlisted
-        return self._known[1]
+            known = Known(tuple(each for each in members if each.revision > peer.listed.get(each.mailbox, -1)))
+            if told and set(told.members).issuperset(known.members):
+                peer.amend(known)
+            else:
+                peer.post(known)
 
     def _find_audience(self, leading: bool) -> list[Peer]:
         """Those who hear whether this member leads, and get its board."""

@@ -45,6 +45,7 @@ class Peer:
         self.board = BLANK
         self.gauges: dict[bytes, Gauge] = {}
         self.listed: dict[int, int] = {}  # by mailbox, the revision of each member that its board has ever had
+        self.compared = -1  # the version of the roster that was last compared with those
         self.status_since = 0.0  # when its nonce last changed
         self.to_our_clock = 0.0  # our clock less its clock, as of that status
         # What this member notes as the coordinator
@@ -86,6 +87,10 @@ class Peer:
             self._posted.pop(kind, None)  # so that they stay in the order of sending
             self._posted[kind] = entry = (body, packed or body, next(_sequence))
             self._send(*entry[1:])
+
+    def amend(self, body: Body) -> None:
+        """In place of the last of its kind, which said all that `body` says. It goes only on a new connection."""
+        self._posted[type(body)] = body, body, self._posted[type(body)][2]
 
     def show(self, board: Board, edition: Edition) -> None:
         self.shown = edition, board.gauges

@@ -72,3 +72,6 @@ async def test_few_members_of_a_large_roster_read_the_leases_and_all_keep_it_up_
     trainers.pop(0).process.kill()
     await until(lambda: rosters() == {7}, 100, step=1)
     assert {each.matchmaker.followed.member.mailbox for each in trainers} == {trainers[0].matchmaker.mailbox}
+    world.reset(trainers[0].host)
+    await trio.sleep(2)
+    assert rosters() == {7}
