@@ -63,3 +63,15 @@ async def test_a_download_that_begins_as_a_round_ends_has_all_its_members_as_don
     await until(lambda: all(each.driver.count_downloads() for each in trainers), 5)
     await until(lambda: not joiner.busy, 10)
     assert_identical([*trainers, joiner])
+
+
+@simulated
+async def test_a_joiner_that_becomes_the_coordinator_holds_up_no_round(world):
+    pair = [await add_learner(world, host=world.add_host(behind=world.add_router()), **USUAL) for _ in range(2)]
+    await trio.sleep(10)
+    await train(pair, 1)
+    joiner = await add_learner(world, seed=9, **USUAL)
+    joiner.begin(joiner.train, 4)
+    assert await train(pair, 4) < 3 * EPOCH + STEP_SECONDS + SLACK
+    assert pair[0].matchmaker.followed.member.contact.peer_id == joiner.id
+    assert pair[0].opt.last_round.num_peers == 3

@@ -26,7 +26,8 @@ def live_instances(base: type[T]) -> list[T]:
     objects: list[Any] = []
     fill = map(objects.extend, itertools.starmap(gc.get_objects, [()]))
     search = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
-    return list(itertools.chain(fill, search, map(list.clear, [objects])))[1:-1]
+    found: list[Any] = list(itertools.chain(fill, search, map(list.clear, [objects])))
+    return found[1:-1]
 
 
 def _held(module: nn.Module, ours: Collection[int]) -> list[int]:
