@@ -10,8 +10,6 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from p2pavg.cli.demo.data import load_corpus
-
 HELD_OUT = 1024  # examples
 CONTEXT, WIDTH, HEADS, LAYERS, SYMBOLS = 32, 48, 3, 2, 96
 SIDE, CLASSES, STROKES, IMAGES = 14, 32, 3, 100_000
@@ -98,6 +96,8 @@ def _code() -> Data:
 
 @functools.cache
 def _prose() -> Data:
+    from p2pavg.cli.demo.data import load_corpus  # only here, since torchft's environment has no p2pavg
+
     corpus = load_corpus(None)
     return _windows([corpus.train, corpus.held_out])
 

@@ -1,0 +1,1 @@
+"""The time to a given loss on home links, beside torchft's DiLoCo."""
