@@ -177,9 +177,11 @@ struct Blockwise4 {
       scales[g] = scale;
       scratch->factors[g] = kTop / (divisor * safe * fraction(scale));
     });
-    team.each_in_groups(
-        n, [=](int g) P2P_LAMBDA { return scratch->factors[g]; },
-        [=](int i, Real gain) P2P_LAMBDA { codes[i] = nearest(x[i] * safe * gain); });
+    const auto gain_of = [=](int g) P2P_LAMBDA {
+      prefetch_next_block<Real>(x.bytes, g);  // memory would otherwise rest until the next block's peaks are sought
+      return scratch->factors[g];
+    };
+    team.each_in_groups(n, gain_of, [=](int i, Real gain) P2P_LAMBDA { codes[i] = nearest(x[i] * safe * gain); });
     team.each((n + 1) / 2, [=](int j) P2P_LAMBDA { pairs[j] = (codes[2 * j] & 15) | codes[2 * j + 1] << 4; });
   }
 

@@ -52,6 +52,16 @@ struct SoftwareHalves {
   }
 };
 
+// Asks for the memory of a group of the next block's values, if that follows these. It may be anybody's, or nobody's.
+template <class Real>
+P2P_INLINE void prefetch_next_block([[maybe_unused]] const Byte* values, [[maybe_unused]] int group) {
+#ifndef __CUDACC__
+  constexpr uintptr_t kLineBytes = 64, kGroupBytes = kGroupValues * sizeof(Real);
+  const uintptr_t start = reinterpret_cast<uintptr_t>(values) + kBlockValues * sizeof(Real) + group * kGroupBytes;
+  for (uintptr_t at = 0; at < kGroupBytes; at += kLineBytes) __builtin_prefetch(reinterpret_cast<void*>(start + at));
+#endif
+}
+
 struct SerialTeam : SoftwareHalves<SerialTeam> {
   template <class F>
   P2P_INLINE void each(int n, F step) const {
