@@ -166,9 +166,10 @@ class Model:
 
     def newcomers(self) -> dict[str, Slot]:
         """What the model has gained since the start."""
+        if not (new := {name: slot for name, slot in _slots(self._roots).items() if name not in self._known}):
+            return {}
         known = {id(each) for slot in self._known.values() for each in (slot.parameter, slot.get()) if each is not None}
-        slots = _slots(self._roots).items()
-        return {name: slot for name, slot in slots if name not in self._known and id(slot.get()) not in known}
+        return {name: slot for name, slot in new.items() if id(slot.get()) not in known}
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
         slots = (*self.extras.items(), *self.newcomers().items())
