@@ -8,8 +8,8 @@ the GPU. Each peer has one torch thread.
 
 An epoch's cost is the CPU time of all of a peer's threads, the kernel's share included, less that of the inner
 optimizer's steps. The unit is one `copy_` of all parameters into memory that is in use already, which each peer times
-while the other rests. Figures are medians over both peers' epochs, without the first two. The peers must end with the
-same bits.
+after each epoch, while the other rests. Figures are medians over both peers' epochs, without the first two. The peers
+must end with the same bits. `--width 16` shows the part that doesn't grow with the model.
 
 At the default size it fails if streaming at 4 bits costs over 10 copies.
 """
@@ -27,6 +27,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo  # torch's optimizers import it on first use, which each peer would repeat
+import torch.distributed as dist
 
 import p2pavg
 from scripts.benchmarks.sites import make_model
@@ -36,7 +37,8 @@ from scripts.rig.processes import open_seed, resident, unwind_on_sigterm
 from scripts.rig.ranks import Job, together
 
 WIDTH = 544  # 48M parameters
-INNER_STEPS, WARM_UP_EPOCHS, COPIES_TIMED = 16, 2, 9
+INNER_STEPS, WARM_UP_EPOCHS, COPIES_TIMED = 16, 2, 3
+REST_SECONDS = 0.2  # before the copies, for a round that is in flight
 STREAMING = {"num_fragments": 8, "overlap_steps": 1}
 FOUR_BITS = {"grad_compression": p2pavg.Blockwise4BitQuantization()}
 CASES: dict[str, dict[str, Any]] = {
@@ -63,22 +65,24 @@ class Trainer:
         for each in self._model.parameters():
             each.detach().normal_(generator=values)
             each.grad = torch.empty_like(each).normal_(generator=gradients)
+        self._copies = [(each.detach().clone(), each.detach()) for each in self._model.parameters()]
         self._inner = torch.optim.SGD(self._model.parameters(), lr=1e-3)
-        self._inner.register_step_pre_hook(lambda *_: self._count_inner(-1))
-        self._inner.register_step_post_hook(lambda *_: self._count_inner(1))
-        self._inner_seconds, self._resident = 0.0, 0
+        self._inner.register_step_pre_hook(lambda *_: self._count_own(-1))
+        self._inner.register_step_post_hook(lambda *_: self._count_own(1))
+        self._own_seconds, self._resident, self._spent = 0.0, 0, Cost(0, 0, 0)
+        dist.destroy_process_group()  # the rig's, whose thread would count
 
-    def _count_inner(self, sign: int) -> None:
-        self._inner_seconds += sign * time.thread_time()
+    def _count_own(self, sign: int) -> None:
+        self._own_seconds += sign * time.thread_time()
 
     def time_copy(self) -> float:
-        parameters, seconds = [each.detach() for each in self._model.parameters()], []
-        copies = [each.clone() for each in parameters]
+        seconds = []
         for _ in range(COPIES_TIMED):
             began = time.thread_time()
-            for copy, each in zip(copies, parameters, strict=True):
+            for copy, each in self._copies:
                 copy.copy_(each)
             seconds.append(time.thread_time() - began)
+        self._own_seconds += sum(seconds)
         return statistics.median(seconds)
 
     def join(self, address: str, case: str) -> None:
@@ -95,19 +99,14 @@ class Trainer:
             **CASES[case],
         )
 
-    def _spent(self) -> Cost:
-        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        return Cost(time.process_time() - self._inner_seconds, time.thread_time() - self._inner_seconds, faults)
-
-    def train(self, epochs: int) -> list[Cost]:
-        costs = []
-        for _ in range(epochs):
-            before = self._spent()
-            for _ in range(INNER_STEPS):
-                time.sleep(self._settings.step_seconds)
-                self._optimizer.step()
-            costs.append(Cost(*(now - then for now, then in zip(self._spent(), before, strict=True))))
-        return costs
+    def train_epoch(self) -> Cost:
+        """Return the cost since the last one's end."""
+        for _ in range(INNER_STEPS):
+            time.sleep(self._settings.step_seconds)
+            self._optimizer.step()
+        before, faults = self._spent, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        self._spent = Cost(time.process_time() - self._own_seconds, time.thread_time() - self._own_seconds, faults)
+        return Cost(*(now - then for now, then in zip(self._spent, before, strict=True)))
 
     def finish(self) -> tuple[int, str, int]:
         """The last epoch's number of peers, the model's digest, and the most memory that was added."""
@@ -122,19 +121,23 @@ def measure(settings: argparse.Namespace, folder: Path, address: str, case: str,
         trainers = [functools.partial(Trainer, settings, seed) for seed in range(2)]
         peers = [stack.enter_context(Job(f"{case}-{at}", 1, each, folder)) for at, each in enumerate(trainers)]
         together(peers, "join", address, case)
-        together(peers, "train", WARM_UP_EPOCHS)
-        costs = [each for (own,) in together(peers, "train", settings.epochs) for each in own]
+        for _ in range(WARM_UP_EPOCHS):
+            together(peers, "train_epoch")
+        costs, copies = list[Cost](), list[float]()
+        for _ in range(settings.epochs):
+            costs += [own for (own,) in together(peers, "train_epoch")]
+            time.sleep(REST_SECONDS)
+            copies += [peer.call("time_copy")[0] for peer in peers]
         sizes, digests, added = zip(*(own for (own,) in together(peers, "finish")), strict=True)
         require(set(sizes) == {2}, "the last epoch wasn't one of both peers")
         require(len(set(digests)) == 1, "the peers' bits differ")
-        copy = statistics.mean(peer.call("time_copy")[0] for peer in peers)
-    usual = Cost(*map(statistics.median, zip(*costs, strict=True)))
+    usual, copy = Cost(*map(statistics.median, zip(*costs, strict=True))), statistics.median(copies)
     cells = [
         f"{usual.seconds / copy:.1f}",
         f"{min(costs).seconds / copy:.1f} to {max(costs).seconds / copy:.1f}",
         f"{usual.on_trainer / copy:.1f}",
         f"{copy * 1e3:.1f}",
-        f"{usual.seconds / parameters * 1e9:.1f}",
+        f"{usual.seconds * 1e3:.0f}",
         f"{usual.page_faults:,.0f}",
         f"{max(added) / parameters:.1f}",
     ]
@@ -157,7 +160,7 @@ def main() -> None:
     torch.set_num_threads(1)
     parameters = sum(each.numel() for each in make_model(settings.width).parameters())
     print(f"{parameters / 1e6:.3g}M parameters\n")
-    columns = "case", "copies", "their range", "on the trainer's thread", "ms a copy", "s a billion parameters"
+    columns = "case", "copies", "their range", "on the trainer's thread", "ms a copy", "ms an epoch"
     print(f"| {' | '.join(columns)} | page faults | bytes a parameter |\n" + "|---" * 8 + "|")
     with tempfile.TemporaryDirectory(prefix="p2pavg-host-") as temporary:
         (folder := (settings.logs or Path(temporary)).resolve()).mkdir(parents=True, exist_ok=True)
