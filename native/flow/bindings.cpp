@@ -5,6 +5,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <thread>
+
 #include "bound.h"
 #include "flow/aegis.h"
 #include "flow/pump.h"
@@ -26,6 +28,11 @@ std::string text(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()};
 class PythonStream final : public ByteStream {
  public:
   explicit PythonStream(nb::object stream) : stream_(std::move(stream)) {}
+
+  Backlog backlog() const override {
+    const auto [unsent, flying, round_trip] = nb::cast<std::tuple<int64_t, int64_t, double>>(stream_.attr("backlog")());
+    return {unsent, flying, round_trip};
+  }
 
   int64_t send(Bytes first, Bytes) override { return call("try_send", view(first)); }
   int64_t receive(Span<Byte> room) override {
@@ -81,7 +88,8 @@ class HeldFlow {
  public:
   HeldFlow(std::shared_ptr<PayloadKernels> kernels, nb::object mean, nb::callable allocate, nb::bytes round_id,
            int32_t seat, std::vector<double> weights, decltype(Assignment::strips) strips, int64_t frame_bytes,
-           int64_t window_bytes, double keepalive, double lead, double hold, int64_t burst)
+           int64_t window_bytes, double keepalive, double lead, double hold, int64_t burst,
+           std::optional<double> uplink)
       : mean_(mean),
         kernels_(kernels),
         flow_({seat,
@@ -90,7 +98,7 @@ class HeldFlow {
                frame_bytes,
                window_bytes,
                keepalive,
-               {lead, hold, burst},
+               {lead, hold, burst, uplink},
                text(round_id)},
               kernels->layout().offsets(), mean_.span(), *kernels, [&](int64_t size) {
                 const Span<Byte> room = memory_.emplace(allocate(size)).span();
@@ -105,9 +113,12 @@ class HeldFlow {
 
   Flow& flow() { return flow_; }
 
-  std::shared_ptr<Pump> make_pump(double now) {
+  // Its thread is no thread of Python's, so it never waits for the GIL. It ends after `stop`.
+  std::shared_ptr<Pump> start_pump(double now) {
     if (pump_) throw std::invalid_argument("a flow has one pump");
-    return pump_ = std::make_shared<Pump>(flow_, now);
+    pump_ = std::make_shared<Pump>(flow_, now);
+    std::thread(&Pump::run, pump_).detach();
+    return pump_;
   }
 
   // Without a pump: does all that can be done, and returns when to call again if nothing else happens.
@@ -201,21 +212,23 @@ void bind_flow(nb::module_& m) {
 
   nb::class_<Pump>(m, "Pump")
       .def_prop_ro("bell", [](const Pump& pump) { return pump.news.descriptor(); })
-      .def("run", &Pump::run, nb::call_guard<WithoutGil>())
       .def("fill_orders", &Pump::fill_orders, nb::call_guard<WithoutGil>());
 
   nb::class_<HeldFlow>(m, "Flow")
       .def(nb::init<std::shared_ptr<PayloadKernels>, nb::object, nb::callable, nb::bytes, int32_t, std::vector<double>,
-                    decltype(Assignment::strips), int64_t, int64_t, double, double, double, int64_t>(),
+                    decltype(Assignment::strips), int64_t, int64_t, double, double, double, int64_t,
+                    std::optional<double>>(),
            "kernels"_a, "mean"_a, "allocate"_a, "round_id"_a, "seat"_a, "weights"_a, "strips"_a, "frame_bytes"_a,
-           "window_bytes"_a, "keepalive"_a, "lead"_a, "hold"_a, "burst"_a)
+           "window_bytes"_a, "keepalive"_a, "lead"_a, "hold"_a, "burst"_a, "uplink"_a.none())
       .def_prop_ro("has_long_orders", [](HeldFlow& held) { return held.flow().kernels().may_take_long(); })
+      .def_prop_ro("shown_rate", [](HeldFlow& held) { return held.flow().shown_rate(); })
+      .def_prop_ro("is_staged", [](HeldFlow& held) { return held.flow().is_staged(); })
       .def("vouch", [](HeldFlow& held, double until) { held.flow().vouch(until); })
       .def("staged", [](HeldFlow& held, int32_t strip) { return held.flow().staged(strip); })
       .def("awaited", [](HeldFlow& held, int32_t strip) { return held.flow().owner(strip).awaited(); })
       .def("received",
            [](HeldFlow& held, int32_t strip, int32_t seat) { return held.flow().owner(strip).guest(seat).received(); })
-      .def("make_pump", &HeldFlow::make_pump)
+      .def("start_pump", &HeldFlow::start_pump)
       .def("advance", &HeldFlow::advance)
       .def("attach", &HeldFlow::attach)
       .def("detach", &HeldFlow::detach)

@@ -3,7 +3,8 @@
 // 1. A batch is encoded where its mean will be staged. That mean can't come before the owner has the whole batch.
 // 2. So no frame of the mean is read before the part has left up to its end, or a forged one could spoil the part.
 // 3. Left to TCP, lanes share a link unevenly and overflow its queue, and the round ends with one owner working alone.
-//    So a part runs only a lead ahead of the strip whose mean is furthest behind.
+//    So on short links a part runs only a lead ahead of the strip whose mean is furthest behind. On long ones a single
+//    lost packet would then halt all lanes for a round trip, and the throttle does that job.
 #pragma once
 
 #include "flow/workshop.h"
@@ -16,13 +17,18 @@ struct Pace {
   double lead;    // a fraction of a strip
   double hold;    // the longest that a batch is held back, so that its owner never takes that for silence
   int64_t burst;  // the bytes that each lane sends before it is paced
-  std::vector<const Contributor*> contributors{};
+  std::optional<double> uplink;  // on long links, the rate that the throttle begins with, or 0
+};
+
+struct Outgoing {
+  std::vector<const Contributor*> contributors;
+  int64_t bytes = 0;
 };
 
 class Contributor final : public Task {
  public:
-  Contributor(Workshop& shop, const Pace& pace, Strip strip)
-      : shop_(shop), pace_(pace), strip_(std::move(strip)), staged_(strip_.begin()) {}
+  Contributor(Workshop& shop, const Pace& pace, const Outgoing& parts, Strip strip)
+      : shop_(shop), pace_(pace), parts_(parts), strip_(std::move(strip)), staged_(strip_.begin()) {}
 
   // Up to where the mean has arrived. Any thread may ask.
   int64_t staged() const { return staged_; }
@@ -63,7 +69,8 @@ class Contributor final : public Task {
     if (!flush() || offered_ == strip_.end() || ordered_ >= 0) return false;
     const int64_t batch = strip_.batch_at(offered_), start = strip_.bounds[batch], stop = strip_.bounds[batch + 1];
     if (batch != encoded_) {
-      if (!admit(start, stop, now)) return false;
+      const double progress = strip_.fraction(start) - shop_.throttle.lead() / parts_.bytes;
+      if (!admit(start, stop, now) || !shop_.throttle.admits(sending, stop - start, progress, now)) return false;
       if (!(part_ = shop_.work(strip_, batch))) {
         ordered_ = batch;
         return false;
@@ -78,10 +85,10 @@ class Contributor final : public Task {
   }
 
   bool admit(int64_t start, int64_t stop, double now) {
-    const double due = fraction(start) - std::max(pace_.lead, kShortestLead / strip_.batches());
-    const auto lags = [&](const Contributor* other) { return other->fraction(other->staged_) < due; };
+    const double due = strip_.fraction(start) - std::max(pace_.lead, kShortestLead / strip_.batches());
+    const auto lags = [&](const Contributor* other) { return other->strip_.fraction(other->staged_) < due; };
     if (!lend_ && stop - strip_.begin() > pace_.burst && now < held_until_ &&
-        std::any_of(pace_.contributors.begin(), pace_.contributors.end(), lags)) {
+        std::any_of(parts_.contributors.begin(), parts_.contributors.end(), lags)) {
       held_until_ = std::min(held_until_, now + pace_.hold);
       return false;
     }
@@ -96,18 +103,16 @@ class Contributor final : public Task {
     if (staged_ + size > written_ || is_being_encoded_before(staged_ + size)) return false;
     if (!wire->read(shop_.mean.data + staged_, now)) return false;
     staged_ += size;
+    if (is_done()) shop_.on_strip_staged();
     return true;
   }
 
   // Whether another thread may be encoding into the mean before `position`, on an order from before a reset.
   bool is_being_encoded_before(int64_t position) const { return ordered_ >= 0 && strip_.bounds[ordered_] < position; }
 
-  double fraction(int64_t position) const {
-    return static_cast<double>(position - strip_.begin()) / (strip_.end() - strip_.begin());
-  }
-
   Workshop& shop_;
   const Pace& pace_;
+  const Outgoing& parts_;
   const Strip strip_;
   std::atomic<int64_t> staged_;
   int64_t offered_ = 0, written_ = 0;    // up to where the part was given to this lane, and has left on it

@@ -29,8 +29,11 @@ class Flow {
   // `offsets` are the chunks' bounds in `mean`. `allocate` is called once, for all windows and buffers.
   Flow(const Assignment& given, const std::vector<int64_t>& offsets, Span<Byte> mean, Kernels& kernels,
        const std::function<Byte*(int64_t)>& allocate)
-      : shop_{mean, kernels, Loans(given.round_id)}, pace_(given.pace), frame_bytes_(given.frame_bytes) {
+      : shop_{mean, kernels, Loans(given.round_id), {given.pace.uplink, kHoldsOnLongLinks * given.pace.hold}},
+        pace_(given.pace),
+        frame_bytes_(given.frame_bytes) {
     if (offsets.back() != mean.size) throw std::invalid_argument("the staging buffer has another size than the layout");
+    shop_.unstaged = given.strips.size();
     int64_t lanes = 0, longest = kLoanSize;
     for (const auto& [number, seat, cuts] : given.strips) {
       Strip strip = make_strip(number, cuts, offsets);
@@ -45,8 +48,10 @@ class Flow {
           if (each != seat) ends_.push_back(&owner.guest(each)), ++lanes;
         }
       } else {
-        Contributor& contributor = contributors_.try_emplace(number, shop_, pace_, std::move(strip)).first->second;
-        pace_.contributors.push_back(&contributor);
+        parts_.bytes += strip.end() - strip.begin();
+        Contributor& contributor =
+            contributors_.try_emplace(number, shop_, pace_, parts_, std::move(strip)).first->second;
+        parts_.contributors.push_back(&contributor);
         ends_.push_back(&contributor), ++lanes;
       }
     }
@@ -73,6 +78,7 @@ class Flow {
     }
     wire.begin(shop_.buffers, shop_.loans);
     end.wire = &wire;
+    shop_.throttle.add(end.sending, wire);
   }
 
   void detach(const Wire& wire) {
@@ -89,7 +95,9 @@ class Flow {
     shop_.loans.take_back();
   }
 
-  // Any thread may call it.
+  // Any thread may call these three.
+  bool is_staged() const { return shop_.unstaged == 0; }
+  double shown_rate() const { return shop_.throttle.uplink().shown(); }
   void vouch(double until) { shop_.vouched_until = until; }
 
   bool take_news() { return std::exchange(shop_.has_news, false); }
@@ -130,11 +138,15 @@ class Flow {
 
   double deadline() const {
     double first = kNever;
-    for (const Task* end : ends_) first = end->wire ? std::min(first, end->deadline()) : first;
+    for (const Task* end : ends_) {
+      if (end->wire) first = std::min({first, end->deadline(), shop_.throttle.deadline(end->sending)});
+    }
     return first;
   }
 
  private:
+  static constexpr double kHoldsOnLongLinks = 3;  // where many lanes take turns
+
   static Strip make_strip(int32_t number, const std::vector<int64_t>& cuts, const std::vector<int64_t>& offsets) {
     Strip strip = {number, cuts, {}};
     for (int64_t cut : cuts) strip.bounds.push_back(offsets.at(cut));
@@ -156,12 +168,14 @@ class Flow {
   }
 
   void release(Task& end, Ending ending, std::string problem = "") {
+    shop_.throttle.remove(end.sending);
     std::exchange(end.wire, nullptr)->end(ending, std::move(problem));
-    shop_.has_news = true;
+    shop_.has_news |= ending != Ending::kDone;
   }
 
   Workshop shop_;
-  Pace pace_;
+  const Pace pace_;
+  Outgoing parts_;
   const int64_t frame_bytes_;
   std::map<int32_t, Owner> owners_;  // by strip, as are the contributors
   std::map<int32_t, Contributor> contributors_;

@@ -40,7 +40,8 @@ class Owner final : public Task {
     }
 
     double deadline() const override {
-      return is_flushed_ && offered_ < owner_.strip_.end() ? quiet_since_ + owner_.keepalive_ : kNever;
+      const bool is_idle = is_flushed_ && offered_ == owner_.staged() && offered_ < owner_.strip_.end();
+      return is_idle ? quiet_since_ + owner_.keepalive_ : kNever;
     }
 
     bool is_done() const override { return is_flushed_ && offered_ == owner_.strip_.end(); }
@@ -51,6 +52,7 @@ class Owner final : public Task {
     bool send(double now) {
       if (!(is_flushed_ = wire->flush())) return false;
       if (const int64_t size = std::min(owner_.staged() - offered_, frame_bytes_)) {
+        if (!owner_.shop_.throttle.admits(sending, size, owner_.strip_.fraction(offered_), now)) return false;
         wire->offer_data({owner_.shop_.mean.data + offered_, size}, lend_);
         offered_ += size;
       } else if (now >= deadline()) {
@@ -129,7 +131,7 @@ class Owner final : public Task {
 
   void on_order_done() {
     is_ordered_ = false;
-    if (++reduced_ == strip_.batches()) shop_.has_news = true;
+    if (++reduced_ == strip_.batches()) shop_.on_strip_staged();
   }
 
   bool advance(double) override {

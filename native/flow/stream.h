@@ -3,7 +3,14 @@
 
 #include <sys/socket.h>
 #include <sys/uio.h>
+#ifdef __linux__
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <sys/ioctl.h>
+#endif
 
+#include <algorithm>
 #include <array>
 #include <cctype>
 #include <cerrno>
@@ -36,11 +43,18 @@ inline std::string describe_errno() {
   return text;
 }
 
-// Both calls return how many bytes moved, where 0 means to wait, and throw Break.
+// What a stream has taken and not yet delivered. All is 0 where the system can't tell.
+struct Backlog {
+  int64_t unsent = 0, flying = 0;
+  double round_trip = 0;  // the least that it has seen
+};
+
+// `send` and `receive` return how many bytes moved, where 0 means to wait, and throw Break.
 class ByteStream {
  public:
   virtual ~ByteStream() = default;
   virtual int descriptor() const { return -1; }
+  virtual Backlog backlog() const { return {}; }
   virtual int64_t send(Bytes first, Bytes second) = 0;
   virtual int64_t receive(Span<Byte> room) = 0;
 };
@@ -51,6 +65,19 @@ class Socket final : public ByteStream {
   explicit Socket(int descriptor) : descriptor_(descriptor) {}
 
   int descriptor() const override { return descriptor_; }
+
+#ifdef __linux__
+  Backlog backlog() const override {
+    tcp_info info = {};
+    socklen_t size = sizeof info;
+    int queued = 0;
+    if (getsockopt(descriptor_, IPPROTO_TCP, TCP_INFO, &info, &size) || ioctl(descriptor_, SIOCOUTQ, &queued))
+      return {};
+    const int64_t unsent = info.tcpi_notsent_bytes, behind_a_loss = int64_t{info.tcpi_sacked} * info.tcpi_snd_mss;
+    return {unsent, std::max<int64_t>(queued - unsent - behind_a_loss, 0),
+            std::min(info.tcpi_min_rtt, info.tcpi_rtt) / 1e6};
+  }
+#endif
 
   int64_t send(Bytes first, Bytes second) override {
     iovec pieces[] = {{const_cast<Byte*>(first.data), static_cast<size_t>(first.size)},

@@ -51,6 +51,7 @@ class Wire {
       : stream_(std::move(stream)), ahead_(std::move(ahead)), cipher_(std::move(cipher)), peer_pid_(peer_pid) {}
 
   int descriptor() const { return stream_->descriptor(); }
+  Backlog backlog() const { return stream_->backlog(); }
 
   // Each buffer must hold the largest body that is sent or expected, or a loan, and `kFrameOverhead`.
   void begin(FrameBuffers& buffers, const Loans& loans) {

@@ -2,13 +2,10 @@
 #pragma once
 
 #include <deque>
-#include <limits>
 
-#include "flow/wire.h"
+#include "flow/throttle.h"
 
 namespace p2pavg {
-
-constexpr double kNever = std::numeric_limits<double>::infinity();
 
 // Work on the chunks lo:hi.
 struct Order {
@@ -35,6 +32,7 @@ struct Strip {
   int64_t batches() const { return static_cast<int64_t>(cuts.size()) - 1; }
   int64_t begin() const { return bounds.front(); }
   int64_t end() const { return bounds.back(); }
+  double fraction(int64_t position) const { return static_cast<double>(position - begin()) / (end() - begin()); }
   int64_t batch_at(int64_t position) const {
     return std::upper_bound(bounds.begin(), bounds.end(), position) - bounds.begin() - 1;
   }
@@ -44,10 +42,14 @@ struct Workshop {
   Span<Byte> mean;
   Kernels& kernels;
   Loans loans;
+  Throttle throttle;
   FrameBuffers buffers{};
   std::deque<Order> orders{};            // that may take long, for another thread than the one that advances the flow
-  bool has_news = false;                 // for Python: a lane has ended, or a strip is staged
+  bool has_news = false;                 // for Python: a lane has broken, or the whole mean is staged
+  std::atomic<int64_t> unstaged{0};      // strips
   std::atomic<double> vouched_until{0};  // when to stop telling others that this member is alive
+
+  void on_strip_staged() { has_news |= --unstaged == 0; }
 
   // Returns where the result is, or null if it comes later.
   const Byte* work(const Strip& strip, int64_t batch, std::vector<Contribution> parts = {}) {
@@ -71,6 +73,7 @@ class Task {
   virtual bool is_done() const { return false; }
 
   Wire* wire = nullptr;
+  Throttle::Lane sending;
 };
 
 }  // namespace p2pavg

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
-import trio
 
 from p2pavg import _native
 from p2pavg.allreduce.carrier import Carrier
@@ -27,8 +26,7 @@ from p2pavg.net.node import Node
 from p2pavg.net.tasks import open_tasks
 from p2pavg.net.transport.channel import Channel
 
-LEAD_SECONDS = 0.06  # of this member's link: how much of its parts may be on their way, with no mean back yet
-LEAD_ROUND_TRIPS = 1.5  # on long links, where this is more
+LEAD_SECONDS = 0.06  # of a short link: how much of its parts may be on their way, with no mean back yet
 LONGEST_HOLD = 0.25  # of one batch, for the sake of that
 
 
@@ -88,18 +86,21 @@ class Exchange:
             seat, owner = seats.get((link.contact.peer_id, link.contact.incarnation)), self._owners.get(opening.strip)
             return seat is not None and owner is not None and await owner.serve(seat, lane, opening, sealer)
 
-        async with carrier.running() as serving:
+        def report() -> None:
+            on_staged()
+            up, down = carrier.rates()
+            butterfly.bandwidth.record(up if seating.auxiliary or seating.contributes else 0, down)
+            butterfly.uplink = carrier.flow.shown_rate or butterfly.uplink
+
+        butterfly = self._butterfly
+        async with open_tasks() as tasks:
             try:
-                with self._butterfly.reception.admitting(seating.round.id, admit, serving):
-                    async with open_tasks(wait=True) as working:
-                        for owner in self._owners.values():
-                            working.start_soon(owner.run)
-                        for contributor in self._contributors:
-                            working.start_soon(contributor.run)
-                    on_staged()
-                    up, down = carrier.rates()
-                    self._butterfly.bandwidth.record(up if seating.auxiliary or seating.contributes else 0, down)
-                    await trio.sleep_forever()
+                with butterfly.reception.admitting(seating.round.id, admit, tasks):
+                    for owner in self._owners.values():
+                        tasks.start_soon(owner.run)
+                    for contributor in self._contributors:
+                        tasks.start_soon(contributor.run)
+                    await carrier.run(tasks, report, is_brief=butterfly.bandwidth.is_brief(len(self.mean)))
             finally:
                 by_silence = sorted(self._contributors, key=lambda each: each.silence)
                 self.silences = {seating.member(each.owner).mailbox: each.silence for each in by_silence}
@@ -125,16 +126,6 @@ class Exchange:
                 self._contributors.append(Contributor(node, seating, carrier, strip))
         return carrier
 
-    def _lead_seconds(self, strips: list[Strip]) -> float:
-        seating = self._seating
-        if seating.round.plan.near:
-            return LEAD_SECONDS
-        if not self._node.env.yields_to_loss:
-            return math.inf  # BBR paces itself, and on a long path it needs all the window that it can get
-        owners = {strip.owner for strip in strips} - {seating.seat}
-        rtt = max((self._node.link(seating.member(each).contact).least_rtt for each in owners), default=0.0)
-        return max(LEAD_SECONDS, LEAD_ROUND_TRIPS * rtt)
-
     def _make_flow(self, strips: list[Strip]) -> _native.Flow:
         seating, round_, plan = self._seating, self._seating.round, self._seating.round.plan
         rate = self._butterfly.bandwidth.estimate
@@ -150,10 +141,11 @@ class Exchange:
             frame_bytes=seating.sizes.frame,
             window_bytes=seating.sizes.window,
             keepalive=seating.timeouts.keepalive,
-            lead=rate * self._lead_seconds(strips) / parts_bytes if rate and parts_bytes else math.inf,
+            lead=rate * LEAD_SECONDS / parts_bytes if plan.near and rate and parts_bytes else math.inf,
             hold=min(LONGEST_HOLD, seating.timeouts.sender / 10),
             # A member with no share is likely the one whose link sets the pace, and a burst would cost everybody time.
             burst=burst_bytes(round_.number) if plan.parts[seating.seat] else 0,
+            uplink=None if plan.near else self._butterfly.uplink,
         )
 
 
@@ -163,6 +155,7 @@ class Butterfly:
     def __init__(self, node: Node, timeouts: Timeouts, *, auxiliary: bool) -> None:
         self.node, self.timeouts, self._auxiliary = node, timeouts, auxiliary
         self.bandwidth, self.failed_lanes = Bandwidth(), FailedLanes(node.peer_id, timeouts)
+        self.uplink = 0.0  # bytes a second, as the last round on long links showed it
         self.scratch, self.reception = Scratch(), Reception(node, timeouts.keepalive)
 
     @contextmanager

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import trio
@@ -18,7 +18,6 @@ from p2pavg.errors import ConnectionLostError
 from p2pavg.matchmaking.messages import Round
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
-from p2pavg.net.tasks import open_tasks
 from p2pavg.net.transport.channel import Channel
 
 VOUCHED_TICKS = 3  # how long the flow goes on saying that this member is alive, if this thread stalls
@@ -38,19 +37,23 @@ class Carrier:
         self._pump: Pump = ThreadPump(flow) if node.env.has_real_sockets else TaskPump(flow)
         self._meter = Meter(self._count_all)
         self._carried: dict[Channel, _Carried] = {}
+        self._on_staged: Callable[[], None] | None = None  # until it has been called
         self._waits: dict[trio.Event, Callable[[], object]] = {}
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[trio.Nursery]:
-        """The flow moves during this block. Behind it, its memory and what was lent may change."""
+    async def run(self, tasks: trio.Nursery, on_staged: Callable[[], None], *, is_brief: bool) -> None:
+        """The flow moves until this is cancelled. From then on, its memory and what was lent may change.
+
+        A round that `is_brief` is expected to end before the meter's first sample.
+        """
+        self._on_staged = on_staged
         self._vouch(0)
         self._node.pulse.add(self._vouch)
         try:
-            async with open_tasks() as tasks:
-                tasks.start_soon(self._pump.run, self._on_news)
+            if not is_brief:
                 tasks.start_soon(self._meter.run)
-                yield tasks
+            await self._pump.run(tasks, self._on_news)
         finally:
+            self._on_staged = None
             self.flow.stop()
             self._node.pulse.remove(self._vouch)
 
@@ -63,7 +66,7 @@ class Carrier:
         return self._node.link(self._round.seats[seat].member.contact)
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Wait for a lane to end, or for a strip to be staged."""
+        """It is looked at when a lane breaks, when the whole mean is staged, and at each tick."""
         if not condition():
             self._waits[met := trio.Event()] = condition
             try:
@@ -75,7 +78,7 @@ class Carrier:
     def using(self, lane: Channel, seat: int) -> Iterator[None]:
         self._carried[lane] = _Carried(self.link(seat))
         self._meter.watch(lane)
-        lane.stream.set_near(self._round.plan.near)
+        lane.stream.begin_bulk(near=self._round.plan.near)
         try:
             yield
         finally:
@@ -127,9 +130,15 @@ class Carrier:
     def _recall(self, wire: _native.Wire) -> None:
         """The flow must let go of a descriptor before the system can give its number to another socket."""
         self.flow.detach(wire)
-        self._on_news()
+        self._end_waits()
 
     def _on_news(self) -> None:
+        if self._on_staged and self.flow.is_staged:
+            on_staged, self._on_staged = self._on_staged, None
+            on_staged()
+        self._end_waits()
+
+    def _end_waits(self) -> None:
         for met, condition in self._waits.items():
             if condition():
                 met.set()
@@ -155,3 +164,4 @@ class Carrier:
         self.flow.vouch(trio.current_time() + VOUCHED_TICKS * self._node.pulse.interval)
         for lane, carried in self._carried.items():
             carried.link.hear(self.heard(lane))
+        self._end_waits()

@@ -43,7 +43,7 @@ class Contributor:
     async def run(self) -> None:
         """Returns when the strip's mean is staged. Raises ExchangeError."""
         timeout = self._seating.timeouts.reducer
-        with self._node.pulse.patience(timeout, self._last_heard):
+        with self._node.pulse.patience(timeout, lambda: self._last_heard() if self.remaining else math.inf):
             await self._persist()
             return
         raise self._seating.accuse(self.owner, f"got nothing from it for {timeout:g} s: {self._problem}")

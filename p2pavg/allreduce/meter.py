@@ -66,6 +66,10 @@ class Bandwidth:
         self.estimate: float | None = None  # bytes a second, in the slower direction
         self._directions: tuple[deque[float], ...] = (deque(maxlen=ROUNDS_KEPT), deque(maxlen=ROUNDS_KEPT))
 
+    def is_brief(self, size: int) -> bool:
+        """Whether a round of this payload is too small or too quick for a sample before its last."""
+        return size < max(FEWEST_BYTES // 2, (self.estimate or 0) * FIRST_SAMPLE_SECONDS)
+
     def record(self, up: float, down: float) -> None:
         """A rate of 0 means that the round didn't show one."""
         for rates, rate in zip(self._directions, (up, down), strict=True):

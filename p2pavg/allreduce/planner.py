@@ -28,9 +28,10 @@ BRIEF_SECONDS = 0.1  # so brief a round measures its own overhead, which smaller
 
 LONG_RTT = 0.02
 # What one lane can be relied on to keep in flight where 0.1% of the packets are lost. With BBR only the sockets'
-# buffers limit that, and it gets no more lanes than it needs, since many of its streams overflow a queue.
-BBR_WINDOW, YIELDING_WINDOW = 6 << 20, 64 << 10
+# buffers limit that, and it gets no more lanes than it needs, since each has a rate of its own to find.
+BBR_WINDOW, YIELDING_WINDOW = 2 << 20, 64 << 10
 USUAL_SPEED = 125e6  # until one is known
+HOME_SPEED = 4e6  # the same, for the frames on a long link, where large ones would hold up the first means
 MOST_LANES = 8
 LANES_A_MEMBER = 24  # lanes to different peers also fill a link together
 
@@ -46,10 +47,12 @@ def plan_round(joins: Sequence[tuple[Member, Join]]) -> Plan:
         owners = _steadiest([member for member, _ in joins], owners, fractions)[:most]
         fractions = _evenest_shares(capacities, speeds, owners, size)
     sharing = sum(fraction > 0 for fraction in fractions)
+    rtt = max(each.rtt or 0 for each in capacities)
+    slowest = min(known, default=HOME_SPEED if rtt >= LONG_RTT else None)
     return Plan(
         tuple(round(fraction * PARTS) for fraction in fractions),
-        _frame_bytes(min(known), size, sharing) if known else LARGEST_FRAME,
-        _lanes(capacities, min(speeds), size / sharing),
+        _frame_bytes(slowest, size, sharing) if slowest else LARGEST_FRAME,
+        _lanes(capacities, rtt, min(speeds), size / sharing),
         all(each.rtt is not None and each.rtt < LONG_RTT for each in capacities),
     )
 
@@ -128,11 +131,13 @@ def _frame_bytes(speed: float, size: int, owners: int) -> int:
     return 1 << round(math.log2(min(max(wanted, SMALLEST_FRAME), LARGEST_FRAME)))
 
 
-def _lanes(capacities: Sequence[Capacity], speed: float, share: float) -> int:
+def _lanes(capacities: Sequence[Capacity], rtt: float, speed: float, share: float) -> int:
     """Enough for twice the measured rate, since too few lanes may be what limited it."""
-    if (rtt := max(each.rtt or 0 for each in capacities)) < LONG_RTT:
+    if rtt < LONG_RTT:
         return 1
     others = max(len(capacities) - 1, 1)
-    window = YIELDING_WINDOW if any(each.yields_to_loss for each in capacities) else BBR_WINDOW
+    # The lanes of a first round are new, and many get through their slow start sooner than few.
+    is_wary = any(each.yields_to_loss for each in capacities) or not any(each.bandwidth for each in capacities)
+    window = YIELDING_WINDOW if is_wary else BBR_WINDOW
     in_flight = min(2 * speed * rtt / others, share)
     return max(min(math.ceil(in_flight / window), MOST_LANES, LANES_A_MEMBER // others), 1)

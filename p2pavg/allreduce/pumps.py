@@ -18,19 +18,15 @@ class ThreadPump:
     def __init__(self, flow: _native.Flow) -> None:
         self._flow = flow
 
-    async def run(self, on_news: Callable[[], None]) -> None:
-        pump = self._flow.make_pump(trio.current_time())
-        async with open_tasks() as tasks:
-            try:
-                trio.lowlevel.start_thread_soon(pump.run, lambda _: None, name="p2pavg pump")
-                if self._flow.has_long_orders:
-                    tasks.start_soon(self._fill_orders, pump)
-                while True:
-                    await trio.lowlevel.wait_readable(pump.bell)
-                    self._flow.take_news()
-                    on_news()
-            finally:
-                self._flow.stop()
+    async def run(self, tasks: trio.Nursery, on_news: Callable[[], None]) -> None:
+        """`tasks` must end only after the flow has been stopped."""
+        pump = self._flow.start_pump(trio.current_time())
+        if self._flow.has_long_orders:
+            tasks.start_soon(self._fill_orders, pump)
+        while True:
+            on_news()
+            await trio.lowlevel.wait_readable(pump.bell)
+            self._flow.take_news()
 
     async def _fill_orders(self, pump: _native.Pump) -> None:
         """The round can't end before this thread has, since it writes to the round's memory."""
@@ -46,7 +42,7 @@ class TaskPump:
         self._sleep = trio.CancelScope()
         self._idle: dict[tuple[_native.Wire, str], trio.Event] = {}  # watchers, until the flow sets their flag
 
-    async def run(self, on_news: Callable[[], None]) -> None:
+    async def run(self, tasks: trio.Nursery, on_news: Callable[[], None]) -> None:
         while True:
             with trio.CancelScope() as self._sleep:
                 self._sleep.deadline = self._flow.advance(trio.current_time())

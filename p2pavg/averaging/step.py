@@ -48,7 +48,7 @@ from p2pavg.net import values
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks
 from p2pavg.net.wire import printable
-from p2pavg.reminders import remind
+from p2pavg.reminders import reminding
 
 T = TypeVar("T")
 
@@ -81,6 +81,7 @@ class Step:
         self._settings, self._matchmaker, self._butterfly, self._request = settings, matchmaker, butterfly, request
         self._participant, self._node, self._prefix = matchmaker.participant, matchmaker.node, settings.prefix
         self._exchange: Exchange | None = None
+        self._unstaged = trio.CancelScope()  # of the exchange, which has a deadline until the mean is staged
         self._joined = self._locked_out = False
         self._moved = 0  # bytes, as of the last reminder
         self._attempts = 1
@@ -119,8 +120,7 @@ class Step:
         """Whatever ends the block before a round is applied is told to the others, and becomes AllreduceException."""
         self.signals.explain, self.signals.remind = self.explain, self._remind
         try:
-            async with open_tasks() as tasks:
-                tasks.start_soon(remind, self._remind)
+            with reminding(self._node.pulse, self._remind):
                 await self._await_turn(is_first)
                 yield
         except _EndedError as ended:
@@ -261,9 +261,10 @@ class Step:
             scheduled = join.scheduled
         weight = 0.0 if self.triggered is None or self._settings.auxiliary else signals.weight
         excluded = (*self.aborted_by, *participant.lost)[-MAX_EXCLUSIONS:]
-        participant.amend(
-            replace(join, triggered=self.triggered, weight=weight, scheduled=scheduled, excluded=excluded)
-        )
+        if (
+            amended := replace(join, triggered=self.triggered, weight=weight, scheduled=scheduled, excluded=excluded)
+        ) != join:
+            participant.amend(amended)
         if not (participant.waiting and participant.waiting.assembled):
             signals.advance(AveragingStage.LOOKING_FOR_GROUP)
         else:
@@ -281,11 +282,9 @@ class Step:
             return
         self._exchange = self._butterfly.exchange(round_, seat, payload, self._traffic)
         try:
-            async with open_tasks(wait=True) as tasks:
-                tasks.start_soon(self._exchange.run, self._on_staged)
-                await trio.sleep(timeout or math.inf)
-                if self.phase is Phase.ALLREDUCE:
-                    raise _left_out(self._own(Reason.CANCELLED, f"its allreduce_timeout of {timeout:g} s ran out"))
+            with trio.move_on_after(timeout or math.inf) as self._unstaged:
+                await self._exchange.run(self._on_staged)
+            raise _left_out(self._own(Reason.CANCELLED, f"its allreduce_timeout of {timeout:g} s ran out"))
         except ExchangeError as error:
             self._accuse(error.exclusion)
 
@@ -315,7 +314,8 @@ class Step:
         return await self._node.env.compute(math.inf if payload.uses_device else payload.offsets[-1], function, *args)
 
     def _on_staged(self) -> None:
-        if self._participant.is_bound and self.signals.promise():
+        if self._participant.is_bound and not self._unstaged.cancel_called and self.signals.promise():
+            self._unstaged.deadline = math.inf
             self._enter(Phase.COMMIT)
             self._participant.mark_ready()
 

@@ -131,6 +131,7 @@ class Link:
                 self.fault = None
             self._pulse.add(self._tick)
         self._watchers[on_change] = None
+        self._measure()
         self._keep_connected()
 
     def unwatch(self, on_change: Callable[[], None]) -> None:
@@ -141,6 +142,11 @@ class Link:
     def ping(self) -> None:
         self._pinged = self._pulse.now()
         self.send(Ping(trio.current_time()))
+
+    def _measure(self) -> None:
+        """A first round's plan depends on the round trip, and may not wait for a tick."""
+        if self.rtt is None and self.watched and self.connections:
+            self.ping()
 
     def on_pong(self, pong: Pong, wall_time: float) -> None:
         rtt = trio.current_time() - pong.sent
@@ -164,6 +170,7 @@ class Link:
         self.connections.append(connection)
         self.remote_ip, self.grant = connection.channel.remote_ip, connection.channel.grant
         self.fault, self.ended, self._dial_error = None, False, None
+        self._measure()
         self.update(contact)
 
     def detach(self, connection: Connection) -> None:

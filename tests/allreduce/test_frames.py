@@ -23,6 +23,7 @@ ROUND = b"sixteen bytes id"
 PART, MEAN = struct.pack("<2f", 1, 2), struct.pack("<2f", 3, 4)
 OURS, THEIRS = bytes(range(32)), bytes(range(32, 64))
 TERMS = {"frame_bytes": 2048, "window_bytes": 4096, "keepalive": 1, "lead": 1, "hold": 1, "burst": 0}
+TERMS["uplink"] = None
 needs_loans = pytest.mark.skipif(not _native.may_borrow(os.getpid()), reason="process_vm_readv is forbidden here")
 
 

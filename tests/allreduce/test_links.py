@@ -4,6 +4,7 @@ import struct
 import tracemalloc
 
 import pytest
+import trio
 
 from p2pavg.allreduce import butterfly, planner, transfer
 from p2pavg.allreduce.carrier import Carrier
@@ -96,6 +97,33 @@ async def test_several_lanes_fill_a_long_link_that_one_stream_cannot(world, monk
     seconds = [(await run_round(trainers))[0] for _ in range(3)][-1]
     monkeypatch.setattr(planner, "MOST_LANES", 1)
     assert (await run_round(trainers))[0] > 2 * seconds
+
+
+async def start_far(world, rate):
+    world.latency = 0.1
+    trainers = await start_trainers(world, 3, size=12_000_000 // 4)
+    for trainer in trainers:
+        trainer.host.rate = rate
+    await run_round(trainers)
+    return trainers
+
+
+@simulated
+async def test_all_lanes_together_fill_a_long_link_and_keep_its_queue_short(world):
+    trainers, queues = await start_far(world, 4e6), []
+    world.on_send = lambda stream, _: queues.append(stream.host.busy_until["up"] - trio.current_time())
+    seconds, _ = await run_round(trainers)
+    assert max(queues) < 2 * world.latency
+    assert 16e6 / 4e6 / (seconds - 5 * world.latency) > 0.93  # less the way of the join, plan, data, ready and verdict
+
+
+@pytest.mark.usefixtures("coarse_frames")
+@simulated
+async def test_a_long_link_that_has_become_faster_is_filled_within_one_round(world):
+    trainers = await start_far(world, 1e6)
+    for trainer in trainers:
+        trainer.host.rate = 10e6
+    assert (await run_round(trainers))[0] < 3  # 16 at the old rate, and 2.1 at best
 
 
 @simulated

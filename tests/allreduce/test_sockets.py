@@ -164,7 +164,7 @@ def test_only_bbr_is_replaced_and_only_while_the_path_is_short(connection, syste
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, system)
     stream, names = SocketStream(connection, "127.0.0.1"), []
     for near in (True, True, False):
-        stream.set_near(near)
+        stream.begin_bulk(near=near)
         names.append(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0"))
     assert names[0] == names[1] != b"bbr"
     assert (names[0] == system) == (system == b"reno")

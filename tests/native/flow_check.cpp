@@ -60,7 +60,9 @@ struct Round {
   Assignment given;  // strip i is seat i's
 
   Round(int seats, int64_t largest_chunk) {
-    given = {0, {}, {}, between(8, 2 * largest_chunk), between(1, 4 * largest_chunk), 0.002, {0.1, 0.002, 0}, "an id"};
+    given = {0,      {}, {}, between(8, 2 * largest_chunk), between(1, 4 * largest_chunk), 0.002, {0.1, 0.002, 0, {}},
+             "an id"};
+    if (between(0, 1)) given.pace.uplink = between(0, 1000);
     for (int32_t seat = 0; seat < seats; ++seat) {
       given.weights.push_back(seat == 0 || between(0, 4));
       std::vector<int64_t> cuts = {static_cast<int64_t>(offsets.size()) - 1};

@@ -116,6 +116,7 @@ async def test_a_cut_link_fails_after_peer_timeout_and_returns(world):
 async def test_a_frozen_peer_is_silent_but_not_lost_and_blames_nobody(world, caplog):
     (p, a), (q, b) = await start(world, "a"), await start(world, "b")
     there, back = await watch(p, a, b), await watch(q, b, a)
+    await until(lambda: there.rtt and back.rtt, 0.1)  # at once, for a first round's plan
     q.freeze()
     await trio.sleep(40)
     assert there.silence >= 40

@@ -316,8 +316,13 @@ class Stream:
     def descriptor(self):
         return None
 
-    def set_near(self, near):
+    def begin_bulk(self, *, near):
         pass
+
+    def backlog(self):
+        """For a flow's throttle. Here an acknowledgement takes no time, so a round trip is the way there."""
+        flying = 0 if self.closed else self.unacknowledged()
+        return 0, flying, self.host.network.delay(self.host, self.peer.host)
 
     def unacknowledged(self):
         self._check_open()

@@ -37,8 +37,8 @@ class Stream(Protocol):
     def is_unanswered(self) -> bool:
         """Whether the other host leaves our packets unacknowledged, as a frozen process's kernel doesn't."""
 
-    def set_near(self, near: bool) -> None:
-        """Say whether bulk data is about to cross a short path, in a window that its sender bounds."""
+    def begin_bulk(self, *, near: bool) -> None:
+        """Bulk data is about to leave, in a window that its sender bounds. `near` is whether its path is short."""
 
     def try_send(self, data: bytes | memoryview) -> int:
         """Return how many bytes were taken; 0 means to wait."""

@@ -119,22 +119,22 @@ class SocketStream:
             return 0 < self.unacknowledged() < FEW_BYTES
         return False
 
-    def set_near(self, near: bool) -> None:
+    def begin_bulk(self, *, near: bool) -> None:
         """BBR sizes its window by the empty path's round trip, so it stalls when its ACKs queue behind data that goes
-        the other way. On a short path that is most of the time. On a long one BBR copes better with loss, and stays.
+        the other way. On a short path that is most of the time. On a long one BBR copes better with loss, and begins
+        anew: or it would keep the rate that this lane happened to have, and pause once its round trip is 10 s old.
         """
-        was_near, self._near = self._near, near
-        if sys.platform != "linux" or near == was_near:
+        if sys.platform != "linux" or (near and self._near):
             return
-        option = (socket.IPPROTO_TCP, socket.TCP_CONGESTION)
+        self._near, option = near, (socket.IPPROTO_TCP, socket.TCP_CONGESTION)
         with contextlib.suppress(OSError):
-            if near and (name := self._socket.getsockopt(*option, 16)).startswith(b"bbr"):
+            if (name := self._socket.getsockopt(*option, 16)).startswith(b"bbr"):
                 self._replaced = name
                 try:
-                    self._socket.setsockopt(*option, b"cubic")
+                    self._socket.setsockopt(*option, b"cubic" if near else b"reno")
                 except OSError:
                     self._socket.setsockopt(*option, b"reno")  # the only one that every user may choose
-            elif not near and self._replaced:
+            if not near and self._replaced:
                 self._socket.setsockopt(*option, self._replaced)
 
     def try_send(self, data: bytes | memoryview) -> int:
