@@ -80,6 +80,10 @@ class Host:
         """The command line that runs a program on this host. The program keeps the process id."""
         return ["ip", "netns", "exec", self.namespace, *arguments]
 
+    def use_cubic(self) -> None:
+        """Through its route, since a namespace's default can only be one that the machine allows to every user."""
+        _run(f"ip -n {self.namespace} route change 10.77.0.0/24 dev eth0 congctl cubic")
+
     def use_reno(self) -> None:
         _run(f"ip netns exec {self.namespace} sysctl -w net.ipv4.tcp_congestion_control=reno")
 

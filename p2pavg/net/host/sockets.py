@@ -71,11 +71,12 @@ def _keep_alive(sock: socket.socket) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def uses_bbr() -> bool:
-    """Whether new connections do."""
+def uses_bbr(stream: SocketStream | None = None) -> bool:
+    """Whether a new connection does, or this one. A route may name another congestion control than the system's."""
     if sys.platform != "linux":
         return False
-    with contextlib.suppress(OSError), socket.socket() as sock:
+    with contextlib.suppress(OSError), socket.socket() as new:
+        sock = stream._socket if stream else new
         return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr")
     return False
 

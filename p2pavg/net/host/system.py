@@ -109,6 +109,11 @@ class System:
             raise ListenError(f"can't listen on {address}: {advice.get(error.errno or 0, error.strerror)}") from None
 
     async def connect(self, address: Address) -> SocketStream:
+        stream = await self._connect(address)
+        self.yields_to_loss = not sockets.uses_bbr(stream)
+        return stream
+
+    async def _connect(self, address: Address) -> SocketStream:
         try:
             *others, last = await _resolve(address)
         except OSError as error:

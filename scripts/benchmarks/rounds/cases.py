@@ -28,7 +28,7 @@ class Case:
     mbit: tuple[float, ...] = ()  # each peer's link
     rtt_ms: float = 0  # needs equal links
     loss: float = 0  # the share of frames, on links with a round trip
-    reno: bool = False  # in place of the system's congestion control. Any namespace may choose it, unlike CUBIC
+    cubic: bool = False  # in place of the system's congestion control
     pause: float = 0  # seconds before each round, as in training. TCP then starts slowly again
     warmups: int = 1
     repeats: float = 1  # times the usual number of rounds: brief ones are noisy and cheap, long ones steady and dear
@@ -84,10 +84,11 @@ CASES = {
     "home": _HOME,
     "home-lossy": replace(_HOME, title=f"{_HOME.title}, 0.1% loss", loss=0.001),
     "home-paused": replace(_HOME, title=f"{_HOME.title}, 10 s pauses", pause=10),
-    "home-reno": replace(_HOME, title=f"{_HOME.title}, Reno", reno=True),
-    "home-reno-lossy": replace(_HOME, title=f"{_HOME.title}, Reno, 0.1% loss", reno=True, loss=0.001),
+    "home-cubic": replace(_HOME, title=f"{_HOME.title}, CUBIC", cubic=True),
+    "home-cubic-lossy": replace(_HOME, title=f"{_HOME.title}, CUBIC, 0.1% loss", cubic=True, loss=0.001),
     "fast": _FAST,
     "fast-lossy": replace(_FAST, title=f"{_FAST.title}, 0.1% loss", loss=0.001),
+    "fast-cubic": replace(_FAST, title=f"{_FAST.title}, CUBIC", cubic=True),
     "fast-paused": replace(_FAST, title=f"{_FAST.title}, 10 s pauses", pause=10),
     **{
         f"{n}peers": Case(f"100 MiB, {n} peers", flat(100 * MIB), (*_OURS, "gloo"), peers=n, warmups=2)

@@ -144,8 +144,8 @@ def run_case(case: Case, launchers: dict[str, subprocess.Popen[str]], rounds: in
         elif case.mbit:
             network = stack.enter_context(netns.Network())
             hosts = [network.add_host(mbit=mbit) for mbit in case.mbit]
-        for host in hosts if case.reno else ():
-            host.use_reno()
+        for host in hosts if case.cubic else ():
+            host.use_cubic()
         for group in groups:
             stack.callback(group.stop)
             with group.noting_failure():
