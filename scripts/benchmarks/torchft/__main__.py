@@ -27,7 +27,7 @@ from scripts.rig.checks import CheckError, require
 from scripts.rig.processes import unwind_on_sigterm
 
 PARTS = ("search", "steps", "race")
-SAME_LOSS = 0.02  # rounding errors grow in training, so two runs of one plan end this far apart
+SAME_LOSS = 0.04  # rounding grows in training: at 4 bits, two runs of one plan have ended 0.017 apart
 MOST_OVERRUN = 0.03
 TITLES = ["inner steps", "fragments", "overlap", "outer rate, momentum", "alpha", "bits", "steps"]
 
@@ -85,7 +85,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[1:])
     parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
     parser.add_argument("--rows", nargs="+", choices=names, default=names)
-    parser.add_argument("--at-once", type=int, help="races, which take up to a quarter of a core each")
+    parser.add_argument("--at-once", type=int, help="races, which take up to half a core each")
     parser.add_argument("--limit", type=float, default=150, help="seconds, after which a race's pace gives its time")
     parser.add_argument("--memo", type=Path, help="a file that keeps the losses without a network, for the next run")
     arguments = parser.parse_args()

@@ -23,7 +23,7 @@ class Link(NamedTuple):
     at_once: int  # how many races on such links two cores can keep up with
 
 
-LINKS = {"even": Link(100, 100, at_once=4), "asymmetric": Link(100, 10, at_once=7)}
+LINKS = {"even": Link(100, 100, at_once=3), "asymmetric": Link(100, 10, at_once=7)}
 
 
 @dataclass(frozen=True)
