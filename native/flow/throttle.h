@@ -70,7 +70,7 @@ class Throttle {
   // No system call waits for an acknowledgement, so the lanes are looked at.
   static constexpr double kLooksInARoundTrip = 16, kLooksMadeUp = 4;
   static constexpr double kLeadRoundTrips = 2;
-  static constexpr double kSmallestProduct = 256 << 10;  // of rate and round trip
+  static constexpr double kFirstProduct = 128 << 10, kSmallestProduct = 16 << 10;  // of rate and round trip
 
   void look(double now) {
     int64_t flying = 0;
@@ -88,7 +88,8 @@ class Throttle {
     uplink_.learn({now, delivered_, arrived_, flying});
 
     const Gains gains = uplink_.gains();
-    const double product = std::max(uplink_.rate() * uplink_.round_trip(), kSmallestProduct);
+    const double least = uplink_.is_known() ? kSmallestProduct : kFirstProduct;
+    const double product = std::max(uplink_.rate() * uplink_.round_trip(), least);
     const double step = uplink_.round_trip() / kLooksInARoundTrip, each = gains.pace * product / kLooksInARoundTrip;
     const double earned = each * std::min(1 + (now - next_look_) / step, kLooksMadeUp);
     room_ = std::min(gains.window * product - flying, std::clamp(room_, -2 * earned, 0.0) + earned);

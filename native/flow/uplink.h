@@ -29,6 +29,7 @@ class Uplink {
 
   explicit Uplink(double rate) : proven_(rate), is_searching_(rate == 0) {}
 
+  bool is_known() const { return proven_ > 0 && !is_searching_; }
   double rate() const { return std::max(proven_, found_); }
   double round_trip() const { return round_trip_; }
 

@@ -32,7 +32,7 @@ LONG_RTT = 0.02
 BBR_WINDOW, YIELDING_WINDOW = 2 << 20, 64 << 10
 USUAL_SPEED = 125e6  # until one is known
 HOME_SPEED = 4e6  # the same, for the frames on a long link, where large ones would hold up the first means
-MOST_LANES = 8
+MOST_LANES, MOST_BBR_LANES = 16, 8
 LANES_A_MEMBER = 24  # lanes to different peers also fill a link together
 
 
@@ -137,7 +137,7 @@ def _lanes(capacities: Sequence[Capacity], rtt: float, speed: float, share: floa
         return 1
     others = max(len(capacities) - 1, 1)
     # The lanes of a first round are new, and many get through their slow start sooner than few.
-    is_wary = any(each.yields_to_loss for each in capacities) or not any(each.bandwidth for each in capacities)
-    window = YIELDING_WINDOW if is_wary else BBR_WINDOW
+    yields, is_first = any(each.yields_to_loss for each in capacities), not any(each.bandwidth for each in capacities)
+    window, most = YIELDING_WINDOW if yields or is_first else BBR_WINDOW, MOST_LANES if yields else MOST_BBR_LANES
     in_flight = min(2 * speed * rtt / others, share)
-    return max(min(math.ceil(in_flight / window), MOST_LANES, LANES_A_MEMBER // others), 1)
+    return max(min(math.ceil(in_flight / window), most, LANES_A_MEMBER // others), 1)

@@ -95,7 +95,7 @@ async def test_several_lanes_fill_a_long_link_that_one_stream_cannot(world, monk
     world.latency = 0.05
     trainers = await start_trainers(world, 2, size=16_000_000 // 4)
     seconds = [(await run_round(trainers))[0] for _ in range(3)][-1]
-    monkeypatch.setattr(planner, "MOST_LANES", 1)
+    monkeypatch.setattr(planner, "LANES_A_MEMBER", 1)
     assert (await run_round(trainers))[0] > 2 * seconds
 
 
