@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Protocol
 
 import trio
 
@@ -48,34 +46,6 @@ async def remind(say: Callable[[], object]) -> None:
         say()
         if silence := _silence.get():
             silence.restart()
-
-
-class Ticker(Protocol):
-    interval: float
-
-    def add(self, listener: Callable[[float], None]) -> None: ...
-
-    def remove(self, listener: Callable[[float], None]) -> None: ...
-
-
-@contextmanager
-def reminding(pulse: Ticker, say: Callable[[], object]) -> Iterator[None]:
-    """The same around a wait that is mostly too brief to be worth a task. It speaks at a tick."""
-    due, silence = trio.current_time() + REMINDER_SECONDS, _silence.get()
-
-    def tick(_now: float) -> None:
-        nonlocal due
-        if (now := trio.current_time()) + pulse.interval > due:
-            due = now + REMINDER_SECONDS
-            say()
-            if silence:
-                silence.restart()
-
-    pulse.add(tick)
-    try:
-        yield
-    finally:
-        pulse.remove(tick)
 
 
 def listed(things: Iterable[object], separator: str = ", ") -> str:

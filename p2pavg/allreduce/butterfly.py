@@ -142,7 +142,7 @@ class Exchange:
             window_bytes=seating.sizes.window,
             keepalive=seating.timeouts.keepalive,
             lead=rate * LEAD_SECONDS / parts_bytes if plan.near and rate and parts_bytes else math.inf,
-            hold=min(LONGEST_HOLD, seating.timeouts.sender / 10),
+            hold=min(LONGEST_HOLD, seating.timeouts.sender / 10, seating.timeouts.reducer / 20),
             # A member with no share is likely the one whose link sets the pace, and a burst would cost everybody time.
             burst=burst_bytes(round_.number) if plan.parts[seating.seat] else 0,
             uplink=None if plan.near else self._butterfly.uplink,

@@ -48,7 +48,7 @@ from p2pavg.net import values
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks
 from p2pavg.net.wire import printable
-from p2pavg.reminders import reminding
+from p2pavg.reminders import remind
 
 T = TypeVar("T")
 
@@ -120,7 +120,8 @@ class Step:
         """Whatever ends the block before a round is applied is told to the others, and becomes AllreduceException."""
         self.signals.explain, self.signals.remind = self.explain, self._remind
         try:
-            with reminding(self._node.pulse, self._remind):
+            async with open_tasks() as tasks:
+                tasks.start_soon(remind, self._remind)
                 await self._await_turn(is_first)
                 yield
         except _EndedError as ended:
@@ -273,6 +274,7 @@ class Step:
     # In a round
 
     async def _stage(self, round_: Round, seat: int, payload: Payload) -> None:
+        self._unstaged = trio.CancelScope()
         contributes, timeout = bool(round_.seats[seat].weight), self._settings.allreduce_timeout
         has_mean = len(round_.seats) > 1 and any(each.weight for each in round_.seats)
         if has_mean or contributes:

@@ -19,7 +19,7 @@ from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.transport.channel import Channel
 from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, WAIT, read_answer, wait_aloud
 from p2pavg.state.messages import Fetch, FetchAnswer, Offer, PieceRequest, mailbox, offer_method
-from p2pavg.state.pace import may_pause
+from p2pavg.state.pace import STINT_SECONDS, may_pause
 from p2pavg.state.snapshot import Content
 
 logger = logging.getLogger(__name__)
@@ -159,7 +159,7 @@ class Donor:
 
     async def _send(self, lane: Channel, snapshot: Content, fetch: Fetch) -> bool:
         pulse, size, frame = self._node.pulse, snapshot.manifest.size, min(fetch.frame_bytes, MAX_SENT_FRAME)
-        began, paused = pulse.now(), 0.0
+        began, paused, stint_ends = pulse.now(), 0.0, -math.inf
         with pulse.patience(STALL_TIMEOUTS * self._node.peer_timeout, lambda: max(lane.moved, lane.heard)):
             await lane.send(wire.encode(FetchAnswer(snapshot.manifest)))
             while request := await read_answer(lane, MIN_FRAME_BYTES):
@@ -168,7 +168,9 @@ class Donor:
                 self._drawn_on.add(lane)
                 for span in snapshot.spans(range(piece.start, piece.stop)):
                     for offset in range(0, len(span), frame):
-                        paused += await self._give_way(lane, began, paused)
+                        if pulse.now() >= stint_ends and (pause := await self._give_way(lane, began, paused)):
+                            paused += pause
+                            stint_ends = pulse.now() + (STINT_SECONDS if self._node.exchanges else 0)
                         await lane.send_bulk(await snapshot.read(span[offset : offset + frame]), DATA)
                         lane.moved = pulse.now()
             return True

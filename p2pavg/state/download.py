@@ -41,7 +41,7 @@ from p2pavg.state import choice
 from p2pavg.state.choice import Candidate, Choice, Distance
 from p2pavg.state.donor import Donor
 from p2pavg.state.messages import Ask, Fetch, FetchAnswer, Offer, PieceRequest, mailbox, offer_method
-from p2pavg.state.pace import PIECES_ASKED, Pieces
+from p2pavg.state.pace import PIECES_ASKED, Pieces, longest_pause
 from p2pavg.state.snapshot import Content, Manifest
 
 C = TypeVar("C", bound=Content)
@@ -120,6 +120,7 @@ class _Lane:
 
     def __init__(self, node: Node, link: Link, lane: Channel, silence: float) -> None:
         self._pulse, self._link, self._lane, self._silence = node.pulse, link, lane, silence
+        self._opened = self._pulse.now()
         self.paused = -math.inf  # when the donor last said that it does
 
     async def read_manifest(self, timeout: float) -> Manifest | None:
@@ -142,7 +143,7 @@ class _Lane:
 
     async def fill(self, content: Content, piece: range, on_frame: Callable[[int], None]) -> float:
         """Return when its first byte came."""
-        lane, began = self._lane, math.inf
+        lane, began, fed = self._lane, math.inf, self._pulse.now()
         with self._patience():
             for span in content.spans(piece):
                 rest = span
@@ -151,6 +152,8 @@ class _Lane:
                     if (kind, size) == (WAIT, 0):
                         await lane.read_body(0)
                         self.paused = self._pulse.now()
+                        if (pause := self.paused - fed) > longest_pause(fed - self._opened) + self._silence:
+                            raise NetworkError(f"it paused for {pause:.0f} s, which is longer than a donor may")
                         continue
                     began = min(began, self._pulse.now())
                     if kind != DATA or not size:
@@ -158,6 +161,7 @@ class _Lane:
                     await content.write(rest[:size], lane.read_body_into)
                     rest = rest[size:]
                     on_frame(size)
+                    fed = self._pulse.now()
                     self._link.hear(lane.heard)  # on a slow link heartbeats queue behind these bytes
                     await trio.lowlevel.checkpoint()
         return began

@@ -1,7 +1,8 @@
 """How a download shares a link with the rounds that go on meanwhile. Pure.
 
 1. While a donor exchanges in a round, it sends nothing. But it pauses for at most `MOST_PAUSED` of a download's time,
-   so that a joiner gets in even where rounds leave the link no rest.
+   so that a joiner gets in even where rounds leave the link no rest. Having paused that much it sends for
+   `STINT_SECONDS`, since only a piece that met no pause tells the joiner that it may ask for more.
 2. What a joiner has asked for is soon in some queue, where a round would wait behind it. So it asks for only as much as
    arrives within a few round trips, which also keeps a slow donor from delaying the end.
 3. A delay that even the smallest pieces meet is another program's queue, and counts as part of the round trip.
@@ -18,11 +19,17 @@ LARGEST_PIECE = 32 << 20
 PIECES_ASKED = 2  # of one donor at a time, so that its lane doesn't idle for a round trip between them
 # From asking for a piece to its last byte. Half of it still has to cover a lost packet's second trip.
 PIECE_SECONDS, PIECE_ROUND_TRIPS, LONGEST_PIECE_SECONDS = 0.1, 5, 2.0
+STINT_SECONDS = LONGEST_PIECE_SECONDS
 
 
 def may_pause(paused: float, elapsed: float) -> bool:
     """In seconds, since the download began."""
     return paused < MOST_PAUSED * elapsed
+
+
+def longest_pause(elapsed: float) -> float:
+    """That can begin so many seconds into a download."""
+    return elapsed * MOST_PAUSED / (1 - MOST_PAUSED)
 
 
 class Pieces:

@@ -427,3 +427,16 @@ async def test_a_caller_may_reject_a_member_and_choose_each_attempts_weights(wor
     assert await swarm.together(a.process.run(drive, a), b.process.run(drive, b)) == [[3, 3, 2]] * 2
     check_survivors([a, b], 1, {"b": "stale", "c": "schema_mismatch"})
     assert (c.value, named(control.exception().report)["c"]) == (3, "schema_mismatch")
+
+
+@pytest.mark.parametrize("seed", range(4))
+@simulated
+async def test_a_deadline_that_meets_an_abort_is_not_held_against_the_next_attempt(world, seed):
+    a, b = trainers = await start_trainers(world, 2, size=50_000, min_group_size=1, allreduce_timeout=0.5)
+    a.host.rate = b.host.rate = 50_000
+    controls = [trainer.step() for trainer in trainers]
+    await until(lambda: a.participant.round, 5)
+    await trio.sleep(0.1)
+    a.rounds.steps[0]._unstaged.deadline = b.rounds.steps[0]._unstaged.deadline + world.latency
+    await finish(controls, within=40)
+    assert controls[1].exception()

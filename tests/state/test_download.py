@@ -344,8 +344,18 @@ async def test_a_download_gives_way_to_its_donors_round(world):
 
 
 @simulated
-async def test_a_donor_whose_rounds_never_rest_still_serves_part_of_the_time(world):
+async def test_a_donor_that_pauses_for_good_is_given_up(world, monkeypatch):
     peers, donor, joiner = await start_at_home(world)
+    monkeypatch.setattr("p2pavg.state.donor.may_pause", lambda *_: True)
+    with donor.peer.dht.node.exchanging(), trio.fail_after(120), pytest.raises(NoStateError, match="it paused for"):
+        await peers.download(joiner)
+
+
+@pytest.mark.parametrize("latency", [0.02, 0.1])
+@simulated
+async def test_a_donor_whose_rounds_never_rest_still_serves_part_of_the_time(world, latency):
+    peers, donor, joiner = await start_at_home(world)
+    world.latency = latency
     started = trio.current_time()
     with donor.peer.dht.node.exchanging():
         assert await peers.download(joiner) == "donor"
