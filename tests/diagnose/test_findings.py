@@ -267,7 +267,7 @@ async def test_a_peer_killed_in_a_round_is_named_and_the_abort_blames_no_link(wo
 
 @simulated
 async def test_a_habitual_straggler_is_named_whatever_its_clock_says(world):
-    trainers = await start_trainers(world, 3)
+    trainers = await start_trainers(world, 3, min_matchmaking_time=1.5)  # b is a second late for round 1
     trainers[1].host.clock_skew = -1.5
     await train(world, trainers, 2, lambda trainer: 3 if trainer.name == "b" else 2)
     assert summary(await diagnose(world)) == []
