@@ -3,8 +3,8 @@
 // 1. A batch is encoded where its mean will be staged. That mean can't come before the owner has the whole batch.
 // 2. So no frame of the mean is read before the part has left up to its end, or a forged one could spoil the part.
 // 3. Left to TCP, lanes share a link unevenly and overflow its queue, and the round ends with one owner working alone.
-//    So on short links a part runs only a lead ahead of the strip whose mean is furthest behind. On long ones a single
-//    lost packet would then halt all lanes for a round trip, and the throttle does that job.
+//    So a part runs only a lead ahead of the strip whose mean is furthest behind. On long links each lost packet then
+//    halts all lanes for a round trip, so with BBR there is no lead, and only the throttle.
 #pragma once
 
 #include "flow/workshop.h"

@@ -69,7 +69,7 @@ class Uplink {
   static constexpr double kShortQueue = 1.15, kLongQueue = 1.35;  // a flight's time, in round trips
   static constexpr double kRise = 1.15, kNoise = 1.05, kFarBehind = 1.3, kSlowestPace = 0.9;
   // A link's queue commonly holds a round trip, so a window of 2 is the most that loses nothing.
-  static constexpr Gains kSteady = {1.7, 1.08}, kBehind = {1.75, 1.15};
+  static constexpr Gains kSteady = {1.7, 1.08}, kBehind = {1.95, 1.15};
   static constexpr Gains kOpen = {2.8,
                                   2.8};  // a flight is measured a round trip late, so this doubles the rate in each
 

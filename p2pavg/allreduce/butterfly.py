@@ -26,7 +26,8 @@ from p2pavg.net.node import Node
 from p2pavg.net.tasks import open_tasks
 from p2pavg.net.transport.channel import Channel
 
-LEAD_SECONDS = 0.06  # of a short link: how much of its parts may be on their way, with no mean back yet
+LEAD_SECONDS = 0.06  # of this member's link: how much of its parts may be on their way, with no mean back yet
+LEAD_ROUND_TRIPS = 1.5  # on long links, where this is more
 LONGEST_HOLD = 0.25  # of one batch, for the sake of that
 
 
@@ -126,6 +127,17 @@ class Exchange:
                 self._contributors.append(Contributor(node, seating, carrier, strip))
         return carrier
 
+    def _lead_seconds(self, strips: list[Strip]) -> float:
+        """On a long link CUBIC needs a lead too: a lane that meets a queue in its slow start stays slow."""
+        seating = self._seating
+        if seating.round.plan.near:
+            return LEAD_SECONDS
+        if not self._node.env.yields_to_loss:
+            return math.inf
+        owners = {strip.owner for strip in strips} - {seating.seat}
+        rtt = max((self._node.link(seating.member(each).contact).least_rtt for each in owners), default=0.0)
+        return max(LEAD_SECONDS, LEAD_ROUND_TRIPS * rtt)
+
     def _make_flow(self, strips: list[Strip]) -> _native.Flow:
         seating, round_, plan = self._seating, self._seating.round, self._seating.round.plan
         rate = self._butterfly.bandwidth.estimate
@@ -141,7 +153,7 @@ class Exchange:
             frame_bytes=seating.sizes.frame,
             window_bytes=seating.sizes.window,
             keepalive=seating.timeouts.keepalive,
-            lead=rate * LEAD_SECONDS / parts_bytes if plan.near and rate and parts_bytes else math.inf,
+            lead=rate * self._lead_seconds(strips) / parts_bytes if rate and parts_bytes else math.inf,
             hold=min(LONGEST_HOLD, seating.timeouts.sender / 10, seating.timeouts.reducer / 20),
             # A member with no share is likely the one whose link sets the pace, and a burst would cost everybody time.
             burst=burst_bytes(round_.number) if plan.parts[seating.seat] else 0,
