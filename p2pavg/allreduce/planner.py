@@ -138,6 +138,7 @@ def _lanes(capacities: Sequence[Capacity], rtt: float, speed: float, share: floa
     others = max(len(capacities) - 1, 1)
     # The lanes of a first round are new, and many get through their slow start sooner than few.
     yields, is_first = any(each.yields_to_loss for each in capacities), not any(each.bandwidth for each in capacities)
-    window, most = YIELDING_WINDOW if yields or is_first else BBR_WINDOW, MOST_LANES if yields else MOST_BBR_LANES
+    window = YIELDING_WINDOW if yields or is_first else BBR_WINDOW
+    most = MOST_LANES if yields and not is_first else MOST_BBR_LANES
     in_flight = min(2 * speed * rtt / others, share)
     return max(min(math.ceil(in_flight / window), most, LANES_A_MEMBER // others), 1)
