@@ -70,8 +70,8 @@ class Uplink {
   static constexpr double kRise = 1.15, kNoise = 1.05, kFarBehind = 1.3, kSlowestPace = 0.9;
   // A link's queue commonly holds a round trip, so a window of 2 is the most that loses nothing.
   static constexpr Gains kSteady = {1.7, 1.08}, kBehind = {1.95, 1.15};
-  static constexpr Gains kOpen = {2.8,
-                                  2.8};  // a flight is measured a round trip late, so this doubles the rate in each
+  // A flight is measured a round trip late, so this about doubles the rate in each.
+  static constexpr Gains kOpen = {2.8, 2.8};
 
   static double measure(const Flight& then, const Flight& now) {
     return (now.delivered - then.delivered) / (now.time - then.time);
