@@ -1,3 +1,3 @@
 """The release, which peers name to each other."""
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
