@@ -1,4 +1,15 @@
-"""Seals a round's frames on one lane. docs/reference/transport.md has the argument for its keys and nonces."""
+"""Seals a round's frames on one lane, with AEGIS-128L, which many processors run over twice as fast as AES-GCM.
+
+It seals all that follows `Opening`, or `Resume` if the owner sends one, and its tag of 32 bytes covers the header too.
+For each use of the lane, both ends take a key for each direction from `Cipher.next_bulk_key`. The nonce counts that
+use's frames from 1, in 16 big-endian bytes, and so also the waits of an owner that has yet to hear of the round.
+
+1. No key and nonce meet twice. Taking a key moves the chain on, whatever then happens, and one counter has that key.
+   Nothing that a peer or a coordinator says enters either. After a reset there is a new handshake.
+2. The ends stay in step. A lane is kept only after a use that both ends have finished, and is otherwise closed.
+3. A frame fits in one place. One that is replayed, reordered, reflected or follows a dropped one has the wrong key or
+   nonce. Both ends know how many bytes are due, so they notice a missing end.
+"""
 
 from __future__ import annotations
 

@@ -43,7 +43,10 @@ class Sizes(NamedTuple):
 
 
 def choose_sizes(plan: Plan) -> Sizes:
-    """Frames shrink as a group grows. A window can't go below one chunk, so at last frames get smaller than that."""
+    """Frames shrink as a group grows. A window can't go below one chunk, so at last frames get smaller than that.
+
+    With the default chunks, the buffers therefore outgrow `BUFFER_BYTES` beyond 320 members, to 52 MiB at 1,024.
+    """
     allowance = BUFFER_BYTES // (max(len(plan.parts) - 1, 1) * plan.lanes)
     frame = max(min(plan.frame_bytes, allowance // (CIPHER_BUFFERS + 2)), SMALLEST_FRAME)
     return Sizes(frame, min(allowance - CIPHER_BUFFERS * frame, max(2 * frame, WINDOW_BYTES)))

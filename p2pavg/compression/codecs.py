@@ -1,4 +1,23 @@
-"""The codecs. Each only names a wire format: the arithmetic is in native/kernels/codecs.h."""
+"""The codecs. Each only names a wire format: the arithmetic is in native/kernels/codecs.h.
+
+Tensors follow each other with no padding, row-major and little-endian. The first three codecs send a plain array,
+rounded to nearest with ties to even. On the way to 16 bits fp64 is rounded to fp32, and `BFloat16Compression` clamps an
+fp16 tensor to ±65280. The others send each *block* of 1024 values as a header, in fp32 or for fp64 tensors in fp64, and
+then a code `c` for each value. A tensor's last block may be short. Its least and greatest values are `lo` and `hi`, and
+its largest magnitude is `peak`.
+
+    codec             header      code    value
+    ScaledFloat16     lo, hi      fp16    clamp(offset + c * 2**(e - 14), lo, hi), where offset = clamp(0, lo, hi)
+                                          and e = floor(log2(max(hi - offset, offset - lo)))
+    Uniform8Bit       lo, hi      uint8   lo + c * (hi - lo) / 255
+    Quantile8Bit      16 knots    uint8   knot c / 17, interpolated linearly
+    Blockwise         peak        int8    peak * c * abs(c) / 127**2
+    Blockwise4Bit     peak, s...  int4    peak * 2**-(s // 16) * (1 - s % 16 / 32) * c / 7, with c from -7 to 7
+
+The outer knots are `lo` and `hi`, and the other 14 are evenly spaced quantiles of 64 values from fixed positions. Each
+32 values have a uint8 `s`, for the scale that is nearest to their largest magnitude. Two 4-bit codes share a byte, the
+first in its low half, and an odd count is padded with 0.
+"""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""The bytes of a round's lane, against docs/reference/transport.md and with no flow at the other end.
+"""The bytes of a round's lane, against p2pavg/allreduce/sealing.py and with no flow at the other end.
 
 PyNaCl seals the frames that these tests expect, so libsodium checks libaegis.
 """

@@ -1,4 +1,4 @@
-"""Each codec against the bounds and formats of docs/reference/compression.md."""
+"""Each codec against the bounds of docs/reference/compression.md and the formats of compression/codecs.py."""
 
 import json
 import random

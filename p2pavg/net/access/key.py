@@ -4,6 +4,8 @@
 2. A guest has the pre-shared key, the owners' public key, and a signing key of its own, which their `Grant` names.
 3. Every signature is for one `Use`, so that none can stand in for another.
 4. Peers without a key, which stay on loopback, are all owners, and sign nothing.
+
+Stored keys, invitations and orders depend on `_derive`, `_statement` and `text.stretch`, so those never change.
 """
 
 from __future__ import annotations

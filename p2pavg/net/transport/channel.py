@@ -1,4 +1,8 @@
-"""Frames over a stream: a kind, a length, and a body sealed with AES-GCM under a counter nonce."""
+"""Frames over a stream: a kind, a length, and a body sealed with AES-GCM under a counter nonce.
+
+The kind has 1 byte, and the length 4, big-endian. The tag of 16 bytes follows the body, and covers that header too.
+Each direction's secret is its half of Noise's split, from which `Cipher` derives the keys.
+"""
 
 from __future__ import annotations
 

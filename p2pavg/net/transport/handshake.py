@@ -5,8 +5,9 @@
     dialler   Noise message 3 with its proof, its credential and its hello
     listener  its credential, and its hello or a refusal, sealed; or an empty plain frame if message 3 didn't decrypt
 
-A preamble is two lines of text: the protocol with whether there is a swarm key, and the release. Peers of different
-releases refuse each other as soon as they have read it, so nothing is negotiated. Its form must never change.
+A preamble is two lines, each ended by CRLF. The first is like `p2pavg 0002 k`: the protocol, and `k` with a swarm key
+or `o` without. The second is the release. Peers of different releases refuse each other as soon as they have read it,
+so nothing is negotiated. Its form must never change. It is Noise's prologue, so only the handshake's end proves it.
 
 A proof is an identity's signature on its Noise static key. A credential is an owner's or a guest's on both, so it is of
 no use to another process. Each side puts the other's to its gate, before it believes anything else that was said.
