@@ -4,6 +4,8 @@ Format 1 is the line `MAGIC`, a `Label`, the shared state's `Manifest` and its b
 The label and the manifests are msgpack, each behind its length in 8 bytes, big-endian. Each manifest has the checksum
 of its part, so a file says all that is needed to list and check it.
 
+No file is mapped, so the seed's memory doesn't grow with the state, and a full disk is an error and not a signal.
+
 Whatever isn't async here blocks, and is for a worker thread.
 """
 

@@ -2,7 +2,8 @@
 
 A row has a stamp, then the tile's shared values in every fragment, then those of each kind of the optimizer's state in
 the order of their names, and then those of the fragment in flight. Each kind has the room of the fullest row. The rest
-is zeros, so that the shape is the same for all the usual settings of streaming, and a resume may change them.
+is zeros, so that the shape is the same for all the usual settings of streaming, and a resume may change them. With
+the default outer optimizer, that makes 10.4 bytes a parameter in place of 8.
 """
 
 from __future__ import annotations

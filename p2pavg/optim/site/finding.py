@@ -1,4 +1,7 @@
-"""The model that bare parameters belong to, so that its buffers are shared under `params=` too."""
+"""The model that bare parameters belong to, so that its buffers are shared under `params=` too.
+
+Nothing points from a parameter to its module, so this asks the garbage collector, in one pass over all objects.
+"""
 
 from __future__ import annotations
 
