@@ -6,6 +6,10 @@ Each peer has a network namespace, on links from longlink.cpp, and a TCP that fi
 A sleep stands in for a GPU's step. Updates have 4 bits, and the waits are the default ones. Each cell has the slowest
 trainer's steps a second, and in brackets the longest `step()` of any, over whole epochs: before the newcomers start,
 from then until all have the state and a round has had their samples, and after that.
+
+Three trainers have epochs of 40 steps, and their sleeps allow 10 steps a second. At 100 Mbit/s the state has 96 MB, and
+queues hold 0.2 s. With 10 Mbit/s up it has 24 MB, and they hold 1 s. A slow newcomer has 30% of those rates. The time
+to get in varies about threefold between runs, since a donor helps only if its snapshot is the same as the first one's.
 """
 
 import argparse

@@ -4,8 +4,13 @@ outer optimizer, and of the default. Then the same with one peer of four that is
     scripts/benchmark quality --chart docs/images/quality.svg
     scripts/benchmark quality --tasks images
 
-Tiny models run batched in one process, blocking or streaming at 4 bits. The tasks `lora` and `whole` download
-distilgpt2, and train it on two real peers with one seed. It exits with 1 if a target is missed.
+Each machine takes the same steps, on batches of the same size and with one inner learning rate. Tiny models run batched
+in one process, blocking or streaming at 4 bits, and their losses are means over the seeds. The tasks `lora` and `whole`
+download distilgpt2, and train it on Python's documentation, on two real peers with one seed.
+
+In the part `guards`, a run with a broken peer is compared with the other three alone, and one with an honest peer that
+differs with all four under max_update_ratio=None. All of it takes about 54 minutes on 2 cores. It exits with 1 if a
+row misses one of the checks in rows.py.
 """
 
 import functools

@@ -1,7 +1,25 @@
 """Times whole step() calls of p2pavg beside gloo and Hivemind, checks every result, and writes a table and a chart.
 
-Run it on Linux as `scripts/benchmark rounds`. Shaped links need root and iproute2, and long links
-also a C++ compiler. A case that can't run is skipped, with the reason.
+    python3 -m venv ~/hivemind
+    ~/hivemind/bin/pip install torch==2.13.0 hivemind==1.1.12 'numpy<2.4'
+    sudo scripts/benchmark rounds --hivemind ~/hivemind/bin/python
+
+All cases take about 35 minutes and 14 GiB. Without --hivemind that system is left out. Shaped links need root and
+iproute2, and long links also a C++ compiler. A case that can't run is skipped, with the reason.
+
+Each peer is a process with one torch thread. Within a case the systems take turns, round by round. A round lasts from
+the moment when all peers call step() until the last one returns, so it includes matchmaking, the check for NaNs and the
+commit. Figures are medians, without the first round or two. Every round has new N(0, 1) inputs, every value of every
+result is checked against the true mean, and p2pavg's peers must also agree on a checksum of their bits.
+
+    p2pavg     has fixed group sizes and a swarm key, uses TCP unless it is `same-host`, and otherwise has its defaults
+    gloo       runs one asynchronous all_reduce for each tensor, and divides
+    hivemind   has the same group sizes, min_matchmaking_time=1 and part_size_bytes=2**20
+    tcp-N      moves as many bytes as an all-reduce, between all pairs at once, on N connections that it keeps
+
+No system is told a bandwidth. Shaped links are network namespaces with tbf in both directions and a queue of 50 ms.
+Long links pass through scripts/rig/longlink.cpp, which delays, shapes and loses packets, and queues one round trip;
+`scripts/benchmark links` checks what it delivers. A rate includes packet headers, so TCP delivers at most 95.6% of it.
 """
 
 import argparse

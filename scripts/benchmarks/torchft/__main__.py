@@ -8,6 +8,14 @@ Four peers train the classifier of `benchmark quality`. Ballast makes it 25 MB, 
 GPU's. The part `steps` finds the steps that reach the loss, with no network. The part `race` then takes them
 on real peers, and checks that they end with the loss that it foretold. The part `search` comes before those, if it is
 asked for, and finds anew the best settings that rows.py records.
+
+Both systems have the same data, seeds and inner AdamW, whose rate falls to zero. One search chose each one's epochs,
+fragments, overlap, alpha and outer optimizer, and p2pavg's codec. At the other's settings, a run keeps the number of
+epochs. Steps are estimated from six seeds, to about 5%, so a smaller difference is a tie. A race has one seed, and one
+that is stopped at --limit gets its time from its pace.
+
+torchft runs on gloo, unencrypted, with its lighthouse on the first peer. Its 8-bit exchange needs a GPU, so the row
+`torchft-8bit` sends a quarter of the bytes, and rounds nothing. All rows take about 13 minutes on 2 cores.
 """
 
 import argparse
