@@ -151,7 +151,7 @@ def test_metric_labels_hold_names_as_they_are(hostile):
     assert families["p2pavg_finding"][0].labels == {"kind": "bad_peer", "severity": "error"}
 
 
-@pytest.mark.parametrize("page", ["docs/troubleshooting.md", "tests/diagnose/test_findings.py"])
+@pytest.mark.parametrize("page", ["docs/diagnose.md", "tests/diagnose/test_findings.py"])
 def test_every_kind_of_finding_has_advice_and_a_scenario(page):
     others = ("test_crawl.py", "test_runs.py") if "test" in page else ()
     text = (ROOT / page).read_text() + "".join(Path(__file__).with_name(each).read_text() for each in others)
