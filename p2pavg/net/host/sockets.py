@@ -71,13 +71,17 @@ def _keep_alive(sock: socket.socket) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def uses_bbr(stream: SocketStream | None = None) -> bool:
-    """Whether a new connection does, or this one. A route may name another congestion control than the system's."""
-    if sys.platform != "linux":
-        return False
+def _congestion_control(sock: socket.socket) -> bytes:
+    """Its name, or nothing where the system doesn't tell."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux":
+            return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
+    return b""
+
+
+def is_bbr_the_default() -> bool:
     with contextlib.suppress(OSError), socket.socket() as new:
-        sock = stream._socket if stream else new
-        return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr")
+        return _congestion_control(new).startswith(b"bbr")
     return False
 
 
@@ -120,6 +124,10 @@ class SocketStream:
             return 0 < self.unacknowledged() < FEW_BYTES
         return False
 
+    def uses_bbr(self) -> bool:
+        """A route may name another congestion control than the system's."""
+        return _congestion_control(self._socket).startswith(b"bbr")
+
     def begin_bulk(self, *, near: bool) -> None:
         """BBR sizes its window by the empty path's round trip, so it stalls when its ACKs queue behind data that goes
         the other way. On a short path that is most of the time. On a long one BBR copes better with loss, and begins
@@ -129,8 +137,8 @@ class SocketStream:
             return
         self._near, option = near, (socket.IPPROTO_TCP, socket.TCP_CONGESTION)
         with contextlib.suppress(OSError):
-            if (name := self._socket.getsockopt(*option, 16)).startswith(b"bbr"):
-                self._replaced = name
+            if self.uses_bbr():
+                self._replaced = _congestion_control(self._socket)
                 try:
                     self._socket.setsockopt(*option, b"cubic" if near else b"reno")
                 except OSError:

@@ -60,7 +60,7 @@ class System:
 
     def __init__(self) -> None:
         self.rng: random.Random = random.SystemRandom()
-        self.yields_to_loss = not sockets.uses_bbr()
+        self.yields_to_loss = not sockets.is_bbr_the_default()
         # With few cores a thread adds no speed, so only work that would delay heartbeats goes there.
         self._inline_limit = 512 << 10 if usable_cores() >= 4 else 16 << 20
 
@@ -110,7 +110,7 @@ class System:
 
     async def connect(self, address: Address) -> SocketStream:
         stream = await self._connect(address)
-        self.yields_to_loss = not sockets.uses_bbr(stream)
+        self.yields_to_loss = not stream.uses_bbr()
         return stream
 
     async def _connect(self, address: Address) -> SocketStream:
