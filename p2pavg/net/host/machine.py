@@ -1,6 +1,7 @@
 """The cores and memory that this process may use. In a container or a batch job, they are less than the host's.
 
-Linux sets such limits on a cgroup, of version 1 or 2, and on any of its ancestors.
+Linux sets such limits on a cgroup, of version 1 or 2, and on any of its ancestors. Finding one takes a millisecond, so
+the cores and the total memory are found once.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import psutil
 PROC = Path("/proc/self")
 
 
+@functools.cache
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups("cpu"):
@@ -30,12 +32,10 @@ def idle_cores() -> int:
     words = _words(PROC.parent / "loadavg")
     running = words[3].partition("/")[0] if len(words) > 3 else ""
     busy = int(running) if running.isdecimal() else round(os.getloadavg()[0])
-    return max(min(_usable_cores_at_first() - 1, (os.cpu_count() or 1) - busy), 0)
+    return max(min(usable_cores() - 1, (os.cpu_count() or 1) - busy), 0)
 
 
-_usable_cores_at_first = functools.cache(usable_cores)
-
-
+@functools.cache
 def total_memory() -> int:
     """The most bytes that this process could hold. What a cgroup has beyond its limit may go to swap."""
     limits = [limit for group in _cgroups("memory") if (limit := _memory_limit(group)) is not None]

@@ -22,7 +22,6 @@ from p2pavg.run.extras import Part
 from p2pavg.run.messages import Form, Offers
 
 COPIES = 4  # of what a peer offers have to fit in memory
-FITS_ANYWHERE = 32 << 20  # bytes. Finding this host's limit takes a millisecond, and each member of a round is checked
 
 
 def _has_mean(dtype: torch.dtype) -> bool:
@@ -45,7 +44,7 @@ def check(offers: Offers) -> None:
         if form.dtype not in DTYPES or not (form.exact or _has_mean(DTYPES[form.dtype])):
             raise ProtocolError("it offers a buffer of an unknown dtype")
         size += masks.count(mask) * math.prod(each or 1 for each in form.shape) * DTYPES[form.dtype].itemsize
-    if size > FITS_ANYWHERE and size > total_memory() // COPIES:
+    if size > total_memory() // COPIES:
         raise ProtocolError(f"it offers {size:,} bytes of buffers, which is too much for this peer's memory")
 
 

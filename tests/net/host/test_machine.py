@@ -50,14 +50,15 @@ def test_the_tightest_limit_counts(case, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "PROC", tmp_path / "proc/self")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(HOST[0]), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=HOST[1], available=HOST[2]))
-    assert (machine.usable_cores(), machine.total_memory(), machine.available_memory()) == expected
+    uncached = machine.usable_cores.__wrapped__, machine.total_memory.__wrapped__, machine.available_memory
+    assert tuple(find() for find in uncached) == expected
 
 
 @pytest.mark.parametrize(("running", "idle"), [("1/900", 3), ("14/900", 2), ("40/900", 0), ("junk", 1)])
 def test_idle_cores_are_usable_ones_that_no_thread_wants(running, idle, tmp_path, monkeypatch):
     (tmp_path / "loadavg").write_text(f"9.00 9.00 9.00 {running} 4711\n")
     monkeypatch.setattr(machine, "PROC", tmp_path / "self")
-    monkeypatch.setattr(machine, "_usable_cores_at_first", lambda: 4)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 4)
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
     monkeypatch.setattr(os, "getloadavg", lambda: (14.8, 0, 0))
     assert machine.idle_cores() == idle
