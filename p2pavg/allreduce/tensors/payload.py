@@ -52,7 +52,7 @@ class Payload:
         self.kernel = reducer.name
         # Whether any call may wait for a device: with the reduction on the CPU, the tensors may still be on one.
         self.uses_device = any(backend.name not in _CPU_KERNELS for backend in (*backends, reducer))
-        self._list, self._layout = tensors, layout
+        self._list, self._layout, self._first_checked = tensors, layout, 0
         self._holders = _make_holders(layout, tensors, backends)
         self._reduces_in_place = [holder.backend for holder in self._holders] == [reducer]
         self._reducer = _native.Bound(reducer.engine, layout, [None] * len(specs))
@@ -80,8 +80,8 @@ class Payload:
             holder.release()
 
     def find_non_finite(self) -> int | None:
-        """The index of the first tensor with a NaN or an infinity."""
-        found = (holder.bound().find_non_finite() for holder in self._holders)
+        """The lowest index, from `_first_checked` on, of a tensor with a NaN or an infinity."""
+        found = (holder.bound().find_non_finite(self._first_checked) for holder in self._holders)
         return min((index for index in found if index is not None), default=None)
 
     def kernels(self, *, with_tensors: bool) -> _native.Kernels:

@@ -17,12 +17,8 @@ class UpdatePayload(Payload):
     def __init__(self, *given: Any, buffers: int, leaves_staged: bool) -> None:
         super().__init__(*given)
         self._buffers, self._leaves_staged = buffers, leaves_staged
+        self._first_checked = buffers  # an update with a NaN has no norm, and so no weight
         self._staged: Staged = ()
-
-    def find_non_finite(self) -> int | None:
-        """An update that has one has no norm, and so no weight."""
-        found = (holder.bound().find_non_finite(self._buffers) for holder in self._holders)
-        return min((index for index in found if index is not None), default=None)
 
     def apply(self, staged: memoryview, alpha: float) -> None:
         if not self._leaves_staged:
