@@ -91,7 +91,7 @@ class Exchange:
             on_staged()
             up, down = carrier.rates()
             butterfly.bandwidth.record(up if seating.auxiliary or seating.contributes else 0, down)
-            butterfly.uplink = carrier.flow.shown_rate or butterfly.uplink
+            butterfly.uplink, butterfly.is_new = carrier.flow.shown_rate or butterfly.uplink, False
 
         butterfly = self._butterfly
         async with open_tasks() as tasks:
@@ -168,6 +168,7 @@ class Butterfly:
         self.node, self.timeouts, self._auxiliary = node, timeouts, auxiliary
         self.bandwidth, self.failed_lanes = Bandwidth(), FailedLanes(node.peer_id, timeouts)
         self.uplink = 0.0  # bytes a second, as the last round on long links showed it
+        self.is_new = True  # until it has staged a mean
         self.scratch, self.reception = Scratch(), Reception(node, timeouts.keepalive)
 
     @contextmanager

@@ -137,7 +137,7 @@ def _lanes(capacities: Sequence[Capacity], rtt: float, speed: float, share: floa
         return 1
     others = max(len(capacities) - 1, 1)
     # The lanes of a first round are new, and many get through their slow start sooner than few.
-    yields, is_first = any(each.yields_to_loss for each in capacities), not any(each.bandwidth for each in capacities)
+    yields, is_first = any(each.yields_to_loss for each in capacities), all(each.is_new for each in capacities)
     window = YIELDING_WINDOW if yields or is_first else BBR_WINDOW
     most = MOST_LANES if yields and not is_first else MOST_BBR_LANES
     in_flight = min(2 * speed * rtt / others, share)

@@ -49,6 +49,7 @@ from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks
 from p2pavg.net.wire import printable
 from p2pavg.reminders import remind
+from p2pavg.state.pace import exchanges_of
 
 T = TypeVar("T")
 
@@ -155,7 +156,7 @@ class Step:
         self._log(round_.excluded, f"round {round_.number} goes on without")
         if round_.too_few:
             logger.warning("Averaging %r goes on, though %s", self._prefix, printable(round_.too_few))
-        with self._request.lock.exchanging(), self._node.exchanging():
+        with self._request.lock.exchanging(), exchanges_of(self._node).one_more():
             async with open_tasks() as tasks:
                 tasks.start_soon(self._stage, round_, seat, agenda.payload)
                 while participant.is_bound:
@@ -248,7 +249,8 @@ class Step:
                 followed.link.ping()  # earlier pings may have queued behind tensors, and between rounds there are none
             rtt = followed.link.least_rtt if followed.link.rtt is not None else None
         size, yields = self._request.payload.offsets[-1], self._node.env.yields_to_loss
-        return Capacity(bandwidth, declared is not None, self._settings.auxiliary, rtt, size, yields)
+        is_new = self._butterfly.is_new
+        return Capacity(bandwidth, declared is not None, self._settings.auxiliary, rtt, size, yields, is_new)
 
     def _update_join(self) -> None:
         signals, participant, join = self.signals, self._participant, self._participant.join

@@ -84,6 +84,7 @@ class Capacity(Message, frozen=True):
     rtt: NonNegative | None = None  # to its coordinator
     size: Count = 0  # of the payload, in wire form
     yields_to_loss: bool = False  # whether its TCP slows down for each lost packet
+    is_new: bool = False  # it has yet to stage a mean, and so has kept no lanes
 
 
 class Plan(Message, frozen=True):

@@ -13,8 +13,8 @@ import functools
 import logging
 import math
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -34,7 +34,7 @@ from p2pavg.net.limits import MAX_CONNECTIONS, Budgets, SocketLimits
 from p2pavg.net.link import Link
 from p2pavg.net.pulse import Pulse
 from p2pavg.net.rpc import Rpc
-from p2pavg.net.tasks import Signal, call_each, open_tasks
+from p2pavg.net.tasks import call_each, open_tasks
 from p2pavg.net.transport.channel import Channel
 from p2pavg.net.transport.dialler import Dialled, Dialler
 from p2pavg.net.transport.handshake import Handshaker, Hello, Purpose, Refusal
@@ -108,7 +108,6 @@ class Node:
         self.link_listeners: list[Callable[[Link], None]] = []
         self.contact_listeners: list[Callable[[], None]] = []  # called when our own contact changes
         self.serve_observer: Callable[[Channel], Awaitable[None]] | None = None
-        self.exchanges, self.exchange_ended = 0, Signal()  # of rounds, to which the downloads that it serves give way
         self.pulse = Pulse(config.peer_timeout)
         self.rpc = Rpc(nursery)
         self.limits, self.budgets = SocketLimits.within(env.max_descriptors), Budgets()
@@ -156,15 +155,6 @@ class Node:
     def is_owner(self, peer_id: PeerID) -> bool:
         """Whether that peer is connected, and has shown the swarm key."""
         return (link := self.connected(peer_id)) is not None and link.grant is None
-
-    @contextmanager
-    def exchanging(self) -> Iterator[None]:
-        self.exchanges += 1
-        try:
-            yield
-        finally:
-            self.exchanges -= 1
-            self.exchange_ended.notify()
 
     def set_addresses(self, addresses: Sequence[Address]) -> None:
         """Tell the others where to dial this peer. With none it is reached by other routes."""

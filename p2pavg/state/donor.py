@@ -19,7 +19,7 @@ from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.transport.channel import Channel
 from p2pavg.net.transport.frames import DATA, MIN_FRAME_BYTES, WAIT, read_answer, wait_aloud
 from p2pavg.state.messages import Fetch, FetchAnswer, Offer, PieceRequest, mailbox, offer_method
-from p2pavg.state.pace import STINT_SECONDS, may_pause
+from p2pavg.state.pace import STINT_SECONDS, exchanges_of, may_pause
 from p2pavg.state.snapshot import Content
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Donor:
         offer: Callable[[], Offer],
         version: Callable[[], object],
     ) -> None:
-        self._node, self._prefix = node, prefix
+        self._node, self._prefix, self._exchanges = node, prefix, exchanges_of(node)
         self._take_snapshot, self._offer, self._version = take_snapshot, offer, version
         self._held: list[_KeptSnapshot] = []
         self._lanes = 0
@@ -170,7 +170,7 @@ class Donor:
                     for offset in range(0, len(span), frame):
                         if pulse.now() >= stint_ends and (pause := await self._give_way(lane, began, paused)):
                             paused += pause
-                            stint_ends = pulse.now() + (STINT_SECONDS if self._node.exchanges else 0)
+                            stint_ends = pulse.now() + (STINT_SECONDS if self._exchanges.count else 0)
                         await lane.send_bulk(await snapshot.read(span[offset : offset + frame]), DATA)
                         lane.moved = pulse.now()
             return True
@@ -178,14 +178,14 @@ class Donor:
 
     async def _give_way(self, lane: Channel, began: float, paused: float) -> float:
         """To this node's rounds. Return for how many seconds."""
-        node, since = self._node, self._node.pulse.now()
-        if not (node.exchanges and may_pause(paused, since - began)):
+        pulse, exchanges, since = self._node.pulse, self._exchanges, self._node.pulse.now()
+        if not (exchanges.count and may_pause(paused, since - began)):
             return 0.0
-        while node.exchanges and may_pause(paused + node.pulse.now() - since, node.pulse.now() - began):
-            await wait_aloud(lane, node.exchange_ended, node.pulse.interval)
-            lane.moved = node.pulse.now()
+        while exchanges.count and may_pause(paused + pulse.now() - since, pulse.now() - began):
+            await wait_aloud(lane, exchanges.ended, pulse.interval)
+            lane.moved = pulse.now()
         await lane.send(b"", WAIT)  # however short the pause was, the joiner mustn't take it for a queue
-        return node.pulse.now() - since
+        return pulse.now() - since
 
     def _find(self, fetch: Fetch) -> _KeptSnapshot | None:
         """The snapshot that the joiner has part of, or else one that another download is reading and is current."""

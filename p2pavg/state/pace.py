@@ -1,4 +1,4 @@
-"""How a download shares a link with the rounds that go on meanwhile. Pure.
+"""How a download shares a link with the rounds that go on meanwhile.
 
 1. While a donor exchanges in a round, it sends nothing. But it pauses for at most `MOST_PAUSED` of a download's time,
    so that a joiner gets in even where rounds leave the link no rest. Having paused that much it sends for
@@ -11,6 +11,12 @@
 from __future__ import annotations
 
 import math
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from p2pavg.net.node import Node
+from p2pavg.net.tasks import Signal
 
 MOST_PAUSED = 0.75
 
@@ -20,6 +26,30 @@ PIECES_ASKED = 2  # of one donor at a time, so that its lane doesn't idle for a 
 # From asking for a piece to its last byte. Half of it still has to cover a lost packet's second trip.
 PIECE_SECONDS, PIECE_ROUND_TRIPS, LONGEST_PIECE_SECONDS = 0.1, 5, 2.0
 STINT_SECONDS = LONGEST_PIECE_SECONDS
+
+
+class Exchanges:
+    """Those of a node's rounds, under any prefix, to which all its donors give way."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.ended = Signal()
+
+    @contextmanager
+    def one_more(self) -> Iterator[None]:
+        self.count += 1
+        try:
+            yield
+        finally:
+            self.count -= 1
+            self.ended.notify()
+
+
+_exchanges: weakref.WeakKeyDictionary[Node, Exchanges] = weakref.WeakKeyDictionary()
+
+
+def exchanges_of(node: Node) -> Exchanges:
+    return _exchanges.setdefault(node, Exchanges())
 
 
 def may_pause(paused: float, elapsed: float) -> bool:

@@ -48,6 +48,18 @@ def coarse_frames(monkeypatch):
     monkeypatch.setattr(planner, "SMALLEST_FRAME", 64 << 10)
 
 
+@simulated
+async def test_a_payload_too_small_to_show_a_rate_has_a_first_rounds_lanes_only_once(world, monkeypatch):
+    world.latency, lanes, count_lanes = 0.05, [], planner._lanes
+    monkeypatch.setattr(planner, "_lanes", lambda *given: lanes.append(count_lanes(*given)) or lanes[-1])
+    trainers = await start_trainers(world, 2, size=100_000)
+    for trainer in trainers:
+        trainer.host.yields_to_loss = False
+    for _ in range(3):
+        await run_round(trainers)
+    assert lanes == [4, 1, 1]
+
+
 @pytest.mark.usefixtures("coarse_frames")
 @pytest.mark.parametrize("fast", [FAST, 1e9])
 @simulated

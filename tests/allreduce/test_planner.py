@@ -123,7 +123,7 @@ def test_lanes_that_loss_holds_back_are_not_taken_for_a_slow_link():
 
 def test_only_links_that_are_long_and_fast_get_several_lanes():
     assert plan(measured(300, 300, rtt=0.1, size=10**9)).lanes == 4
-    assert plan([Capacity(rtt=0.1, size=10**7)] * 3).lanes == planner.MOST_BBR_LANES  # while no rate is known
+    assert plan([Capacity(rtt=0.1, size=10**7, is_new=True)] * 3).lanes == planner.MOST_BBR_LANES
     assert plan(measured(10_000, 10_000, rtt=0.1, size=10**9)).lanes == planner.MOST_BBR_LANES
     assert plan(measured(1000, 1000, rtt=0.001)).lanes == 1
     assert plan(measured(10, 10, rtt=0.1)).lanes == 1

@@ -13,6 +13,7 @@ from p2pavg.errors import ProtocolError, RemoteError
 from p2pavg.state.donor import Donor
 from p2pavg.state.download import NoStateError, StateRequest, download
 from p2pavg.state.messages import Offer
+from p2pavg.state.pace import exchanges_of
 from p2pavg.state.snapshot import Layout, Manifest, Snapshot
 from tests.dht import swarm
 from tests.sim.world import simulated, until
@@ -333,7 +334,7 @@ async def test_a_download_gives_way_to_its_donors_round(world):
 
     async def exchange():
         await until(lambda: donor.host.bytes_sent > 2e6, 60, step=0.01)
-        with donor.peer.dht.node.exchanging():
+        with exchanges_of(donor.peer.dht.node).one_more():
             sent.append(donor.host.bytes_sent)
             await trio.sleep(3)
             sent.append(donor.host.bytes_sent)
@@ -347,7 +348,11 @@ async def test_a_download_gives_way_to_its_donors_round(world):
 async def test_a_donor_that_pauses_for_good_is_given_up(world, monkeypatch):
     peers, donor, joiner = await start_at_home(world)
     monkeypatch.setattr("p2pavg.state.donor.may_pause", lambda *_: True)
-    with donor.peer.dht.node.exchanging(), trio.fail_after(120), pytest.raises(NoStateError, match="it paused for"):
+    with (
+        exchanges_of(donor.peer.dht.node).one_more(),
+        trio.fail_after(120),
+        pytest.raises(NoStateError, match="it paused for"),
+    ):
         await peers.download(joiner)
 
 
@@ -357,7 +362,7 @@ async def test_a_donor_whose_rounds_never_rest_still_serves_part_of_the_time(wor
     peers, donor, joiner = await start_at_home(world)
     world.latency = latency
     started = trio.current_time()
-    with donor.peer.dht.node.exchanging():
+    with exchanges_of(donor.peer.dht.node).one_more():
         assert await peers.download(joiner) == "donor"
     assert 6 < trio.current_time() - started < 20
 
