@@ -5,13 +5,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
-import functools
 import logging
 import math
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,8 +21,11 @@ from p2pavg.net.files import expand
 
 if TYPE_CHECKING:
     from p2pavg.dht import DHT
+    from p2pavg.dht.kademlia import Kademlia
+    from p2pavg.diagnose.model import Diagnosis
     from p2pavg.net.address import Address
     from p2pavg.seed.folder import Folder
+    from p2pavg.seed.recorder import Recorder
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +97,7 @@ def _stop(*_: object) -> None:
 def _serve(arguments: argparse.Namespace) -> None:
     from p2pavg.dht import DHT, log_visible_maddrs  # after the signal handlers, since this is most of start-up
     from p2pavg.seed.keeper import open_keeper
+    from p2pavg.seed.recorder import open_recorder
 
     if arguments.relay_rate and not arguments.relay:
         raise UsageError("--relay-rate doesn't go with --no-relay")
@@ -121,10 +124,21 @@ def _serve(arguments: argparse.Namespace) -> None:
         if arguments.relay:
             _allow_more_sockets()
         config = dataclasses.replace(dht._config, relay_rate=arguments.relay_rate)
-        dht._make_seed(config, functools.partial(open_keeper, folder=folder, room=arguments.keep_gb))
+        recorders: list[Recorder] = []
+
+        @contextlib.asynccontextmanager
+        async def keep(kademlia: Kademlia) -> AsyncIterator[None]:
+            async with (
+                open_keeper(kademlia, folder, arguments.keep_gb) as keeper,
+                open_recorder(kademlia, keeper.store, folder) as recorder,
+            ):
+                recorders.append(recorder)
+                yield
+
+        dht._make_seed(config, keep)
         stack.enter_context(dht)
         if arguments.http:
-            stack.enter_context(_serving_http(dht, arguments))
+            stack.enter_context(_serving_http(dht, recorders[0], arguments.http))
         log_visible_maddrs(dht.get_visible_maddrs())
         while dht.is_alive():
             time.sleep(1)
@@ -194,13 +208,10 @@ def _allow_more_sockets() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _serving_http(dht: DHT, arguments: argparse.Namespace) -> contextlib.AbstractContextManager[str]:
-    """The crawl starts where the seed listens, since its announced address may not work from inside."""
-    from p2pavg.dht.settings import dialable
+def _serving_http(dht: DHT, recorder: Recorder, address: Address) -> contextlib.AbstractContextManager[str]:
     from p2pavg.diagnose import server
-    from p2pavg.diagnose.diagnosis import Survey
 
-    kademlia = dht._service.wait()
-    node, others = kademlia.node, [each.address for each in kademlia.initial_peers if not each.is_self]
-    survey = Survey([dialable(node.listening[0]), *others], node.config.key)
-    return server.serving(arguments.http, server.crawling(survey), options.CRAWL_INTERVAL, survey.key)
+    def source(_: bool) -> Awaitable[Diagnosis]:
+        return dht._service.submit(lambda _: recorder.diagnose())
+
+    return server.serving(address, source, options.CRAWL_INTERVAL, dht._config.key)

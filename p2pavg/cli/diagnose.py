@@ -15,12 +15,15 @@ from p2pavg.cli import options
 from p2pavg.cli.options import UsageError, check_writable, read_file, usage_errors, write_file
 from p2pavg.dht import keys
 from p2pavg.dht.settings import read_initial_peers, read_proxy
-from p2pavg.diagnose.diagnosis import TIME_LIMIT, TIMEOUT, Monitor, Survey
+from p2pavg.diagnose.diagnosis import TIME_LIMIT, TIMEOUT, Survey
 from p2pavg.diagnose.model import Diagnosis, Severity, from_json, to_json
+from p2pavg.diagnose.monitor import Monitor
 from p2pavg.diagnose.views.dot import to_dot
 from p2pavg.diagnose.views.page import to_html
 from p2pavg.diagnose.views.terminal import report
 from p2pavg.net.files import plain_text
+from p2pavg.net.host.system import System
+from p2pavg.runtime import Runtime
 
 MAX_FILE = 1 << 30
 PIPED_WIDTH = 120
@@ -53,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _show(_load(arguments.saved), arguments)
     survey = _survey(arguments)
     if not (arguments.http or arguments.watch):
-        return _show(survey.diagnose(), arguments)
+        return _show(_look(Monitor(survey, asks_seeds=bool(arguments.html or arguments.json))), arguments)
     with contextlib.suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         (_serve if arguments.http else _watch)(survey, arguments)
@@ -104,10 +107,14 @@ def _print(data: bytes) -> None:
         sys.stdout.buffer.flush()
 
 
+def _look(monitor: Monitor) -> Diagnosis:
+    return Runtime.get().run(monitor.look, System())
+
+
 def _watch(survey: Survey, arguments: argparse.Namespace) -> None:
-    monitor = Monitor(survey)
+    monitor = Monitor(survey, asks_seeds=bool(arguments.html))
     while True:
-        _show(monitor.absorb(*monitor.survey.run()), arguments)
+        _show(_look(monitor), arguments)
         sleep(arguments.interval)
 
 

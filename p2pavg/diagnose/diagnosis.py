@@ -12,7 +12,6 @@ from msgspec.structs import asdict, replace
 from p2pavg.diagnose.crawl import Crawl, Visit, crawl
 from p2pavg.diagnose.departed import list_departed
 from p2pavg.diagnose.findings import find_all
-from p2pavg.diagnose.history import History
 from p2pavg.diagnose.links import build_links
 from p2pavg.diagnose.model import FORMAT, Diagnosis, ObservedPeer, defused
 from p2pavg.diagnose.observer import TimedAnswer, open_observer
@@ -25,7 +24,7 @@ from p2pavg.net.host.system import System
 from p2pavg.net.identity import PeerID
 from p2pavg.net.transport.proxy import Proxy
 from p2pavg.net.wire import Contact
-from p2pavg.runtime import Future, Runtime
+from p2pavg.runtime import Runtime
 from p2pavg.status.messages import AveragerStatus, PeerStatus, StepStatus
 from p2pavg.version import __version__
 
@@ -53,32 +52,11 @@ class Survey:
         result.seconds = trio.current_time() - result.began
         return result, probes
 
-    def start(self) -> Future[tuple[Crawl, Probes | None]]:
-        """Gather on the network thread. `analyse` takes long in a big swarm, so it belongs on another."""
-        return Runtime.get().submit(self.gather, System())
-
     def run(self) -> tuple[Crawl, Probes | None]:
         return Runtime.get().run(self.gather, System())
 
     def diagnose(self) -> Diagnosis:
         return analyse(*self.run())
-
-
-class Monitor:
-    """What a process that watches carries from one crawl to the next: the peers, who has left, and the history."""
-
-    def __init__(self, survey: Survey) -> None:
-        self.survey = survey  # for the next crawl
-        self._history = History()
-        self._last: Diagnosis | None = None
-
-    def absorb(self, crawl: Crawl, probes: Probes | None) -> Diagnosis:
-        """A crawl that reaches nobody may be this machine's fault, so it makes the monitor forget nobody."""
-        diagnosis = analyse(crawl, probes, self._last)
-        if answerers := crawl.answerers():
-            self.survey, self._last = dataclasses.replace(self.survey, known=answerers), diagnosis
-        self._history.add(diagnosis)
-        return replace(diagnosis, history=self._history.runs())
 
 
 def analyse(result: Crawl, probes: Probes | None, earlier: Diagnosis | None = None) -> Diagnosis:

@@ -1,136 +1,145 @@
-"""Each run over time, as a process that watches has seen it, thinned to a bounded size. Pure.
+"""Each run over time, from the diagnoses of a process that watches. Pure.
 
-When a run has `MAX_POINTS`, neighbours are merged until a third fewer are left. A point may then span a fixed fraction
-of its age, so the last minutes keep every crawl while a week still fits.
+1. A run gets a point from each diagnosis while it has trainers, and one more when it has lost them.
+2. Time in which nobody watched it is a gap.
+3. A trainer that doesn't answer isn't lost until it is known to have left. Nor is one that isn't seen at all, within
+   `SETTLING_SECONDS` of the first diagnosis: after a seed's restart its trainers have yet to come back to it.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 
-from p2pavg.diagnose.model import Change, Diagnosis, ObservedRun, RunHistory, RunState
-from p2pavg.status.messages import MAX_METRICS
+from msgspec.structs import replace
 
-MAX_RUNS = 16
-MAX_POINTS = 1200
-MAX_CHANGES = 500
-FINEST = 1 / 400  # of a point's age, that it spans
-DIGITS = 5
+from p2pavg.diagnose import marks
+from p2pavg.diagnose.history_format import MAX_RUNS, Change, Curve, Line, RunHistory
+from p2pavg.diagnose.model import Departed, Diagnosis, ObservedActivity, ObservedRun, RunPeer, RunState
+from p2pavg.diagnose.series import joined, rounded
+from p2pavg.errors import Reason
+from p2pavg.status.messages import Metrics
 
-
-@dataclass
-class _Mean:
-    value: float
-    count: int = 1
-
-    def absorb(self, other: _Mean) -> None:
-        self.count += other.count
-        weight = other.count / self.count
-        self.value = _rounded((1 - weight) * self.value + weight * other.value)
+SETTLING_SECONDS = 60.0
+GAP_SECONDS = 60.0  # at least
+ASLEEP_SECONDS = 1800.0  # between two diagnoses
+TICK = 0.01
 
 
-@dataclass
-class _Point:
-    start: float
-    time: float  # of its last crawl
-    epoch: int
-    speed: _Mean
-    peers: _Mean
-    metrics: dict[str, _Mean]
-
-    def absorb(self, later: _Point) -> None:
-        self.time, self.epoch = later.time, later.epoch
-        self.speed.absorb(later.speed)
-        self.peers.absorb(later.peers)
-        for name, mean in later.metrics.items():
-            if self.metrics.setdefault(name, mean) is not mean:
-                self.metrics[name].absorb(mean)
+def empty(run_id: str) -> RunHistory:
+    return RunHistory(run_id, (), (), (), (), {}, ())
 
 
-class _Timeline:
-    def __init__(self, members: dict[str, str]) -> None:
-        self.points: list[_Point] = []
-        self.changes: deque[Change] = deque(maxlen=MAX_CHANGES)
-        self.members = members  # names by peer id
-        self.names: list[str] = []  # of its metrics
-
-    def add(self, run: ObservedRun | None, time: float, reasons: dict[str, str], doubtful: set[str]) -> None:
-        """A `doubtful` peer didn't answer, and isn't known to be lost. Time with no peers gets only two points."""
-        members = {peer.peer_id: peer.name for peer in run.peers} if run else {}
-        members |= {peer_id: name for peer_id, name in self.members.items() if peer_id in doubtful}
-        lost = {peer_id: name for peer_id, name in self.members.items() if peer_id not in members}
-        self.changes += (
-            Change(time, name, False, reasons.get(id_, "it no longer trains")) for id_, name in lost.items()
-        )
-        self.changes += (Change(time, name, True) for id_, name in members.items() if id_ not in self.members)
-        self.members = members
-        if run:
-            fresh = {} if run.state is RunState.STALLED else run.metrics
-            finite = {name: value for name, value in fresh.items() if value is not None}
-            self.names = list(dict.fromkeys([*self.names, *finite]))[:MAX_METRICS]
-            metrics = {name: _Mean(_rounded(value)) for name, value in finite.items() if name in self.names}
-            speed = _Mean(_rounded(run.samples_per_second))
-            self.points.append(_Point(time, time, run.epoch, speed, _Mean(len(members)), metrics))
-        elif len(self.points) > 1 and not (members or self.points[-1].peers.value or self.points[-2].peers.value):
-            self.points[-1].time = time
-        else:
-            self.points.append(_Point(time, time, self.points[-1].epoch, _Mean(0.0), _Mean(len(members)), {}))
-        if len(self.points) >= MAX_POINTS:
-            self._thin(time)
-
-    def _thin(self, now: float) -> None:
-        span = FINEST
-        while 3 * len(self.points) > 2 * MAX_POINTS:
-            kept = self.points[:1]
-            for point in self.points[1:]:
-                if point.time - kept[-1].start < span * (now - point.time):
-                    kept[-1].absorb(point)
-                else:
-                    kept.append(point)
-            self.points, span = kept, 1.25 * span
-
-    def history(self, run_id: str) -> RunHistory:
-        points = self.points
-        return RunHistory(
-            run_id=run_id,
-            times=tuple(point.time for point in points),
-            epochs=tuple(point.epoch for point in points),
-            samples_per_second=tuple(point.speed.value for point in points),
-            peers=tuple(point.peers.value for point in points),
-            metrics={
-                name: tuple(point.metrics[name].value if name in point.metrics else None for point in points)
-                for name in self.names
-            },
-            changes=tuple(self.changes),
-        )
+def trainers_of(history: RunHistory) -> dict[str, str]:
+    """At its end, by their ids."""
+    return {line.peer_id: line.name for line in history.lines if line.present}
 
 
 class History:
-    def __init__(self) -> None:
-        self._records: dict[str, _Timeline] = {}
-        self._time: float | None = None
+    """`runs` is replaced and never changed, so any thread may read it. `parts` is what the last `add` joined on."""
+
+    def __init__(self, runs: Iterable[RunHistory] = ()) -> None:
+        self.runs = {each.run_id: each for each in runs}
+        self.parts: dict[str, list[RunHistory]] = {}
+        self._began: float | None = None
 
     def add(self, diagnosis: Diagnosis) -> None:
-        """Those that the first diagnosis finds haven't just joined. A clock that is set back reorders nothing."""
+        """Those that the first diagnosis finds haven't just joined."""
+        watched, self.parts = self.parts.keys(), {}
         if not diagnosis.networks:  # nobody answered, which is no news of any run
             return
-        first, time = self._time is None, max(round(diagnosis.time, 2), (self._time or 0.0) + 0.01)
-        self._time, runs = time, {run.run_id: run for run in diagnosis.runs if run.peers}
-        for run in (each for each in runs.values() if each.run_id not in self._records):
-            ended = [run_id for run_id in self._records if run_id not in runs]
-            if len(self._records) >= MAX_RUNS and ended:
-                del self._records[ended[0]]
-            if len(self._records) < MAX_RUNS:
-                self._records[run.run_id] = _Timeline({peer.peer_id: peer.name for peer in run.peers if first})
-        silent = {peer.peer_id for peer in diagnosis.peers if not peer.reachable}
-        reasons = {each.peer_id: each.detail for each in reversed(diagnosis.departed)}
-        for run_id, record in self._records.items():
-            record.add(runs.get(run_id), time, reasons, silent - reasons.keys())
+        is_first, self._began = self._began is None, diagnosis.time if self._began is None else self._began
+        is_settling = 0 <= diagnosis.time - self._began < SETTLING_SECONDS
+        live, runs = {run.run_id: run for run in diagnosis.runs if run.peers}, dict(self.runs)
+        for run_id in [each for each in live if each not in runs]:
+            if _make_room(runs, live):
+                runs[run_id] = empty(run_id)
+        for run_id, history in runs.items():
+            for part in _parts(history, live.get(run_id), diagnosis, run_id in watched, is_settling):
+                parts = self.parts.setdefault(run_id, [])
+                parts.append(replace(part, changes=()) if is_first and not history.times else part)
+                runs[run_id] = joined(runs[run_id], parts[-1])
+        self.runs = runs
 
-    def runs(self) -> tuple[RunHistory, ...]:
-        return tuple(record.history(run_id) for run_id, record in self._records.items())
+    def adopt(self, told: RunHistory) -> None:
+        """Unless its own goes further back, as when a seed with no folder has restarted."""
+        runs, own = dict(self.runs), self.runs.get(told.run_id)
+        if told.times[0] <= own.times[0] + GAP_SECONDS if own else _make_room(runs, {}):
+            self.runs = runs | {told.run_id: told}
+
+    def drop(self, run_id: str, *, unless_trained: bool = False) -> None:
+        if not (unless_trained and run_id in self.parts):
+            self.runs = {key: each for key, each in self.runs.items() if key != run_id}
 
 
-def _rounded(value: float) -> float:
-    return min(max(float(f"{value:.{DIGITS}g}"), -1.7e308), 1.7e308)
+def _make_room(runs: dict[str, RunHistory], live: dict[str, ObservedRun]) -> bool:
+    """For one more, at the cost of the one that ended first."""
+    ended = [each for each in runs.values() if each.run_id not in live and not trainers_of(each)]
+    if len(runs) >= MAX_RUNS and ended:
+        del runs[min(ended, key=lambda each: each.times[-1]).run_id]
+    return len(runs) < MAX_RUNS
+
+
+def _parts(
+    history: RunHistory, run: ObservedRun | None, diagnosis: Diagnosis, was_watched: bool, is_settling: bool
+) -> Iterator[RunHistory]:
+    """A clock that is set back reorders nothing."""
+    before, now = trainers_of(history), {peer.peer_id: peer for peer in run.peers} if run else {}
+    answers = {peer.peer_id: peer.reachable for peer in diagnosis.peers}
+    departed = {each.peer_id: each for each in reversed(diagnosis.departed)}
+    missing = {peer_id: name for peer_id, name in before.items() if peer_id not in now}
+    doubtful = {each for each in missing if each not in departed and not answers.get(each, not is_settling)}
+    if not now and len(doubtful) == len(missing):
+        return
+    end = history.times[-1] if history.times else 0.0
+    time = last_seen = round(max(diagnosis.time, end + TICK), 2)
+    point = replace(
+        empty(history.run_id),
+        times=(time,),
+        epochs=history.epochs[-1:] or (0,),
+        generations=history.generations[-1:] or (0,),
+        samples_per_second=(None,),
+        peers=(None,),
+    )
+    if history.times and time - end > (ASLEEP_SECONDS if was_watched else GAP_SECONDS):
+        unseen = tuple(_unseen(*each) for each in before.items())
+        yield replace(point, times=(time - TICK,), lines=unseen)
+        last_seen = end
+    lost = [_loss(time, *each, departed.get(each[0])) for each in missing.items() if each[0] not in doubtful]
+    came = [Change(time, peer.name, True, peer_id=peer_id) for peer_id, peer in now.items() if peer_id not in before]
+    point = replace(
+        point,
+        samples_per_second=(0.0,),
+        peers=(float(len(now) + len(doubtful)),),
+        lines=(*map(_line, now.values()), *(_unseen(*each) for each in missing.items() if each[0] in doubtful)),
+        changes=(*lost, *came),
+        marks=tuple(marks.of_trainers(history, run, time, last_seen, doubtful)),
+    )
+    if run:
+        point = replace(
+            point,
+            epochs=(run.epoch,),
+            samples_per_second=(rounded(run.samples_per_second),),
+            metrics={} if run.state is RunState.STALLED else _curves(run.metrics),
+            marks=(*point.marks, *marks.of_run(history, run, time)),
+        )
+    yield point
+
+
+def _curves(metrics: Metrics) -> dict[str, Curve]:
+    return {name: (rounded(value),) for name, value in metrics.items() if value is not None}
+
+
+def _line(peer: RunPeer) -> Line:
+    """One that has stopped still says what it logged last."""
+    metrics = {} if peer.activity is ObservedActivity.STOPPED else _curves(peer.metrics)
+    return Line(peer.peer_id, peer.name, True, (rounded(peer.samples_per_second),), (None,), metrics)
+
+
+def _unseen(peer_id: str, name: str) -> Line:
+    return Line(peer_id, name, True, (None,), (None,), {})
+
+
+def _loss(time: float, peer_id: str, name: str, departed: Departed | None) -> Change:
+    if departed is None:
+        return Change(time, name, False, "it no longer trains", peer_id)
+    return Change(time, name, False, departed.detail, peer_id, orderly=departed.reason is Reason.LEFT)

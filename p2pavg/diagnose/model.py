@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from p2pavg.diagnose.history_format import RunHistory, Time
 from p2pavg.errors import DialFailure, Reason
 from p2pavg.net.transport.channel import Route
-from p2pavg.net.wire import Count, Finite, printable
+from p2pavg.net.wire import Count, printable
 from p2pavg.status.messages import (
     MAX_METRIC_NAME,
-    MAX_METRICS,
     Amount,
     Fields,
     Fraction,
     Id,
-    MetricName,
     Metrics,
     ProcessStatus,
     Seed,
@@ -28,8 +27,6 @@ from p2pavg.status.messages import (
 T = TypeVar("T")
 
 FORMAT = 1
-
-Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # of day
 
 
 class Severity(StrEnum):
@@ -215,30 +212,6 @@ class Departed(Fields, frozen=True):
     was_training: bool = False  # it had neither done so nor shut its optimizer down
 
 
-class Change(Fields, frozen=True):
-    time: Time
-    name: str
-    joined: bool
-    detail: str = ""  # why it was lost
-
-
-class RunHistory(Fields, frozen=True):
-    """A run over time, in columns of one length. An older point stands for more crawls, and has their means."""
-
-    run_id: str
-    times: tuple[Time, ...]
-    epochs: tuple[Count, ...]
-    samples_per_second: tuple[Amount, ...]
-    peers: tuple[Amount, ...]
-    metrics: Annotated[dict[MetricName, tuple[Finite | None, ...]], msgspec.Meta(max_length=MAX_METRICS)]
-    changes: tuple[Change, ...]
-
-    def __post_init__(self) -> None:
-        columns = (self.epochs, self.samples_per_second, self.peers, *self.metrics.values())
-        if any(len(column) != len(self.times) for column in columns):
-            raise ValueError("the columns of a history differ in length")
-
-
 class Diagnosis(Fields, frozen=True):
     format: int
     version: str
@@ -253,7 +226,7 @@ class Diagnosis(Fields, frozen=True):
     links: tuple[ObservedLink, ...]
     runs: tuple[ObservedRun, ...] = ()
     departed: tuple[Departed, ...] = ()  # within a day, the latest first
-    history: tuple[RunHistory, ...] = ()  # only from a process that has watched
+    history: tuple[RunHistory, ...] = ()  # from a seed, or a process that has watched
 
     def count(self, severity: Severity) -> int:
         return sum(finding.severity is severity for finding in self.findings)

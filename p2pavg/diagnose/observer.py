@@ -21,7 +21,7 @@ from p2pavg.net.transport.dialler import Dialler
 from p2pavg.net.transport.handshake import Handshaker, Hello, Purpose
 from p2pavg.net.transport.proxy import Proxy
 from p2pavg.net.wire import Contact
-from p2pavg.status.messages import MAX_STATUS, AskStatus, Question, StatusAnswer
+from p2pavg.status.messages import MAX_HISTORY, MAX_STATUS, AskHistory, AskStatus, Question, StatusAnswer
 
 TICK = 0.1
 NOTABLE_STALL = 10.0
@@ -33,6 +33,7 @@ class TimedAnswer(NamedTuple):
     ip: str
     asked: float  # on trio's clock
     answered: float
+    is_guests: bool  # the peer that was dialled is a guest
 
 
 class Observer:
@@ -63,7 +64,7 @@ class Observer:
         try:
             asked = trio.current_time()
             await channel.send(wire.encode(question))
-            data = await channel.receive(MAX_STATUS)
+            data = await channel.receive(MAX_HISTORY if isinstance(question, AskHistory) else MAX_STATUS)
             answered = trio.current_time()
         finally:
             channel.close()
@@ -72,7 +73,7 @@ class Observer:
         if answer.status and isinstance(question, AskStatus) and channel.grant:
             if answer.status.contact.name != channel.grant.name:
                 raise ProtocolError(f"the guest {channel.grant.name!r} gave another name")
-        return TimedAnswer(answer, where, channel.remote_ip, asked, answered)
+        return TimedAnswer(answer, where, channel.remote_ip, asked, answered, channel.grant is not None)
 
 
 @asynccontextmanager

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import dataclasses
+import functools
 import hmac
 import logging
 import math
@@ -23,13 +23,16 @@ import uvloop
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from p2pavg.diagnose.diagnosis import Monitor, Survey
+from p2pavg.diagnose.diagnosis import Survey
 from p2pavg.diagnose.model import Diagnosis, to_json
+from p2pavg.diagnose.monitor import Monitor
 from p2pavg.diagnose.views.metrics import to_metrics
 from p2pavg.diagnose.views.page import page_data, to_html
 from p2pavg.errors import ListenError
 from p2pavg.net.access.key import Key
 from p2pavg.net.address import Address
+from p2pavg.net.host.system import System
+from p2pavg.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -43,12 +46,7 @@ Render = Callable[[Diagnosis], bytes]
 def crawling(survey: Survey) -> Source:
     """Probes compete with the rounds, so they are made only while somebody looks."""
     monitor = Monitor(survey)
-
-    async def diagnose(watched: bool) -> Diagnosis:
-        gathered = await dataclasses.replace(monitor.survey, probe=survey.probe and watched).start()
-        return await asyncio.to_thread(monitor.absorb, *gathered)
-
-    return diagnose
+    return lambda watched: Runtime.get().submit(functools.partial(monitor.look, System(), may_probe=watched))
 
 
 class _Latest:

@@ -1,24 +1,28 @@
 """A seed's folder, which one seed uses at a time, and only its user can read. All here blocks.
 
 It has `runs.sqlite`, whose `user_version` is the folder's; `lock`; and in `snapshots/` a file for each, under a
-random name. The database has the records, the list of snapshots and, since version 2, the orders, all as msgpack.
+random name. The database has the records and the list of snapshots, since version 2 the orders, and since version 3
+the runs' histories, all as msgpack. A history is some parts, to be joined in the order of their rows.
 
 1. A snapshot is written as a draft, synced, renamed, and only then listed. It is taken off the list before it is
    deleted. So whenever the seed is killed, all that is listed is whole.
 2. At the start, drafts are deleted, and whole files that aren't listed are listed. So even a lost database loses no
    snapshot.
 3. A file that is damaged is taken off the list and renamed, and never deleted.
+4. A history is worth less than the rest. It leaves them `MARGIN_BYTES` of the disk, and its table may come later.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import logging
 import os
 import secrets
 import shutil
 import sqlite3
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +37,7 @@ from p2pavg.seed.snapshot_file import DamagedError, SnapshotFile
 logger = logging.getLogger(__name__)
 
 DATABASE = "runs.sqlite"
+MARGIN_BYTES = 1 << 20  # of the disk, which snapshots and histories leave to the records and the orders
 _WHOLE, _DRAFT, _DAMAGED = ".snapshot", ".draft", ".damaged"
 # From each version to the next
 _MIGRATIONS = (
@@ -41,8 +46,10 @@ CREATE TABLE records (run_id TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE snapshots (file TEXT PRIMARY KEY, run_id TEXT NOT NULL, number INTEGER NOT NULL, served BLOB NOT NULL);
 """,
     "CREATE TABLE orders (signed BLOB PRIMARY KEY);",
+    "CREATE TABLE history (run_id TEXT NOT NULL, forgotten INTEGER NOT NULL, part BLOB NOT NULL);",
 )
 VERSION = len(_MIGRATIONS)
+_LEAST_VERSION = 2  # that a seed can run on
 
 
 class FolderRefusedError(P2PAvgError):
@@ -56,11 +63,18 @@ class Entry(NamedTuple):
     served: Served
 
 
+class HistoryPart(NamedTuple):
+    run_id: str
+    forgotten: int  # how many runs of that id had been, when this history began
+    data: bytes
+
+
 class Folder:
     """`records`, `entries` and `orders` are what it had at the start. Its methods raise OSError."""
 
     def __init__(self, path: Path, database: sqlite3.Connection) -> None:
         self.path, self._snapshots, self._database = path, path / "snapshots", database
+        self._turn = threading.Lock()  # the store and the recorder share the connection
         self.records = [wire.decode(each, Record) for (each,) in database.execute("SELECT record FROM records")]
         self.orders = [wire.decode(each, Order) for (each,) in database.execute("SELECT signed FROM orders")]
         rows = database.execute("SELECT file, run_id, number, served FROM snapshots ORDER BY number").fetchall()
@@ -85,6 +99,25 @@ class Folder:
 
     def save_order(self, order: Order) -> None:
         self._write("REPLACE INTO orders VALUES (?)", wire.encode(order))
+
+    def read_history(self) -> list[HistoryPart]:
+        with self._transaction() as database:
+            if _version(database) < VERSION:
+                return []
+            return [HistoryPart(*row) for row in database.execute("SELECT * FROM history ORDER BY rowid")]
+
+    def save_history(self, part: HistoryPart, whole: bool) -> None:
+        """A whole one replaces the run's other parts."""
+        if self.free_bytes() < 2 * len(part.data) + MARGIN_BYTES:  # once more for the journal
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        with self._transaction() as database:
+            _migrate(database, VERSION)
+            if whole:
+                database.execute("DELETE FROM history WHERE run_id = ?", (part.run_id,))
+            database.execute("INSERT INTO history VALUES (?, ?, ?)", part)
+
+    def remove_history(self, run_id: str) -> None:
+        self._write("DELETE FROM history WHERE run_id = ?", run_id)
 
     def add(self, draft: Path, file: SnapshotFile, number: int) -> Entry:
         """`file` is synced already."""
@@ -118,9 +151,14 @@ class Folder:
         self._write("DELETE FROM snapshots WHERE file = ?", entry.file)
 
     def _write(self, statement: str, *values: object) -> None:
+        with self._transaction() as database:
+            database.execute(statement, values)
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            with self._database:
-                self._database.execute(statement, values)
+            with self._turn, self._database:
+                yield self._database
         except sqlite3.Error as error:
             raise OSError(None, f"SQLite says {error}") from None
 
@@ -156,6 +194,17 @@ class Folder:
             return None
 
 
+def _version(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _migrate(database: sqlite3.Connection, wanted: int) -> None:
+    if (version := _version(database)) < wanted:
+        with database:
+            steps = "".join(_MIGRATIONS[version:wanted])
+            database.executescript(f"BEGIN; {steps} PRAGMA user_version = {wanted}; COMMIT;")
+
+
 def _sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -185,16 +234,15 @@ def open_folder(path: Path) -> Iterator[Folder]:
         try:
             database = sqlite3.connect(path / DATABASE, check_same_thread=False)
             stack.callback(database.close)
-            if (version := database.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
+            if (version := _version(database)) > VERSION:
                 raise FolderRefusedError(
                     f"{path} is a seed's folder of version {version}, and this p2pavg reads {VERSION}. Use the later "
                     "release that wrote it, or another --data-dir"
                 )
-            if version < VERSION:
-                database.executescript(
-                    f"BEGIN; {''.join(_MIGRATIONS[version:])} PRAGMA user_version = {VERSION}; COMMIT;"
-                )
+            _migrate(database, _LEAST_VERSION)
             folder = Folder(path, database)
+            with contextlib.suppress(sqlite3.OperationalError):  # a full disk: it is tried again with each history
+                _migrate(database, VERSION)
         except (sqlite3.Error, ProtocolError) as error:
             if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
                 raise OSError(None, f"SQLite says {error}") from None

@@ -30,14 +30,13 @@ from p2pavg.run.ledger import Ledger
 from p2pavg.run.orders import Rollback, RunOrders, orders_of
 from p2pavg.run.record import Record, merged, updated
 from p2pavg.seed import room as rules
-from p2pavg.seed.folder import Entry, Folder
+from p2pavg.seed.folder import MARGIN_BYTES, Entry, Folder
 from p2pavg.seed.snapshot_file import DamagedError, Label, Part, SnapshotFile, open_part
 from p2pavg.state.snapshot import Manifest
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
-MARGIN_BYTES = 1 << 20  # of the disk, which snapshots leave to the database
 UNREADABLE_SECONDS = 60.0  # for which a snapshot that the disk has failed to read is passed over
 
 

@@ -21,6 +21,7 @@ from p2pavg.net.wire import Contact, Count, Finite, Message, Name, Text, decode,
 T = TypeVar("T")
 
 MAX_STATUS = 4 << 20
+MAX_HISTORY = 8 << 20
 MAX_NEIGHBOURS = 1024
 MAX_LISTED = 64  # of anything else, but for a round's members
 MAX_MEMBERS = 1024
@@ -259,6 +260,7 @@ class PeerStatus(Message, frozen=True):
     neighbours: Annotated[tuple[Neighbour, ...], Meta(max_length=MAX_NEIGHBOURS)]
     departures: Annotated[tuple[Departure, ...], Meta(max_length=MAX_DEPARTURES)]
     runs_heard: Some[Text]  # whose trainers have left a card here, and are still heard
+    histories: Annotated[dict[Text, Finite], Meta(max_length=MAX_LISTED)] | None = None  # a seed's, with their ends
 
 
 class Probed(Message, frozen=True):
@@ -298,8 +300,12 @@ class Echo(Message, frozen=True, tag=4):
     """After its answer come `ECHO_BYTES`, which are sent back."""
 
 
+class AskHistory(Message, frozen=True, tag=5):
+    run_id: Text
+
+
 ECHO_BYTES = 3000  # two whole packets
-Question = AskStatus | AskProbe | AskVia | Flood | Echo
+Question = AskStatus | AskProbe | AskVia | Flood | Echo | AskHistory
 
 
 class StatusAnswer(Message, frozen=True):
@@ -307,6 +313,7 @@ class StatusAnswer(Message, frozen=True):
     probed: Probed | None = None
     refusal: Text | None = None
     revocations: Orders = ()
+    history: bytes = b""  # as `p2pavg.diagnose.history_format` declares it
 
     @classmethod
     def read(cls, data: bytes | memoryview) -> StatusAnswer:

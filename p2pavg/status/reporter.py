@@ -32,6 +32,7 @@ from p2pavg.status.departures import Departures
 from p2pavg.status.messages import (
     MAX_LISTED,
     MAX_NEIGHBOURS,
+    AskHistory,
     AskProbe,
     AskStatus,
     AskVia,
@@ -79,6 +80,11 @@ class TriedAddress(Protocol):
     is_self: bool
 
 
+class History(Protocol):
+    @property
+    def times(self) -> Sequence[float]: ...
+
+
 class Reporter:
     """It only reads `contacts`, `lost` and `initial_peers`, which their owner keeps up to date."""
 
@@ -94,6 +100,7 @@ class Reporter:
         self._contacts, self._lost, self._initial_peers = contacts, lost, initial_peers
         self._averagers: list[Callable[[], AveragerStatus]] = []
         self.unkept: Callable[[], Mapping[str, str]] = dict  # a seed's keeper sets it
+        self.histories: Callable[[], Mapping[str, History]] | None = None  # and its recorder this
         self.departures = Departures(node, lambda: [each.link for each in initial_peers if each.link])
         self._observers, self._floods = 0, 0
         self._started = trio.current_time()
@@ -139,7 +146,11 @@ class Reporter:
             answer = StatusAnswer(refusal=wire.printable(str(error)))
         await channel.send(wire.encode(answer))
 
-    async def _answer(self, question: PassedOn | AskVia) -> StatusAnswer:
+    async def _answer(self, question: PassedOn | AskVia | AskHistory) -> StatusAnswer:
+        if isinstance(question, AskHistory):
+            if not (self.histories and (history := self.histories().get(question.run_id))):
+                raise RemoteError("it has no history of that run")
+            return StatusAnswer(history=wire.encode(history))
         if isinstance(question, AskStatus):
             orders = self._node.gate.orders if question.with_revocations else ()
             return StatusAnswer(self.status(), revocations=tuple(each for each in orders if each.kind is Kind.REVOKE))
@@ -187,6 +198,7 @@ class Reporter:
             neighbours=tuple(neighbours[:MAX_NEIGHBOURS]),
             departures=self.departures.recent(),
             runs_heard=self.departures.runs_heard(),
+            histories={key: each.times[-1] for key, each in self.histories().items()} if self.histories else None,
         )
 
     def _process(self) -> ProcessStatus:

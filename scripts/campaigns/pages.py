@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 import trio
 
-from p2pavg.diagnose.diagnosis import Monitor, Survey
+from p2pavg.diagnose.diagnosis import Survey
 from p2pavg.diagnose.model import from_json, to_json
+from p2pavg.diagnose.monitor import Monitor
 from p2pavg.diagnose.views.page import to_html
 from scripts.rig.arguments import make_parser
 from tests.dht import swarm

@@ -5,7 +5,8 @@ import shutil
 import pytest
 import trio
 
-from p2pavg.diagnose.diagnosis import Monitor, Survey
+from p2pavg.diagnose.diagnosis import Survey
+from p2pavg.diagnose.monitor import Monitor
 from tests.dht import swarm
 from tests.diagnose.scenes import MARKUP, diagnose, look, train
 from tests.sim.learners import Learner, start_learners, together

@@ -7,7 +7,8 @@ import trio
 from msgspec.structs import replace
 
 from p2pavg.diagnose.diagnosis import Survey, analyse
-from p2pavg.diagnose.model import Change, LinkHealth, ObservedLink, RunHistory, Way
+from p2pavg.diagnose.history_format import Change, RunHistory
+from p2pavg.diagnose.model import LinkHealth, ObservedLink, Way
 from tests.dht import swarm
 from tests.sim.trainers import finish
 
@@ -25,7 +26,7 @@ async def look(world, monitor):
     """One crawl of a process that watches."""
     if not hasattr(world, "watcher"):
         world.watcher = await world.spawn()
-    return monitor.absorb(*await world.watcher.run(monitor.survey.gather, world.watcher.host))
+    return await world.watcher.run(monitor.look, world.watcher.host)
 
 
 async def train(world, trainers, rounds, compute=lambda trainer: 1.0, within=30):

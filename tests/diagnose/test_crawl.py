@@ -5,7 +5,8 @@ import trio
 from msgspec.structs import replace
 
 from p2pavg.diagnose import crawl
-from p2pavg.diagnose.diagnosis import Monitor, Survey
+from p2pavg.diagnose.diagnosis import Survey
+from p2pavg.diagnose.monitor import Monitor
 from p2pavg.diagnose.observer import open_observer
 from p2pavg.errors import ConnectionLostError, RemoteError
 from p2pavg.net.access.key import NO_KEY

@@ -9,8 +9,9 @@ import torch
 import trio
 
 from p2pavg import Optimizer
-from p2pavg.diagnose.diagnosis import Monitor, Survey
+from p2pavg.diagnose.diagnosis import Survey
 from p2pavg.diagnose.model import from_json, to_json
+from p2pavg.diagnose.monitor import Monitor
 from p2pavg.diagnose.words import verdict
 from tests.dht import swarm
 from tests.diagnose.scenes import diagnose, look, peer_named, summary, text_of
@@ -186,7 +187,7 @@ async def test_a_monitor_outlives_its_seed_and_remembers_what_a_restarted_one_ha
         diagnosis = await look(world, monitor)
     assert summary(diagnosis) == [("error", "run_gone", [None, None])]
     assert diagnosis.runs[0].seconds_since_step == pytest.approx(60, abs=2)
-    assert diagnosis.history[0].peers == (2, 2, 0, 0)
+    assert diagnosis.history[0].peers == (2, 2, 0)
 
 
 @simulated

@@ -1,7 +1,6 @@
 """The saved format, and that peers' words stay text in the terminal, DOT and metrics."""
 
 import io
-import itertools
 import json
 import math
 import subprocess
@@ -14,7 +13,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
 from p2pavg.diagnose.findings import find_all
-from p2pavg.diagnose.history import MAX_CHANGES, MAX_POINTS, MAX_RUNS, History
 from p2pavg.diagnose.model import FORMAT, Kind, from_json, to_json
 from p2pavg.diagnose.views.dot import to_dot
 from p2pavg.diagnose.views.metrics import to_metrics
@@ -119,22 +117,6 @@ def test_a_run_and_its_metrics_stay_text_in_the_terminal_and_for_prometheus(host
 def test_a_status_with_metrics_past_the_limits_is_refused(metrics):
     with pytest.raises(ProtocolError, match="metrics"):
         wire.decode(wire.encode(TrainerStatus("Optimizer", 0, 0, metrics=metrics)), TrainerStatus)
-
-
-def test_a_week_of_history_is_bounded_and_keeps_its_shape_and_its_latest_crawls(hostile_run):
-    seen, (run,), crawls = History(), hostile_run.runs, 10_080
-    for at in range(crawls):
-        now = replace(run, epoch=at, metrics={"loss": float(at), f"m{at}": 1.0}, peers=run.peers[: 1 + at % 2])
-        seen.add(replace(hostile_run, time=60.0 * at + 1, runs=(now,)))
-    (history,) = seen.runs()
-    assert len(history.times) < MAX_POINTS
-    assert (len(history.changes), len(history.metrics)) == (MAX_CHANGES, 32)
-    assert history.epochs[-200:] == tuple(range(crawls - 200, crawls))
-    assert max(later - earlier for earlier, later in itertools.pairwise(history.times)) < 2 * 3600
-    assert history.metrics["loss"] == pytest.approx(history.epochs, abs=50)
-    for at in range(3 * MAX_RUNS):
-        seen.add(replace(hostile_run, runs=(replace(run, run_id=str(at)),)))
-    assert [each.run_id for each in seen.runs()] == [str(at) for at in range(2 * MAX_RUNS, 3 * MAX_RUNS)]
 
 
 def test_graphviz_draws_names_as_they_are(hostile, program):

@@ -26,8 +26,9 @@ import trio
 
 from p2pavg import AllreduceException, Optimizer
 from p2pavg.dht.join import JoinError
-from p2pavg.diagnose.diagnosis import Monitor, Survey
+from p2pavg.diagnose.diagnosis import Survey
 from p2pavg.diagnose.model import Kind, Severity
+from p2pavg.diagnose.monitor import Monitor
 from p2pavg.optim.reading import Reader
 from p2pavg.run.keeping import ordering
 from p2pavg.run.keeping.messages import STORE_ORDERS

@@ -9,14 +9,18 @@ from p2pavg.optim.reading import Reader
 from p2pavg.run.keeping.listing import list_runs
 from p2pavg.seed.folder import open_folder
 from p2pavg.seed.keeper import open_keeper
+from p2pavg.seed.recorder import open_recorder
 from tests.dht import swarm
 
 
 class Seed:
-    """A machine with a folder, or with None for one that keeps nothing on disk. The first is the trainers' seed."""
+    """A machine with a folder, or with None for one that keeps nothing on disk. The first is the trainers' seed.
 
-    def __init__(self, world, path, *, name="seed", room=None, **options):
-        self.world, self.path, self.room = world, path, room
+    Only one that `records` crawls its swarm, which takes long to simulate.
+    """
+
+    def __init__(self, world, path, *, name="seed", room=None, records=False, **options):
+        self.world, self.path, self.room, self.records = world, path, room, records
         self.host, self.peer, self.keeper = world.add_host(), None, None
         self._options = {"name": name, "identity": Identity(world.rng.randbytes(32)), **options}
         self._files = contextlib.ExitStack()
@@ -27,7 +31,9 @@ class Seed:
             with self._files:  # a killed process gets here only when the world ends
                 folder = self.path and self._files.enter_context(open_folder(self.path))
                 async with open_keeper(dht, folder, self.room) as self.keeper:
-                    yield
+                    recording = open_recorder(dht, self.keeper.store, folder) if self.records else None
+                    async with recording or contextlib.nullcontext() as self.recorder:
+                        yield
 
         self._files = contextlib.ExitStack()
         options = {"companion": companion, "ensure_bootstrap_success": False, "startup_timeout": 2, **self._options}

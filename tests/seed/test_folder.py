@@ -43,12 +43,12 @@ def test_a_folder_that_another_seed_is_using_is_refused_and_untouched(tmp_path):
         assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize(("fault", "words"), [("later", "of version 3, and this p2pavg reads 2"), ("junk", "Move it")])
+@pytest.mark.parametrize(("fault", "words"), [("later", "of version 4, and this p2pavg reads 3"), ("junk", "Move it")])
 def test_a_later_or_damaged_folder_is_refused_and_untouched(tmp_path, fault, words):
     with open_folder(tmp_path):
         (tmp_path / "snapshots" / "theirs.draft").write_text("half")
     with closing(sqlite3.connect(tmp_path / DATABASE)) as database:
-        database.execute("PRAGMA user_version = 3")
+        database.execute("PRAGMA user_version = 4")
     if fault == "junk":
         (tmp_path / DATABASE).write_text("not a database" * 100)
     before = contents(tmp_path)
