@@ -1,26 +1,26 @@
-"""`p2pavg demo`: a seed and four trainer processes on loopback, which train a small transformer with streaming DiLoCo.
+"""`p2pavg demo`: processes on loopback train a small transformer with streaming DiLoCo, beside one machine alone.
 
-A third of the way in it kills a trainer, and after half of the rounds it starts a new one.
+A trainer is killed, and a latecomer takes its place. Then all leave, and new ones go on from what the seed has kept.
 """
 
 from __future__ import annotations
 
 import argparse
-import logging
+import contextlib
+import os
 import signal
 import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 
 from p2pavg.cli.demo.data import load_corpus
-from p2pavg.cli.demo.display import Display, Standings
-from p2pavg.cli.demo.messages import Averaged, Job, Stepped
-from p2pavg.cli.demo.processes import Trainers, start_trainers
-from p2pavg.cli.options import STOP_SIGNALS, check_writable, count, usage_errors, write_file
-from p2pavg.dht import DHT
+from p2pavg.cli.demo.display import Display
+from p2pavg.cli.demo.plan import ALONE, FIRST, LATECOMER, SEED, SUCCESSORS, TRAINERS, VICTIM, Plan
+from p2pavg.cli.demo.processes import Processes, Work, run_command, run_seed, start_processes
+from p2pavg.cli.demo.standings import Standings
+from p2pavg.cli.options import STOP_SIGNALS, UsageError, check_writable, count
 from p2pavg.errors import P2PAvgError
-
-TRAINERS = 4
-VICTIM = 0
-MIN_ROUNDS = 4  # with fewer, none is killed or started
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,65 +34,73 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
-    corpus = load_corpus(arguments.data)
+    plan = Plan(load_corpus(arguments.data), arguments.rounds, arguments.inner_steps)
     if arguments.html:
         check_writable(arguments.html)
-    jobs = [Job(rank, TRAINERS, corpus, arguments.rounds, arguments.inner_steps) for rank in range(TRAINERS + 1)]
-    if not arguments.verbose:
-        logging.getLogger("p2pavg").setLevel(logging.WARNING)  # the seed's hints are for those who run one
-    display = Display(jobs[0])
+    display = Display(plan)
     display.introduce()
+    for name in ("P2PAVG_INITIAL_PEERS", "P2PAVG_SWARM_KEY", "P2PAVG_PROXY"):  # they are for the user's own swarm
+        os.environ.pop(name, None)
     for stop in STOP_SIGNALS:  # a script's background job inherits SIGINT as ignored
         signal.signal(stop, signal.default_int_handler)
-    with start_trainers(jobs) as trainers, _start_seed() as seed:
-        address = str(seed.get_visible_maddrs()[0])
-        standings = Standings(trainers.pids)
-        display.say(f"Seed: {address}")
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal would leave the folder behind
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    with start_processes(_work(plan)) as processes:
+        standings = Standings(processes.pids)
         with display.live(standings):
-            _direct(jobs[0], trainers, address, standings, display)
-        page = _diagnose(seed) if arguments.html else None
-    display.conclude(standings, time.monotonic() - started)
-    if page:
-        write_file(arguments.html, page)
-        print(f"Open {arguments.html} to see the run's peers, links and rounds, as `p2pavg diagnose` shows them.")
+            _direct(plan, processes, standings, display)
+        display.conclude(standings, time.monotonic() - started)
+        if arguments.html:
+            with Path(os.devnull).open("w") as report, contextlib.redirect_stdout(report):
+                run_command("diagnose", f"--initial-peers={standings.address}", f"--html={arguments.html}")
+            display.say(f"Open {arguments.html} to see the run as `p2pavg diagnose` shows it.")
     if problem := standings.problem():
         raise P2PAvgError(problem)
     return 0
 
 
-def _start_seed() -> DHT:
-    with usage_errors():  # in the environment variables
-        return DHT([], name="seed", host_maddrs="/ip4/127.0.0.1/tcp/0")
+def _work(plan: Plan) -> dict[str, Work]:
+    """It imports torch before the processes are forked, since that takes longer than a round."""
+    try:
+        import torch._dynamo  # noqa: F401 - torch's optimizers import it on first use
+
+        from p2pavg.cli.demo.trainer import train, train_alone
+    except ImportError as error:
+        raise UsageError(f"this needs all of p2pavg, and not a seed's install: {error}") from None
+    names = TRAINERS if plan.has_mishaps else FIRST
+    return {SEED: run_seed, **{name: partial(train, plan, name) for name in names}, ALONE: partial(train_alone, plan)}
 
 
-def _direct(job: Job, trainers: Trainers, address: str, standings: Standings, display: Display) -> None:
-    """Returns when every live trainer has finished."""
-    victim, latecomer = standings.replicas[VICTIM], standings.replicas[TRAINERS]
-    kill_at = job.rounds // 3 * job.inner_steps + (job.inner_steps + 1) // 2  # in the middle of a round
-    start_after = max(job.rounds // 2, job.rounds // 3 + 1)
-    latecomer.waiting = True
-    for rank in range(TRAINERS):
-        trainers.release(rank, address)
-    for rank, event in trainers.events():
-        standings.record(rank, event)
-        display.update(rank, event)
-        if job.rounds >= MIN_ROUNDS and latecomer.waiting:
-            kill_due = isinstance(event, Stepped) and rank == VICTIM and event.steps >= kill_at
-            start_due = isinstance(event, Averaged) and event.round >= start_after
-            if (kill_due or start_due) and not (victim.sacrificed or victim.failure):
-                display.say(f"Killing {victim.name} (pid {victim.pid}) with SIGKILL", "cyan")
-                victim.sacrificed = True
-                trainers.kill(VICTIM)
-            elif start_due:
-                display.say(f"Starting {latecomer.name}, with random weights", "cyan")
-                latecomer.waiting = False
-                trainers.release(TRAINERS, address)
-        if standings.stillborn or standings.have_reached(job.rounds):
-            return
+def _direct(plan: Plan, processes: Processes, standings: Standings, display: Display) -> None:
+    def start(names: Sequence[str]) -> None:
+        standings.start(names)
+        for name in names:
+            processes.release(name, standings.address)
 
+    def wait_until(is_due: Callable[[], object]) -> None:
+        while not is_due():
+            name, event = processes.next_event()
+            standings.record(name, event)
+            display.update(name, event)
+            if standings.is_stuck:
+                raise P2PAvgError(standings.problem())
 
-def _diagnose(seed: DHT) -> str:
-    from p2pavg.diagnose.diagnosis import Survey
-    from p2pavg.diagnose.views.page import to_html
-
-    return to_html(Survey(seed.get_visible_maddrs(), seed._config.key).diagnose())
+    processes.release(SEED, processes.folder)
+    wait_until(lambda: standings.address)
+    display.say(f"Seed: {standings.address.partition('/p2p/')[0]}, which keeps the run in {processes.folder}")
+    start([*FIRST, ALONE])
+    if plan.has_mishaps:
+        victim = standings.rows[VICTIM]
+        wait_until(lambda: victim.end or victim.steps >= plan.last_step(VICTIM))
+        if not victim.end:
+            display.say(f"Killing {VICTIM} (pid {victim.pid}) with SIGKILL", "cyan")
+            victim.sacrificed = True
+            processes.kill(VICTIM)
+        wait_until(lambda: standings.have_reached(plan.latecomer_round))
+        display.say(f"Starting {LATECOMER}, with random weights", "cyan")
+        start([LATECOMER])
+        wait_until(lambda: not standings.present)
+        display.say("Every trainer has exited, with no checkpoint. Only the seed has the run", "cyan")
+        display.say(f"Starting {SUCCESSORS[0]} to {SUCCESSORS[-1]}, with random weights", "cyan")
+        start(SUCCESSORS)
+    wait_until(lambda: standings.are_finished)

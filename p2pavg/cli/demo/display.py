@@ -1,138 +1,87 @@
-"""What the demo knows of its trainers, and shows: a line a round, and on a terminal a live table below them."""
+"""What the demo shows: a line a round, and on a terminal a live table below them."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from p2pavg.cli.demo.messages import Averaged, CaughtUp, Event, Failed, Job, Logged, Started, Stepped, trainer_name
-
-
-@dataclass
-class TrainerRow:
-    name: str
-    pid: int
-    stepped: Stepped | None = None
-    averaged: Averaged | CaughtUp | None = None
-    failure: str | None = None
-    waiting: bool = False  # to be started later
-    sacrificed: bool = False  # the demo killed it
-
-
-class Standings:
-    """The last word of each trainer, and whether the run was a success."""
-
-    def __init__(self, pids: Sequence[int]) -> None:
-        self.replicas = [TrainerRow(trainer_name(rank), pid) for rank, pid in enumerate(pids)]
-
-    def record(self, rank: int, event: Event) -> None:
-        replica = self.replicas[rank]
-        match event:
-            case Stepped():
-                replica.stepped = event
-            case Averaged() | CaughtUp():
-                replica.averaged = event
-            case Failed():
-                replica.failure = replica.failure or event.reason
-
-    @property
-    def stillborn(self) -> bool:
-        """The first round waits for every trainer, so it can't begin once one has gone."""
-        return any(each.failure for each in self.replicas) and not any(each.averaged for each in self.replicas)
-
-    @property
-    def started(self) -> list[TrainerRow]:
-        return [each for each in self.replicas if not each.waiting]
-
-    @property
-    def present(self) -> list[TrainerRow]:
-        return [each for each in self.started if not (each.failure or each.sacrificed)]
-
-    def have_reached(self, round_: int) -> bool:
-        return all(each.averaged and each.averaged.round >= round_ for each in self.present)
-
-    @property
-    def survivors(self) -> list[Averaged | CaughtUp]:
-        return [each.averaged for each in self.present if each.averaged]
-
-    @property
-    def identical(self) -> bool:
-        return len({each.digest for each in self.survivors}) == 1
-
-    def problem(self) -> str | None:
-        problems = [f"{each.name} {each.failure}" for each in self.replicas if each.failure and not each.sacrificed]
-        if self.survivors and not self.identical:
-            problems.append("the replicas differ")
-        return "; ".join(problems) or None
+from p2pavg.cli.demo.messages import Averaged, CaughtUp, Ended, Event, Logged, Started
+from p2pavg.cli.demo.plan import ALONE, PEERS, Plan
+from p2pavg.cli.demo.standings import Row, Standings
 
 
 class Display:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self._console = Console(markup=False, highlight=False, emoji=False)
-        self._first: Started | None = None
-        self._rounds_shown = 0
+        self._rounds_shown, self._last_logged = 0, ""
 
     def introduce(self) -> None:
-        job, corpus = self._job, self._job.corpus
+        plan, corpus = self._plan, self._plan.corpus
         self.say(f"Text: {corpus.source}, {len(corpus.train):,} bytes and {len(corpus.held_out):,} held out")
-        self.say(f"{job.trainers} trainers, each on its own part: {job.rounds} rounds of {job.inner_steps} local steps")
-        self.say("The model travels in 4-bit fragments while they compute")
+        self.say(f"{PEERS} trainers, each on its own part: {plan.rounds} rounds of {plan.inner_steps} local steps")
+        self.say("The model travels in 4-bit fragments while they compute, so until the end")
+        self.say("a round's loss is that of one trainer's copy, which has steps of its own")
+        self.say(f"Beside them one machine takes {plan.steps} steps alone, on all parts")
 
     def live(self, standings: Standings) -> Live:
         return Live(console=self._console, get_renderable=lambda: self._table(standings), transient=True)
 
-    def update(self, rank: int, event: Event) -> None:
+    def update(self, name: str, event: Event) -> None:
         match event:
-            case Started() if self._first is None:
-                self._first = event
+            case Started():
                 self.say(f"Model: a transformer of {event.parameters:,} parameters. Native kernel: {event.kernel}")
+                self.say(f"round  0/{self._plan.rounds}  held-out loss {event.held_out_loss:.3f}")
             case Averaged() if event.round > self._rounds_shown:
                 self._rounds_shown = event.round
                 self.say(
-                    f"round {event.round:>2}/{self._job.rounds}  held-out loss {event.held_out_loss:.3f}  "
+                    f"round {event.round:>2}/{self._plan.rounds}  held-out loss {event.held_out_loss:.3f}  "
                     f"{event.members} averaged, {event.computing:.0%} of the time computing"
                 )
             case CaughtUp():
-                self.say(
-                    f"{trainer_name(rank)} has downloaded the state of round {event.round}: "
-                    f"held-out loss {event.held_out_loss:.3f}",
-                    "cyan",
-                )
-            case Logged():
-                self.say(f"{trainer_name(rank)}: {event.line}", "yellow")
-            case Failed():
-                self.say(f"{trainer_name(rank)} {event.reason}", "red")
+                self.say(f"{name} has downloaded round {event.round}: held-out loss {event.held_out_loss:.3f}", "cyan")
+            case Logged() if "initial parameters aren't the run's" in event.line:
+                pass  # the demo has said that they are random
+            case Logged() if event.line != self._last_logged:  # all trainers report the loss of one
+                self._last_logged = event.line
+                self.say(f"{name}: {event.line}", "yellow")
+            case Ended(has_failed=True):
+                self.say(f"{name} {event.how}", "red")
 
     def conclude(self, standings: Standings, seconds: float) -> None:
-        if not (self._first and standings.survivors):
+        self.say(f"\nEnded after {seconds:.0f} s.")
+        for name, result in standings.results.items():
+            self.say(f"  {name}  sha256 {result.digest[:32]}")
+        if not standings.identical:
             return
-        before, after = self._first.held_out_loss, standings.survivors[0].held_out_loss
-        self.say(f"\nHeld-out loss: {before:.3f} -> {after:.3f} nats a byte, in {seconds:.0f} s")
-        for each in standings.started:
-            self.say(f"  {each.name}  {each.failure or (each.averaged and f'sha256 {each.averaged.digest}')}")
-        if standings.identical:
-            self.say(f"All {len(standings.survivors)} live replicas are bit-identical.", "green")
+        self.say(f"All {len(standings.results)} live replicas are bit-identical.", "green")
+        if not (alone := standings.rows[ALONE].result):
+            return
+        self.say("\nHeld-out loss, in nats a byte, from the same first weights:")
+        run = next(iter(standings.results.values()))
+        for name, result in (("the run", run), (ALONE, alone)):
+            self.say(f"  {name:<11}  {result.held_out_loss:.3f} after {result.steps} steps")
+        gain = round(alone.held_out_loss, 3) - round(run.held_out_loss, 3)
+        if gain > 0:
+            self.say(f"The run beat one machine by {gain:.3f}.", "green")
+        else:
+            self.say("The run didn't beat one machine.", "yellow")
 
     def _table(self, standings: Standings) -> Table:
         table = Table("", "pid", "local steps", "", "loss", "round", "computing", box=None, header_style="dim")
-        for each in standings.started:
-            table.add_row(each.name, str(each.pid), *self._cells(each), style="red" if each.failure else None)
+        for each in [*standings.present, standings.rows[ALONE]]:
+            table.add_row(each.name, str(each.pid), *self._cells(each))
         return table
 
-    def _cells(self, replica: TrainerRow) -> tuple[ProgressBar, str, str, str, str]:
-        stepped, averaged, total = replica.stepped, replica.averaged, self._job.rounds * self._job.inner_steps
+    def _cells(self, row: Row) -> tuple[ProgressBar, str, str, str, str]:
         return (
-            ProgressBar(total, stepped.steps if stepped else 0, width=16),
-            f"{stepped.steps if stepped else 0}/{total}",
-            f"{stepped.loss:.3f}" if stepped else "",
-            str(averaged.round) if averaged else "",
-            f"{averaged.computing:.0%}" if isinstance(averaged, Averaged) else "",
+            ProgressBar(self._plan.steps, row.steps, width=16),
+            f"{row.steps}/{self._plan.steps}",
+            "" if row.loss is None else f"{row.loss:.3f}",
+            str(row.averaged.round) if row.averaged else "",
+            f"{row.averaged.computing:.0%}" if row.averaged else "",
         )
 
     def say(self, line: str, style: str | None = None) -> None:

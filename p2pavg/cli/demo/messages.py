@@ -1,27 +1,14 @@
-"""What a trainer process is asked to do, and what it reports."""
+"""What the demo's processes report."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-
-from p2pavg.cli.demo.data import Corpus
-
-
-def trainer_name(rank: int) -> str:
-    return f"trainer-{rank}"
 
 
 @dataclass(frozen=True)
-class Job:
-    rank: int
-    trainers: int
-    corpus: Corpus
-    rounds: int
-    inner_steps: int
-
-    @property
-    def is_late(self) -> bool:
-        return self.rank >= self.trainers
+class Listening:
+    address: str
 
 
 @dataclass(frozen=True)
@@ -43,16 +30,21 @@ class Averaged:
     members: int
     computing: float  # the share of the round's time
     held_out_loss: float
-    digest: str  # of the model, which is the same on all trainers only after the last round
 
 
 @dataclass(frozen=True)
 class CaughtUp:
-    """It has downloaded the others' state."""
+    """It has downloaded the run's state."""
 
     round: int
     held_out_loss: float
-    digest: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    steps: int
+    held_out_loss: float
+    digest: str  # of the model
 
 
 @dataclass(frozen=True)
@@ -61,8 +53,10 @@ class Logged:
 
 
 @dataclass(frozen=True)
-class Failed:
-    reason: str
+class Ended:
+    how: str
+    has_failed: bool = True
 
 
-Event = Started | Stepped | Averaged | CaughtUp | Logged | Failed
+Event = Listening | Started | Stepped | Averaged | CaughtUp | Finished | Logged | Ended
+Report = Callable[[Event], None]

@@ -1,108 +1,109 @@
-"""Starts the trainers, passes on what they report, and leaves none behind however the demo ends."""
+"""Starts the demo's processes, passes on what they report, and leaves nothing behind when the demo ends."""
 
 from __future__ import annotations
 
 import logging
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from p2pavg.cli.demo.messages import Event, Failed, Job, Logged, trainer_name
-from p2pavg.cli.options import STOP_SIGNALS
+from p2pavg import cli
+from p2pavg.cli.demo.messages import Ended, Event, Listening, Logged, Report
+from p2pavg.cli.options import UsageError
 from p2pavg.errors import P2PAvgError
+from p2pavg.locks import signals_deferred
+
+Work = Callable[[str, Report], None]  # is given what `release` sends
 
 
-class Trainers:
+class Processes:
     def __init__(self) -> None:
-        self._processes: list[BaseProcess] = []
-        self._pipes: list[Connection] = []
+        self.folder = tempfile.mkdtemp(prefix="p2pavg-demo-")  # for the seed
+        self._processes: dict[str, BaseProcess] = {}
+        self._pipes: dict[str, Connection] = {}  # of those that run
 
     @property
-    def pids(self) -> list[int]:
-        return [process.pid or 0 for process in self._processes]
+    def pids(self) -> dict[str, int]:
+        return {name: process.pid or 0 for name, process in self._processes.items()}
 
-    def release(self, rank: int, seed_address: str) -> None:
-        with suppress(OSError):  # `events` tells why it has gone
-            self._pipes[rank].send(seed_address)
+    def release(self, name: str, argument: str) -> None:
+        with suppress(KeyError, OSError):  # `next_event` tells why it has gone
+            self._pipes[name].send(argument)
 
-    def kill(self, rank: int) -> None:
-        self._processes[rank].kill()
+    def kill(self, name: str) -> None:
+        self._processes[name].kill()
 
-    def events(self) -> Iterator[tuple[int, Event]]:
-        """By rank, until every trainer has exited."""
-        running = dict(enumerate(self._pipes))
-        while running:
-            readable = wait(list(running.values()))
-            for rank, pipe in list(running.items()):
-                try:
-                    if pipe in readable:
-                        yield rank, pipe.recv()
-                except (EOFError, ConnectionError):
-                    del running[rank]
-                    self._processes[rank].join()
-                    if status := self._processes[rank].exitcode:
-                        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-                        yield rank, Failed(how)
+    def next_event(self) -> tuple[str, Event]:
+        readable = wait(list(self._pipes.values()))
+        name = next(name for name, pipe in self._pipes.items() if pipe in readable)
+        try:
+            return name, self._pipes[name].recv()
+        except (EOFError, ConnectionError):
+            self._pipes.pop(name).close()
+            self._processes[name].join()
+            status = self._processes[name].exitcode or 0
+            how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            return name, Ended(how, has_failed=status != 0)
 
-    def start(self, job: Job) -> None:
-        # A fork shares the imports, which take longer than a round. Only Linux makes that safe.
+    def start(self, name: str, work: Work) -> None:
+        # A fork shares the imports. Only Linux makes that safe.
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         ours, theirs = context.Pipe()
         with theirs:
-            process = context.Process(target=_run_trainer, args=(job, theirs), name=trainer_name(job.rank))
+            process = context.Process(target=_run_child, args=(work, theirs), name=name)
             process.start()
-        self._processes.append(process)
-        self._pipes.append(ours)
+        self._processes[name], self._pipes[name] = process, ours
 
-    def kill_all(self) -> None:
+    def close(self) -> None:
         """They have nothing to save. All stop first, so that none reports the loss of another."""
         for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in self._processes:
+            for process in self._processes.values():
                 if process.pid and process.is_alive():
                     os.kill(process.pid, number)
-        for process, pipe in zip(self._processes, self._pipes, strict=True):
+        for process in self._processes.values():
             process.join()
+        for pipe in self._pipes.values():
             pipe.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 @contextmanager
-def start_trainers(jobs: Sequence[Job]) -> Iterator[Trainers]:
-    """Call it before any thread is started. Each trainer waits for `release`."""
-    for module in ("p2pavg.cli.demo.trainer", "torch._dynamo"):  # torch's optimizers import the second on first use
-        import_module(module)
-    trainers = Trainers()
+def start_processes(work: Mapping[str, Work]) -> Iterator[Processes]:
+    """Call it before any thread is started. Each process waits for `release`."""
+    processes = Processes()
     try:
-        with _uninterrupted():
-            for job in jobs:
-                trainers.start(job)
-        yield trainers
+        with signals_deferred():  # in a forked child too, until it has set its own handlers
+            for name, each in work.items():
+                processes.start(name, each)
+        yield processes
     finally:
-        with _uninterrupted():
-            trainers.kill_all()
+        with signals_deferred():
+            processes.close()
 
 
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def run_command(*argv: str) -> None:
+    arguments = cli.parse(argv)
+    arguments.run(arguments)
+
+
+def run_seed(folder: str, report: Report) -> None:
+    run_command("dht", "--name=seed", "--host-maddrs=127.0.0.1:0", f"--data-dir={folder}")
 
 
 class _PipeHandler(logging.Handler):
     """Log lines go through the parent too, or they would tear its live table."""
 
     def __init__(self, pipe: Connection) -> None:
-        super().__init__(logging.NOTSET if logging.getLogger("p2pavg").isEnabledFor(logging.DEBUG) else logging.WARNING)
+        super().__init__()
         self._pipe, self._sending = pipe, threading.Lock()
 
     def send(self, event: Event) -> None:
@@ -110,23 +111,24 @@ class _PipeHandler(logging.Handler):
             self._pipe.send(event)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send(Logged(self.format(record)))
+        line = self.format(record)
+        if line.startswith("Running a DHT instance"):  # the seed's, which launch scripts read too
+            self.send(Listening(line.split()[-1]))
+        elif record.levelno >= logging.WARNING or logging.getLogger("p2pavg").isEnabledFor(logging.DEBUG):
+            self.send(Logged(line))
 
 
-def _run_trainer(job: Job, pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to all, and the parent answers for them
+def _run_child(work: Work, pipe: Connection) -> None:
+    for number in (signal.SIGINT, signal.SIGHUP):  # a terminal sends them to all, and the parent answers for them
+        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     reporter = _PipeHandler(pipe)
     logging.basicConfig(handlers=[reporter], format="%(message)s", force=True)
-
-    from p2pavg.cli.demo.trainer import train
-
     try:
-        train(job, pipe.recv(), reporter.send)
-    except P2PAvgError as error:
-        reporter.send(Failed(f"failed: {error}"))
+        work(pipe.recv(), reporter.send)
+    except (P2PAvgError, UsageError) as error:
+        reporter.send(Ended(f"failed: {error}"))
 
 
 def _exit_with_parent() -> None:
