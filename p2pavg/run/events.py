@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
 
 from p2pavg.matchmaking.report import RoundReport
 from p2pavg.run import masks
@@ -69,22 +70,19 @@ class SharedState(NamedTuple):
 # Orders. The trainer carries one out, takes its position, and asks again, until it is told to proceed or to fail.
 
 
-@dataclass(frozen=True)
-class Proceed:
+class Proceed(Struct, frozen=True):
     position: Position
     report: EpochReport | None  # of the last epoch
     finished: Lineage | None = None  # at which the run has, by its record
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(Struct, frozen=True):
     """Copy the next fragment out."""
 
     position: Position
 
 
-@dataclass(frozen=True)
-class Land:
+class Land(Struct, frozen=True):
     """Take the outer step that is held. A peer whose update was spoiled takes all the shared parameters."""
 
     position: Position
@@ -92,22 +90,19 @@ class Land:
     spoiled: bool
 
 
-@dataclass(frozen=True)
-class Adopt:
+class Adopt(Struct, frozen=True):
     position: Position
     state: SharedState
     missed: Sequence[Unapplied]
 
 
-@dataclass(frozen=True)
-class Retreat:
+class Retreat(Struct, frozen=True):
     """Drop what is unsent, and take the shared parameters."""
 
     position: Position
 
 
-@dataclass(frozen=True)
-class Fail:
+class Fail(Struct, frozen=True):
     error: Exception
 
 
@@ -117,40 +112,34 @@ Order = Proceed | Launch | Land | Adopt | Retreat | Fail
 # Events
 
 
-@dataclass(frozen=True)
-class Asked:
+class Asked(Struct, frozen=True):
     position: Position
     intent: Intent
-    setup: Setup = field(default_factory=Setup)
+    setup: Setup = Setup()
     ends_run: bool = True  # whether a `finish` is the run's, and not just an interruption
     has_changes: bool = False  # in a `finish`, whether the model has extras that the run lacks
     thread: int = field(default_factory=threading.get_ident)  # that waits for the answer
 
 
-@dataclass(frozen=True)
-class Moved:
+class Moved(Struct, frozen=True):
     """The trainer has stepped or loaded a checkpoint, and waits for no answer."""
 
     position: Position
 
 
-@dataclass(frozen=True)
-class Interrupted:
+class Interrupted(Struct, frozen=True):
     """The trainer no longer waits for its answer, as after Ctrl-C."""
 
 
-@dataclass(frozen=True)
-class Leaving:
+class Leaving(Struct, frozen=True):
     """The optimizer shuts down, once it has handed its state over."""
 
 
-@dataclass(frozen=True)
-class Heard:
+class Heard(Struct, frozen=True):
     others: Peers
 
 
-@dataclass(frozen=True)
-class Recalled:
+class Recalled(Struct, frozen=True):
     """What the DHT and the seeds have of the run."""
 
     record: Record | None
@@ -158,15 +147,13 @@ class Recalled:
     silence: str = ""  # why it may have missed a record
 
 
-@dataclass(frozen=True)
-class Ordered:
+class Ordered(Struct, frozen=True):
     """All that the owners have ordered so far."""
 
     orders: RunOrders
 
 
-@dataclass(frozen=True)
-class Committed:
+class Committed(Struct, frozen=True):
     report: RoundReport
     weighing: Weighing
     advance: Advance
@@ -174,25 +161,21 @@ class Committed:
     mean: Mean | None  # a copy, unless the round is this peer's own and its replica holds the result
 
 
-@dataclass(frozen=True)
-class RoundFailed:
+class RoundFailed(Struct, frozen=True):
     why: str | None = None  # None if it was withdrawn
     fatal: Exception | None = None  # another try can't mend it
     is_void: bool = False  # a closing round that lacked somebody
 
 
-@dataclass(frozen=True)
-class DownloadBegan:
+class DownloadBegan(Struct, frozen=True):
     room: int  # how many means memory can hold meanwhile
 
 
-@dataclass(frozen=True)
-class DownloadMoved:
+class DownloadMoved(Struct, frozen=True):
     """Its first bytes have come."""
 
 
-@dataclass(frozen=True)
-class DownloadEnded:
+class DownloadEnded(Struct, frozen=True):
     state: SharedState | None
     why: str = ""
     fatal: bool = False  # the state doesn't fit this peer, so another try can't mend it
@@ -206,35 +189,29 @@ Event = _OfTrainer | Heard | Recalled | Ordered | Committed | RoundFailed | _OfD
 # Actions
 
 
-@dataclass(frozen=True)
-class StartRound:
+class StartRound(Struct, frozen=True):
     lineage: Lineage  # the one whose round is expected
     contribution: Contribution
     with_update: bool  # the driver adds what it measures of the launched fragment
 
 
-@dataclass(frozen=True)
-class Withdraw:
+class Withdraw(Struct, frozen=True):
     """Leave the round unless its group has formed. Either way an event tells of its end."""
 
 
-@dataclass(frozen=True)
-class StartDownload:
+class StartDownload(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class StopDownload:
+class StopDownload(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Recall:
+class Recall(Struct, frozen=True):
     """`Recalled` answers it."""
 
 
-@dataclass(frozen=True)
-class Say:
+class Say(Struct, frozen=True):
     text: str
     warning: bool = True
 

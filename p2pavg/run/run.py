@@ -217,7 +217,7 @@ class Run:
             case e.Heard(others):
                 self._on_news(dataclasses.replace(others, kept=self._others.kept))
             case e.Recalled(kept=kept):
-                self._memory.on_recall(dataclasses.replace(event, record=self._orders.vet_record(event.record)), now)
+                self._memory.on_recall(replace(event, record=self._orders.vet_record(event.record)), now)
                 kept = tuple(each for each in kept if each.lineage.birth and self._orders.vet(each.lineage))
                 self._others = dataclasses.replace(self._others, kept=kept)
             case e.Ordered(orders):

@@ -256,7 +256,7 @@ class Driver:
     async def _attend(self, start: e.StartRound, signals: Signals) -> None:
         config, slot = self._node.config, self._slot if (self._slot or 0) < MAX_SLOTS else None
         own = replace(start.contribution, credit=config.credit or config.name, slot=slot, signature=self._signature)
-        start = dataclasses.replace(start, contribution=own)
+        start = replace(start, contribution=own)
         self.send(await self._runner.attend(start, signals, has_company=self.outlook.others.count > 0))
 
     def _describe(self, averager: status.AveragerStatus) -> status.AveragerStatus:
