@@ -61,7 +61,6 @@ class Signals:
         self.began = False
         self.promised = False  # `ready` is sent, so the round may be applied
         self.explain: Callable[[], str] | None = None  # while its step runs; only for the network thread
-        self.remind: Callable[[], None] | None = None  # likewise; it logs that explanation
         self._guard = SafeLock()
 
     def advance(self, stage: AveragingStage) -> None:

@@ -48,7 +48,7 @@ from p2pavg.net import values
 from p2pavg.net.identity import PeerID
 from p2pavg.net.tasks import open_tasks
 from p2pavg.net.wire import printable
-from p2pavg.reminders import remind
+from p2pavg.reminders import listed, remind
 from p2pavg.state.pace import exchanges_of
 
 T = TypeVar("T")
@@ -68,6 +68,8 @@ class _EndedError(P2PAvgError):
 
 
 class Step:
+    _unstaged: trio.CancelScope  # of the exchange, which has a deadline until the mean is staged
+
     def __init__(
         self, settings: Settings, matchmaker: Matchmaker, butterfly: Butterfly, request: RoundRequest, signals: Signals
     ) -> None:
@@ -82,7 +84,6 @@ class Step:
         self._settings, self._matchmaker, self._butterfly, self._request = settings, matchmaker, butterfly, request
         self._participant, self._node, self._prefix = matchmaker.participant, matchmaker.node, settings.prefix
         self._exchange: Exchange | None = None
-        self._unstaged = trio.CancelScope()  # of the exchange, which has a deadline until the mean is staged
         self._joined = self._locked_out = False
         self._moved = 0  # bytes, as of the last reminder
         self._attempts = 1
@@ -113,16 +114,16 @@ class Step:
         if self._locked_out:
             return "a thread of this process holds get_tensors()"
         if awaited:
-            return f"{missing / 1e6:.1f} MB of the mean are missing; data is due from {', '.join(map(str, awaited))}"
+            return f"{missing / 1e6:.1f} MB of the mean are missing; data is due from {listed(awaited)}"
         return self._matchmaker.explain()
 
     @asynccontextmanager
     async def running(self, is_first: Callable[[], bool]) -> AsyncIterator[None]:
         """Whatever ends the block before a round is applied is told to the others, and becomes AllreduceException."""
-        self.signals.explain, self.signals.remind = self.explain, self._remind
+        self.signals.explain = self.explain
         try:
             async with open_tasks() as tasks:
-                tasks.start_soon(remind, self._remind)
+                tasks.start_soon(remind, self.remind)
                 await self._await_turn(is_first)
                 yield
         except _EndedError as ended:
@@ -133,7 +134,7 @@ class Step:
             logger.exception("Averaging %r failed", self._prefix)
             raise self._fail(self._own(Reason.CANCELLED, f"it failed: {error!r}"), repr(error)) from error
         finally:
-            self.signals.explain = self.signals.remind = None
+            self.signals.explain = None
             if self.report is None:
                 self._fail(self._own(Reason.LEFT, "it shut down"), "the averager was shut down")
 
@@ -276,13 +277,12 @@ class Step:
     # In a round
 
     async def _stage(self, round_: Round, seat: int, payload: Payload) -> None:
-        self._unstaged = trio.CancelScope()
         contributes, timeout = bool(round_.seats[seat].weight), self._settings.allreduce_timeout
         has_mean = len(round_.seats) > 1 and any(each.weight for each in round_.seats)
         if has_mean or contributes:
             await self._prepare(payload, contributes)
         if not has_mean:
-            self._on_staged()
+            self._say_ready()
             return
         self._exchange = self._butterfly.exchange(round_, seat, payload, self._traffic)
         try:
@@ -318,8 +318,12 @@ class Step:
         return await self._node.env.compute(math.inf if payload.uses_device else payload.offsets[-1], function, *args)
 
     def _on_staged(self) -> None:
-        if self._participant.is_bound and not self._unstaged.cancel_called and self.signals.promise():
+        if not self._unstaged.cancel_called:
             self._unstaged.deadline = math.inf
+            self._say_ready()
+
+    def _say_ready(self) -> None:
+        if self._participant.is_bound and self.signals.promise():
             self._enter(Phase.COMMIT)
             self._participant.mark_ready()
 
@@ -424,7 +428,7 @@ class Step:
                 who = "this peer, " if each.peer_id == self._node.peer_id else ""
                 logger.log(level, "Averaging %r: %s %s%s", self._prefix, event, who, each)
 
-    def _remind(self) -> None:
+    def remind(self) -> None:
         """A healthy run is quiet, so three waits are no warning.
 
         They are the wait for this step's own trigger, a transfer that moves, and the pause that the user set with

@@ -7,7 +7,6 @@ can still tell those who hold it. Every event only records a fact and wakes `_ad
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -34,7 +33,6 @@ from p2pavg.matchmaking.messages import (
     Left,
     LeftOut,
     Member,
-    Packed,
     Post,
     Presence,
     Round,
@@ -53,6 +51,7 @@ from p2pavg.net import wire
 from p2pavg.net.link import Fault, Link
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.wire import Contact
+from p2pavg.reminders import listed
 
 HOLD_TIMEOUTS = 4  # how many `peer_timeout`s a staged result is held for
 LONG_STALL = 0.7  # of `peer_timeout`; with the gap between heartbeats, the members may have given up by then
@@ -86,13 +85,12 @@ class Matchmaker:
     def __init__(self, dht: Kademlia, config: MatchConfig, siblings: Mapping[str, Matchmaker]) -> None:
         self._siblings = siblings
         self.fault = ""  # that makes it leave, for the others to hear
-        self._caller: Caller | None = None
+        self.caller: Caller | None = None
         self.node = node = dht.node
         self.config, self._dht = config, dht
         self.mailbox = node.env.rng.getrandbits(62)
-        self._to_self: deque[Body | Packed] = deque()
         member = Member(node.contact, self.mailbox, node.env.wall_time(), config.client_mode)
-        self._own = Peer(member, node.pulse.now(), lambda body, _: self._to_self.append(body))
+        self._own = Peer(member, node.pulse.now())
         self._own.schema = config.schema
         # A member that is frozen for as long as a straggler is awaited must still be in the roster.
         lease = RENEWAL + config.straggler_timeout + node.peer_timeout
@@ -139,17 +137,14 @@ class Matchmaker:
         await self._registration.read()
         return self.members()
 
-    def note_caller(self, caller: Caller) -> None:
-        self._caller = caller
-
     def _describe_caller(self) -> CallerStatus:
         now, stuck, blocking = trio.current_time(), [], {}
         for prefix, each in () if self.participant.is_active else self._siblings.items():
             if peers := awaiting.stuck_on(each.participant.join, each.participant.waiting, now):
                 stuck.append(prefix)
-                if self._caller and each._caller == Caller(self._caller.thread, True):
+                if self.caller and each.caller == Caller(self.caller.thread, True):
                     blocking[prefix] = peers
-        blocked = bool(self._caller and self._caller.blocked and len(self._siblings) > 1)
+        blocked = bool(self.caller and self.caller.blocked and len(self._siblings) > 1)
         elsewhere = wire.printable(stuck[0]) if stuck else ""
         return CallerStatus(blocked, elsewhere, awaiting.yields_to(self.config.prefix, blocking))
 
@@ -163,7 +158,7 @@ class Matchmaker:
             return f"no word yet from the coordinator, {self.followed.member}"
         if not self._registration.registered or self._succession.undecided:
             return "it is still looking for the other averagers"
-        others = ", ".join(str(e.member) for e in self.roster.entries.values() if e.peer is not self._own)
+        others = listed(each.member for each in self.roster.entries.values() if each.peer is not self._own)
         return wire.printable(
             "a group needs one peer that isn't in client mode, and none can be reached; open a port on one peer and "
             "pass it as host_maddrs or announce_maddrs, or run the seed with --relay "
@@ -181,7 +176,7 @@ class Matchmaker:
             self._poke()
             return
         post = wire.decode(raw, Post)
-        body = _unpacked(post.body)
+        body = unpack(post.body, cast("type[Body]", Body))
         if isinstance(body, Intro):
             peer = self._on_intro(link, sender, body.member)
         if isinstance(body, Left):
@@ -281,8 +276,8 @@ class Matchmaker:
         self._report()
         self._until = min(until, self._coordinator.advance(self.followed))
         self._look_for_others()
-        while self._to_self:
-            if self._record(self._own, _unpacked(self._to_self.popleft()), 0.0):
+        while self._own.inbox:
+            if self._record(self._own, self._own.inbox.popleft(), 0.0):
                 self._poked = True
 
     def _renew_roster(self, now: float) -> None:
@@ -423,10 +418,6 @@ class Matchmaker:
                 peer.close()
         with trio.move_on_after(min(config.linger, config.request_timeout) / 3):
             await self._registration.withdraw()
-
-
-def _unpacked(body: Body | Packed) -> Body:
-    return unpack(body, cast("type[Body]", Body))
 
 
 def _takes_us_for_coordinator(peer: Peer) -> bool:

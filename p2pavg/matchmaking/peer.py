@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -34,10 +34,9 @@ def send_once(link: Link, to: int, sender: int, body: Body | Packed, sequence: i
 class Peer:
     """A member's view of itself has no link, so a coordinator can treat its own member like the others."""
 
-    def __init__(self, member: Member, now: float, send: Callable[[Body | Packed, int], None]) -> None:
-        """`send` is given a message and its sequence number."""
-        self.member, self._send = member, send
-        self.contacted = now
+    def __init__(self, member: Member, now: float) -> None:
+        self.member, self.contacted = member, now
+        self.inbox: deque[Body] = deque()  # what a member has posted to itself
         self.schema: Schema | None = None  # known once it has answered
         self.lead: Lead | None = None
         self.status: Status | None = None
@@ -86,7 +85,7 @@ class Peer:
         if (last := self._posted.get(kind)) is None or (last[0] is not body and last[0] != body):
             self._posted.pop(kind, None)  # so that they stay in the order of sending
             self._posted[kind] = entry = (body, packed or body, next(_sequence))
-            self._send(*entry[1:])
+            self._send(*entry)
 
     def amend(self, body: Body) -> None:
         """In place of the last of its kind, which said all that `body` says. It goes only on a new connection."""
@@ -94,7 +93,10 @@ class Peer:
 
     def show(self, board: Board, edition: Edition) -> None:
         self.shown = edition, board.gauges
-        self._send(board, next(_sequence))
+        self._send(board, board, next(_sequence))
+
+    def _send(self, body: Body, packed: Body | Packed, sequence: int) -> None:
+        self.inbox.append(body)
 
     def reconnect(self) -> None:
         """What was sent may be stuck behind a large message."""
@@ -114,8 +116,8 @@ class RemotePeer(Peer):
         on_reconnect: Callable[[float], None],
     ) -> None:
         """`on_reconnect` is given the seconds since the connection before was made."""
-        super().__init__(member, now, functools.partial(send_once, link, member.mailbox, intro.member.mailbox))
-        self.link, self._on_change = link, on_change
+        super().__init__(member, now)
+        self.link, self._sender, self._on_change = link, intro.member.mailbox, on_change
         self._on_reconnect, self._connected_at = on_reconnect, trio.current_time() if link.connection else None
         self._connection: Connection | None = link.connection
         self._seen: dict[type[Body], int] = {}
@@ -140,6 +142,9 @@ class RemotePeer(Peer):
     def loss(self, patience: float) -> Fault | None:
         return self.fault or blame.for_silence(self.silence, patience, connected=bool(self.link.connections))
 
+    def _send(self, body: Body, packed: Body | Packed, sequence: int) -> None:
+        send_once(self.link, self.member.mailbox, self._sender, packed, sequence)
+
     def is_news(self, kind: type[Body], sequence: int) -> bool:
         if sequence <= self._seen.get(kind, 0):
             return False
@@ -154,7 +159,7 @@ class RemotePeer(Peer):
         intro = self.posted(Intro)
         order: dict[type, int] = {Known: -2, Intro: -1} if intro and intro.member.aside else {Intro: -1}
         for kind in sorted(self._posted, key=lambda kind: order.get(kind, 0)):
-            self._send(*self._posted[kind][1:])
+            self._send(*self._posted[kind])
         self.shown = BLANK, {}
 
     def _on_link_change(self) -> None:

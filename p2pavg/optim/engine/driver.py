@@ -92,7 +92,7 @@ class Driver:
         answers: list[e.Order] = []
         self._question = answers
         self.send(question)
-        self._rounds.matchmaker.note_caller(Caller(question.thread, blocked=True))
+        self._rounds.matchmaker.caller = Caller(question.thread, blocked=True)
         if not self._replica.is_settled:
             self._tasks.start_soon(self._runner.settle)
         try:
@@ -102,7 +102,7 @@ class Driver:
                     await self._answered.wait()
             return answers[0]
         finally:
-            self._rounds.matchmaker.note_caller(Caller(question.thread, blocked=False))
+            self._rounds.matchmaker.caller = Caller(question.thread, blocked=False)
             if self._question is answers:
                 self._question = None
                 self.send(e.Interrupted())
@@ -250,8 +250,8 @@ class Driver:
     def _remind(self) -> None:
         if why := self._run.explain():
             logger.warning("Waiting for the state of %r: %s", self._config.rules.run_id, why)
-        elif self._signals and self._signals.remind:
-            self._signals.remind()
+        elif self._rounds.steps:
+            self._rounds.steps[0].remind()
 
     async def _attend(self, start: e.StartRound, signals: Signals) -> None:
         config, slot = self._node.config, self._slot if (self._slot or 0) < MAX_SLOTS else None
