@@ -206,7 +206,7 @@ class Gauge(Message, frozen=True):
 class Presence(Message, frozen=True, tag=12):
     """What a member that carries state from round to round, such as an optimizer, says of itself between them."""
 
-    schema: Digest
+    schema: Digest = b""
     key: Key | None = None  # equal for members with equal state
     paused: bool = False
     awaited: Awaited = Awaited.NEVER

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from p2pavg.matchmaking.messages import Awaited, Gauge
+from p2pavg.matchmaking.messages import Awaited, Presence
+from p2pavg.net import wire
 from p2pavg.net.wire import Contact
 from p2pavg.run import events as e
 from p2pavg.run.messages import Contribution, Note
@@ -21,7 +22,7 @@ STEP_SECONDS = 0.1  # for which a call of `step` waits for a round to end
 class AuxiliaryRun:
     """The driver uses it in place of a `Run`."""
 
-    note, gauge, stake = Note(), Gauge(), 0
+    note = Note()
 
     def __init__(self, rules: Rules, own: Contact, now: float) -> None:
         self.deadline = math.inf
@@ -39,6 +40,10 @@ class AuxiliaryRun:
     @property
     def awaited(self) -> Awaited:
         return Awaited.NEVER if self._failure else Awaited.ALWAYS
+
+    @property
+    def presence(self) -> Presence:
+        return Presence(awaited=self.awaited, note=wire.encode(self.note))
 
     @property
     def outlook(self) -> Outlook:

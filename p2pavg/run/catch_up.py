@@ -13,6 +13,7 @@ This says which state is needed, and who holds it. `p2pavg.state.choice` says wh
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from p2pavg.run.lineage import Lineage, outranks
 from p2pavg.run.messages import Contribution
 from p2pavg.run.peers import Peers
 from p2pavg.run.pending_round import PendingRound
+from p2pavg.run.position import Cadence, Position
 from p2pavg.state.choice import MAX_DONORS
 
 FIRST_PAUSE = 0.05
@@ -38,6 +40,22 @@ ANNOUNCE_SECONDS = 3.0  # for the members of a round that has just ended to say 
 class Arrived(NamedTuple):
     state: e.SharedState
     replay: list[e.Unapplied]
+
+    def position(self, old: Position, cadence: Cadence, others: Peers, *, is_repair: bool) -> Position:
+        """Of a trainer that has taken it."""
+        header = self.state.header
+        position = dataclasses.replace(
+            old.cleaned(), lineage=header.lineage, norms=header.norms, trail=header.trail, ledger=header.ledger
+        )
+        for each in self.replay:
+            position = position.following(each.advance)
+        lineage, step = position.current, position.step
+        if header.inner_steps and cadence.steps != header.inner_steps and not others.on([lineage.head]):  # from a seed
+            lineage = lineage.at_rest(dataclasses.replace(cadence, steps=header.inner_steps).global_step(lineage, 0))
+        if lineage.rounds:  # peers that only settle on initial parameters keep their count, to end the epoch together
+            step = cadence.entry_step(lineage, others.highest_step(lineage))
+        joining = not is_repair and lineage.rounds > 0
+        return dataclasses.replace(position, lineage=lineage, step=step, joining=joining, doubtful=False, foreign=False)
 
 
 class Pointless:

@@ -52,6 +52,7 @@ class Memory:
 
     @property
     def is_finishing(self) -> bool:
+        """Whether its trainer has finished, and the run will have unless another trains on."""
         return self._finish is not None
 
     def recall(self) -> None:

@@ -4,8 +4,8 @@ The trainer moves its `Position` on by itself, and asks only where the `Outlook`
 these that applies, and asks again:
 
 1. A result that is held lands, once its step has come or the peer has to move on.
-2. If another lineage is ahead, the peer catches up, and says how many samples it drops. So does one whose parameters
-   have drifted from those of its own lineage's majority, at most once in `REPAIR_EPOCHS`.
+2. If another lineage is ahead, the peer catches up, and says how many samples it drops. So does one that needs a
+   repair, as `drift.py` says.
 3. A peer that would start a run again, or undo a rollback, waits for somebody to serve the run, as `memory.py` says.
 4. A fragment whose landing is due is awaited.
 5. The next fragment is launched, if its step has come or the others call. At the end of `finish`, a closing round is.
@@ -39,26 +39,23 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from p2pavg.matchmaking.awaiting import Bench
-from p2pavg.matchmaking.messages import Awaited, Gauge
+from p2pavg.matchmaking.messages import Awaited, Gauge, Presence
 from p2pavg.matchmaking.report import AllreduceException, MatchmakingException
-from p2pavg.net.identity import PeerID
+from p2pavg.net import wire
 from p2pavg.net.wire import Contact
 from p2pavg.run import events as e
 from p2pavg.run.catch_up import Arrived, CatchUp, Impossible, Pointless
+from p2pavg.run.drift import Drift
 from p2pavg.run.events import Intent
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.memory import Memory, Stranded
-from p2pavg.run.messages import Activity, Contribution, Note, Setup
+from p2pavg.run.messages import Activity, Contribution, Note
 from p2pavg.run.orders import RunOrders
 from p2pavg.run.peers import Peers
 from p2pavg.run.pending_round import PendingRound
 from p2pavg.run.position import Cadence, Position
-from p2pavg.run.record import Record
 from p2pavg.run.report import Doing, Stopwatch
 from p2pavg.run.warnings import Warnings, find_absurdity, find_forgotten, find_other_latecomer, find_other_pace
-from p2pavg.run.weighing import Weighing
-
-REPAIR_EPOCHS = 16  # between two downloads for drift, which processors that round differently renew in every round
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,13 +106,13 @@ class Run:
         self.mode: Mode = Fresh()
         self.deadline = math.inf  # when to call `advance` even if nothing happens
         self.position = Position.first(rules.cadence.fragments)  # the trainer's, when it last told or was told
+        self.others = Peers()
         self._rules, self._cadence, self._own = rules, rules.cadence, own
         self._actions: list[e.Action] = []
-        self._setup, self._others = Setup(), Peers()
-        self._asking: Intent | None = None
-        self._ends_run = True
-        self._has_changes = self._is_void = False  # for the closing round of a `finish`,
-        self._closing_until: float | None = None  # once that has been launched
+        self._question = e.Asked(self.position, Intent.RESET)  # the last one,
+        self._asking: Intent | None = None  # while the trainer waits for its answer
+        self._closing_until: float | None = None  # once the closing round of a `finish` has been launched
+        self._is_void = False  # that round
         self._last_peers = 0  # of the last round, who all have to be in it
         self._is_sent_back = False  # by a rollback, in a `finish` that is under way
         self._orders = RunOrders(rules.run_id)
@@ -123,11 +120,10 @@ class Run:
         self._last_step: int | None = None  # the global step at which `finish` was called
         self._pending, self._bench = PendingRound(self._emit), Bench(rules.patience)
         self._warnings, self._watch = Warnings(own.peer_id, rules.cadence.fragments, self._emit), Stopwatch(now)
-        self._memory, self._leaving = Memory(rules.run_id, self._emit), False
+        self.memory, self._leaving = Memory(rules.run_id, self._emit), False
         # What has gone wrong, in any mode
         self._overwritten = False  # another lineage's mean has replaced this peer's update
-        self._repair: list[PeerID] | None = None  # whose state to take, though they are on this lineage
-        self._repaired = -math.inf  # the epoch
+        self._drift = Drift(own.peer_id, self._emit)
         self._failure: e.Fail | None = None  # for the next question
         self._disowned: str | None = None  # why the others must not hear of its lineage
 
@@ -142,13 +138,35 @@ class Run:
         return Note(lineage, activity, self.position.foreign, step)
 
     @property
-    def gauge(self) -> Gauge:
-        """Its step, and the samples that no round has counted yet."""
-        position, note = self.position, self.note
-        if note.lineage is None or note.activity is Activity.IDLE:
-            return Gauge()
+    def presence(self) -> Presence:
+        """The driver adds its schema, its slot and whether it is paused."""
+        note, position = self.note, self.position
+        is_active = note.activity is not Activity.IDLE  # one that only reads the run takes no slot
+        if (own := note.lineage) is None:
+            return Presence(awaited=self.awaited, note=wire.encode(note), wants_slot=is_active)
+        ahead = self.others.ahead_of(own)  # which may have the lower rank, if this one is inflated
         counted = position.launched if isinstance(self.mode, Holding) and position.launched else position.counted
-        return Gauge(self._step_in(note.lineage) if note.step is None else None, (position.done - counted).samples)
+        step = self._step_in(own) if note.step is None else None
+        return Presence(
+            key=own.head,
+            awaited=self.awaited,
+            rank=b"" if ahead and ahead.rank < own.rank else own.rank,
+            # Where settings differ, the highest stays. A fork, or a peer with a seed's state, must not oust the run.
+            stake=min(own.samples, 1 if own.forked else 2 if position.joining else own.samples),
+            note=wire.encode(note),
+            gauge=Gauge(step, (position.done - counted).samples) if is_active else Gauge(),
+            wants_slot=is_active,
+        )
+
+    def _announced(self) -> Lineage | None:
+        lineage = self.mode.round.advance.child if isinstance(self.mode, Holding) else self.position.lineage
+        if self._disowned or (lineage := lineage and self._orders.vet(lineage)) is None:
+            return None
+        return replace(lineage, has_donor=self._rules.shares_state and not self.position.doubtful)
+
+    def _ahead(self) -> Lineage | None:
+        own = self._announced()
+        return self.others.ahead_of(own) if own else None
 
     def _step_in(self, lineage: Lineage) -> int:
         return self._cadence.rebase(self.position.step, self.position.current, lineage)
@@ -156,7 +174,7 @@ class Run:
     @property
     def awaited(self) -> Awaited:
         """One that is catching up attends by itself at once, or has yet to miss a round while it loads."""
-        loading = isinstance(self.mode, Adopting) and not self._others.ahead_of(self.mode.lineage)
+        loading = isinstance(self.mode, Adopting) and not self.others.ahead_of(self.mode.lineage)
         return self._bench.declare(
             catching_up=isinstance(self.mode, CatchUp | Stranded) or loading,
             failed=bool(self._failure or self._disowned or self._leaving),
@@ -166,44 +184,25 @@ class Run:
     @property
     def outlook(self) -> Outlook:
         own = self._announced()
-        trouble = self._failure or self._repair or self._overwritten or self._activity is Activity.IDLE
-        urgent = bool(trouble) or own is None or self._others.ahead_of(own) is not None or self._is_called()
-        return Outlook(urgent or self._is_stranded() or self._jump() is not None, self._others)
-
-    @property
-    def stake(self) -> int:
-        """Where settings differ, the highest stays. A fork, or a peer with a seed's state, must not oust the run."""
-        own = self._announced()
-        return min(own.samples, 1 if own.forked else 2 if self.position.joining else own.samples) if own else 0
-
-    @property
-    def others(self) -> Peers:
-        return self._others
-
-    @property
-    def record(self) -> Record | None:
-        return self._memory.record
-
-    @property
-    def is_finishing(self) -> bool:
-        """Whether its trainer has finished, and the run will have unless another trains on."""
-        return self._memory.is_finishing
+        trouble = self._failure or self._drift.donors or self._overwritten or self._activity is Activity.IDLE
+        urgent = bool(trouble) or own is None or self.others.ahead_of(own) is not None or self._is_called()
+        return Outlook(urgent or self._is_stranded() or self._jump() is not None, self.others)
 
     def holders(self) -> list[Contact]:
-        return self.mode.holders(self._others) if isinstance(self.mode, CatchUp) else []
+        return self.mode.holders(self.others) if isinstance(self.mode, CatchUp) else []
 
     def explain(self) -> str | None:
         """Why the trainer waits, if it is for a state."""
         if isinstance(self.mode, Stranded):
-            return self._memory.explain(self.position.current)
-        return self.mode.explain(self._others) if isinstance(self.mode, CatchUp) else None
+            return self.memory.explain(self.position.current)
+        return self.mode.explain(self.others) if isinstance(self.mode, CatchUp) else None
 
     # Events
 
     def handle(self, event: e.Event, now: float) -> None:
         match event:
-            case e.Asked(position, intent, setup, ends_run, has_changes) if not self._leaving:
-                self._setup, self._ends_run, self._has_changes = setup, ends_run, has_changes
+            case e.Asked(position, intent) if not self._leaving:
+                self._question = event
                 self._on_question(position, intent, now)
             case e.Moved(position):
                 self._on_position(position, now)
@@ -215,16 +214,16 @@ class Run:
                 self._end_catch_up()
                 self._pending.withdraw()
             case e.Heard(others):
-                self._on_news(dataclasses.replace(others, kept=self._others.kept))
+                self._on_news(dataclasses.replace(others, kept=self.others.kept))
             case e.Recalled(kept=kept):
-                self._memory.on_recall(replace(event, record=self._orders.vet_record(event.record)), now)
+                self.memory.on_recall(replace(event, record=self._orders.vet_record(event.record)), now)
                 kept = tuple(each for each in kept if each.lineage.birth and self._orders.vet(each.lineage))
-                self._others = dataclasses.replace(self._others, kept=kept)
+                self.others = dataclasses.replace(self.others, kept=kept)
             case e.Ordered(orders):
                 self._orders = orders
-                self._memory.on_orders(orders)
-                kept = tuple(each for each in self._others.kept if orders.vet(each.lineage))
-                self._others = dataclasses.replace(self._others, kept=kept)
+                self.memory.on_orders(orders)
+                kept = tuple(each for each in self.others.kept if orders.vet(each.lineage))
+                self.others = dataclasses.replace(self.others, kept=kept)
             case e.Committed():
                 self._on_commit(event, now)
             case e.RoundFailed(fatal=fatal):
@@ -238,13 +237,13 @@ class Run:
             case e.DownloadEnded() if isinstance(self.mode, CatchUp):
                 self.mode.on_download(event, now)
                 if event.state is None:  # a seed may have gone, or have another state by now
-                    self._memory.recall()
+                    self.memory.recall()
 
     def _on_question(self, position: Position, intent: Intent, now: float) -> None:
         if isinstance(self.mode, Fresh) and intent is not Intent.RESET:
             self.mode = Listening(now + self._rules.news_timeout)
             self._watch.restart(now)
-            self._memory.recall()
+            self.memory.recall()
         elif isinstance(self.mode, Adopting):
             self.mode = InStep()
         if intent is Intent.STEP and not self._bench.has_stepped:
@@ -276,27 +275,17 @@ class Run:
         self._watch.add(held.report, weighing, child)
         self._last_peers = weighing.num_peers
         self._warnings.on_round(weighing)
-        self._repair = self._find_drift(weighing, child.epoch)
+        self._drift.on_round(weighing, child.epoch)
         if why := self._warnings.find_dead_end(weighing):
             self._failure = e.Fail(AllreduceException(f"run {self._rules.run_id!r} can't go on: {why}", held.report))
         elif why := find_other_pace(weighing, own) or find_other_latecomer(weighing, own):
             self._failure = self._refusal(why)
 
-    def _find_drift(self, weighing: Weighing, epoch: int) -> list[PeerID] | None:
-        """The peers whose parameters this one should take, if its own have drifted from theirs."""
-        camps, own = weighing.camps(), self._own.peer_id
-        due = epoch - self._repaired >= REPAIR_EPOCHS
-        if len(camps) < 2 or not (due or weighing.current[own].doubtful or own in weighing.spoiled):
-            return None
-        self._repaired = epoch
-        self._warnings.on_drift(weighing, camps, REPAIR_EPOCHS)
-        return camps[0] if any(own in camp for camp in camps[1:]) else None
-
     def _on_news(self, others: Peers) -> None:
-        before, after = self._others.leader(), others.leader()
+        before, after = self.others.leader(), others.leader()
         if before and after and after.rounds > before.rounds:
             self._bench.on_round_elsewhere()
-        self._others = others
+        self.others = others
 
     def _on_commit(self, event: e.Committed, now: float) -> None:
         self._pending.on_commit()
@@ -314,8 +303,8 @@ class Run:
     def advance(self, now: float) -> list[e.Action]:
         self.deadline = math.inf
         self._disowned = self._disowned or find_forgotten(self.position.lineage, self._orders)
-        self._disowned = self._disowned or find_absurdity(self._announced(), self._others)
-        self._memory.observe(self._announced(), self._others)
+        self._disowned = self._disowned or find_absurdity(self._announced(), self.others)
+        self.memory.observe(self._announced(), self.others)
         if self.position.closing and self._closing_until is not None:
             self._is_void |= now >= self._closing_until
         if self._asking:
@@ -325,7 +314,7 @@ class Run:
             copying = isinstance(order, e.Launch | e.Land)
             free = isinstance(order, e.Proceed | e.Fail)
             self._watch.switch(Doing.COMPUTING if free else Doing.EXCHANGING if copying else Doing.WAITING, now)
-            self._memory.observe(self._announced(), self._others)  # the order may have ended the run
+            self.memory.observe(self._announced(), self.others)  # the order may have ended the run
         self._tend_flight(now)
         if self.position.closing and self._closing_until is not None and not self._is_void:
             self.deadline = min(self.deadline, self._closing_until)
@@ -346,7 +335,7 @@ class Run:
         elif self._pending.has_update:
             if self._is_landing_due() or (ahead and self._asking is Intent.LOAD):
                 return None
-        elif isinstance(self.mode, CatchUp) or ((ahead or self._repair) and not self._is_stranded()):
+        elif isinstance(self.mode, CatchUp) or ((ahead or self._drift.donors) and not self._is_stranded()):
             if (order := self._catch_up_with(ahead, now)) or isinstance(self.mode, CatchUp):
                 return order
         if self._is_stranded():
@@ -360,14 +349,14 @@ class Run:
         if own is None or isinstance(self.mode, Holding):
             return False
         if own.birth:
-            return self._memory.supersedes(own) and self._memory.supersedes(self._others.leader(own) or own)
-        return self._memory.bars(self._ahead() or own)
+            return self.memory.supersedes(own) and self.memory.supersedes(self.others.leader(own) or own)
+        return self.memory.bars(self._ahead() or own)
 
     def _await_run(self, now: float) -> e.Fail | None:
         if not isinstance(self.mode, Stranded):
             self.mode = Stranded(now, self._rules.load_timeout)
-        why, self.deadline = self._memory.wait(self.mode, self.position.current, now)
-        if self._others.outstaked and not (why or self._pending.has_update):  # a round's refusal says what differs
+        why, self.deadline = self.memory.wait(self.mode, self.position.current, now)
+        if self.others.outstaked and not (why or self._pending.has_update):  # a round's refusal says what differs
             empty = e.StartRound(self.position.current, Contribution(self._own.name, None), with_update=False)
             self.deadline = min(self.deadline, self._pending.start(empty, now))
         else:
@@ -376,18 +365,14 @@ class Run:
 
     def _stop_listening(self, until: float, now: float) -> bool:
         """Without a coordinator it gives up, and its first round says why."""
-        if not self._others.complete and now < until:
+        if not self.others.complete and now < until:
             self.deadline = until
             return False
-        if self._memory.is_recalling and not any(each.birth for each in self._others.lineages):
+        if self.memory.is_recalling and not any(each.birth for each in self.others.lineages):
             return False  # those who have the run's work say as much as its record would
         self.mode = InStep()
-        self._memory.on_entry()
-        heads = [self.position.lineage.head] if self.position.lineage else []
-        if self.position.doubtful:
-            self._repair = [each.contact.peer_id for each in self._others.holding(heads)]
-        elif self.position.foreign:
-            self._repair = [each.contact.peer_id for each in self._others.on(heads) if not each.foreign] or None
+        self.memory.on_entry()
+        self._drift.on_entry(self.position, self.others)
         return True
 
     def _next_in_step(self, now: float) -> e.Order | None:
@@ -409,7 +394,7 @@ class Run:
             return launch
         if self._asking is Intent.FINISH:
             self._activity = Activity.IDLE
-            self._memory.on_finish(position.current, ends_run=self._ends_run)
+            self.memory.on_finish(position.current, ends_run=self._question.ends_run)
             return self._proceed(position.cleaned(), now)
         return self._proceed(dataclasses.replace(position, step=self._jump() or position.step), now)
 
@@ -418,8 +403,9 @@ class Run:
         self._bench.on_proceed(now)
         if self._watch.close(now):
             self._emit(e.Say(str(self._watch.report), warning=False))
-        self._memory.on_proceed(position, steps=self._asking is Intent.STEP)
-        return e.Proceed(position, self._watch.report, self.record.finished if self.record else None)
+        self.memory.on_proceed(position, steps=self._asking is Intent.STEP)
+        record = self.memory.record
+        return e.Proceed(position, self._watch.report, record.finished if record else None)
 
     def _refusal(self, why: str | None) -> e.Fail:
         return e.Fail(MatchmakingException(f"run {self._rules.run_id!r}: {why}"))
@@ -434,8 +420,9 @@ class Run:
         self._pending.withdraw()
         if self._pending.round:
             return None
-        self._repair = self._disowned = None
-        self._memory.on_reset()
+        self._drift.take_donors()
+        self._disowned = None
+        self.memory.on_reset()
         self.mode, self._activity, self._bench = Fresh(), Activity.IDLE, Bench(self._rules.patience)
         return e.Proceed(self.position, self._watch.report)
 
@@ -443,7 +430,7 @@ class Run:
 
     def _launch(self, now: float) -> e.Launch | None:
         position, cadence, lineage = self.position, self._cadence, self.position.current
-        elsewhere = self._others.samples_on(lineage)
+        elsewhere = self.others.samples_on(lineage)
         if (due := cadence.is_due(position, elsewhere)) or self._is_called():
             usual = cadence.launch_step(lineage.fragment) or position.step
             step = min(max(position.step, usual), usual + cadence.overlap)
@@ -458,8 +445,8 @@ class Run:
             unsent = cadence.has_unsent(lineage, position.step)
         if unsent:
             return e.Launch(dataclasses.replace(position, launched=position.done))
-        peers = max(self._last_peers, 1 + self._others.active, self._rules.min_peers)
-        if not (self._has_changes and lineage.birth) or self._closing_until is not None:
+        peers = max(self._last_peers, 1 + self.others.active, self._rules.min_peers)
+        if not (self._question.has_changes and lineage.birth) or self._closing_until is not None:
             return None
         self._closing_until, self._is_void = now + self._rules.patience + self._rules.news_timeout, False
         return e.Launch(dataclasses.replace(position, launched=position.done, closing=peers))
@@ -473,7 +460,7 @@ class Run:
         """Whether this peer should launch now because another has."""
         position, own = self.position, self._announced()
         in_flight = position.launched and not isinstance(self.mode, Holding)
-        if own is None or in_flight or not self._others.calling(own, Activity.LAUNCHED):
+        if own is None or in_flight or not self.others.calling(own, Activity.LAUNCHED):
             return False
         steps_left = (self._cadence.launch_step(own.fragment) or 0) - self._step_in(own)
         return self._cadence.calls_in or position.joining or self._bench.would_be_late(steps_left)
@@ -483,7 +470,7 @@ class Run:
         own = self._announced()
         if own is None or not self._cadence.calls_in or self.position.launched:
             return None
-        steps = map(self._others.step_of, self._others.calling(own, Activity.FINISHING))
+        steps = map(self.others.step_of, self.others.calling(own, Activity.FINISHING))
         return min((step for step in steps if self.position.step < step), default=None)
 
     def _is_landing_due(self) -> bool:
@@ -498,11 +485,11 @@ class Run:
         """
         position, cadence = self.position, self._cadence
         if position.closing:
-            is_off = self._is_void or self._asking is not Intent.FINISH or 1 + self._others.active < position.closing
-            return is_off or self._others.samples_on(position.current) > 0
+            is_off = self._is_void or self._asking is not Intent.FINISH or 1 + self.others.active < position.closing
+            return is_off or self.others.samples_on(position.current) > 0
         if self._last_step is None or cadence.steps is None or (position.launched and cadence.is_regular(position)):
             return False
-        step = max(position.step, self._others.highest_step(position.current, idle=False) or position.step)
+        step = max(position.step, self.others.highest_step(position.current, idle=False) or position.step)
         return cadence.global_step(position.current, step) > self._last_step
 
     def _tend_flight(self, now: float) -> None:
@@ -526,65 +513,44 @@ class Run:
             rest_step=self._cadence.rest_step(position),
             joining=position.joining,
             doubtful=position.doubtful,
-            setup=self._setup,
+            setup=self._question.setup,
             closing=position.closing,
         )
 
     # Catching up
 
-    def _announced(self) -> Lineage | None:
-        lineage = self.mode.round.advance.child if isinstance(self.mode, Holding) else self.position.lineage
-        if self._disowned or (lineage := lineage and self._orders.vet(lineage)) is None:
-            return None
-        return replace(lineage, has_donor=self._rules.shares_state and not self.position.doubtful)
-
-    def _ahead(self) -> Lineage | None:
-        own = self._announced()
-        return self._others.ahead_of(own) if own else None
-
     def _catch_up_with(self, ahead: Lineage | None, now: float) -> e.Order | None:
         own = self._announced() or self.position.current
         if not isinstance(self.mode, CatchUp):
-            among, self._repair = None if ahead else self._repair, None
-            given = self._pending, self._emit, self._rules.load_timeout, now
-            self.mode = CatchUp(ahead or own, among, *given, is_expected=self._rules.expects_peers)
-            self._memory.on_catch_up()
+            donors, rules = self._drift.take_donors(), self._rules
+            target, among = (ahead, None) if ahead else (own, donors)
+            self.mode = CatchUp(
+                target, among, self._pending, self._emit, rules.load_timeout, now, is_expected=rules.expects_peers
+            )
+            self.memory.on_catch_up()
             if ahead and ahead.samples:
                 self._bench.on_fell_behind()
         catch_up = self.mode
-        end = catch_up.advance(own, Contribution(self._own.name, own), self._others, now)
-        self.deadline = catch_up.deadline
+        end = catch_up.advance(own, Contribution(self._own.name, own), self.others, now)
+        self.deadline, is_repair = catch_up.deadline, catch_up.among is not None
         match end:
             case Arrived(state, replay):
-                position = self._adopted(end, late=catch_up.among is None)
+                position = end.position(self.position, self._cadence, self.others, is_repair=is_repair)
                 self.mode = Adopting(position.current)
                 self._is_sent_back = self._asking is Intent.FINISH and position.current.era > own.era
-                if catch_up.among is None:
+                if not is_repair:
                     self._warnings.on_adoption(self.position, position)
                 return e.Adopt(position, state, replay)
             case Impossible(why):
                 return self._fail(self._refusal(why))
             case Pointless():
                 self._end_catch_up()
-                if catch_up.among is not None and not ahead:
-                    self._warnings.on_no_repair()
-                return self._catch_up_with(ahead, now) if ahead and catch_up.among is not None else None
+                if is_repair and ahead:
+                    return self._catch_up_with(ahead, now)
+                if is_repair:
+                    text = "this peer keeps its drifted parameters, since nobody who has the right ones could give them"
+                    self._emit(e.Say(text))
         return None
-
-    def _adopted(self, arrived: Arrived, *, late: bool) -> Position:
-        header = arrived.state.header
-        position = dataclasses.replace(self.position, lineage=header.lineage, norms=header.norms, trail=header.trail)
-        position = dataclasses.replace(position, ledger=header.ledger).cleaned()
-        for each in arrived.replay:
-            position = position.following(each.advance)
-        theirs, own = dataclasses.replace(self._cadence, steps=header.inner_steps), position.current
-        if header.inner_steps and self._cadence.steps != header.inner_steps and not self._others.on([own.head]):
-            position = dataclasses.replace(position, lineage=own.at_rest(theirs.global_step(own, 0)))  # from a seed
-        lineage, step = position.current, position.step
-        if lineage.rounds:  # peers that only settle on initial parameters keep their count, to end the epoch together
-            step = self._cadence.entry_step(lineage, self._others.highest_step(lineage))
-        joining = late and lineage.rounds > 0
-        return dataclasses.replace(position, step=step, joining=joining, doubtful=False, foreign=False)
 
     def _end_catch_up(self) -> None:
         if isinstance(self.mode, CatchUp):

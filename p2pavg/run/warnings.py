@@ -131,9 +131,6 @@ class Warnings:
         else:
             self._emit(Say(f"this peer is new, and takes the state of those at {new}{dropped}", warning=bool(dropped)))
 
-    def on_no_repair(self) -> None:
-        self._emit(Say("this peer keeps its drifted parameters, since nobody who has the right ones could give them"))
-
     def on_round(self, weighing: Weighing) -> None:
         self._conduct.add(weighing)
         for key, text in _find_oddities(weighing, self._own, self._conduct).items():
@@ -153,16 +150,6 @@ class Warnings:
             f"no peer has had a finite update for {BARREN_EPOCHS} epochs: those of "
             f"{listed(map(weighing.label, weighing.spoiled))} have a NaN or an infinity. Check the data and the "
             "learning rates, or resume from an earlier checkpoint"
-        )
-
-    def on_drift(self, weighing: Weighing, camps: list[list[PeerID]], repair_epochs: int) -> None:
-        drifted = listed(weighing.label(peer_id) for camp in camps[1:] for peer_id in camp)
-        self._emit(
-            Say(
-                f"the parameters of {drifted} have drifted from those of {weighing.label(camps[0][0])}, and are "
-                "replaced by them. Different processors may round a step differently; this is repaired at most once "
-                f"in {repair_epochs} epochs"
-            )
         )
 
 
@@ -215,13 +202,9 @@ def _other_rates(ours: Setup, theirs: Setup) -> tuple[float, float] | None:
 
 def _compare_setups(ours: Setup, others: Mapping[PeerID, Setup], label: Callable[[PeerID], str]) -> dict[object, str]:
     """A warning for each kind of difference."""
-
-    def differing(field: str) -> list[PeerID]:
-        own = getattr(ours, field)
-        return [id_ for id_, each in others.items() if own and getattr(each, field) and getattr(each, field) != own]
-
     warnings: dict[object, str] = {}
-    if odd := differing("inner_steps"):
+    odd = [id_ for id_, each in others.items() if each.inner_steps not in (0, ours.inner_steps)]
+    if odd and ours.inner_steps:
         warnings["inner_steps"] = (
             f"num_inner_steps is {ours.inner_steps} here but {others[odd[0]].inner_steps} on {label(odd[0])}, so their "
             "global_step runs apart. To finish together, count epochs by local_epoch"

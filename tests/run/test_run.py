@@ -9,13 +9,14 @@ from p2pavg.matchmaking.messages import Awaited
 from p2pavg.matchmaking.report import RoundReport
 from p2pavg.run import events as e
 from p2pavg.run.catch_up import CatchUp
+from p2pavg.run.drift import REPAIR_EPOCHS
 from p2pavg.run.events import Intent
 from p2pavg.run.lineage import Lineage, Tally
 from p2pavg.run.messages import Activity, Update
 from p2pavg.run.peers import Peer, Peers
 from p2pavg.run.pending_round import RETRY_SECONDS
 from p2pavg.run.position import Cadence, Position
-from p2pavg.run.run import REPAIR_EPOCHS, Adopting, Fresh, Holding, InStep, Listening, Rules, Run
+from p2pavg.run.run import Adopting, Fresh, Holding, InStep, Listening, Rules, Run
 from p2pavg.run.weighing import Weighing
 from tests.run.values import LATER, START, A, B, C, arrival, contribution
 

@@ -16,7 +16,7 @@ from p2pavg.averaging.rounds import Rounds, open_rounds
 from p2pavg.dht.kademlia import Kademlia
 from p2pavg.matchmaking.bulletin import View
 from p2pavg.matchmaking.matchmaker import Caller
-from p2pavg.matchmaking.messages import Awaited, Presence
+from p2pavg.matchmaking.messages import Awaited
 from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.net import wire
 from p2pavg.net.access.key import Use
@@ -34,7 +34,6 @@ from p2pavg.run.keeping.handover import Recipients
 from p2pavg.run.keeping.messages import Served
 from p2pavg.run.keeping.scribe import OwnState, Scribe
 from p2pavg.run.ledger import MAX_SLOTS, Ledger
-from p2pavg.run.messages import Activity
 from p2pavg.run.metrics import MetricLog
 from p2pavg.run.orders import RunOrders, orders_of
 from p2pavg.run.peers import Peers
@@ -176,22 +175,12 @@ class Driver:
                 await self._wake.wait()
 
     def _publish(self) -> None:
-        note, matchmaker = self._run.note, self._rounds.matchmaker
-        self._wants_slot |= note.activity is not Activity.IDLE  # one that only reads the run takes none
-        presence = Presence(
-            matchmaker.config.schema.digest,
-            paused=self._paused,
-            awaited=self._run.awaited,
-            note=wire.encode(note),
-            gauge=self._run.gauge,
-            wants_slot=self._wants_slot,
-            slot=self._slot,
+        presence, matchmaker = self._run.presence, self._rounds.matchmaker
+        self._wants_slot |= presence.wants_slot
+        schema = matchmaker.config.schema.digest
+        matchmaker.bulletin.publish(
+            replace(presence, schema=schema, paused=self._paused, wants_slot=self._wants_slot, slot=self._slot)
         )
-        if own := note.lineage:
-            ahead = self.outlook.others.ahead_of(own)  # which may have the lower rank, if this one is inflated
-            rank = b"" if ahead and ahead.rank < own.rank else own.rank
-            presence = replace(presence, key=own.head, rank=rank, stake=self._run.stake)
-        matchmaker.bulletin.publish(presence)
 
     @property
     def _orders(self) -> RunOrders:

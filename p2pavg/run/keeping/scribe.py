@@ -117,7 +117,7 @@ class Scribe:
         own, note, others = self._own(), self._run.note, self._run.others
         is_passed = note.lineage is None or others.ahead_of(note.lineage) is not None
         return About(
-            self._run.record,
+            self._run.memory.record,
             (own.served,) if own else (),
             own.ledger() if own and inquiry.with_ledger else None,
             is_behind=is_passed or not (others.complete or self._leaving),
@@ -156,11 +156,11 @@ class Scribe:
         self._seeds = dict(list(known.items())[: directory.MAX_SEEDS])
 
     def _news(self) -> tuple[Record | None, Served | None]:
-        record, own = self._run.record, self._own()
+        record, own = self._run.memory.record, self._own()
         return record, own.served if own and record else None
 
     def _is_due(self) -> bool:
-        record, others = self._run.record, self._run.others
+        record, others = self._run.memory.record, self._run.others
         is_first = others.complete and all(self._node.peer_id < each.contact.peer_id for each in others.peers)
         is_news = (is_first or bool(record and record.finished)) and self._news() != self._told
         return not self._leaving and (is_news or (is_first and trio.current_time() >= self._check_at))
@@ -170,7 +170,7 @@ class Scribe:
             while not self._is_due():
                 with trio.move_on_after(CHECK_SECONDS):
                     await self._changed.wait()
-                if self._run.record is None and not (self._leaving or self._is_due()):
+                if self._run.memory.record is None and not (self._leaving or self._is_due()):
                     await self.recall()
             is_check, self._check_at = trio.current_time() >= self._check_at, trio.current_time() + CHECK_SECONDS
             await self._write(is_check)
@@ -213,9 +213,9 @@ class Scribe:
         self._send(e.Leaving())
         with trio.move_on_after(BRIEF_SECONDS):
             await self._changed.wait()
-            while self._run.is_finishing:  # the others' word that they have finished too may be on its way
+            while self._run.memory.is_finishing:  # the others' word that they have finished too may be on its way
                 await self._changed.wait()
-        own, record = self._own(), self._run.record
+        own, record = self._own(), self._run.memory.record
         if not (own and record and own.served.latest.birth) or self._run.others.ahead_of(own.served.latest):
             return
         is_last = not await self._does_another_stay(own.served)
@@ -257,7 +257,7 @@ class Scribe:
             tasks.start_soon(remind, self._remind)
             while True:
                 own = latest.served if (latest := self._own()) else own  # a round that had formed may have ended
-                inquiry = Inquiry(run_id, record=self._run.record, offered=own, leaving=True)
+                inquiry = Inquiry(run_id, record=self._run.memory.record, offered=own, leaving=True)
                 answers = await ask(node, whom, inquiry, node.peer_timeout)
                 seeds: dict[Contact, About | str] = {**answers.errors, **answers.seeds}
                 self.recipients = handover.judge(own, seeds, self._following(), downloads(), trio.current_time())
