@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Self, TypeVar
@@ -19,6 +20,13 @@ R = TypeVar("R")
 logger = logging.getLogger(__name__)
 
 CANCEL_SECONDS = 2.0  # how long `stop` waits for the cancel that follows `stop_timeout`
+
+
+def unwinding_error() -> Exception | None:
+    """The exception that this thread is handling, or that has ended the program. Ctrl-C and `sys.exit` are none."""
+    is_interactive = hasattr(sys, "ps1")  # where the last one may be long past
+    error = sys.exception() or (None if is_interactive else getattr(sys, "last_value", None))
+    return error if isinstance(error, Exception) else None
 
 
 class Service(Generic[T]):

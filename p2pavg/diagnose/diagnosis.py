@@ -10,7 +10,7 @@ import trio
 from msgspec.structs import asdict, replace
 
 from p2pavg.diagnose.crawl import Crawl, Visit, crawl
-from p2pavg.diagnose.departed import list_departed
+from p2pavg.diagnose.departed import find_missing
 from p2pavg.diagnose.findings import find_all
 from p2pavg.diagnose.links import build_links
 from p2pavg.diagnose.model import FORMAT, Diagnosis, ObservedPeer, defused
@@ -62,12 +62,14 @@ class Survey:
 def analyse(result: Crawl, probes: Probes | None, earlier: Diagnosis | None = None) -> Diagnosis:
     """An `earlier` diagnosis stands in for witnesses that have restarted since."""
     statuses = {peer_id: visit.status for peer_id, visit in result.visits.items() if visit.status}
-    missed = _missed(list(statuses.values()))
+    missing = find_missing(result, earlier)
+    missed = {each for each in _missed(list(statuses.values())) if str(each) not in missing.back}
     visits = [each for peer_id, each in result.visits.items() if each.status or (each.done and peer_id in missed)]
     ids = {visit.contact.peer_id: str(visit.contact.peer_id) for visit in visits}
     peers = sorted((defused(_describe(visit, result)) for visit in visits), key=_natural_order)
     links, networks = build_links(statuses, ids, probes or {}, {peer.peer_id: at for at, peer in enumerate(peers)})
-    departed = list_departed(result, earlier)
+    runs = build_runs(peers, links, statuses.values(), missing, earlier.runs if earlier else ())
+    frozen = {(run.run_id, peer.peer_id) for run in runs for peer in run.peers}
     diagnosis = Diagnosis(
         format=FORMAT,
         version=__version__,
@@ -78,12 +80,17 @@ def analyse(result: Crawl, probes: Probes | None, earlier: Diagnosis | None = No
         findings=(),
         initial_peers=tuple(result.seeds),
         networks=tuple(map(tuple, networks)),
-        peers=tuple(peers),
+        peers=tuple(map(_without_ledger, peers)),
         links=tuple(links),
-        runs=build_runs(peers, links, departed, {defused(it) for each in statuses.values() for it in each.runs_heard}),
-        departed=departed,
+        runs=tuple(runs),
+        departed=tuple(each for each in missing.lost if (each.run_id, each.peer_id) not in frozen),
     )
     return replace(diagnosis, findings=find_all(diagnosis))
+
+
+def _without_ledger(peer: ObservedPeer) -> ObservedPeer:
+    averagers = (replace(it, trainer=it.trainer and replace(it.trainer, ledger=())) for it in peer.averagers)
+    return replace(peer, averagers=tuple(averagers))
 
 
 def _missed(statuses: Sequence[PeerStatus]) -> set[PeerID]:

@@ -8,20 +8,25 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from p2pavg.diagnose.history_format import RunHistory, Time
+from p2pavg.diagnose.history_format import RunHistory
 from p2pavg.errors import DialFailure, Reason
 from p2pavg.net.transport.channel import Route
 from p2pavg.net.wire import Count, printable
 from p2pavg.status.messages import (
     MAX_METRIC_NAME,
     Amount,
+    Cosine,
+    Credits,
     Fields,
     Fraction,
     Id,
     Metrics,
     ProcessStatus,
+    Rollback,
     Seed,
     Signed,
+    Snapshot,
+    Time,
 )
 
 T = TypeVar("T")
@@ -50,6 +55,7 @@ class Kind(StrEnum):
     RUN_STALLED = "run_stalled"
     UNREACHABLE_PEER = "unreachable_peer"
     SCHEMA_MISMATCH = "schema_mismatch"
+    FAILED_TRAINER = "failed_trainer"
     STOPPED_TRAINER = "stopped_trainer"
     UPDATES_DROPPED = "updates_dropped"
     UPDATES_CLIPPED = "updates_clipped"
@@ -90,19 +96,41 @@ class LinkHealth(StrEnum):
 
 class RunState(StrEnum):
     TRAINING = "training"
-    WAITING = "waiting"  # nobody steps, for a reason that may pass; also after the last has finished
+    WAITING = "waiting"  # nobody steps, for a reason that may pass
     STALLED = "stalled"  # with no peers, it is gone
+    FINISHED = "finished"
+    STOPPED = "stopped"  # it has been gone for over a day, and a seed keeps it
 
 
 class ObservedActivity(StrEnum):
-    """What a trainer does."""
+    """What a trainer does at this moment."""
 
     STARTING = "starting"  # it has never stepped
     TRAINING = "training"
     WAITING = "waiting"  # inside its optimizer, for other peers
-    PAUSED = "paused"  # it has said so, or has come back from such a pause before
+    PAUSED = "paused"  # it has said so, or makes such a pause regularly
     STOPPED = "stopped"
     FINISHED = "finished"
+
+
+class Condition(StrEnum):
+    """How a trainer is. Unlike its activity, that doesn't change with the phases of an epoch."""
+
+    STARTING = "starting"
+    TRAINING = "training"
+    SLOW = "slow"  # beside its own earlier steps, or beside those of the trainers that wait for it
+    PAUSED = "paused"
+    HUNG = "hung"  # its process answers, but its loop has stopped
+    FROZEN = "frozen"  # its process doesn't answer, and isn't known to be gone
+    FAILED = "failed"  # its optimizer has raised an error
+    FINISHED = "finished"
+
+    @classmethod
+    def of(cls, activity: ObservedActivity) -> Condition:
+        """As far as that tells."""
+        return {ObservedActivity.WAITING: cls.TRAINING, ObservedActivity.STOPPED: cls.HUNG}.get(activity) or cls(
+            activity
+        )
 
 
 class Finding(Fields, frozen=True):
@@ -186,6 +214,12 @@ class RunPeer(Fields, frozen=True):
     seconds_since_step: Amount | None
     route: Route  # the costliest of those to the run's other peers
     metrics: Metrics
+    condition: Condition = Condition.TRAINING
+    condition_seconds: Amount | None = None  # for how long it has been slow, paused, hung, frozen or failed
+    step_seconds: Amount | None = None  # its own pace, without its waits
+    agreement: Cosine | None = None  # of its updates with the others' means
+    weight: Fraction | None = None  # how much of that it kept in its last epoch: under 1 if clipped, and 0 if dropped
+    samples: Count | None = None  # of its own, that the run has counted since it started
 
 
 class ObservedRun(Fields, frozen=True):
@@ -197,6 +231,10 @@ class ObservedRun(Fields, frozen=True):
     seconds_since_step: Amount | None  # of any peer; for a run that is gone, since it lost its last
     metrics: Metrics  # means of its peers' latest
     peers: tuple[RunPeer, ...]
+    generation: Count = 0
+    ledger: Credits = ()
+    snapshots: tuple[Snapshot, ...] = ()  # of the seeds that answered, the oldest first
+    rollbacks: tuple[Rollback, ...] = ()
 
 
 class Departed(Fields, frozen=True):
@@ -207,9 +245,11 @@ class Departed(Fields, frozen=True):
     seconds_ago: Amount
     run_id: str | None = None  # if it trained in one
     epoch: Count | None = None
-    samples: Count | None = None
+    samples: Count | None = None  # of its own, that the run has counted
     finished: bool = False  # it had called `finish`
     was_training: bool = False  # it had neither done so nor shut its optimizer down
+    failed: bool = False  # an exception or the loss of a rank has ended it, as `detail` says
+    run_samples: Count | None = None
 
 
 class Diagnosis(Fields, frozen=True):
@@ -252,7 +292,17 @@ def from_json(data: bytes) -> Diagnosis:
     named |= {peer.peer_id for run in diagnosis.runs for peer in run.peers}
     if unlisted := named - {peer.peer_id for peer in diagnosis.peers}:
         raise ValueError(f"it refers to the peer {min(unlisted)}, but doesn't list it")
-    return defused(diagnosis)
+    return defused(replace(diagnosis, runs=tuple(map(_completed, diagnosis.runs))))
+
+
+def _completed(run: ObservedRun) -> ObservedRun:
+    """0.2.0 saved no conditions, and called a finished run waiting."""
+    peers = [
+        replace(peer, condition=Condition.of(peer.activity)) if peer.condition is Condition.TRAINING else peer
+        for peer in run.peers
+    ]
+    is_finished = run.state is RunState.WAITING and all(peer.condition is Condition.FINISHED for peer in peers)
+    return replace(run, peers=tuple(peers), state=RunState.FINISHED if is_finished else run.state)
 
 
 def defused(value: T) -> T:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from p2pavg.diagnose.model import (
+    Condition,
     Diagnosis,
     Kind,
     ObservedActivity,
@@ -74,14 +75,16 @@ def verdict(diagnosis: Diagnosis) -> str:
 
 def state_of(run: ObservedRun) -> str:
     """Finer than `Run.state`."""
-    done = all(peer.activity is ObservedActivity.FINISHED for peer in run.peers)
-    return run.state if not done else "finished" if run.state is RunState.WAITING else "gone"
+    return "gone" if run.state is RunState.STALLED and not run.peers else run.state
 
 
 def activity_of(peer: RunPeer) -> str:
-    quiet = peer.activity in (ObservedActivity.WAITING, ObservedActivity.PAUSED, ObservedActivity.STOPPED)
-    since = f" {duration(peer.seconds_since_step)}" if quiet and peer.seconds_since_step is not None else ""
-    return f"{peer.activity}{since}{', benched' if peer.benched else ''}"
+    doing, seconds = str(peer.condition), peer.condition_seconds
+    if peer.condition is Condition.TRAINING and peer.activity is ObservedActivity.WAITING:
+        doing = peer.activity
+    if seconds is None and doing in (ObservedActivity.WAITING, Condition.PAUSED, Condition.HUNG):
+        seconds = peer.seconds_since_step
+    return doing + ("" if seconds is None else f" {duration(seconds)}") + ", benched" * peer.benched
 
 
 def figure(value: float | None) -> str:

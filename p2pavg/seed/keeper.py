@@ -32,13 +32,18 @@ from p2pavg.run.keeping.messages import (
     Transfer,
     best_of,
 )
+from p2pavg.run.ledger import Ledger
+from p2pavg.run.orders import orders_of
 from p2pavg.run.record import Record
+from p2pavg.run.status import describe_kept
 from p2pavg.seed.folder import Folder
 from p2pavg.seed.kept_run import KeptRun
 from p2pavg.seed.store import NoRoomError, Store
+from p2pavg.status.messages import MAX_KEPT_RUNS, Kept
 
 MAX_DOWNLOADS = 4  # at once
 LOOK_SECONDS = 60.0
+LEDGER_SECONDS = 0.5  # that a diagnosis waits for the disk
 RETRY_SECONDS = 2.0  # and the least pause after news of the network
 
 
@@ -51,6 +56,8 @@ class Keeper:
         self._refused: dict[str, str] = {}  # the last run whose record was, and why
         self._changes, self._changed = 0, Signal()  # in the network
         self._has_orders = trio.Event()
+        self._ledgers: dict[str, Ledger | None] = {}
+        self._reading: trio.Event | None = None  # set when they have been read
         for run_id in store.entries:
             self._run(run_id)
 
@@ -63,6 +70,25 @@ class Keeper:
     def unkept(self) -> dict[str, str]:
         """The runs for which it has no room, and why."""
         return {run_id: run.failure for run_id, run in self._runs.items() if run.lacks_room} | self._refused
+
+    async def kept(self) -> tuple[Kept, ...]:
+        """For a diagnosis: the runs with the latest snapshots. A busy disk leaves their ledgers as they last were."""
+        store, gate = self.store, self._dht.node.gate
+        saved = {run_id: entries[-1].served.saved for run_id, entries in store.entries.items() if entries}
+        records = sorted(store.records.values(), key=lambda each: saved.get(each.run_id, 0))[-MAX_KEPT_RUNS:]
+        if self._reading is None or self._reading.is_set():
+            self._reading = trio.Event()
+            self._tasks.start_soon(self._read_ledgers, [each.run_id for each in records], self._reading)
+        with trio.move_on_after(LEDGER_SECONDS):
+            await self._reading.wait()
+        return tuple(
+            describe_kept(it, orders_of(gate, it.run_id), store.served(it.run_id), self._ledgers.get(it.run_id))
+            for it in records
+        )
+
+    async def _read_ledgers(self, run_ids: list[str], done: trio.Event) -> None:
+        self._ledgers = {run_id: await self.store.read_ledger(run_id) for run_id in run_ids}
+        done.set()
 
     async def _note(self, record: Record) -> bool:
         """Return whether it takes snapshots of that run."""
@@ -164,7 +190,7 @@ async def open_keeper(dht: Kademlia, folder: Folder | None, room: int | None = N
         tasks.start_soon(keeper._save_orders)
         node.contact_listeners.append(keeper._on_change)
         dht.merge_listeners.append(keeper._on_change)
-        dht.reporter.unkept = keeper.unkept
+        dht.reporter.unkept, dht.reporter.kept = keeper.unkept, keeper.kept
         announce = functools.partial(directory.announce_seed, dht)
         tasks.start_soon(keeper._repeat, announce, directory.SEED_RENEWAL_SECONDS, RETRY_SECONDS)
         tasks.start_soon(keeper._repeat, keeper._look_around, LOOK_SECONDS, LOOK_SECONDS / 6)

@@ -23,7 +23,7 @@ from p2pavg.net.connection import Connection, Notice
 from p2pavg.net.identity import PeerID
 from p2pavg.net.link import Fault, Link
 from p2pavg.net.node import Node
-from p2pavg.status.messages import MAX_CARDS, MAX_DEPARTURES, MAX_LISTED, Card, Cards, Departure
+from p2pavg.status.messages import MAX_CARDS, MAX_DEPARTURES, Card, Cards, Departure
 
 MAILBOX = 1  # the others are random
 MEMORY_SECONDS = 86400.0
@@ -31,6 +31,7 @@ SWEEP_SECONDS = 2.0
 WITNESSES = 4
 SILENT_TIMEOUTS = 4  # `peer_timeout`s
 _BROKE = Fault(Reason.DISCONNECTED, "no goodbye came: it crashed or was killed, or its network failed")
+_QUIT = Fault(Reason.LEFT, "its optimizer shut down")
 _SILENT = Fault(Reason.UNRESPONSIVE, "it went silent: it is frozen, or its host is off")
 
 Key = tuple[PeerID, int]
@@ -43,8 +44,9 @@ class Departures:
         self._gone: dict[Key, Gone] = {}  # the oldest first
         self._cards: dict[Key, tuple[Card, ...]] = {}  # of peers that are connected
         self._resets: dict[Key, int] = {}  # of the same, as last seen
+        self._met: dict[Key, float] = {}  # when each of the same first came
         self._own: list[Callable[[], Card]] = []
-        self._ended: dict[str, Card] = {}  # of the runs that this peer has left
+        self._ended: dict[str, Gone] = {}  # this peer, from the runs that it has left
         self._told: dict[Connection, tuple[Card, ...]] = {}
         self._due = 0.0
         node.link_listeners.append(self._on_link)
@@ -53,6 +55,7 @@ class Departures:
 
     @contextlib.contextmanager
     def training(self, card: Callable[[], Card]) -> Iterator[None]:
+        began, contact = trio.current_time(), self._node.contact
         self._own.append(card)
         self._ended.pop(card().run_id, None)
         self._tell()
@@ -60,8 +63,9 @@ class Departures:
             yield
         finally:
             self._own.remove(card)
-            last = replace(card(), present=False)
-            self._ended = dict([*self._ended.items(), (last.run_id, last)][-MAX_CARDS:])
+            last, now = replace(card(), present=False), trio.current_time()
+            left = Departure(contact.peer_id, contact.incarnation, contact.name, 0.0, now - began, *_QUIT, (last,))
+            self._ended = dict([*self._ended.items(), (last.run_id, (now, left))][-MAX_CARDS:])
             self._tell()
 
     def recent(self) -> tuple[Departure, ...]:
@@ -69,16 +73,21 @@ class Departures:
         now, limit = trio.current_time(), SILENT_TIMEOUTS * self._node.peer_timeout
         links = (link for key in self._resets if (link := self._node.links.get(key)))
         silent = [self._describe(link, _SILENT) for link in links if self._has_heartbeat(link) and link.silence > limit]
-        gone = [*self._gone.values(), *silent][-MAX_DEPARTURES:]
+        gone = [*self._gone.values(), *silent, *self._ended.values()][-MAX_DEPARTURES:]
         return tuple(replace(each, ago=max(now - heard, 0.0)) for heard, each in gone if now - heard < MEMORY_SECONDS)
 
-    def runs_heard(self) -> tuple[str, ...]:
+    def runs_heard(self) -> set[str]:
+        """Those whose trainers have left a card here, and are still heard."""
         links, limit = self._node.links, SILENT_TIMEOUTS * self._node.peer_timeout
         heard = (cards for key, cards in self._cards.items() if key in links and links[key].silence <= limit)
-        return tuple(dict.fromkeys(card.run_id for cards in heard for card in cards if card.present))[:MAX_LISTED]
+        return {card.run_id for cards in heard for card in cards if card.present}
+
+    def cards_of(self, link: Link) -> tuple[Card, ...]:
+        return self._cards.get(_key(link), ())
 
     def _tell(self) -> None:
-        if not (cards := (*(card() for card in self._own), *self._ended.values())[:MAX_CARDS]):
+        ended = (each.cards[0] for _, each in self._ended.values())
+        if not (cards := (*(card() for card in self._own), *ended)[:MAX_CARDS]):
             return
         # One that has had a card goes on getting them, or it would report an old epoch.
         initial = [link.connection for link in self._initial_links()][:WITNESSES]
@@ -101,24 +110,27 @@ class Departures:
         if link.connections and not link.ended:
             self._resets[key] = link.resets
             if key in self._gone:
-                _, departure = self._gone.pop(key)
+                heard, departure = self._gone.pop(key)
                 self._cards.setdefault(key, departure.cards)
+                self._met[key] = heard - departure.stayed
+            self._met.setdefault(key, trio.current_time())
         elif key in self._resets:
             broke = link.resets > self._resets.pop(key)
             if broke or link.fault or (self._has_heartbeat(link) and link.silence > self._node.peer_timeout):
                 self._gone[key] = self._describe(link, link.fault or (_BROKE if broke else _SILENT))
             self._cards.pop(key, None)
+            del self._met[key]
             if len(self._gone) > MAX_DEPARTURES:  # visitors must not crowd the trainers out
                 del self._gone[min(self._gone, key=lambda key: bool(self._gone[key][1].cards))]
 
     def _has_heartbeat(self, link: Link) -> bool:
         """A trainer watches its witnesses. Any other connection may just be idle."""
-        return link.watched or any(card.present for card in self._cards.get(_key(link), ()))
+        return link.watched or any(card.present for card in self.cards_of(link))
 
     def _describe(self, link: Link, fault: Fault) -> Gone:
         key, heard = _key(link), trio.current_time() - max(link.silence, 0.0)
-        detail, cards = wire.printable(fault.detail), self._cards.get(key, ())
-        return heard, Departure(*key, link.contact.name, 0.0, fault.reason, detail, cards)
+        detail, stayed = wire.printable(fault.detail), max(heard - self._met[key], 0.0)
+        return heard, Departure(*key, link.contact.name, 0.0, stayed, fault.reason, detail, self.cards_of(link))
 
     def _sweep(self, now: float) -> None:
         """A redial may have learnt more than the broken connection showed."""

@@ -27,15 +27,20 @@ MAX_LISTED = 64  # of anything else, but for a round's members
 MAX_MEMBERS = 1024
 MAX_DEPARTURES = 128
 MAX_CARDS = 4
+MAX_KEPT_RUNS = 16
+MAX_CREDITS = 256
 MAX_METRICS = 32
 MAX_METRIC_NAME = 256  # what `log_metrics` allows, with its control characters spelt out
 MAX_AMOUNT = 1e15  # small enough that no sum or product of two is infinite
+MAX_TIME = 1e11
 
 Some = Annotated[tuple[T, ...], Meta(max_length=MAX_LISTED)]
 Id = Annotated[str, Meta(pattern=r"^[1-9A-HJ-NP-Za-km-z]{52}\Z")]
 Amount = Annotated[float, Meta(ge=0, le=MAX_AMOUNT)]
 Signed = Annotated[float, Meta(ge=-MAX_AMOUNT, le=MAX_AMOUNT)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
+Cosine = Annotated[float, Meta(ge=-1, le=1)]
+Time = Annotated[float, Meta(ge=0, le=MAX_TIME)]  # of day
 MetricName = Annotated[str, Meta(max_length=MAX_METRIC_NAME)]
 Metrics = Annotated[dict[MetricName, Finite | None], Meta(max_length=MAX_METRICS)]  # None for a NaN or an infinity
 
@@ -93,6 +98,16 @@ class ReplicaStatus(Fields, frozen=True):
     fragment: Count = 0  # that the digest is of
 
 
+class Credit(Fields, frozen=True):
+    """A line of a run's ledger."""
+
+    name: Text
+    samples: Count
+
+
+Credits = Annotated[tuple[Credit, ...], Meta(max_length=MAX_CREDITS + 1)]  # the largest first
+
+
 class TrainerStatus(Fields, frozen=True):
     """The loop that calls an optimizer."""
 
@@ -104,7 +119,10 @@ class TrainerStatus(Fields, frozen=True):
     stepped_ago: Amount | None = None
     away: Amount | None = None  # since the optimizer last returned to it; None while it waits inside
     usual_step: Amount = 0.0
-    longest_pause: Amount = 0.0  # between two steps, within a day
+    earlier_step: Amount | None = None  # what was usual before it slowed down,
+    slowed_ago: Amount | None = None  # if it has
+    awaited_steps: Count = 0  # in an epoch, unless the others call it in with those that it has
+    longest_pause: Amount = 0.0  # of those that it makes regularly, and that are due at this step
     paused: bool = False  # it has said so
     finished: bool = False
     benched: bool = False  # rounds go on without waiting for it
@@ -112,12 +130,17 @@ class TrainerStatus(Fields, frozen=True):
     samples_per_second: Amount = 0.0
     share: Fraction | None = None  # of the samples of its last epoch
     computing: Fraction | None = None  # of that epoch's time
+    agreement: Cosine | None = None  # of its updates with the others' means
+    weight: Fraction | None = None  # how much of that its updates kept in its last epoch
     dropped_epochs: Count = 0  # the last ones in a row, in which an update of its had no weight
     drop_reason: Text = ""
     clipped: Text = ""  # how often lately, and why, if that was in several epochs
     outweighs: bool = False  # it had most of the weight
     twins: Some[Id] = ()  # whose updates were the same as its own
     metrics: Metrics = {}
+    generation: Count = 0
+    own_samples: Count = 0  # that the run has counted since this optimizer was made
+    ledger: Credits = ()  # a diagnosis has it only once, in the run
 
 
 class AveragerStatus(Fields, frozen=True):
@@ -192,6 +215,38 @@ class Unkept(Fields, frozen=True):
     why: Text
 
 
+class Snapshot(Fields, frozen=True):
+    epoch: Count
+    samples: Count
+    generation: Count
+    saved: Time  # on its seed's clock
+    bytes: Count
+    final: bool
+    current: bool  # no rollback has left it behind
+    metrics: Metrics
+    seed: Text = ""  # its name
+
+
+class Rollback(Fields, frozen=True):
+    generation: Count  # that it began
+    epoch: Count  # of the snapshot that it went back to, with
+    from_generation: Count  # that snapshot's generation and
+    saved: Time  # its time
+
+
+class Kept(Message, frozen=True):
+    """What a seed has of a run."""
+
+    run_id: Text
+    epoch: Count
+    samples: Count
+    generation: Count
+    finished: bool
+    ledger: Credits
+    snapshots: Some[Snapshot]  # the oldest first
+    rollbacks: Some[Rollback]
+
+
 class ProcessStatus(Fields, frozen=True, kw_only=True):
     """What a diagnosis repeats of a peer's status. The defaults are for one that didn't answer."""
 
@@ -206,6 +261,18 @@ class ProcessStatus(Fields, frozen=True, kw_only=True):
     other_releases: Some[Refused] = ()
     averagers: Some[AveragerStatus] = ()
     unkept: Some[Unkept] = ()
+
+
+class Card(Message, frozen=True):
+    """What a trainer leaves with its neighbours, so that they can say which run has lost it."""
+
+    run_id: Text
+    epoch: Count
+    samples: Count
+    own_samples: Count
+    finished: bool
+    present: bool = True  # its optimizer hasn't shut down
+    fault: Text = ""  # that has forced it to: an exception, or the loss of a rank
 
 
 class Neighbour(Message, frozen=True):
@@ -223,17 +290,7 @@ class Neighbour(Message, frozen=True):
     last_reset: Amount | None = None
     left: bool = False  # it said goodbye
     route: Route = Route.DIRECT  # of its latest connection or lane
-
-
-class Card(Message, frozen=True):
-    """What a trainer leaves with its neighbours, so that they can say which run has lost it."""
-
-    run_id: Text
-    epoch: Count
-    samples: Count
-    finished: bool
-    present: bool = True  # its optimizer hasn't shut down
-    fault: Text = ""  # that has forced it to, as the loss of a rank does
+    cards: Annotated[tuple[Card, ...], Meta(max_length=MAX_CARDS)] = ()
 
 
 class Cards(Message, frozen=True):
@@ -241,12 +298,13 @@ class Cards(Message, frozen=True):
 
 
 class Departure(Message, frozen=True):
-    """One incarnation of a peer, which this one has lost."""
+    """One incarnation of a peer, which this one has lost. Or this peer itself, which has left a run."""
 
     peer_id: PeerID
     incarnation: Count
     name: Name
     ago: Amount  # when it was last heard
+    stayed: Amount  # for how long it had been known by then
     reason: Reason
     detail: Text
     cards: Annotated[tuple[Card, ...], Meta(max_length=MAX_CARDS)]
@@ -259,8 +317,8 @@ class PeerStatus(Message, frozen=True):
     process: ProcessStatus
     neighbours: Annotated[tuple[Neighbour, ...], Meta(max_length=MAX_NEIGHBOURS)]
     departures: Annotated[tuple[Departure, ...], Meta(max_length=MAX_DEPARTURES)]
-    runs_heard: Some[Text]  # whose trainers have left a card here, and are still heard
     histories: Annotated[dict[Text, Finite], Meta(max_length=MAX_LISTED)] | None = None  # a seed's, with their ends
+    kept: Annotated[tuple[Kept, ...], Meta(max_length=MAX_KEPT_RUNS)] = ()  # the latest of a seed's runs
 
 
 class Probed(Message, frozen=True):

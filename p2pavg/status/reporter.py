@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, cast
 
 import trio
@@ -39,6 +39,7 @@ from p2pavg.status.messages import (
     AveragerStatus,
     Echo,
     Flood,
+    Kept,
     Neighbour,
     PeerStatus,
     Probed,
@@ -99,7 +100,8 @@ class Reporter:
         self._node, self._dial_back = node, dial_back
         self._contacts, self._lost, self._initial_peers = contacts, lost, initial_peers
         self._averagers: list[Callable[[], AveragerStatus]] = []
-        self.unkept: Callable[[], Mapping[str, str]] = dict  # a seed's keeper sets it
+        self.unkept: Callable[[], Mapping[str, str]] = dict  # a seed's keeper sets these two
+        self.kept: Callable[[], Awaitable[tuple[Kept, ...]]] | None = None
         self.histories: Callable[[], Mapping[str, History]] | None = None  # and its recorder this
         self.departures = Departures(node, lambda: [each.link for each in initial_peers if each.link])
         self._observers, self._floods = 0, 0
@@ -153,7 +155,9 @@ class Reporter:
             return StatusAnswer(history=wire.encode(history))
         if isinstance(question, AskStatus):
             orders = self._node.gate.orders if question.with_revocations else ()
-            return StatusAnswer(self.status(), revocations=tuple(each for each in orders if each.kind is Kind.REVOKE))
+            kept = await self.kept() if self.kept else ()
+            status = replace(self.status(), kept=kept)
+            return StatusAnswer(status, revocations=tuple(each for each in orders if each.kind is Kind.REVOKE))
         if isinstance(question, AskProbe):
             return StatusAnswer(probed=await self._probe(question))
         # It dials nobody: a new connection would change what is being observed.
@@ -197,7 +201,6 @@ class Reporter:
             process=self._process(),
             neighbours=tuple(neighbours[:MAX_NEIGHBOURS]),
             departures=self.departures.recent(),
-            runs_heard=self.departures.runs_heard(),
             histories={key: each.times[-1] for key, each in self.histories().items()} if self.histories else None,
         )
 
@@ -262,6 +265,7 @@ class Reporter:
             problem_age=max(age, 0.0),
             left=link.fault is not None and link.fault.reason is Reason.LEFT,
             route=link.route or Route.DIRECT,
+            cards=self.departures.cards_of(link),
         )
 
     def _has_left(self, relay: Contact | None) -> bool:

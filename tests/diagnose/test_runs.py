@@ -1,5 +1,6 @@
 """Real optimizers on the virtual clock, and what a diagnosis says of their run."""
 
+import contextlib
 import copy
 import json
 import math
@@ -18,7 +19,7 @@ from tests.diagnose.scenes import diagnose, look, peer_named, summary, text_of
 from tests.net import homes
 from tests.optim.trainers import BATCH, STEPS, batch, loss_of, make_wide_model
 from tests.seed.seeds import Seed
-from tests.sim.learners import Learner, add_learner, start_learners, together
+from tests.sim.learners import CtrlC, Learner, add_learner, start_learners, together
 from tests.sim.world import simulate, simulated
 
 CALM = {"peer_timeout": 60}  # fewer heartbeats to simulate
@@ -132,6 +133,30 @@ async def test_a_run_that_ends_is_no_error_and_not_healthy_either(world, finish,
     diagnosis = await diagnose(world)
     assert summary(diagnosis) == [(severity, "run_gone", [None, None])]
     assert (diagnosis.runs[0].epoch, verdict(diagnosis)) == (2, "Not training" if finish else "1 warning")
+
+
+@pytest.mark.parametrize("error", [ValueError("a secret"), CtrlC(), SystemExit(0)], ids=repr)
+@simulated
+async def test_a_trainer_that_raises_has_failed_and_only_the_errors_type_is_told(world, error):
+    def train(learner):
+        with contextlib.suppress(type(error)), learner.opt:
+            learner.train(2)
+            raise error
+
+    ending, *others = await start_learners(world, 3, **CALM)
+    keep_training(others)
+    await ending.do(train, ending)
+    failed = isinstance(error, Exception)
+    for is_dht_up in (True, False):
+        await trio.sleep(1)
+        diagnosis = await diagnose(world)
+        assert [kind for _, kind, _ in summary(diagnosis)] == ["failed_trainer"] * failed
+        (left,) = diagnosis.departed
+        assert (left.name, left.failed, left.samples) == ("t0", failed, 2 * STEPS * BATCH)
+        assert left.run_samples == 3 * left.samples
+        assert (left.detail == "it failed with ValueError", b"secret" in to_json(diagnosis)) == (failed, False)
+        if is_dht_up:
+            await ending.process.exit()
 
 
 @simulated

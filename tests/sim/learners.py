@@ -20,6 +20,7 @@ from p2pavg.optim.engine.driver import open_driver
 from p2pavg.optim.sharded.replica import ShardedReplica
 from p2pavg.optim.site import site
 from p2pavg.optim.site.tensors import tensors_in
+from p2pavg.service import unwinding_error
 from tests.dht import swarm
 from tests.optim.trainers import BATCH, INNER, OUTER, STEPS, batch, decay, flat, loss_of, make_model
 from tests.sim.world import current_process
@@ -112,6 +113,8 @@ class Bridge:
         """A second caller waits for the first one's handover."""
         if self.is_alive() and not self._leaving:
             self._leaving = True
+            if error := unwinding_error():
+                self.driver.on_failure(error)
             try:
                 block(self.driver.hand_over)
             finally:

@@ -21,6 +21,7 @@ _CHECKS = (
     state.replicas,
     training.gone_runs,
     training.stalled_runs,
+    training.failed_trainers,
     training.stopped_trainers,
     training.dropped_updates,
     training.benched,

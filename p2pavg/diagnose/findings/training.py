@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 from p2pavg.diagnose.findings.options import options_of
 from p2pavg.diagnose.findings.swarm import Swarm, camps
-from p2pavg.diagnose.model import Finding, Kind, ObservedActivity, ObservedRun, RunPeer, RunState, Severity
-from p2pavg.diagnose.runs import last_wave, seems_dead
-from p2pavg.diagnose.words import capped, count, duration, figure, listed
+from p2pavg.diagnose.model import (
+    Condition,
+    Departed,
+    Finding,
+    Kind,
+    ObservedActivity,
+    ObservedRun,
+    RunPeer,
+    RunState,
+    Severity,
+)
+from p2pavg.diagnose.runs import DEAD_SECONDS, last_wave, seems_dead
+from p2pavg.diagnose.words import capped, count, duration, listed
 from p2pavg.errors import Reason
 from p2pavg.status.messages import TrainerStatus
+
+T = TypeVar("T")
 
 MAX_APART = 3  # trainers of one run that get a finding each, for one fault
 DROPPED_EPOCHS = 2  # in a row
@@ -20,37 +33,72 @@ _HUNG = (
     "`py-spy dump` on that process shows where it is: often in a data loader, a collective or a file system. If it "
     "pauses on purpose, do that inside `optimizer.tracker.pause_updates()`."
 )
+_RESTART = (
+    "Read the end of the trainers' logs, and `dmesg` for an out-of-memory kill. Then start them again: they go on from "
+    "a seed's snapshot, or from their checkpoints. A run that ends on purpose should call `optimizer.finish()`."
+)
 
 
 def _members(swarm: Swarm, run: ObservedRun) -> list[tuple[RunPeer, TrainerStatus]]:
-    return [(peer, swarm.trainers[peer.peer_id, run.run_id]) for peer in run.peers]
+    """Those that answered."""
+    return [(peer, it) for peer in run.peers if (it := swarm.trainers.get((peer.peer_id, run.run_id)))]
 
 
 def gone_runs(swarm: Swarm) -> Iterator[Finding]:
-    """An exception says goodbye too, so only `finish` tells a good end. Beside a live run, a dead one is old news."""
+    """Only `finish` tells a good end. Beside a live run, a dead one is old news."""
     replaced = any(run.peers for run in swarm.diagnosis.runs)
     for run in (each for each in swarm.diagnosis.runs if not each.peers):
         lost = last_wave([each for each in swarm.diagnosis.departed if each.run_id == run.run_id])
-        killed, ago = lost[0].was_training and lost[0].reason is not Reason.LEFT, lost[0].seconds_ago
-        if run.state is not RunState.STALLED:
+        ago = run.seconds_since_step
+        if not lost and run.state is not RunState.STALLED:
+            continue
+        severity, advice = Severity.WARNING, _RESTART
+        if run.state is RunState.FINISHED:
             severity, end, advice = Severity.INFO, "finished", "Nothing: its last trainer called `optimizer.finish()`."
+        elif not lost:
+            end = "was last saved" if run.snapshots else "stopped"
+        elif lost[0].was_training and lost[0].reason is not Reason.LEFT:
+            severity, end = Severity.ERROR, "failed" if lost[0].failed else "lost its last trainer"
         else:
-            severity, end = (Severity.ERROR, "lost its last trainer") if killed else (Severity.WARNING, "shut down")
-            advice = (
-                "Read the end of the trainers' logs, and `dmesg` for an out-of-memory kill. Then start them again: "
-                "they go on from a seed's snapshot, or from their checkpoints. A run that ends on purpose should call "
-                "`optimizer.finish()`."
-            )
-            if replaced:
-                severity = Severity.WARNING if killed and ago < NEWS_SECONDS else Severity.INFO
+            end = "shut down"
+        if replaced:
+            severity = Severity.WARNING if severity is Severity.ERROR and (ago or 0) < NEWS_SECONDS else Severity.INFO
+        when = "" if ago is None else f" {duration(ago)} ago,"
         yield Finding(
             kind=Kind.RUN_GONE,
             severity=severity,
             peers=tuple(each.peer_id for each in lost),
-            message=f"The run '{run.run_id}' is gone: it {end} {duration(ago)} ago, at epoch {run.epoch}",
-            evidence=capped(f"{each.name}, {duration(each.seconds_ago)} ago: {each.detail}" for each in lost),
+            message=f"The run '{run.run_id}' is gone: it {end}{when} at epoch {run.epoch}",
+            evidence=capped(map(_departure, lost))
+            or ("a seed has its record, which isn't finished, but no peer remembers how its trainers left",),
             advice=advice,
         )
+
+
+def _departure(lost: Departed) -> str:
+    return f"{lost.name}, {duration(lost.seconds_ago)} ago: {lost.detail}"
+
+
+def failed_trainers(swarm: Swarm) -> Iterator[Finding]:
+    """Where the run is gone, its own finding names them, unless it has finished."""
+    for run in (each for each in swarm.diagnosis.runs if each.peers or each.state is RunState.FINISHED):
+        lost = [each for each in swarm.diagnosis.departed if each.run_id == run.run_id and each.failed]
+        for some in _apart([each for each in lost if each.seconds_ago < NEWS_SECONDS]):
+            names = listed([each.name for each in some])
+            yield Finding(
+                kind=Kind.FAILED_TRAINER,
+                severity=Severity.WARNING,
+                peers=tuple(each.peer_id for each in some),
+                message=f"{names} left '{run.run_id}'" + (f": {some[0].detail}" if len(some) == 1 else ", and failed"),
+                evidence=capped(f"{_departure(each)}, at epoch {each.epoch}" for each in some),
+                advice="The error is at the end of its own log. Once that is mended, start it again: it takes the "
+                "run's state from the others.",
+            )
+
+
+def _apart(found: list[T]) -> list[list[T]]:
+    """For a finding each, or for one if they are many."""
+    return [[each] for each in found] if len(found) <= MAX_APART else [found]
 
 
 def stalled_runs(swarm: Swarm) -> Iterator[Finding]:
@@ -60,13 +108,19 @@ def stalled_runs(swarm: Swarm) -> Iterator[Finding]:
         waiting = [peer.peer_id for peer, _ in members if peer.activity is ObservedActivity.WAITING]
         quiet = "ever" if run.seconds_since_step is None else f"for {duration(run.seconds_since_step)}"
         waits = [f"the optimizer of {swarm.name.of(waiting)} waits for others"] if waiting else []
+        frozen = [peer.peer_id for peer in run.peers if peer.condition is Condition.FROZEN]
+        waits += [f"no answer comes from {swarm.name.of(frozen)}"] if frozen else []
+        is_long = (run.seconds_since_step or DEAD_SECONDS) >= DEAD_SECONDS
+        is_dead = is_long and (stopped or frozen) and all(seems_dead(it) for _, it in stopped)
+        if not (members or is_dead):  # each has a finding, as a peer that doesn't answer
+            continue
         yield Finding(
             kind=Kind.RUN_STALLED,
-            severity=Severity.ERROR if stopped and all(seems_dead(it) for _, it in stopped) else Severity.WARNING,
+            severity=Severity.ERROR if is_dead else Severity.WARNING,
             peers=tuple(peer.peer_id for peer, _ in stopped),
             message=f"The run '{run.run_id}' is stalled at epoch {run.epoch}: no trainer has stepped {quiet}",
             evidence=(*capped(_absence(swarm, *each) for each in stopped), *waits),
-            advice=_HUNG if stopped else "See what its round is waiting for, in the other findings or a trainer's log.",
+            advice=_HUNG if stopped else "See what it is waiting for, in the other findings or a trainer's log.",
             affected=tuple(waiting),
         )
 
@@ -76,8 +130,7 @@ def stopped_trainers(swarm: Swarm) -> Iterator[Finding]:
     for run in (each for each in swarm.diagnosis.runs if each.state is not RunState.STALLED):
         for activity in (ObservedActivity.STOPPED, ObservedActivity.PAUSED):
             found = [(peer, trainer) for peer, trainer in _members(swarm, run) if peer.activity is activity]
-            apart = activity is ObservedActivity.STOPPED and len(found) <= MAX_APART
-            for some in filter(None, [[each] for each in found] if apart else [found]):
+            for some in filter(None, _apart(found) if activity is ObservedActivity.STOPPED else [found]):
                 ids, dead = tuple(peer.peer_id for peer, _ in some), any(seems_dead(it) for _, it in some)
                 severity = Severity.INFO if activity is ObservedActivity.PAUSED else Severity.WARNING
                 verb = f"{'has' if len(ids) == 1 else 'have'} {activity}"
@@ -103,7 +156,7 @@ def _absence(swarm: Swarm, peer: RunPeer, trainer: TrainerStatus) -> str:
         return f"{name} answers, but hasn't taken its first step in {away}"
     habits = [
         f"a step usually takes {duration(trainer.usual_step)}" if trainer.usual_step else "",
-        f"its longest pause before was {duration(trainer.longest_pause)}" if trainer.longest_pause else "",
+        f"it pauses regularly, last time for {duration(trainer.longest_pause)}" if trainer.longest_pause else "",
         "it has said that it pauses" if trainer.paused else "",
     ]
     return "; ".join(filter(None, [f"{name} answers, but hasn't called step for {away}", *habits]))
@@ -160,15 +213,13 @@ def weights(swarm: Swarm) -> Iterator[Finding]:
     for run in swarm.diagnosis.runs:
         for peer in (peer for peer, it in _members(swarm, run) if it.outweighs and peer.share and len(run.peers) > 1):
             others = [each for each in run.peers if each is not peer]
-            best = max(each.samples_per_second for each in others)
+            best = max(each.share or 0.0 for each in others)
             yield Finding(
                 kind=Kind.DOMINANT_PEER,
                 severity=Severity.WARNING,
                 peers=(peer.peer_id,),
                 message=f"{swarm.name(peer.peer_id)} has {peer.share:.1%} of the weight in '{run.run_id}'",
-                evidence=(
-                    f"it counts {figure(peer.samples_per_second)} samples a second, and the next {figure(best)}",
-                ),
+                evidence=(f"the next trainer has {best:.1%}",),
                 advice="The others' work counts for little. Unless it is that much faster, check that every peer gives "
                 f"{options_of(swarm.averagers_of(run.run_id)).batch} in one unit, such as sequences and not tokens.",
                 affected=tuple(each.peer_id for each in others),
@@ -193,9 +244,7 @@ def same_data(swarm: Swarm) -> Iterator[Finding]:
 
 def separate_runs(swarm: Swarm) -> Iterator[Finding]:
     """Runs with one model, of which some have a lone trainer, as after a slip in an id."""
-    working = [
-        run for run in swarm.diagnosis.runs if any(it.activity is not ObservedActivity.FINISHED for it in run.peers)
-    ]
+    working = [run for run in swarm.diagnosis.runs if run.state is not RunState.FINISHED and _members(swarm, run)]
     for alike in camps(working, lambda run: min(each.schema for each in swarm.averagers_of(run.run_id))):
         if len(alike) > 1 and (lone := [run for run in alike if len(run.peers) == 1]):
             first, others = lone[-1], [f"'{run.run_id}'" for run in alike if run is not lone[-1]]

@@ -44,7 +44,7 @@ MAX_DEPARTED = 8
 NAME_WIDTH = 32
 BESIDE_ADDRESS = 58  # the least width that the other columns of the peers' table are readable in
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "bold blue"}
-_STATES = {RunState.TRAINING: "bold green", RunState.WAITING: "bold blue", RunState.STALLED: "bold red"}
+_STATES = {RunState.TRAINING: "bold green", RunState.STALLED: "bold red"}
 _TROUBLE = (LinkHealth.DOWN, LinkHealth.ONE_WAY, LinkHealth.FLAKY, LinkHealth.SLOW)
 _KEYS = {
     LinkHealth.DOWN: "X: no connection",
@@ -69,9 +69,9 @@ def _run(run: ObservedRun, names: Names, blamed: Mapping[str, Severity]) -> Rend
     figures = [f"epoch {run.epoch}", f"{run.samples:,} samples"]
     if run.peers:
         figures += [f"{figure(run.samples_per_second)} a second", count(len(run.peers), "peer")]
-    else:
-        figures.append(f"{duration(run.seconds_since_step or 0)} ago")
-    state = Text(state_of(run), _STATES[run.state])
+    elif run.seconds_since_step is not None:
+        figures.append(f"{duration(run.seconds_since_step)} ago")
+    state = Text(state_of(run), _STATES.get(run.state, "bold blue"))
     heading = Text.assemble("Run ", _short(run.run_id, "bold"), ": ", state, ", ", ", ".join(figures))
     metrics = [Text(", ".join(f"{name} {figure(value)}" for name, value in run.metrics.items()))] if run.metrics else []
     if not run.peers:

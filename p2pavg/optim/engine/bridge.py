@@ -17,7 +17,7 @@ from p2pavg.progress import transfer_bar
 from p2pavg.run.events import Asked, Order
 from p2pavg.run.run import Outlook
 from p2pavg.runtime import Future, wait_until_done
-from p2pavg.service import Background, Service
+from p2pavg.service import Background, Service, unwinding_error
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +69,8 @@ class Bridge(Background[Driver]):
 
     def _hand_over(self) -> None:
         """Ctrl-C skips only this, since what follows in the trainer's program may be to save the model."""
+        if error := unwinding_error():
+            self.tell(lambda driver: driver.on_failure(error))
         with contextlib.suppress(ShutdownError):
             done = self._begin_handover()
             try:

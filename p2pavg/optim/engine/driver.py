@@ -149,6 +149,11 @@ class Driver:
         if not has_state:
             self._handover.cancel()
 
+    def on_failure(self, error: Exception) -> None:
+        """Before the shutdown that it causes. The others get only its type, since its text may hold anything."""
+        matchmaker = self._rounds.matchmaker
+        matchmaker.fault = matchmaker.fault or wire.printable(f"it failed with {type(error).__name__}")
+
     async def hand_over(self) -> None:
         """Before a shutdown."""
         if self.scribe:
@@ -257,6 +262,7 @@ class Driver:
         )
         if len(averager.roster) > status.MAX_LISTED and averager.coordinator != str(self._node.peer_id):
             averager = replace(averager, roster=(), last_members=())  # or a crawl would fetch n * n ids
+            trainer = replace(trainer, ledger=())
         return replace(
             averager,
             replica=self._runner.brought,
