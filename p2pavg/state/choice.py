@@ -42,7 +42,7 @@ class Candidate(NamedTuple):
 
 
 class Choice(NamedTuple):
-    first: Candidate  # whose snapshot is the one to download
+    first: Candidate  # whose snapshot is the one to download, unless the helpers agree on another
     helpers: list[Candidate]
     max_load: int | None  # above which `first` declines
 

@@ -1,7 +1,8 @@
 """Downloads another peer's state, from several donors at once.
 
-1. The donors that `choice` names take a snapshot at the same moment. The first one's is downloaded. The others help
-   if theirs has the same checksum, and are dismissed if not.
+1. The donors that `choice` names take a snapshot at the same moment. These may differ, since streaming trainers don't
+   land a round together. The one that most have is downloaded, or else the first donor's, and those with another are
+   dismissed. While the others could outvote the first, they are awaited for as long again as it has taken.
 2. Each is asked for the next missing piece, and keeps the snapshot until the end. So one that is lost costs only the
    frame that it was sending, however many rounds have passed.
 3. When no donor of the snapshot is left, all are asked anew. What has arrived is kept if the checksum is the same.
@@ -18,6 +19,7 @@ import contextlib
 import functools
 import logging
 import math
+import operator
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -223,7 +225,9 @@ class _Download(Generic[C, T]):
         self._on_progress: OnProgress = request.on_progress or (lambda arrived, total: None)
         self._one_at_a_time = False
         self._copy: _Copy[C] | None = None
-        self._chosen = False  # whether this try's first donor has said which snapshot it is about
+        self._manifests: dict[Contact, Manifest | None] = {}  # of this try's donors, once they have answered
+        self._first: Contact | None = None  # whose snapshot this try is about, and who is blamed if it is refused
+        self._chosen = False  # whether `_copy` is of that snapshot by now
         self._drawing: dict[Contact, None] = {}
         self._changed = Signal()
         self._failures: Counter[PeerID] = Counter()
@@ -275,29 +279,32 @@ class _Download(Generic[C, T]):
 
     async def _draw_on(self, donors: Choice) -> _Copy[C] | None:
         """The copy, if it is whole and matches its checksum. One that is cut short is kept for the next try."""
-        first = donors.first
-        self._doing, self._chosen = f"waiting for {first.contact} to take a snapshot", False
+        first, helpers = donors.first.contact, [] if self._one_at_a_time else donors.helpers
+        self._doing, self._first, self._chosen = f"waiting for {first} to take a snapshot", first, False
+        self._manifests = dict.fromkeys([first, *(each.contact for each in helpers)])
 
-        async def draw(donor: Candidate) -> None:
-            await self._persist(donor.contact, donor is first, donors.max_load if donor is first else None)
+        async def draw(donor: Contact) -> None:
+            await self._persist(donor, donors.max_load if donor is first else None)
+            del self._manifests[donor]
+            self._changed.notify()
             done = self._copy and self._copy.complete and not self._drawing
-            if done or (donor is first and not self._chosen):
+            if done or (donor is self._first and not self._chosen):
                 tasks.cancel_scope.cancel()  # nobody waits for a helper that is still taking its snapshot
 
         async with open_tasks(wait=True) as tasks:
-            for donor in [first] if self._one_at_a_time else [first, *donors.helpers]:
+            for donor in self._manifests:
                 tasks.start_soon(draw, donor)
         if not (copy := self._copy) or not copy.complete:
             return None
         self._doing, self._copy = "checking it", None
         return copy if await self._is_intact(copy) else None
 
-    async def _persist(self, contact: Contact, is_first: bool, max_load: int | None) -> None:
+    async def _persist(self, contact: Contact, max_load: int | None) -> None:
         """After a reset it turns to the same donor again, as the others may not have that snapshot."""
         while True:
             before = self._sent_by(contact)
             try:
-                return await self._use(contact, is_first and not self._chosen, None if self._chosen else max_load)
+                return await self._use(contact, None if self._chosen else max_load)
             except ConnectionLostError as error:
                 self._blame(contact, str(error), int(self._sent_by(contact) == before))
             except NetworkError as error:
@@ -315,12 +322,13 @@ class _Download(Generic[C, T]):
         self._failures[contact.peer_id] += failures
         self._failed[contact] = why
 
-    async def _use(self, contact: Contact, chooses: bool, max_load: int | None) -> None:
+    async def _use(self, contact: Contact, max_load: int | None) -> None:
+        is_helper, began = self._chosen or contact is not self._first, self._node.pulse.now()
         checksum = self._copy.snapshot.manifest.checksum if self._copy else b""
         # A frame counts only when whole, so it must fit between two resets.
         frame_bytes = max(FRAME_BYTES >> 2 * self._failures[contact.peer_id], MIN_FRAME_BYTES)
         with contextlib.closing(await self._node.lanes.dial(link := self._node.link(contact))) as channel:
-            fetch = Fetch(checksum, frame_bytes, max_load, not chooses, self._request.which)
+            fetch = Fetch(checksum, frame_bytes, max_load, is_helper, self._request.which)
             await send_request(channel, mailbox(self._prefix), fetch)
             lane = _Lane(self._node, link, channel, self._silence)
             if (manifest := await lane.read_manifest(self._timeout)) is None:
@@ -328,10 +336,12 @@ class _Download(Generic[C, T]):
             if why := self._refused.get(manifest.checksum):
                 self._blame(contact, why)
                 return await lane.dismiss()
-            if chooses:
-                await self._choose(manifest)
+            self._manifests[contact] = manifest
+            if not is_helper:
+                self._first = await self._vote(lane, manifest, min(self._node.pulse.now() - began, self._silence))
+            self._changed.notify()
             while not self._chosen:
-                await lane.stand_by(self._changed)
+                await (self._choose(manifest) if contact is self._first else lane.stand_by(self._changed))
             if not (copy := self._copy) or copy.snapshot.manifest != manifest:
                 return await lane.dismiss()
             copy.holders[contact] = self._drawing[contact] = None
@@ -340,6 +350,16 @@ class _Download(Generic[C, T]):
                 await lane.dismiss()
             finally:
                 del self._drawing[contact]
+
+    async def _vote(self, lane: _Lane, own: Manifest, seconds: float) -> Contact:
+        """The first donor of the snapshot that has partly arrived, or else of the one that most have."""
+        now, manifests = self._node.pulse.now, self._manifests.values()
+        votes, deadline = functools.partial(operator.countOf, manifests), now() + seconds
+        while votes(None) and votes(own) < len(manifests) / 2 and now() < deadline:
+            await lane.stand_by(self._changed)
+        begun = self._copy and self._copy.snapshot.manifest
+        ranks = {donor: (each == begun, votes(each)) for donor, each in self._manifests.items() if each}
+        return max(ranks, key=ranks.__getitem__)
 
     async def _choose(self, manifest: Manifest) -> None:
         if self._copy is None or self._copy.snapshot.manifest != manifest:

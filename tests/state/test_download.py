@@ -225,6 +225,32 @@ async def test_three_donors_at_most_add_up_their_uplinks_and_then_drop_the_snaps
 
 
 @simulated
+async def test_of_three_snapshots_the_one_that_two_donors_have_is_downloaded(world):
+    peers = Swarm(world)
+    donors, joiner = await peers.replicas("abc", size=SIZE // 8), await peers.start("joiner")
+    for odd in donors * 2:  # as one that has yet to land a round
+        for donor in donors:
+            donor.label, donor.host.bytes_sent = "held" if donor is odd else "landed", 0
+        assert await peers.download(joiner) == "landed"
+        assert [donor.host.bytes_sent > SIZE // 32 for donor in donors] == [donor is not odd for donor in donors]
+
+
+@simulated
+async def test_two_donors_whose_state_is_refused_cost_the_third_nothing(world, caplog):
+    async def allocate_if_good(manifest):
+        if manifest.metadata != b"good":
+            raise ProtocolError("it is of no use")
+        return await allocate(manifest)
+
+    await (peers := Swarm(world)).replicas("ab", size=2000)
+    await peers.donor("good", size=2000)
+    joiner = await peers.start("joiner")
+    for _ in range(6):
+        assert await peers.download(joiner, allocate=allocate_if_good) == "good"
+    assert "from good" not in caplog.text
+
+
+@simulated
 async def test_a_slow_helper_holds_nothing_up(world):
     donors = await (peers := Swarm(world)).replicas("ab", rate=1e7) + await peers.replicas("c", rate=1e5)
     joiner, started = await peers.start("joiner"), trio.current_time()
