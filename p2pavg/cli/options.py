@@ -151,6 +151,8 @@ def replacing(name: str) -> Iterator[Path]:
     try:
         with file_errors(f"write {name}"):
             yield draft
+            with draft.open("rb") as written:  # or a crash could leave neither, and a network's disk hide its error
+                os.fsync(written.fileno())
             draft.replace(path)
     finally:
         with contextlib.suppress(OSError):

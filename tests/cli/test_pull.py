@@ -1,6 +1,7 @@
 """`p2pavg pull`."""
 
 import concurrent.futures
+import errno
 import os
 import signal
 
@@ -138,10 +139,14 @@ def test_a_failure_leaves_the_old_file(run, trainer, tmp_path, monkeypatch):
         draft.write_text("half")
         raise safetensors.SafetensorError("No space left on device")
 
-    monkeypatch.setattr("safetensors.torch.save_file", fill_the_disk)
-    status, error = run("--initial-peers", trainer.address, "--run-id", "run", path)
-    assert (status, "No space left" in error) == (2, True)
-    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+    def report_it_late(descriptor):  # as NFS does
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    for name, stand_in in [("os.fsync", report_it_late), ("safetensors.torch.save_file", fill_the_disk)]:
+        monkeypatch.setattr(name, stand_in)
+        status, error = run("--initial-peers", trainer.address, "--run-id", "run", path)
+        assert (status, "No space left" in error) == (2, True)
+        assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
 
 
 @pytest.mark.parametrize(
