@@ -1,7 +1,9 @@
 """Rules that pick a codec for each tensor. They nest."""
 
+import math
 from collections.abc import Mapping, Sequence
 
+from p2pavg.arguments import check_between
 from p2pavg.compression.codecs import Codec, CompressionBase, check_compression
 
 
@@ -34,8 +36,7 @@ class SizeAdaptiveCompression(CompressionBase):
     """`less` for tensors with fewer than `threshold` values, and `greater_equal` for the others."""
 
     def __init__(self, threshold: int, less: CompressionBase, greater_equal: CompressionBase) -> None:
-        if not isinstance(threshold, int | float):
-            raise TypeError(f"threshold must be a number of values, not {threshold!r}")
+        check_between("threshold", threshold, -math.inf, math.inf)
         self.threshold = threshold
         self.less = check_compression(less, "less")
         self.greater_equal = check_compression(greater_equal, "greater_equal")

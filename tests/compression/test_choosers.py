@@ -1,5 +1,6 @@
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
@@ -26,6 +27,7 @@ def names_of(*codecs):
 
 def test_size_adaptive_counts_values():
     assert chosen(SizeAdaptiveCompression(6, HALF, BYTE), [5, 6, (2, 3), 0]) == names_of(HALF, BYTE, BYTE, HALF)
+    assert chosen(SizeAdaptiveCompression(np.prod([2, 3]), HALF, BYTE), [5, 6]) == names_of(HALF, BYTE)
 
 
 def test_per_tensor_goes_by_position_or_by_name():
