@@ -21,20 +21,24 @@ class Reason(StrEnum):
 
 
 class DialFailure(StrEnum):
-    """Why an address gave no connection."""
+    """Why an address gave no connection.
 
-    REFUSED = "refused"
-    UNREACHABLE = "unreachable"
-    UNRESOLVED = "unresolved"
+    When a peer's addresses fail in different ways, the first of these is reported, since it says most. Proof that the
+    peer is gone comes last, because it holds only if every address gives it.
+    """
+
+    DUPLICATE_IDENTITY = "duplicate_identity"
+    NOT_INVITED = "not_invited"
+    WRONG_KEY = "wrong_key"
+    WRONG_VERSION = "wrong_version"
+    BUSY = "busy"
     SILENT = "silent"
     CLOSED = "closed"
-    NOT_P2PAVG = "not_p2pavg"
-    WRONG_VERSION = "wrong_version"
+    UNREACHABLE = "unreachable"
+    UNRESOLVED = "unresolved"
     WRONG_PEER = "wrong_peer"
-    WRONG_KEY = "wrong_key"
-    NOT_INVITED = "not_invited"
-    DUPLICATE_IDENTITY = "duplicate_identity"
-    BUSY = "busy"
+    NOT_P2PAVG = "not_p2pavg"
+    REFUSED = "refused"
     SELF = "self"
 
 

@@ -11,7 +11,7 @@ import trio
 
 from p2pavg import _native
 from p2pavg.allreduce.meter import Meter
-from p2pavg.allreduce.pumps import Pump, TaskPump, ThreadPump
+from p2pavg.allreduce.pumps import TaskPump, ThreadPump
 from p2pavg.allreduce.sealing import Sealer
 from p2pavg.allreduce.transfer import Traffic
 from p2pavg.errors import ConnectionLostError
@@ -34,7 +34,7 @@ class Carrier:
     def __init__(self, node: Node, round_: Round, flow: _native.Flow, traffic: Traffic) -> None:
         self.flow = flow
         self._node, self._round, self._traffic = node, round_, traffic
-        self._pump: Pump = ThreadPump(flow) if node.env.has_real_sockets else TaskPump(flow)
+        self._pump = ThreadPump(flow) if node.env.has_real_sockets else TaskPump(flow)
         self._meter = Meter(self._count_all)
         self._carried: dict[Channel, _Carried] = {}
         self._on_staged: Callable[[], None] | None = None  # until it has been called

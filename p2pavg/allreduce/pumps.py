@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeAlias
 
 import trio
 
@@ -75,6 +74,3 @@ class TaskPump:
                 await wanted.wait()
             finally:
                 del self._idle[wire, flag]
-
-
-Pump: TypeAlias = ThreadPump | TaskPump

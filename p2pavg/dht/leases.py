@@ -6,7 +6,6 @@ run got further it goes above that, so a restarted peer wins whatever its clock 
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from typing import NamedTuple
 
@@ -46,16 +45,12 @@ class Publisher:
 def is_authentic(key: Key, record: Record) -> bool:
     if (seal := record.seal) is None:
         return False
-    return _has_signed(record.subkey, _statement(key, seal.order, seal.withdrawn, record.value), seal.signature)
+    try:
+        publisher = PeerID(record.subkey)
+    except ValueError:
+        return False
+    return publisher.has_signed(_statement(key, seal.order, seal.withdrawn, record.value), seal.signature)
 
 
 def _statement(key: Key, order: Order, withdrawn: bool, value: bytes) -> bytes:
     return b"p2pavg lease\0" + hashlib.sha256(wire.encode((key.digest, order, withdrawn, value))).digest()
-
-
-@functools.lru_cache(maxsize=8192)
-def _has_signed(subkey: bytes, statement: bytes, signature: bytes) -> bool:
-    try:
-        return PeerID(subkey).has_signed(statement, signature)
-    except ValueError:
-        return False

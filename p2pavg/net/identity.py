@@ -13,7 +13,7 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from p2pavg.net.files import create_secret_file, expand, plain_text
+from p2pavg.net.files import MAX_KEY_FILE, create_secret_file, expand, plain_text
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,6 @@ _ID_PREFIX = bytes.fromhex("002408011220")
 _ID_SIZE = len(_ID_PREFIX) + 32
 _ID_TEXT_SIZE = 52
 _HIVEMIND_PREFIX = bytes.fromhex("080012")  # a protobuf: key type RSA, then the key's length and its DER
-MAX_IDENTITY_FILE = 64 * 1024
 
 
 class PeerID(msgspec.Struct, frozen=True, order=True, array_like=True, forbid_unknown_fields=True, cache_hash=True):
@@ -52,17 +51,23 @@ class PeerID(msgspec.Struct, frozen=True, order=True, array_like=True, forbid_un
         return _to_base58(self.multihash)
 
     def has_signed(self, message: bytes, signature: bytes) -> bool:
-        try:
-            Ed25519PublicKey.from_public_bytes(self.multihash[len(_ID_PREFIX) :]).verify(signature, message)
-        except InvalidSignature:
-            return False
-        return True
+        return has_signed(self.multihash[len(_ID_PREFIX) :], message, signature)
 
     def __str__(self) -> str:
         return self.to_base58()
 
     def __repr__(self) -> str:
         return f"PeerID({self})"
+
+
+@functools.lru_cache(maxsize=32768)
+def has_signed(public: bytes, message: bytes, signature: bytes) -> bool:
+    """The answers are kept, so `message` must be short."""
+    try:
+        Ed25519PublicKey.from_public_bytes(public).verify(signature, message)
+    except InvalidSignature:
+        return False
+    return True
 
 
 @functools.lru_cache(maxsize=4096)
@@ -97,7 +102,7 @@ def load_identity(path: str | os.PathLike[str]) -> Identity:
         if not os.path.lexists(file):
             create_secret_file(file, Identity().to_pem())
         with file.open("rb") as stream:
-            data = stream.read(MAX_IDENTITY_FILE)
+            data = stream.read(MAX_KEY_FILE)
     except OSError as error:
         raise ValueError(f"can't use the identity file {file}: {error.strerror or error}") from None
     try:

@@ -10,18 +10,17 @@ Stored keys, invitations and orders depend on `_derive`, `_statement` and `text.
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from enum import StrEnum
 from typing import Annotated
 
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from msgspec import Meta
 
 from p2pavg.net import wire
+from p2pavg.net.identity import has_signed
 from p2pavg.net.wire import Message, Name
 
 KEY_BYTES, SIGNATURE_BYTES = 32, 64
@@ -96,7 +95,7 @@ class Key:
             return grant is None
         if grant and not self.has_granted(grant):
             return False
-        return _has_signed(grant.public if grant else self.owners, _statement(use, parts), signature.value)
+        return has_signed(grant.public if grant else self.owners, _statement(use, parts), signature.value)
 
     def has_granted(self, grant: Grant) -> bool:
         return self.verifies(Signature(grant.signature), Use.GRANT, self.psk, grant.name, grant.expires, grant.public)
@@ -114,12 +113,3 @@ def _derive(secret: bytes, label: str) -> bytes:
 
 def _statement(use: Use, parts: tuple[object, ...]) -> bytes:
     return f"p2pavg {use} 1\0".encode() + hashlib.sha256(wire.encode(parts)).digest()
-
-
-@functools.lru_cache(maxsize=16384)
-def _has_signed(public: bytes, statement: bytes, signature: bytes) -> bool:
-    try:
-        Ed25519PublicKey.from_public_bytes(public).verify(signature, statement)
-    except InvalidSignature:
-        return False
-    return True

@@ -21,23 +21,6 @@ from p2pavg.net.transport.proxy import Proxy
 
 STAGGER = 0.25  # an address's head start on the next
 PROVES_ABSENCE = (DialFailure.REFUSED, DialFailure.WRONG_PEER, DialFailure.NOT_P2PAVG, DialFailure.SELF)
-# When addresses fail in different ways, the one that says most is reported. Proof that the peer is gone comes last,
-# because it holds only if every address gives it.
-_TELLING = (
-    DialFailure.DUPLICATE_IDENTITY,
-    DialFailure.NOT_INVITED,
-    DialFailure.WRONG_KEY,
-    DialFailure.WRONG_VERSION,
-    DialFailure.BUSY,
-    DialFailure.SILENT,
-    DialFailure.CLOSED,
-    DialFailure.UNREACHABLE,
-    DialFailure.UNRESOLVED,
-    DialFailure.WRONG_PEER,
-    DialFailure.NOT_P2PAVG,
-    DialFailure.REFUSED,
-    DialFailure.SELF,
-)
 
 
 class Dialled(NamedTuple):
@@ -151,4 +134,4 @@ class Dialler:
         attempts = [(functools.partial(attempt, address), STAGGER) for address in addresses]
         if dialled := await first_of(attempts, errors, lambda loser: loser.channel.close()):
             return dialled
-        raise min(errors, key=lambda error: _TELLING.index(error.failure))
+        raise min(errors, key=lambda error: list(DialFailure).index(error.failure))

@@ -16,7 +16,6 @@ The pre-shared key enters at message 3, so no name is shown to anybody who lacks
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Awaitable, Callable
 from enum import IntEnum
@@ -225,14 +224,9 @@ async def _read_preamble(channel: Channel) -> _Preamble:
 
 def _read_proof(noise: NoiseHandshake, payload: bytes) -> _Proof:
     proof = wire.decode(payload, _Proof)
-    if not _owns(proof.peer_id, noise.remote_static, proof.signature):
+    if not proof.peer_id.has_signed(_PROOF_CONTEXT + noise.remote_static, proof.signature):
         raise ProtocolError("its identity didn't sign its key")
     return proof
-
-
-@functools.lru_cache(maxsize=4096)
-def _owns(peer_id: PeerID, static: bytes, signature: bytes) -> bool:
-    return peer_id.has_signed(_PROOF_CONTEXT + static, signature)
 
 
 def _checked(hello: Hello | None, proof: _Proof) -> Hello:
