@@ -67,7 +67,7 @@ class AuxiliaryRun:
                 self._served = advance.parent
                 self._served_until = now + self._news_timeout  # who still calls by then has dropped that round
                 self._watch.on_exchange(seconds, now)
-                self._watch.add(report, weighing, advance.child)
+                self._watch.add(report, weighing, advance)
                 self._watch.close(now)
                 self._answer_at = now if self._answer_at < math.inf else math.inf
             case e.RoundFailed(fatal=fatal):

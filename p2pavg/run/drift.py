@@ -35,7 +35,7 @@ class Drift:
 
     def on_round(self, weighing: Weighing, epoch: int) -> None:
         self.donors, camps, own = None, weighing.camps(), self._own
-        is_due = epoch - self._repaired >= REPAIR_EPOCHS
+        is_due = not self._repaired <= epoch < self._repaired + REPAIR_EPOCHS  # a rollback lowers the epoch
         if len(camps) < 2 or not (is_due or weighing.current[own].doubtful or own in weighing.spoiled):
             return
         self._repaired, drifted = epoch, [peer_id for camp in camps[1:] for peer_id in camp]

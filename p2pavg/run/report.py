@@ -8,7 +8,7 @@ from enum import Enum
 from typing import TypeVar
 
 from p2pavg.matchmaking.report import RoundReport
-from p2pavg.run.lineage import Lineage
+from p2pavg.run.messages import Advance
 from p2pavg.run.metrics import Means
 from p2pavg.run.weighing import Weighing
 
@@ -58,7 +58,11 @@ class Stopwatch:
     def restart(self, now: float) -> None:
         """Drop what has been added."""
         self._since, self._seconds, self._hidden = now, dict.fromkeys(Doing, 0.0), 0.0
+        self._drop_rounds()
+
+    def _drop_rounds(self) -> None:
         self._rounds: list[RoundReport] = []
+        self._head = b""  # that they have led to
         self._samples, self._metrics = 0, Means()
         self._ended: tuple[int, int] | None = None  # an epoch that isn't closed yet, and its number of peers
 
@@ -74,9 +78,12 @@ class Stopwatch:
         self._seconds[Doing.EXCHANGING] += lost
         self._hidden += seconds - lost
 
-    def add(self, report: RoundReport, weighing: Weighing, child: Lineage) -> None:
-        if child.fragment == 0:
-            self._ended = child.epoch, weighing.num_peers
+    def add(self, report: RoundReport, weighing: Weighing, advance: Advance) -> None:
+        if advance.parent != self._head:  # the peer has taken another lineage since, as after a rollback
+            self._drop_rounds()
+        self._head = advance.child.head
+        if advance.child.fragment == 0:
+            self._ended = advance.child.epoch, weighing.num_peers
         self._rounds.append(report)
         self._samples += weighing.work.samples
         for each in weighing.counted.values():

@@ -272,7 +272,7 @@ class Run:
         weighing, child, own = held.weighing, held.advance.child, self._own.peer_id
         if weighing.is_closing:
             return
-        self._watch.add(held.report, weighing, child)
+        self._watch.add(held.report, weighing, held.advance)
         self._last_peers = weighing.num_peers
         self._warnings.on_round(weighing)
         self._drift.on_round(weighing, child.epoch)
@@ -420,8 +420,7 @@ class Run:
         self._pending.withdraw()
         if self._pending.round:
             return None
-        self._drift.take_donors()
-        self._disowned = None
+        self._drift, self._disowned = Drift(self._own.peer_id, self._emit), None
         self.memory.on_reset()
         self.mode, self._activity, self._bench = Fresh(), Activity.IDLE, Bench(self._rules.patience)
         return e.Proceed(self.position, self._watch.report)
@@ -528,7 +527,7 @@ class Run:
                 target, among, self._pending, self._emit, rules.load_timeout, now, is_expected=rules.expects_peers
             )
             self.memory.on_catch_up()
-            if ahead and ahead.samples:
+            if ahead and ahead.samples and ahead.era == own.era:  # a rollback is no round that it has missed
                 self._bench.on_fell_behind()
         catch_up = self.mode
         end = catch_up.advance(own, Contribution(self._own.name, own), self.others, now)

@@ -206,3 +206,18 @@ def test_a_drifted_minority_downloads_at_most_once_in_so_many_epochs():
             repaired.append(a.position.epoch)
             assert (a.download(a.position.current), a.ask()) == ([e.Adopt], [e.Proceed])
     assert repaired == [1, 1 + REPAIR_EPOCHS]
+
+
+def test_a_repair_in_a_later_epoch_of_an_undone_history_delays_none():
+    def drift(epoch):
+        a.position = dataclasses.replace(a.position, lineage=replace(LATER, epoch=epoch))
+        a.hear()
+        a.launch()
+        a.commit(*[contribution(a.position.current, digest=b"right")] * 2, digest=b"wrong")
+        a.hear(a.position.current, a.position.current)
+        assert a.ask() == [e.StartDownload]
+        assert (a.download(a.position.current), a.ask()) == ([e.Adopt], [e.Proceed])
+
+    a = Script()
+    drift(1000)
+    drift(10)
