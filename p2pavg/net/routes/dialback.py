@@ -21,7 +21,7 @@ from p2pavg.net.address import Address
 from p2pavg.net.link import Link
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, first_of
-from p2pavg.net.transport.channel import Route
+from p2pavg.net.transport.channel import STRAIGHT, Route
 from p2pavg.net.transport.dialler import STAGGER
 from p2pavg.net.transport.handshake import Purpose
 from p2pavg.net.wire import MAX_ADDRESSES, Contact, Message, Method, Text, printable
@@ -120,7 +120,7 @@ class DialBack:
             self._helper_came.notify()
 
     def _would_tell_more(self, link: Link) -> bool:
-        return link.route is Route.DIRECT and (self.verdict is None or self._distance(link) > self.verdict.distance)
+        return link.route in STRAIGHT and (self.verdict is None or self._distance(link) > self.verdict.distance)
 
     def _distance(self, link: Link) -> Distance:
         # A peer that reached us in a roundabout way shows that the swarm still extends beyond our NAT.
@@ -141,7 +141,7 @@ class DialBack:
     def _choose_helpers(self) -> list[Link]:
         # Connections close when they are idle, so a far peer that has none may well be alive.
         farthest = max((self._distance(link) for link in self._node.links.values() if not link.fault), default=0)
-        links = [link for link in self._connected() if link.route is Route.DIRECT and self._distance(link) >= farthest]
+        links = [link for link in self._connected() if link.route in STRAIGHT and self._distance(link) >= farthest]
         self._node.env.rng.shuffle(links)
         return sorted(links, key=lambda link: link.silence > self._node.peer_timeout / 2)[:MAX_HELPERS]
 

@@ -13,7 +13,7 @@ from p2pavg.net.address import Address
 from p2pavg.net.link import Link, Watchlist
 from p2pavg.net.node import Node
 from p2pavg.net.routes.holes import Holes
-from p2pavg.net.transport.channel import Route
+from p2pavg.net.transport.channel import STRAIGHT
 from p2pavg.net.wire import MAX_NEARBY, MAX_VIAS, Via, Ways
 
 RELAYS_KEPT = 2
@@ -66,4 +66,4 @@ class Vias(Watchlist):
 def _can_introduce(link: Link) -> bool:
     # A seed behind a tunnel or a load balancer may fail its own dial-back, and still answer where we dial it.
     dialable = link.contact.dialable or (link.address is not None and link.relays)
-    return dialable and link.route is Route.DIRECT and not link.fault
+    return dialable and link.route in STRAIGHT and not link.fault

@@ -42,6 +42,9 @@ class Route(StrEnum):
     RELAYED = "relayed"
 
 
+STRAIGHT = (Route.DIRECT, Route.REVERSE)  # one end has simply dialled the other's port, whichever wanted the stream
+
+
 class Cipher:
     """One direction's key and counter. Both ends rekey after the same frame, so nothing announces it."""
 

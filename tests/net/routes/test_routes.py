@@ -73,6 +73,19 @@ async def test_a_peer_that_can_be_dialled_has_the_other_dial_it(world, client):
 
 
 @simulated
+async def test_a_seed_stays_the_relay_and_helper_of_a_home_that_has_dialled_it_a_lane(world):
+    """As for each snapshot that it downloads."""
+    seed = await start(world, relay=True)
+    home = await at_home(world, seed, ports="random")
+    assert (await open_lane(seed, home)).route is Route.REVERSE
+    newcomer = await at_home(world, seed, ports="random")
+    assert await call(newcomer, home) is Route.RELAYED
+    await trio.sleep(100)
+    assert [(via.peer_id, via.relays) for via in node_of(home).contact.ways.vias] == [(node_of(seed).peer_id, True)]
+    assert await home.process.run(home.dht.dial_back.check)
+
+
+@simulated
 async def test_a_leg_that_is_reset_in_its_handshake_is_dialled_again(world):
     seed = await start(world)
     hidden, public = await at_home(world, seed), await start_echoing(world)
