@@ -228,3 +228,8 @@ def test_the_manual_has_every_member_and_parameter():
 def test_the_porting_page_has_every_option_that_is_ignored_or_refused():
     options = {name for names in hivemind_options._OPTIONS.values() for name in names}
     assert options - quoted_words("docs/porting.md") == set()
+
+
+def test_the_manual_is_short():
+    words = sum(len((ROOT / page).read_text(encoding="utf-8").split()) for page in PAGES if page != "CHANGELOG.md")
+    assert words < 20_000
