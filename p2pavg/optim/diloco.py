@@ -105,7 +105,6 @@ class DiLoCoOptimizer(SwarmOptimizer):
             "expected_peers": expected_peers,
             "expected_timeout": at_first,
             "client_mode": client_mode,
-            "allow_state_sharing": True,
             **check_averager_opts(averager_opts),
         }
         super().__init__(given_optimizer("inner_optimizer", inner_optimizer, params, model), model, scheduler, config)

@@ -87,7 +87,6 @@ class Optimizer(SwarmOptimizer):
             "straggler_timeout": averaging_timeout,
             "client_mode": client_mode,
             "auxiliary": auxiliary,
-            "allow_state_sharing": not auxiliary,
             **check_averager_opts(averager_opts),
         }
         inner = given_optimizer("optimizer", optimizer, params, model)

@@ -124,6 +124,15 @@ async def test_work_that_nobody_shares_is_not_overwritten(world):
 
 
 @simulated
+async def test_allow_state_sharing_of_none_is_the_default(world):
+    donor = await add_learner(world, averager_opts={"allow_state_sharing": None})
+    await train([donor], 1)
+    joiner = await add_learner(world, seed=9, load_state_timeout=3)
+    await joiner.do(joiner.opt.load_state_from_peers)
+    assert_identical([donor, joiner])
+
+
+@simulated
 async def test_a_lone_peer_learns_after_its_last_partner_dies(world):
     survivor, victim = await start_learners(
         world, 2, outer_optimizer=lambda params: OUTER(params, momentum=0.3), peer_timeout=4

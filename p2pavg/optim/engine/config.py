@@ -56,7 +56,7 @@ class RunConfig:
     def __init__(self, options: RunOptions, replica: Replica, model: Model) -> None:
         self.options, self.model = options, model
         given = dict(options.averager_options)
-        shares_state = bool(given.pop("allow_state_sharing"))
+        shares_state = given.pop("allow_state_sharing", None)
         infos, chunk_bytes, device = (given.pop(name, None) for name in _OF_PAYLOADS)
         check_options("DecentralizedAverager", {name: given.pop(name) for name in list(given) if name not in _SETTINGS})
         given |= {name: bool(given.get(name)) for name in _SWITCHES}
@@ -68,7 +68,7 @@ class RunConfig:
             news_timeout=2 * self.settings.request_timeout,
             load_timeout=options.load_timeout,
             max_update_ratio=options.max_update_ratio,
-            shares_state=shares_state,
+            shares_state=not self.settings.auxiliary if shares_state is None else bool(shares_state),
             expects_peers=bool(self.settings.expected_peers),
             min_peers=self.settings.min_group_size,
         )
