@@ -395,7 +395,8 @@ class Step:
         notices = self._participant.take_notices()
         own = notices if missed else []
         if missed and previous and not own:
-            own = [self._own(Reason.STALE, f"it was cut off, and missed {missed} of the others' rounds")]
+            detail = f"it has missed {missed} of the others' rounds, as when it is cut off or has paused"
+            own = [exclude(self._node.contact, Phase.MATCHMAKING, Reason.STALE, detail)]
             logger.warning("Averaging %r: this peer is %s", self._prefix, own[0])
         gone = blame.unexplained(round_, previous, self._matchmaker.roster.account_for)
         self.applied = True

@@ -306,8 +306,8 @@ def _news_of(group: Candidates, absent: Standing) -> Exclusion | None:
     """One that has been silent since before the last round was named then, and so was a trainer that is benched."""
     if _is_long_silent(group, absent):
         return None
-    if absent.presence and absent.presence.awaited is Awaited.NEVER and group.was_in_newest(absent):
-        return blame.retirement(absent)
+    if absent.presence and group.was_in_newest(absent):
+        return blame.retirement(absent) if absent.presence.awaited is Awaited.RETIRED else blame.absence(absent)
     is_news = not (absent.presence or group.ranked) or group.comeback or awaited_until(group, absent) > NOT_AT_ALL
     return blame.absence(absent) if is_news else None
 
@@ -429,7 +429,7 @@ class Bench:
         if catching_up:
             return Awaited.ALWAYS
         if failed or (idle and self.has_stepped):
-            return Awaited.NEVER
+            return Awaited.RETIRED
         if not self.has_stepped:
             return Awaited.NEVER if self._passed_by else Awaited.BRIEFLY
         return Awaited.NEVER if self._misses >= STRIKES else Awaited.AT_KEY

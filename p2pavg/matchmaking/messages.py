@@ -194,6 +194,7 @@ class Awaited(IntEnum):
     BRIEFLY = 1  # for `min_time`
     AT_KEY = 2  # as a straggler, while its key is the group's
     ALWAYS = 3
+    RETIRED = 4  # never, since it has finished or failed
 
 
 class Gauge(Message, frozen=True):

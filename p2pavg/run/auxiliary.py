@@ -39,7 +39,7 @@ class AuxiliaryRun:
 
     @property
     def awaited(self) -> Awaited:
-        return Awaited.NEVER if self._failure else Awaited.ALWAYS
+        return Awaited.RETIRED if self._failure else Awaited.ALWAYS
 
     @property
     def presence(self) -> Presence:

@@ -103,7 +103,7 @@ TRAINERS = {
     "yet to step": (WITHOUT_IT, {}, {"presence": presence(Awaited.BRIEFLY)}, MIN_TIME),
     "yet to step in a new run": (None, {}, {"presence": presence(Awaited.BRIEFLY)}, ANSWER_SECONDS),
     "yet to step, and expected": (None, EXPECTING, {"presence": presence(Awaited.BRIEFLY)}, STRAGGLER),
-    "finished, a round ago": (WITHOUT_IT, {}, {"presence": presence(Awaited.NEVER)}, 0),
+    "finished, a round ago": (WITHOUT_IT, {}, {"presence": presence(Awaited.RETIRED)}, 0),
     "yet to step, or to download": (WITHOUT_IT, {}, {"presence": presence(Awaited.BRIEFLY, b""), "added": NOW}, 0),
     "starting": (WITHOUT_IT, {}, {"added": NOW}, 0),
     "starting in a new run": (None, {}, {"added": NOW}, ANSWER_SECONDS),
@@ -120,7 +120,7 @@ def test_how_long_a_trainer_is_awaited(newest, asking, absent, seconds):
 
 @pytest.mark.parametrize("asking", [{}, RETRYING])
 def test_a_trainer_that_has_just_finished_is_not_awaited_and_has_left(asking):
-    finished = standing(2, presence=presence(Awaited.NEVER), applied=WITH_IT)
+    finished = standing(2, presence=presence(Awaited.RETIRED), applied=WITH_IT)
     waited, group = closing([*pair(WITH_IT, asking, presence=presence(Awaited.AT_KEY)), finished])
     assert (waited, [each.reason for each in group.absent]) == (0, ["left"])
 

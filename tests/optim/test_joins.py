@@ -49,6 +49,23 @@ async def test_a_joiner_that_freezes_as_it_downloads_is_awaited_only_until_it_is
 
 
 @simulated
+async def test_a_joiner_that_pauses_after_its_download_has_neither_left_nor_been_cut_off(world):
+    pair = await start_learners(world, 2, make_wide_model)
+    await train(pair, 1)
+    joiner = await add_learner(world, model=make_wide_model())
+    joiner.host.rate = 6000
+    joiner.begin(joiner.opt.load_state_from_peers)
+    await train(pair, 2)
+    assert named(pair[0].opt.last_round) == [("t2", "stale")]
+    await until(lambda: not joiner.busy, 60)
+    await train(pair, 3)
+    assert named(pair[0].opt.last_round) == [("t2", "straggler")]
+    joiner.begin(joiner.step)
+    await train(pair, 4)
+    assert [each.reason for each in joiner.rounds.last_round.excluded] == ["straggler"]
+
+
+@simulated
 async def test_a_download_that_begins_as_a_round_ends_has_all_its_members_as_donors(world):
     trainers = await start_learners(world, 3, make_wider_model)
     await train(trainers, 1)

@@ -127,7 +127,7 @@ def test_a_fatal_round_fails_the_call_and_nobody_awaits_the_peer():
     a, error = Script(), ValueError("another model")
     a.launch()
     assert a.send(e.RoundFailed(fatal=error)) == [e.Fail]
-    assert (a.last[e.Fail].error, a.run.awaited) == (error, Awaited.NEVER)
+    assert (a.last[e.Fail].error, a.run.awaited) == (error, Awaited.RETIRED)
 
 
 @pytest.mark.parametrize(("calls_in", "order"), [(True, e.Launch), (False, e.Proceed)])
@@ -177,7 +177,7 @@ def test_finish_sends_what_is_left_and_then_nobody_awaits_the_peer():
     a.step(2)
     assert (a.ask(Intent.FINISH), a.ask(Intent.FINISH)) == ([e.Launch], [e.StartRound])
     assert (a.commit(), a.ask(Intent.FINISH)) == ([e.Land], [e.Proceed])
-    assert (a.position.current.rest_step, a.position.is_clean, a.run.awaited) == (2, True, Awaited.NEVER)
+    assert (a.position.current.rest_step, a.position.is_clean, a.run.awaited) == (2, True, Awaited.RETIRED)
 
 
 def test_a_lead_through_an_absurd_batch_size_is_hidden_from_the_others_and_refused():
