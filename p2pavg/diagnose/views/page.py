@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from p2pavg.diagnose.model import Diagnosis
 from p2pavg.diagnose.words import Names, activity_of, culprits, scope, state_of, tone, verdict
+from p2pavg.run.record import run_option
 
 _ASSETS = Path(__file__).with_name("assets")
-_SCRIPTS = ("parts.js", "graph.js", "matrix.js", "timeline.js", "charts.js", "runs.js", "details.js", "page.js")
+_SCRIPTS = ("parts", "graph", "matrix", "timeline", "events", "keeping", "charts", "runs", "details", "page")
 
 
 def page_data(diagnosis: Diagnosis, refresh: float | None = None) -> bytes:
@@ -37,6 +38,7 @@ def page_data(diagnosis: Diagnosis, refresh: float | None = None) -> bytes:
         "verdict": verdict(diagnosis),
         "tone": tone(diagnosis) or "ok",
         "states": [[state_of(run), [activity_of(peer) for peer in run.peers]] for run in diagnosis.runs],
+        "run_options": [run_option(run.run_id) for run in diagnosis.runs],  # quoted for a shell
         "scope": scope(diagnosis),
         "refresh": refresh,
     }
@@ -45,7 +47,7 @@ def page_data(diagnosis: Diagnosis, refresh: float | None = None) -> bytes:
 
 def to_html(diagnosis: Diagnosis, refresh: float | None = None) -> str:
     """With `refresh`, the page fetches `page.json` from beside itself every so many seconds."""
-    style, script = _read("uplot/uPlot.min.css") + _read("page.css"), "".join(map(_read, _SCRIPTS))
+    style, script = _read("uplot/uPlot.min.css") + _read("page.css"), "".join(_read(f"{name}.js") for name in _SCRIPTS)
     library = f"/*\n{_read('uplot/LICENSE')}*/\n{_read('uplot/uPlot.iife.min.js')}"
     scripts = f"{_digest(library)} {_digest(script)}"
     policy = f"default-src 'none'; img-src data:; style-src {_digest(style)}; script-src {scripts}"

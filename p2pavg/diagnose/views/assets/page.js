@@ -37,11 +37,11 @@ function drawFinding(swarm, finding) {
 function drawFindings(swarm) {
   const [total, all] = [swarm.findings.length, view.open.has("allFindings")];
   const shown = swarm.findings.slice(0, all ? total : MAX_FINDINGS);
-  const untested = swarm.probed ? "" : " Add --probe to test each link's reach and speed.";
+  const untested = !swarm.probed && [" ", html("code", {}, "p2pavg diagnose --probe"), " tests each link's reach and speed."];
   show("findings",
     shown.map((finding) => drawFinding(swarm, finding)),
-    total > MAX_FINDINGS && html("div", {}, toggle("allFindings", all ? "Show fewer" : `Show all ${total} findings`)),
-    !total && html("p", { class: `card finding ${swarm.tone}` }, swarm.tone === "ok" ? `Nothing is wrong.${untested}` : "No fault was found, but no trainer is stepping."));
+    total > MAX_FINDINGS && html("div", {}, more("allFindings", `all ${total} findings`)),
+    !total && html("p", { class: `card finding ${swarm.tone}` }, swarm.tone === "ok" ? html("span", {}, "Nothing is wrong.", untested) : "No fault was found, but no trainer is stepping."));
 }
 
 function drawSelection() {

@@ -3,14 +3,14 @@
 
 const TROUBLE = ["down", "one_way", "flaky", "slow"];
 const SIGNS = { error: "\u2716", warning: "\u25b2", info: "\u25cf", ok: "\u2714" };
-const view = { swarm: null, selected: null, opener: null, prefix: null, stale: null, range: Infinity, open: new Set() };
+const view = { swarm: null, selected: null, opener: null, prefix: null, stale: null, range: Infinity, open: new Set(), choices: new Map() };
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") (element.handlers ??= {})[`on${name}`] = element[`on${name}`] = value;
     else if (value !== null) element.setAttribute(name, value);
   }
-  element.replaceChildren(...children.flat(2).filter((child) => child || child === 0));
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
   return element;
 }
 const html = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
@@ -141,15 +141,19 @@ function peerButton(peer, length = 40) {
 
 const title = (heading, note, ...controls) =>
   html("div", { class: "title" }, html("h2", {}, heading), html("span", { class: "soft" }, note), controls);
+const heading = (text, note, control) => html("div", { class: "title" }, html("h3", {}, text), html("span", { class: "soft" }, note), control);
+const bar = (fraction, largest) => [html("meter", { value: fraction / largest || 0, "aria-hidden": true }), percent(fraction)];
 const legend = (entries) => html("div", { class: "legend" }, entries.map((entry) => html("span", {}, entry)));
 const mark = (tone, sign, meaning) => [html("span", { class: `toned ${tone}` }, sign), meaning];
 const swatch = (...shapes) => svg("svg", { width: 24, height: 12 }, shapes);
 // A row's `key` keeps it the same row when others come and go.
 const keyedRow = (key, cells) => Object.assign(cells, { key });
+// On a narrow screen each cell has its header beside it.
 const table = (headers, rows) =>
   html("table", { class: "list" },
     html("thead", {}, html("tr", {}, headers.map((header) => html("th", {}, header)))),
-    html("tbody", {}, rows.map((cells) => html("tr", { "data-key": cells.key ?? null }, cells.map((cell) => html("td", {}, cell))))));
+    html("tbody", {}, rows.map((cells) => html("tr", { "data-key": cells.key ?? null },
+      cells.map((cell, at) => html("td", { "data-header": headers[at] || null }, cell))))));
 
 function toggle(option, label) {
   const click = () => {
@@ -158,3 +162,5 @@ function toggle(option, label) {
   };
   return html("button", { class: "plain", "aria-expanded": view.open.has(option), click }, label);
 }
+
+const more = (option, all) => toggle(option, view.open.has(option) ? "Show fewer" : `Show ${all}`);

@@ -123,6 +123,6 @@ function drawTimeline(swarm) {
   show("timeline",
     title("Recent rounds", `of '${clip(prefix, 80)}'`,
       prefixes.length > 1 && html("select", { change, "aria-label": "Prefix" }, options),
-      every.length > LANES.limit && toggle("allLanes", all ? "Show fewer" : `Show all ${every.length}`)),
+      every.length > LANES.limit && more("allLanes", `all ${every.length}`)),
     html("div", { class: "scroll" }, drawLanes(lanes)), timelineLegend(lanes.flatMap((lane) => lane.steps)));
 }
