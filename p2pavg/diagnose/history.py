@@ -118,6 +118,7 @@ def _parts(
         point = replace(
             point,
             epochs=(run.epoch,),
+            generations=(max(run.generation, *point.generations),),  # which a newcomer has yet to learn
             samples_per_second=(rounded(run.samples_per_second),),
             metrics={} if run.state is RunState.STALLED else _curves(run.metrics),
             marks=(*point.marks, *marks.of_run(history, run, time)),
@@ -131,8 +132,10 @@ def _curves(metrics: Metrics) -> dict[str, Curve]:
 
 def _line(peer: RunPeer) -> Line:
     """One that has stopped still says what it logged last."""
-    metrics = {} if peer.activity is ObservedActivity.STOPPED else _curves(peer.metrics)
-    return Line(peer.peer_id, peer.name, True, (rounded(peer.samples_per_second),), (None,), metrics)
+    is_fresh = peer.activity is not ObservedActivity.STOPPED
+    metrics = _curves(peer.metrics) if is_fresh else {}
+    step = rounded(peer.step_seconds) if is_fresh and peer.step_seconds else None
+    return Line(peer.peer_id, peer.name, True, (rounded(peer.samples_per_second),), (step,), metrics)
 
 
 def _unseen(peer_id: str, name: str) -> Line:
@@ -142,4 +145,5 @@ def _unseen(peer_id: str, name: str) -> Line:
 def _loss(time: float, peer_id: str, name: str, departed: Departed | None) -> Change:
     if departed is None:
         return Change(time, name, False, "it no longer trains", peer_id)
-    return Change(time, name, False, departed.detail, peer_id, orderly=departed.reason is Reason.LEFT)
+    is_orderly = departed.reason is Reason.LEFT and not departed.failed
+    return Change(time, name, False, departed.detail, peer_id, is_orderly, departed.failed)

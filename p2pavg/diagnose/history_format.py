@@ -46,7 +46,8 @@ class Change(Fields, frozen=True):
     joined: bool
     detail: Text = ""  # why it was lost
     peer_id: Id | None = None
-    orderly: bool = False  # it shut down, and hadn't failed
+    orderly: bool = False  # it shut down
+    failed: bool = False
 
 
 class Mark(Fields, frozen=True):

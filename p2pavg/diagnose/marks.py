@@ -10,23 +10,41 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from p2pavg.diagnose.history_format import Mark, MarkKind, RunHistory
-from p2pavg.diagnose.model import ObservedActivity, ObservedRun, RunPeer
+from p2pavg.diagnose.model import Condition, ObservedRun, RunPeer
 from p2pavg.diagnose.series import leading
-from p2pavg.diagnose.words import figure
+from p2pavg.diagnose.words import duration, figure
 
 SAME_SECONDS = 60.0
 RECENT, LAST_FEW = 20, 5  # losses
 SCATTERS, RISE = 4, 0.25
+_AT_A_STANDSTILL = {
+    Condition.HUNG: "its process answered, but it took no step",
+    Condition.FROZEN: "its process didn't answer",
+    Condition.FAILED: "its optimizer raised an error",
+}
 
 
-def _troubles(peer: RunPeer) -> Iterator[tuple[MarkKind, str]]:
-    if peer.activity is ObservedActivity.STOPPED:
-        yield MarkKind.HUNG, "it answers, but takes no step"
+def _troubles(peer: RunPeer, peers: Sequence[RunPeer]) -> Iterator[tuple[MarkKind, str, float]]:
+    """Each with its reason, and for how long it is known to have lasted."""
+    seconds = peer.condition_seconds or 0.0
+    if peer.condition in _AT_A_STANDSTILL:
+        yield MarkKind(peer.condition), _AT_A_STANDSTILL[peer.condition], seconds
+        return
+    if peer.condition is Condition.SLOW:
+        others = [each.step_seconds for each in peers if each.step_seconds and each is not peer]
+        usual = f", and most others' {duration(statistics.median_low(others))}" if others else ""
+        yield MarkKind.SLOW, f"its steps took {duration(peer.step_seconds or 0.0)}{usual}", seconds
+    if peer.benched:
+        yield MarkKind.DROPPED, "it had missed rounds, and they no longer waited for it", 0.0
+    elif peer.weight == 0:
+        yield MarkKind.DROPPED, "its update had no weight, for not being finite or for opposing the others'", 0.0
+    elif peer.weight is not None and peer.weight < 1:
+        yield MarkKind.CLIPPED, f"its update was too large, and kept {peer.weight:.0%} of its weight", 0.0
 
 
 def of_trainers(
@@ -34,11 +52,12 @@ def of_trainers(
 ) -> Iterator[Mark]:
     """Those that begin, end or go on again. One that is over ended at `last_seen`."""
     latest = {(each.kind, each.peer_id): each for each in history.marks if each.peer_id}
-    for peer in run.peers if run else ():
-        for kind, detail in _troubles(peer):
-            mark = latest.pop((kind, peer.peer_id), None)
-            if mark is None or (mark.until is not None and time - mark.until > SAME_SECONDS):
-                yield Mark(kind, time, None, peer.epoch, 0, detail, peer.name, peer.peer_id)
+    peers, generation = (run.peers, run.generation) if run else ((), 0)
+    for peer in peers:
+        for kind, detail, seconds in _troubles(peer, peers):
+            mark, began = latest.pop((kind, peer.peer_id), None), round(max(time - seconds, 0.0), 2)
+            if mark is None or (mark.until is not None and began - mark.until > SAME_SECONDS):
+                yield Mark(kind, began, None, peer.epoch, generation, detail, peer.name, peer.peer_id)
             elif mark.until is not None:
                 yield replace(mark, until=None)
     for mark in latest.values():
@@ -49,9 +68,10 @@ def of_trainers(
 def of_run(history: RunHistory, run: ObservedRun, time: float) -> Iterator[Mark]:
     if not history.times:
         return
-    generation = 0
-    if generation > history.generations[-1]:
-        yield Mark(MarkKind.ROLLBACK, time, time, run.epoch, generation, f"from epoch {history.epochs[-1]}")
+    if run.generation > history.generations[-1]:
+        epoch = next((each.epoch for each in run.rollbacks if each.generation == run.generation), run.epoch)
+        detail = f"from epoch {history.epochs[-1]} back to epoch {epoch}"
+        yield Mark(MarkKind.ROLLBACK, time, time, epoch, run.generation, detail)
     elif (name := leading(history.metrics)) and "loss" in name and name in run.metrics:
         yield from _spike(history, name, run.metrics[name], time)
 

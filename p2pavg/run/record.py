@@ -56,12 +56,12 @@ def updated(record: Record | None, run_id: str, lineage: Lineage, *, finished: b
 
 def pull_command(run_id: str) -> str:
     """For a message, as it can be pasted into a shell."""
-    return f"`p2pavg pull {_option(run_id)} model/`"
+    return f"`p2pavg pull {run_option(run_id)} model/`"
 
 
 def new_run_advice(run_id: str) -> str:
-    return f"For a new run, choose another run_id, or have an owner free this one: `p2pavg forget {_option(run_id)}`"
+    return f"For a new run, choose another run_id, or have an owner free this one: `p2pavg forget {run_option(run_id)}`"
 
 
-def _option(run_id: str) -> str:
+def run_option(run_id: str) -> str:
     return f"--run-id{'=' if run_id.startswith('-') else ' '}{shlex.quote(run_id)}"
