@@ -4,23 +4,19 @@ Run it as `scripts/campaign pages DIRECTORY [SCENE...]`. A scene whose JSON
 is there already isn't simulated again. docs/images/diagnose.png is `training-light.png`.
 """
 
-import functools
 import logging
+import tempfile
 from pathlib import Path
 
-import torch
 import trio
 
-from p2pavg.diagnose.diagnosis import Survey
 from p2pavg.diagnose.model import from_json, to_json
-from p2pavg.diagnose.monitor import Monitor
 from p2pavg.diagnose.views.page import to_html
 from scripts.rig.arguments import make_parser
 from tests.dht import swarm
 from tests.diagnose.browser import open_browser
-from tests.diagnose.scenes import diagnose, look, start_converged, train
-from tests.optim.trainers import batch, loss_of
-from tests.sim.learners import add_learner
+from tests.diagnose.night import BATCHES, Night
+from tests.diagnose.scenes import diagnose, start_converged, train
 from tests.sim.trainers import start_trainer
 from tests.sim.world import simulate
 
@@ -43,37 +39,54 @@ def pace(world, slow=None):
 
 
 async def training(world):
-    """Real optimizers fit a toy model. Peers join, one is killed, and at the end one hangs."""
-    world.seed_peer, hung = await swarm.start(world, name="seed"), set()
+    """Twenty minutes of a toy model, with a slow trainer, a hung one, a spike and a rollback."""
+    with tempfile.TemporaryDirectory() as folder:
+        night = Night(world, Path(folder), "toy-run", steps=10, rate=1e-3)
+        await night.seed.start()
+        await night.join("paris", "tokyo", "oslo", "lima", "ana")
+        await trio.sleep(200)
+        await night.suffer("slow", 100, "lima")
+        await trio.sleep(100)
+        await night.join("ben")
+        await trio.sleep(120)
+        await night.suffer("hung", 70, "ana")
+        await trio.sleep(200)
+        good = night.epoch
+        await night.suffer("poisoned", 40, *BATCHES)
+        await trio.sleep(80)
+        await night.roll_back(good)
+        await trio.sleep(240)
+        with night.troubled("wild", "oslo"):
+            await trio.sleep(100)
+            return await night.diagnose()
 
-    def loop(learner):
-        loss = None
-        while learner not in hung:
-            learner.step()
-            now = loss_of(learner.model, *batch(100 + learner.index, learner.steps, 256)).item()
-            loss = now if loss is None else 0.8 * loss + 0.2 * now
-            learner.opt.log_metrics({"loss": loss})
 
-    async def join(name, batch_size):
-        peer = await swarm.start(world, world.seed_peer, name=name, peer_timeout=60)
-        options = {"run_id": "toy-run", "batch_size": batch_size, "num_inner_steps": 20, "scheduler": None}
-        options["inner_optimizer"] = functools.partial(torch.optim.AdamW, lr=2e-3)
-        learner = await add_learner(world, peer=peer, pace=world.rng.uniform(1.86, 2.0), **options)
-        learner.begin(loop, learner)
-        return learner
-
-    monitor = Monitor(Survey([swarm.address_of(world.seed_peer)]))
-    learners = [await join(*each) for each in [("paris", 512), ("tokyo", 512), ("oslo", 256)]]
-    for tick in range(80):
-        if tick in (18, 33):
-            learners.append(await join(*{18: ("lima", 384), 33: ("laptop", 64)}[tick]))
-        if tick == 52:
-            learners[1].process.kill()
-        await trio.sleep(15)
-        await look(world, monitor)
-    hung.add(learners[2])
-    await trio.sleep(16)
-    return await look(world, monitor)
+async def overnight(world):
+    """Five hours of 60 s epochs. The seed is down for ten minutes, and at the end restarts after all have died."""
+    with tempfile.TemporaryDirectory() as folder:
+        night = Night(world, Path(folder), "overnight", pace=6, steps=10, rate=2e-4)
+        await night.seed.start()
+        await night.join(*BATCHES)
+        troubles = {}
+        for trouble, name, kind in (("slow", "lima", "slow"), ("hung", "ana", "hung"), ("nan", "tokyo", "dropped")):
+            await trio.sleep(1800)
+            troubles[kind, name] = await night.suffer(trouble, 100, name)
+        night.seed.kill()
+        await trio.sleep(600)
+        await night.seed.start()
+        await trio.sleep(3 * 3600)
+        for each in night.learners.values():
+            each.process.kill()
+        await night.seed.restart()
+        await trio.sleep(600)
+        diagnosis = await night.diagnose()
+    (history,) = diagnosis.history
+    for (kind, name), began in troubles.items():
+        if not any((it.kind, it.name) == (kind, name) and -10 < it.time - began < 120 for it in history.marks):
+            raise SystemExit(f"nothing says that {name} was {kind}: {history.marks}")
+    if history.peers.count(None) != 1 or history.peers[-1]:
+        raise SystemExit("the history doesn't have one gap, and end with no trainer")
+    return diagnosis
 
 
 async def healthy(world):
@@ -128,7 +141,7 @@ async def large(world):
 
 
 def main():
-    scenes = {each.__name__: each for each in (training, healthy, culprit, split, probed, large)}
+    scenes = {each.__name__: each for each in (training, overnight, healthy, culprit, split, probed, large)}
     parser = make_parser("campaign pages", __doc__)
     parser.add_argument("directory", type=Path)
     parser.add_argument("scenes", nargs="*", metavar="scene", help=", ".join(scenes))
@@ -146,7 +159,7 @@ def main():
         page.on("pageerror", print)
         for name in names:
             page.goto((directory / f"{name}.html").as_uri())
-            end = ".pair" if name == "training" else "#peers"
+            end = "#findings" if name == "training" else "#peers"
             page.set_viewport_size({"width": 1280, "height": 800})
             top = {"x": 0, "y": 0, "width": 1280, "height": page.locator(end).bounding_box()["y"]}
             for scheme in ("light", "dark"):

@@ -1,6 +1,7 @@
 import math
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -8,7 +9,8 @@ import trio
 from p2pavg.diagnose.diagnosis import Survey
 from p2pavg.diagnose.monitor import Monitor
 from tests.dht import swarm
-from tests.diagnose.scenes import MARKUP, diagnose, look, train
+from tests.diagnose.night import BATCHES, Night
+from tests.diagnose.scenes import MARKUP, SHELL, diagnose, look, train
 from tests.sim.learners import Learner, start_learners, together
 from tests.sim.trainers import start_trainer
 from tests.sim.world import simulate
@@ -60,5 +62,36 @@ def hostile_run():
             await together(learners, Learner.train, epoch)
             diagnosis = await look(world, monitor)
         return diagnosis
+
+    return simulate(scenario)
+
+
+@pytest.fixture(scope="session")
+def night(tmp_path_factory):
+    """A run's troubles, a spike and a rollback, and its seed's restart in between. It has when each began."""
+
+    async def scenario(world):
+        night, told = Night(world, tmp_path_factory.mktemp("night"), SHELL), SimpleNamespace()
+        await night.seed.start()
+        await night.join(*BATCHES)
+        await trio.sleep(50)
+        told.slow = await night.suffer("slow", 100, "lima")
+        await trio.sleep(20)
+        told.hung = await night.suffer("hung", 40, "ana")
+        told.before_restart = night.seed.recorder.histories()[SHELL]
+        await night.seed.restart()
+        told.nan = await night.suffer("nan", 25, "tokyo")
+        await trio.sleep(30)
+        told.good_epoch = night.epoch
+        told.spike = await night.suffer("poisoned", 20, *BATCHES)
+        await trio.sleep(10)
+        told.spiked = await night.diagnose()
+        (mark,) = (each for each in told.spiked.history[0].marks if each.kind == "spike")
+        told.rolled_back = await night.roll_back(mark.epoch)
+        night.learners["ben"].process.kill()
+        with night.troubled("wild", "oslo"):
+            await trio.sleep(40)
+            told.morning = await night.diagnose()
+        return told
 
     return simulate(scenario)

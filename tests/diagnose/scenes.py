@@ -13,6 +13,7 @@ from tests.dht import swarm
 from tests.sim.trainers import finish
 
 MARKUP = '</script><img src=x onerror=alert(1)>"]; [red]&amp;$data\\N<!--\\'
+SHELL = "-it's  $(echo a) `echo b`; <b>!"
 
 
 async def diagnose(world, *initial, host=None, **options):
