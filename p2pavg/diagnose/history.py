@@ -8,7 +8,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -66,9 +66,8 @@ class History:
         if told.times[0] <= own.times[0] + GAP_SECONDS if own else _make_room(runs, {}):
             self.runs = runs | {told.run_id: told}
 
-    def drop(self, run_id: str, *, unless_trained: bool = False) -> None:
-        if not (unless_trained and run_id in self.parts):
-            self.runs = {key: each for key, each in self.runs.items() if key != run_id}
+    def drop(self, run_ids: Container[str]) -> None:
+        self.runs = {key: each for key, each in self.runs.items() if key not in run_ids}
 
 
 def _make_room(runs: dict[str, RunHistory], live: dict[str, ObservedRun]) -> bool:

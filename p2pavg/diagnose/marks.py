@@ -58,8 +58,8 @@ def of_trainers(
             mark, began = latest.pop((kind, peer.peer_id), None), round(max(time - seconds, 0.0), 2)
             if mark is None or (mark.until is not None and began - mark.until > SAME_SECONDS):
                 yield Mark(kind, began, None, peer.epoch, generation, detail, peer.name, peer.peer_id)
-            elif mark.until is not None:
-                yield replace(mark, until=None)
+            elif (going_on := replace(mark, until=None, detail=detail)) != mark:
+                yield going_on
     for mark in latest.values():
         if mark.until is None and mark.peer_id not in doubtful:
             yield replace(mark, until=max(last_seen, mark.time))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
+from typing import NamedTuple
 
 import trio
 from msgspec.structs import replace
@@ -17,16 +18,22 @@ from p2pavg.diagnose.diagnosis import Survey, analyse
 from p2pavg.diagnose.history import History
 from p2pavg.diagnose.history_format import MAX_RUNS, MAX_VALUES, RunHistory
 from p2pavg.diagnose.model import Diagnosis, defused
-from p2pavg.diagnose.observer import TimedAnswer, open_observer
+from p2pavg.diagnose.observer import open_observer
 from p2pavg.diagnose.probes import Probes
 from p2pavg.errors import NetworkError, ProtocolError
 from p2pavg.net import wire
+from p2pavg.net.address import Address
 from p2pavg.net.host.environment import Environment
 from p2pavg.status.messages import AskHistory
 
 logger = logging.getLogger(__name__)
 
 ASK_SECONDS = 60.0  # between two questions for a history
+
+
+class _Source(NamedTuple):
+    seed: Address
+    end: float  # of its history
 
 
 class Monitor:
@@ -40,47 +47,51 @@ class Monitor:
 
     async def look(self, env: Environment, *, may_probe: bool = True) -> Diagnosis:
         crawl, probes = await dataclasses.replace(self._survey, probe=self._survey.probe and may_probe).gather(env)
-        if trio.current_time() >= self._ask_at:
-            await self._ask_seeds(env, crawl)
-        return await env.compute(math.inf, self._absorb, crawl, probes)
+        listed = set(self._told)
+        if trio.current_time() >= self._ask_at and (sources := _sources(crawl)) is not None:
+            self._ask_at = trio.current_time() + ASK_SECONDS
+            await self._ask_seeds(env, sources)
+        return await env.compute(math.inf, self._absorb, crawl, probes, listed - self._told.keys())
 
-    def _absorb(self, crawl: Crawl, probes: Probes | None) -> Diagnosis:
-        """A crawl that reaches nobody may be this machine's fault, so it makes the monitor forget nobody."""
+    def _absorb(self, crawl: Crawl, probes: Probes | None, unlisted: set[str]) -> Diagnosis:
+        """A crawl that reaches nobody may be this machine's fault, so it makes the monitor forget nobody.
+
+        A run that has no trainers, and whose history the seeds no longer list, has been forgotten.
+        """
         diagnosis = analyse(crawl, probes, self._last)
+        self._history.drop(unlisted - {run.run_id for run in diagnosis.runs if run.peers})
         if answerers := crawl.answerers():
             self._survey, self._last = dataclasses.replace(self._survey, known=answerers), diagnosis
         self._history.add(diagnosis)
         return replace(diagnosis, history=tuple(each for each in self._history.runs.values() if len(each.times) > 1))
 
-    async def _ask_seeds(self, env: Environment, crawl: Crawl) -> None:
-        """The initial peers come first. A history that the seeds no longer list is of a run that was forgotten."""
-        survey, initial = self._survey, {each.peer_id for each in crawl.seeds}
-        replies = [each.reply for each in crawl.visits.values() if each.reply and not each.via]
-        replies.sort(key=lambda each: str(each.address.peer_id) not in initial)
-        sources: dict[str, tuple[TimedAnswer, float]] = {}
-        for reply in replies:
-            if (status := reply.answer.status) and status.histories is not None and not reply.is_guests:
-                self._ask_at = trio.current_time() + ASK_SECONDS
-                sources |= {run_id: (reply, end) for run_id, end in status.histories.items() if run_id not in sources}
-        if self._ask_at <= trio.current_time():
-            return
-        for run_id in self._told.keys() - sources.keys():
-            del self._told[run_id]
-            self._history.drop(run_id, unless_trained=True)
-        wanted = [each for each in list(sources)[:MAX_RUNS] if self._told.get(each) != sources[each][1]]
+    async def _ask_seeds(self, env: Environment, sources: dict[str, _Source]) -> None:
+        survey, self._told = self._survey, {run_id: end for run_id, end in self._told.items() if run_id in sources}
         deadline = trio.current_time() + survey.time_limit
         async with open_observer(env, survey.key, survey.timeout, survey.proxy) as observer:
-            for run_id in wanted:
-                (seed, end), why = sources[run_id], f"it didn't come within {survey.time_limit:g} s"
+            for run_id, (seed, end) in sources.items():
+                if self._told.get(run_id) == end:
+                    continue
                 try:
-                    with trio.move_on_at(deadline):
-                        reply = await observer.ask([seed.address], seed.address.peer_id, AskHistory(run_id))
-                        self._history.adopt(await env.compute(math.inf, _read, run_id, reply.answer.history))
-                        self._told[run_id] = end
-                        continue
-                except NetworkError as error:
-                    why = str(error)
-                logger.warning("The seed at %s gave no history of %r: %s", seed.address, run_id, why)
+                    with trio.fail_at(deadline):
+                        reply = await observer.ask([seed], seed.peer_id, AskHistory(run_id))
+                    self._history.adopt(await env.compute(math.inf, _read, run_id, reply.answer.history))
+                    self._told[run_id] = end
+                except (NetworkError, trio.TooSlowError) as error:
+                    why = str(error) or f"it didn't come within {survey.time_limit:g} s"
+                    logger.warning("The seed at %s gave no history of %r: %s", seed, run_id, why)
+
+
+def _sources(crawl: Crawl) -> dict[str, _Source] | None:
+    """By run, the latest first, or None if no owner's seed has answered. An initial peer is preferred."""
+    initial = {each.peer_id for each in crawl.seeds}
+    replies = [each.reply for each in crawl.visits.values() if each.reply and not each.via and not each.reply.is_guests]
+    replies.sort(key=lambda each: str(each.address.peer_id) in initial)
+    lists = [(it.address, it.answer.status.histories) for it in replies if it.answer.status]
+    if all(ends is None for _, ends in lists):
+        return None
+    sources = {run_id: _Source(seed, end) for seed, ends in lists for run_id, end in (ends or {}).items()}
+    return dict(sorted(sources.items(), key=lambda each: -each[1].end)[:MAX_RUNS])
 
 
 def _read(run_id: str, data: bytes) -> RunHistory:

@@ -123,9 +123,8 @@ class Recorder:
 
     async def _remove_expired(self) -> None:
         """And those that have made way for others. What the disk refuses is tried again."""
-        for key in self._stored.keys() - self.histories().keys():
-            self._history.drop(key)
-            self._going.add(self._stored.pop(key).run_id)
+        self._history.drop(expired := self._stored.keys() - self.histories().keys())
+        self._going |= {self._stored.pop(key).run_id for key in expired}
         for run_id in list(self._going):
             with contextlib.suppress(OSError):
                 if self._folder:

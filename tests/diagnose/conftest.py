@@ -71,10 +71,10 @@ def night(tmp_path_factory):
     """A run's troubles, a spike and a rollback, and its seed's restart in between. It has when each began."""
 
     async def scenario(world):
-        night, told = Night(world, tmp_path_factory.mktemp("night"), SHELL), SimpleNamespace()
+        night, told = Night(world, tmp_path_factory.mktemp("night"), SHELL, pace=4, steps=3), SimpleNamespace()
         await night.seed.start()
         await night.join(*BATCHES)
-        await trio.sleep(50)
+        await trio.sleep(36)
         told.slow = await night.suffer("slow", 100, "lima")
         await trio.sleep(20)
         told.hung = await night.suffer("hung", 40, "ana")
@@ -88,9 +88,10 @@ def night(tmp_path_factory):
         told.spiked = await night.diagnose()
         (mark,) = (each for each in told.spiked.history[0].marks if each.kind == "spike")
         told.rolled_back = await night.roll_back(mark.epoch)
-        night.learners["ben"].process.kill()
         with night.troubled("wild", "oslo"):
-            await trio.sleep(40)
+            await trio.sleep(36)
+            night.learners["ben"].process.kill()
+            await trio.sleep(1)
             told.morning = await night.diagnose()
         return told
 

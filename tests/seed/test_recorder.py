@@ -99,7 +99,9 @@ async def test_without_a_disk_the_history_is_still_told_and_is_written_once_ther
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patches:
-        patches.setattr(folder.Folder, *(("save_history", refuse) if fault == "full" else ("free_bytes", lambda _: 1e6)))
+        patches.setattr(
+            folder.Folder, *(("save_history", refuse) if fault == "full" else ("free_bytes", lambda _: 1e6))
+        )
         seed, learner = await start(world, None if fault == "no folder" else tmp_path)
         learner.process.kill()
         await trio.sleep(30)

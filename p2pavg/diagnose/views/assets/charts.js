@@ -126,16 +126,19 @@ function timeTick(time, step) {
   return step >= 86400 || clock === "00:00" ? TICK_DAY.format(date) : clock;
 }
 
-// One trainer that diverges must not flatten the run's line, unless it is the one that was chosen.
+// Neither a past spike nor one trainer that diverges may flatten the run's line. They leave the chart at its edge.
 function valueRange({ values, lines, first, last, fromZero }) {
-  const extent = (curves) => {
-    const all = curves.flatMap((curve) => curve.slice(first, last + 1)).filter(isKnown);
-    return [all.reduce((a, b) => Math.min(a, b), 1e300), all.reduce((a, b) => Math.max(a, b), -1e300)].map((it) => Math.max(-1e300, Math.min(it, 1e300)));
-  };
-  const [least, most] = extent([values ?? [], ...lines.map((line) => line.values)]);
-  const [min, max] = extent([values ?? [], ...lines.filter((line) => line.chosen).map((line) => line.values)]);
-  if (least > most) return [0, 1];
-  const [low, high] = values && min <= max ? [Math.max(least, min - (max - min) / 2), Math.min(most, max + (max - min) / 2)] : [least, most];
+  const known = (curves) => curves.flatMap((curve) => curve.slice(first, last + 1)).filter(isKnown).map((it) => Math.max(-1e300, Math.min(it, 1e300)));
+  const all = Float64Array.from(known([values ?? [], ...lines.map((line) => line.values)])).sort();
+  const main = known([values ?? [], ...lines.filter((line) => line.chosen).map((line) => line.values)]);
+  if (!all.length) return [0, 1];
+  let [low, high] = [all[0], all.at(-1)];
+  if (values && main.length) {
+    const sorted = Float64Array.from(main).sort();
+    const [min, usual] = [sorted[0], sorted[Math.floor(0.8 * sorted.length)]];
+    const max = fromZero ? sorted.at(-1) : Math.min(sorted.at(-1), Math.max(usual + 2 * (usual - min || Infinity), main[0], main.at(-1)));
+    [low, high] = [Math.max(low, min - (max - min) / 4), Math.min(high, max + (max - min) / 4)];
+  }
   return fromZero ? [0, 1.1 * high || 1] : uPlot.rangeNum(low, high, 0.1, true);
 }
 
@@ -153,7 +156,7 @@ function zoomIn(plot, run) {
 
 function makePlot(holder) {
   const line = { stroke: () => colour("line"), width: 1 };
-  const axis = { stroke: () => colour("soft"), font: "11px system-ui, sans-serif", grid: line, ticks: { show: false }, gap: 6 };
+  const axis = { stroke: () => colour("soft"), font: "11px system-ui, sans-serif", grid: line, ticks: { show: false }, gap: 8 };
   const tick = (value) => (Math.abs(value) >= 1e4 && Math.abs(value) < 1e15 ? (value < 0 ? "-" : "") + scaled(Math.abs(value), "") : figure(value));
   const whole = holder.chart.whole && { incrs: [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 5000] };
   const layer = (drawLayer, ...rest) => (plot) => {
@@ -166,7 +169,7 @@ function makePlot(holder) {
     cursor: { y: false, drag: { x: true, y: false, setScale: false, dist: REACH } },
     scales: { x: { range: (_, min, max) => [Math.min(min, max - 10), max] }, y: { range: () => valueRange(holder.chart) } },
     axes: [
-      { ...axis, size: 24, space: 64, grid: { show: false }, values: (_, times, __, ___, step) => times.map((time) => timeTick(time, step)) },
+      { ...axis, size: 26, space: (_, __, min, max) => (max - min < 300 ? 64 : 42), grid: { show: false }, values: (_, times, __, ___, step) => times.map((time) => timeTick(time, step)) },
       { ...axis, size: 52, space: 28, values: (_, values) => values.map(tick), ...whole },
     ],
     series: [{}, { stroke: () => colour("ink"), width: 1.7, paths: whole ? uPlot.paths.stepped({ align: 1 }) : undefined, points: { show: false } }],

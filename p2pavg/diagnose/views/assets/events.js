@@ -66,7 +66,8 @@ function drawEvents(plot, { events, isChosen }) {
 }
 
 function eventRow(run, history, event) {
-  const zoom = () => {
+  const zoom = ({ target }) => {
+    target.closest(".run").querySelector(".chart").scrollIntoView({ block: "nearest" });
     const [from, to] = [event.time, event.end].map((time) => Math.max(history.times.findLastIndex((each) => each <= time), 0));
     const margin = Math.max(12, to - from);
     const times = [Math.max(from - margin, 0), Math.min(to + margin, history.times.length - 1)].map((at) => history.times[at]);

@@ -30,9 +30,10 @@ function backFromPoint({ name, history, events }, at, reach) {
 }
 
 function backButton(run, back, label) {
-  const click = () => {
+  const click = (event) => {
+    const card = event.target.closest(".run");
     choose(run, { back });
-    [...document.querySelectorAll(".back")].find((each) => each.dataset.key === run.run_id)?.focus();
+    card.querySelector(".back").focus();
   };
   return html("button", { class: "plain", click }, label);
 }
@@ -50,14 +51,15 @@ function describeBack(swarm, run, back) {
   const facts = [`saved ${moment(snapshot.saved)}`, metricsOf(snapshot)].filter(Boolean).join(", with ");
   return [
     html("p", {}, back.before ? `The last snapshot before ${back.before} is of ` : "The snapshot of ", html("b", {}, `epoch ${snapshot.epoch}`),
-      `, ${facts}. This takes the run back there, from epoch ${run.epoch}:`),
+      `, ${facts}. `, back.before && back.generation < run.generation && "The run has been rolled back since. ",
+      `It is now at epoch ${run.epoch}, and this takes it to that snapshot:`),
     html("code", { class: "command", "data-key": command }, command),
     html("p", { class: "soft" }, "An owner runs it, with the seed's whole address in P2PAVG_INITIAL_PEERS or after --initial-peers."),
   ];
 }
 
 function drawBack(swarm, run, back) {
-  return html("div", { class: "back", "data-key": run.run_id, tabindex: -1, role: "status" },
+  return html("div", { class: "back", tabindex: -1, role: "status" },
     html("div", {}, describeBack(swarm, run, back)),
     html("button", { class: "plain", click: () => choose(run, { back: null }) }, "Close"));
 }
@@ -68,7 +70,7 @@ function drawLedger({ run_id, ledger }) {
     keyedRow(name, [html("span", { title: name }, clip(name, 32)), WHOLE.format(samples), bar(samples / total, ledger[0].samples / total)]));
   return total > 0 && html("section", { class: "ledger" },
     heading("Ledger", "who has trained it", ledger.length > MAX_CREDITS && more(option, `all ${ledger.length}`)),
-    html("div", { class: "scroll tall" }, table(["Name", "Samples", "Share of the whole run"], rows)));
+    html("div", { class: "scroll tall" }, table(["", "Samples", "Share of the whole run"], rows, "list")));
 }
 
 function snapshotRow(run, snapshot) {

@@ -148,9 +148,9 @@ const mark = (tone, sign, meaning) => [html("span", { class: `toned ${tone}` }, 
 const swatch = (...shapes) => svg("svg", { width: 24, height: 12 }, shapes);
 // A row's `key` keeps it the same row when others come and go.
 const keyedRow = (key, cells) => Object.assign(cells, { key });
-// On a narrow screen each cell has its header beside it.
-const table = (headers, rows) =>
-  html("table", { class: "list" },
+// On a narrow screen, one that stacks has each header beside its cell.
+const table = (headers, rows, kind = "list stacks") =>
+  html("table", { class: kind },
     html("thead", {}, html("tr", {}, headers.map((header) => html("th", {}, header)))),
     html("tbody", {}, rows.map((cells) => html("tr", { "data-key": cells.key ?? null },
       cells.map((cell, at) => html("td", { "data-header": headers[at] || null }, cell))))));

@@ -99,7 +99,7 @@ function drawStory(swarm, run, doings, history, charted) {
   const { metrics, others } = history ? chartsOf(run, history, events, trainers) : { metrics: [], others: [] };
   const [charts, total] = [[...metrics.slice(0, limit), ...others], Math.max(Object.keys(run.metrics).length, metrics.length)];
   const way = back && drawBack(swarm, run, back);
-  const source = charts.find((each) => each.key === back?.chart);
+  const source = back?.before && (charts.find((each) => each.key === back.chart) ?? charts[0]);
   charted.push(...charts);
   return [
     drawFigures(run, names),
