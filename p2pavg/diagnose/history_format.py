@@ -12,7 +12,7 @@ from typing import Annotated, TypeVar
 from msgspec import Meta
 
 from p2pavg.net.wire import Count, Finite, Text
-from p2pavg.status.messages import MAX_MEMBERS, MAX_METRICS, Amount, Fields, Id, MetricName
+from p2pavg.status.messages import MAX_MEMBERS, MAX_METRICS, Amount, Fields, Id, MetricName, Time
 
 T = TypeVar("T")
 
@@ -21,7 +21,6 @@ MAX_POINTS = 1200
 MAX_VALUES = 200_000  # in all columns of one history
 MAX_MARKS = 500  # and as many changes
 
-Time = Annotated[float, Meta(ge=0, le=1e11)]  # of day
 Column = Annotated[tuple[T, ...], Meta(max_length=MAX_POINTS)]
 Curve = tuple[float | None, ...]
 Curves = Annotated[dict[MetricName, Column[Finite | None]], Meta(max_length=MAX_METRICS)]

@@ -1,6 +1,7 @@
 """What a run's charts mark, so that a dip or a spike still has its reason the next morning. Pure functions.
 
 1. A trainer's trouble is marked for as long as it lasts. One that comes back within `SAME_SECONDS` is the same.
+   The first steps of a slow spell look like a hang, so its mark takes the place of that one.
 2. A *spike* is a loss that is well above the last few, by their size and by their scatter, or that isn't finite. It
    names the last epoch whose weights gave a good loss, since the rise may have begun a little earlier.
 3. A rollback is marked when the trainers have taken it.
@@ -16,10 +17,12 @@ from msgspec.structs import replace
 
 from p2pavg.diagnose.history_format import Mark, MarkKind, RunHistory
 from p2pavg.diagnose.model import Condition, ObservedRun, RunPeer
+from p2pavg.diagnose.runs import QUIET_SECONDS
 from p2pavg.diagnose.series import leading
 from p2pavg.diagnose.words import duration, figure
 
 SAME_SECONDS = 60.0
+FIRST_STEPS = 5
 RECENT, LAST_FEW = 20, 5  # losses
 SCATTERS, RISE = 4, 0.25
 _AT_A_STANDSTILL = {
@@ -47,6 +50,13 @@ def _troubles(peer: RunPeer, peers: Sequence[RunPeer]) -> Iterator[tuple[MarkKin
         yield MarkKind.CLIPPED, f"its update was too large, and kept {peer.weight:.0%} of its weight", 0.0
 
 
+def _was_slowness(hang: Mark | None, peer: RunPeer, began: float, time: float) -> bool:
+    step = peer.step_seconds or 0.0
+    if hang is None or step < QUIET_SECONDS:
+        return False
+    return abs(hang.time - began) < step and time - hang.time < FIRST_STEPS * step
+
+
 def of_trainers(
     history: RunHistory, run: ObservedRun | None, time: float, last_seen: float, doubtful: Container[str]
 ) -> Iterator[Mark]:
@@ -56,7 +66,9 @@ def of_trainers(
     for peer in peers:
         for kind, detail, seconds in _troubles(peer, peers):
             mark, began = latest.pop((kind, peer.peer_id), None), round(max(time - seconds, 0.0), 2)
-            if mark is None or (mark.until is not None and began - mark.until > SAME_SECONDS):
+            if kind is MarkKind.SLOW and _was_slowness(latest.get((MarkKind.HUNG, peer.peer_id)), peer, began, time):
+                yield replace(latest.pop((MarkKind.HUNG, peer.peer_id)), kind=kind, until=None, detail=detail)
+            elif mark is None or (mark.until is not None and began - mark.until > SAME_SECONDS):
                 yield Mark(kind, began, None, peer.epoch, generation, detail, peer.name, peer.peer_id)
             elif (going_on := replace(mark, until=None, detail=detail)) != mark:
                 yield going_on

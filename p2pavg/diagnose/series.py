@@ -16,7 +16,17 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from p2pavg.diagnose.history_format import MAX_MARKS, MAX_POINTS, MAX_VALUES, Change, Curve, Line, Mark, RunHistory
+from p2pavg.diagnose.history_format import (
+    MAX_MARKS,
+    MAX_POINTS,
+    MAX_VALUES,
+    Change,
+    Curve,
+    Line,
+    Mark,
+    MarkKind,
+    RunHistory,
+)
 from p2pavg.status.messages import MAX_MEMBERS, MAX_METRICS
 
 Event = TypeVar("Event", Mark, Change)
@@ -66,10 +76,15 @@ def joined(old: RunHistory, new: RunHistory) -> RunHistory:
         metrics={name: curve(old.metrics.get(name), new.metrics.get(name)) for name in names},
         lines=(*present, *(line(each, blank(each)) for each in absent)),
         changes=_capped([*old.changes, *new.changes]),
-        marks=_capped(list({(each.kind, each.peer_id, each.time): each for each in old.marks + new.marks}.values())),
+        marks=_capped(list({_identity(each): each for each in old.marks + new.marks}.values())),
     )
     limit = min(MAX_POINTS, MAX_VALUES // len(history.curves))
     return history if len(history.times) < limit else _merged(history, _groups(history.times, 2 * limit // 3))
+
+
+def _identity(mark: Mark) -> tuple[object, ...]:
+    """A hang may turn out to be a slow step."""
+    return MarkKind.SLOW if mark.kind is MarkKind.HUNG else mark.kind, mark.peer_id, mark.time
 
 
 def _capped(events: list[Event]) -> tuple[Event, ...]:

@@ -7,7 +7,7 @@ import trio
 from msgspec.structs import replace
 
 from p2pavg.diagnose.diagnosis import Survey, analyse
-from p2pavg.diagnose.history_format import Change, RunHistory
+from p2pavg.diagnose.history_format import Change, Line, RunHistory
 from p2pavg.diagnose.model import LinkHealth, ObservedLink, Way
 from tests.dht import swarm
 from tests.sim.trainers import finish
@@ -69,6 +69,8 @@ def with_a_week(diagnosis, size, partners=1):
     changes = tuple(Change(times[at * at % 1008], "n1", at % 2 == 0, "it shut down") for at in range(500))
     columns = tuple(range(1008)), tuple(1e4 * (12 - each) for each in curve), (float(size),) * 1008
     trainers = tuple(replace(run.peers[0], peer_id=id_, name=name) for id_, name in names.items())
+    own = [tuple(each + at / size for each in curve) for at in range(min(size, 60))]  # as many as fit
+    lines = tuple(Line(id_, names[id_], True, each, each, {"loss": each}) for id_, each in zip(ids, own, strict=False))
     return replace(
         diagnosis,
         networks=(ids,),
@@ -77,7 +79,7 @@ def with_a_week(diagnosis, size, partners=1):
             ObservedLink((a, b), LinkHealth.OK, ways) for at, a in enumerate(ids) for b in ids[at + 1 :][:partners]
         ),
         runs=(replace(run, peers=trainers),),
-        history=(RunHistory(run.run_id, times, *columns, {"loss": curve, MARKUP: wild}, changes),),
+        history=(RunHistory(run.run_id, times, *columns, {"loss": curve, MARKUP: wild}, changes, lines=lines),),
     )
 
 

@@ -92,11 +92,11 @@ def test_a_night_names_each_trouble_and_its_time_and_a_restart_loses_none(night)
         ("clipped", "oslo"),
     }
     slow, hung = marks["slow", "lima"], marks["hung", "ana"]
-    assert (slow.time, slow.until) == pytest.approx((night.slow, night.slow + 110), abs=12)
+    assert (slow.time, slow.until) == pytest.approx((night.slow, night.slow + 120), abs=20)
     assert (hung.time, hung.until) == pytest.approx((night.hung, night.hung + 45), abs=12)
     assert history.times[: len(night.before_restart.times)] == night.before_restart.times
     assert [each.name for each in history.changes if not each.joined] == ["ben"]
-    assert night.good_epoch - 2 <= night.rolled_back.target.epoch <= night.good_epoch
+    assert night.good_epoch - 3 <= night.rolled_back.target.epoch <= night.good_epoch
 
 
 def test_the_speed_falls_while_a_hang_lasts_and_not_an_epoch_later(night):

@@ -4,27 +4,33 @@ import itertools
 import os
 import re
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
+from p2pavg import cli
 from p2pavg.dht.settings import read_initial_peers
 from p2pavg.diagnose import server
 from p2pavg.diagnose.diagnosis import Survey
 from p2pavg.diagnose.findings import find_all
-from p2pavg.diagnose.model import LinkHealth, ObservedLink, Way, from_json
+from p2pavg.diagnose.model import LinkHealth, ObservedLink, Way, from_json, to_json
 from p2pavg.diagnose.views.page import to_html
 from p2pavg.net.access.key import NO_KEY
 from p2pavg.net.address import Address
 from tests.cli.test_commands import daemon
 from tests.diagnose.browser import open_browser
 from tests.diagnose.fleet import open_fleet
-from tests.diagnose.scenes import MARKUP, peer_named, with_a_week
+from tests.diagnose.night import BATCHES
+from tests.diagnose.scenes import MARKUP, SHELL, peer_named, with_a_week
 from tests.diagnose.test_views import SAVED
 
 PATIENCE = 60_000
 DESKTOP, PHONE = {"width": 1280, "height": 700}, {"width": 390, "height": 700}
+CHARTS = ["samples a second", "seconds a step, without waits", "trainers"]
 expect.set_options(timeout=PATIENCE)
 
 
@@ -39,7 +45,7 @@ def browser(program):
 def page(browser):
     """Fails its test on a console message, an exception or a dialog."""
     complaints = []
-    with browser.new_page() as page:
+    with browser.new_page(has_touch=True) as page:
         page.set_default_timeout(PATIENCE)
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda complaint: complaints.append(str(complaint)))
@@ -127,11 +133,119 @@ def test_it_opens_a_file_of_0_1_0_and_a_run_of_200_trainers_with_a_week_of_histo
     assert MARKUP[:16] in page.locator("#departed").inner_text()
     assert page.locator("img").count() == 0
     page.get_by_text("Show all 200 trainers").click()
-    assert page.locator(".run tbody tr").count() == 200
+    assert page.locator(".trainers tbody tr").count() == 200
     points = "[...plots.values()].map((plot) => plot.data[0].length)"
-    assert page.evaluate(points) == [1008] * 4
+    assert page.evaluate(points) == [1008] * 5
     page.get_by_role("button", name="Hour").click()
-    assert page.evaluate(points) == [7] * 4
+    assert page.evaluate(points) == [7] * 5
+
+
+def cells(page, section, header):
+    """By the first cell of their rows."""
+    rows = page.locator(f"{section} tbody tr").all()
+    names = [row.locator("td").first.inner_text().lstrip("\u25b2\u2716 ") for row in rows]
+    return {name: row.locator(f'[data-header="{header}"]').inner_text() for name, row in zip(names, rows, strict=True)}
+
+
+def point_at(page, chart, time):
+    """The chart's plot, and the position of a time of day in it."""
+    plot = page.locator(f'.chart[data-key="{chart}"] .plot')
+    x = plot.evaluate("(holder, time) => plots.get(holder).valToPos(time, 'x')", time)
+    return plot.locator(".u-over"), {"x": x, "y": 40}
+
+
+def parsed_command(page):
+    """As a shell splits it."""
+    script = f"p2pavg() {{ printf '%s\\n' \"$@\"; }}; {page.locator('.command').inner_text()}"
+    arguments = cli.parse(subprocess.check_output(["sh", "-c", script], text=True).splitlines())
+    return arguments.command, arguments.run_id, arguments.epoch, arguments.generation
+
+
+def test_the_morning_after_it_says_what_happened_and_who_did_the_work(page, night, tmp_path):
+    visit(page, from_json(to_json(night.morning)), tmp_path)
+    page.locator(".events").get_by_text("Show all").click()
+    events = [name.split(" for ")[0] for name in cells(page, ".events", "Why") if "joined" not in name]
+    assert events == [
+        *("ben was lost", "oslo was clipped", "A rollback", "A spike"),
+        *("tokyo was dropped", "ana hung", "lima was slow"),
+    ]
+    updates = cells(page, ".trainers", "Update")
+    assert (updates.pop("oslo").startswith("clipped to "), set(updates.values())) == (True, {"in full"})
+    assert all(-1 <= float(each) <= 1 for each in cells(page, ".trainers", "Agreement").values())
+    assert cells(page, ".trainers", "Share of the last epoch")["paris"].endswith("%")
+    (run,) = night.morning.runs
+    assert cells(page, ".ledger", "Samples") == {each.name: f"{each.samples:,}" for each in run.ledger}
+    assert {each.name for each in run.ledger} == set(BATCHES)
+    page.locator(".snapshots").get_by_text("Show all").click()
+    target = night.rolled_back.target.epoch
+    assert f"epoch {target}, rolled back to" in cells(page, ".snapshots", "Saved")
+    assert f"generation 1 at epoch {target}" in page.locator(".rollback").inner_text()
+    check_every_look(page, tmp_path, "morning")
+
+
+def test_each_trainer_has_its_line_and_an_event_leads_to_its_time_and_its_trainer(page, night, tmp_path):
+    visit(page, night.morning, tmp_path)
+    assert page.locator(".keys button").all_inner_texts() == sorted(BATCHES)
+    canvas, pictures = page.locator('.chart[data-key="speed"] canvas'), set()
+    for key in page.locator(".keys button").all():
+        key.click()
+        pictures.add(canvas.evaluate("(canvas) => canvas.toDataURL()"))
+    assert len(pictures) == len(BATCHES)
+
+    page.locator(".events").get_by_text("Show all").click()
+    page.get_by_role("button", name="lima was slow").click()
+    expect(page.locator('.keys [aria-pressed="true"]')).to_have_text("lima")
+    assert page.locator('.ranges [aria-pressed="true"]').count() == 0
+    plot, position = point_at(page, "step", night.slow + 90)
+    plot.hover(position=position)
+    expect(page.locator("#tip")).to_contain_text("lima was slow")
+    (name, slow), *others = (each.split() for each in page.locator("#tip .reading").all_inner_texts())
+    assert (name, [round(float(slow) / float(seconds)) for _, seconds in others]) == ("lima", [5] * 5)
+
+
+def test_a_spike_leads_to_the_snapshot_before_it_and_to_a_command_that_a_shell_reads_aright(page, night, tmp_path):
+    target = night.rolled_back.target.epoch
+    visit(page, night.spiked, tmp_path)
+    page.get_by_role("button", name="Go back to before it").click()
+    assert parsed_command(page) == ("rollback", SHELL, target, None)
+    assert page.locator(".command *, .run h2 *").count() == 0
+
+    (history,) = night.morning.history
+    peak = max(zip((each or 0 for each in history.metrics["loss"]), history.times, strict=True))[1]
+    unmarked = replace(night.morning, history=(replace(history, marks=()),))
+    for diagnosis in (night.morning, unmarked):
+        visit(page, diagnosis, tmp_path)
+        plot, position = point_at(page, "metric loss", peak)
+        plot.click(position=position)
+        assert parsed_command(page) == ("rollback", SHELL, target, 0)
+    plot, position = point_at(page, "metric loss", history.times[0] + 2)
+    plot.click(position=position)
+    expect(page.locator(".back")).to_contain_text("No seed that answers has a snapshot from before")
+    assert page.locator(".command").count() == 0
+
+
+def test_a_phone_hides_no_cell_and_every_tooltip_is_on_its_screen(page, night, tmp_path):
+    page.set_viewport_size(PHONE)
+    visit(page, night.morning, tmp_path)
+    hidden = """(cells) => cells.filter((cell) => {
+        const box = cell.getBoundingClientRect();
+        return cell.textContent && !(box.width > 0 && box.left >= 0 && box.right <= innerWidth);
+    }).map((cell) => cell.textContent)"""
+    for section, header in ((".trainers", "Share of the last epoch"), (".trainers", "loss"), ("#departed", "Why")):
+        assert all(cells(page, section, header).values())
+    assert page.locator("main .list td").evaluate_all(hidden) == []
+    tip = page.locator("#tip")
+    for plot, block in zip(page.locator(".u-over").all(), ("start", "end") * 2, strict=True):
+        plot.evaluate(
+            "(it, block) => { it.scrollIntoView({ block }); return new Promise(requestAnimationFrame); }", block
+        )
+        for x in (1, plot.bounding_box()["width"] - 1):
+            plot.tap(position={"x": x, "y": 40})
+            expect(tip).to_be_visible()
+            box = tip.bounding_box()
+            assert 0 <= box["x"] <= PHONE["width"] - box["width"]
+            assert 0 <= box["y"] <= PHONE["height"] - box["height"]
+            assert re.search(r"epoch \d+\s+\w", tip.inner_text())
 
 
 def finding(page, kind):
@@ -160,14 +274,12 @@ def check_that_a_refresh_disturbs_nothing(page):
     page.get_by_role("button", name="Day").focus()
     page.evaluate("""() => {
         getSelection().selectAllChildren(document.querySelector('.figures [data-key="samples"] b'));
-        document.querySelector(".run .scroll").scrollLeft = 120;
         scrollTo(0, 200);
     }""")
-    held = """[String(getSelection()), document.activeElement.textContent,
-        document.querySelector(".run .scroll").scrollLeft, scrollY]"""
+    held = "[String(getSelection()), document.activeElement.textContent, scrollY]"
     before, epoch = page.evaluate(held), page.locator('.figures [data-key="epoch"] b')
     assert before[0].isdigit() or "," in before[0]
-    assert before[1:] == ["Day", 120, 200]
+    assert before[1:] == ["Day", 200]
     expect(epoch).not_to_have_text(epoch.inner_text())
     assert page.evaluate(held) == before
     page.evaluate("getSelection().empty()")
@@ -175,14 +287,17 @@ def check_that_a_refresh_disturbs_nothing(page):
 
 
 def check_the_keyboard(page):
-    """From the range buttons, over the charts, to a trainer's details and back."""
+    """From the range buttons, over the charts to a trainer's lines. And to its details and back."""
     page.get_by_role("button", name="Day").focus()
     for key in ("Enter", "Tab", "Tab", "ArrowLeft"):
         page.keyboard.press(key)
     expect(page.get_by_role("button", name="Day")).to_have_attribute("aria-pressed", "true")
-    expect(page.locator(".where")).to_contain_text(re.compile(r"\d:\d\d"))
+    expect(page.locator("#tip")).to_contain_text(re.compile(r"\d:\d\d"))
     for key in ["Tab"] * page.locator(".chart").count() + ["Enter"]:
         page.keyboard.press(key)
+    expect(page.locator('.keys [aria-pressed="true"]')).to_have_text("a")
+    page.locator(".trainers button").first.focus()
+    page.keyboard.press("Enter")
     expect(page.locator("#details h2")).to_have_text("a")
     await_refresh(page)
     page.keyboard.press("Tab")
@@ -219,18 +334,33 @@ def check_a_frozen_seed(page, seed, url, directory):
     expect(page.locator("#stale")).to_be_hidden()
 
 
+def check_a_saved_page_and_its_command(page, address, directory):
+    """As an organiser would, from a shell."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    shell = {"shell": True, "cwd": directory, "capture_output": True, "text": True, "check": False}
+    shell["env"] = {**os.environ, "PATH": path, "P2PAVG_INITIAL_PEERS": address}
+    assert subprocess.run("p2pavg diagnose --timeout 30 --html saved.html", **shell).stderr == ""
+    page.goto((directory / "saved.html").as_uri())
+    expect(page.locator(".events")).to_contain_text("c was lost")
+    row = page.locator(".snapshots tbody tr").last
+    row.get_by_role("button").click()
+    done = subprocess.run(page.locator(".command").inner_text() + " --timeout 30", **shell)
+    assert f"back to the snapshot of {row.locator('td').first.inner_text()}," in done.stdout, done.stderr
+
+
 @pytest.mark.timeout(300)
 def test_a_real_run_through_all_its_troubles(page, tmp_path, monkeypatch):
     """One story, since every swarm costs seconds. The simulator's scenarios hold the real thresholds."""
     monkeypatch.setattr("p2pavg.diagnose.runs.QUIET_SECONDS", 1.5)
     monkeypatch.setattr("p2pavg.diagnose.runs.PAUSE_MARGIN", 0)
-    with daemon("--http", "0", "--name", "seed") as (seed, address, lines), open_fleet(address, tmp_path) as fleet:
+    options = ("--http", "0", "--name", "seed", "--data-dir", tmp_path / "seed")
+    with daemon(*options) as (seed, address, lines), open_fleet(address, tmp_path) as fleet:
         fleet.start(*"abc")
         survey = Survey(read_initial_peers(address)[0], timeout=30)
         with server.serving(Address.of("127.0.0.1", 0), server.crawling(survey), 1.0, NO_KEY) as url:
             page.goto(url)
-            expect(page.locator(".run meter")).to_have_count(3)
-            expect(page.locator(".chart b")).to_have_text(["loss", MARKUP, "samples a second", "peers"])
+            expect(page.locator(".trainers meter")).to_have_count(3)
+            expect(page.locator(".chart b")).to_have_text(["loss", MARKUP, *CHARTS])
             check_that_a_refresh_disturbs_nothing(page)
             check_the_keyboard(page)
 
@@ -260,8 +390,10 @@ def test_a_real_run_through_all_its_troubles(page, tmp_path, monkeypatch):
             assert check_the_epoch_against_the_log(page, fleet) == saved + 2
 
             check_a_frozen_seed(page, seed, lines[-1].split()[-1], tmp_path)
+            check_a_saved_page_and_its_command(page, address, tmp_path)
             page.goto(url)
+            expect(page.locator(".rollback")).to_contain_text("began generation 1")
             seed.kill()
             expect(finding(page, "dead_initial_peer")).to_be_visible()
-            expect(page.locator(".run tbody tr")).to_have_count(1)
+            expect(page.locator(".trainers tbody tr")).to_have_count(1)
             page.goto("about:blank")
