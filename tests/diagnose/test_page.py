@@ -1,5 +1,6 @@
 """The page, in headless Chromium."""
 
+import functools
 import itertools
 import os
 import re
@@ -274,12 +275,14 @@ def check_that_a_refresh_disturbs_nothing(page):
     page.get_by_role("button", name="Day").focus()
     page.evaluate("""() => {
         getSelection().selectAllChildren(document.querySelector('.figures [data-key="samples"] b'));
+        document.querySelector("#timeline .scroll").scrollLeft = 120;
         scrollTo(0, 200);
     }""")
-    held = "[String(getSelection()), document.activeElement.textContent, scrollY]"
+    held = """[String(getSelection()), document.activeElement.textContent,
+        document.querySelector("#timeline .scroll").scrollLeft, scrollY]"""
     before, epoch = page.evaluate(held), page.locator('.figures [data-key="epoch"] b')
     assert before[0].isdigit() or "," in before[0]
-    assert before[1:] == ["Day", 200]
+    assert before[1:] == ["Day", 120, 200]
     expect(epoch).not_to_have_text(epoch.inner_text())
     assert page.evaluate(held) == before
     page.evaluate("getSelection().empty()")
@@ -337,14 +340,14 @@ def check_a_frozen_seed(page, seed, url, directory):
 def check_a_saved_page_and_its_command(page, address, directory):
     """As an organiser would, from a shell."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    shell = {"shell": True, "cwd": directory, "capture_output": True, "text": True, "check": False}
-    shell["env"] = {**os.environ, "PATH": path, "P2PAVG_INITIAL_PEERS": address}
-    assert subprocess.run("p2pavg diagnose --timeout 30 --html saved.html", **shell).stderr == ""
+    options = {"cwd": directory, "env": {**os.environ, "PATH": path, "P2PAVG_INITIAL_PEERS": address}}
+    shell = functools.partial(subprocess.run, shell=True, capture_output=True, text=True, **options)
+    assert shell("p2pavg diagnose --timeout 30 --html saved.html").stderr == ""
     page.goto((directory / "saved.html").as_uri())
     expect(page.locator(".events")).to_contain_text("c was lost")
     row = page.locator(".snapshots tbody tr").last
     row.get_by_role("button").click()
-    done = subprocess.run(page.locator(".command").inner_text() + " --timeout 30", **shell)
+    done = shell(page.locator(".command").inner_text() + " --timeout 30")
     assert f"back to the snapshot of {row.locator('td').first.inner_text()}," in done.stdout, done.stderr
 
 

@@ -2,22 +2,28 @@
 
 import json
 import shutil
+import sqlite3
 
 import msgspec
 import pytest
 import torch
 
 from p2pavg.dht.join import JoinError
+from p2pavg.diagnose.diagnosis import Survey
+from p2pavg.diagnose.monitor import Monitor
 from p2pavg.net.access.text import read_key
 from p2pavg.optim.reading import Reader
 from p2pavg.run.orders import orders_of
-from tests.dht.swarm import guest
+from p2pavg.seed.folder import HistoryPart, open_folder
+from tests.dht.swarm import address_of, guest
+from tests.diagnose.scenes import look
 from tests.net.access.test_text import SWARM_KEY
 from tests.optim.trainers import flat, make_model
 from tests.seed.seeds import Seed, add_reader, runs
 from tests.sim.learners import add_learner
 from tests.sim.world import simulated
 from tests.stored import FIXTURES
+from tests.test_stored import leaves
 
 FOLDER = FIXTURES / "seed-v1"
 # The second one's snapshot has a round that hasn't landed.
@@ -72,3 +78,37 @@ async def test_version_2_has_its_rollback_its_revocation_and_its_forgotten_run(w
     assert orders_of(joiner.node.gate, "forgotten").forgotten == {bytes.fromhex(expected["forgotten"])}
     with pytest.raises(JoinError, match="revoked"):
         await add_reader(world, key=guest(world, "mallory", key=key))
+
+
+@simulated
+async def test_version_3_has_its_history(world, tmp_path):
+    folder, key = FIXTURES / "seed-v3", read_key(SWARM_KEY)
+    expected = json.loads((folder / "expected.json").read_text())
+    seed = await Seed(world, shutil.copytree(folder, tmp_path / "seed"), key=key, records=True).start()
+    assert msgspec.json.decode(msgspec.json.encode(await runs(await add_reader(world, key=key)))) == expected["runs"]
+    (history,) = (await look(world, Monitor(Survey([address_of(seed.host)], key)))).history
+    assert leaves(expected["history"]).items() <= leaves(msgspec.json.decode(msgspec.json.encode(history))).items()
+
+
+@pytest.mark.parametrize(("version", "is_full"), [(1, False), (2, False), (2, True)])
+def test_an_earlier_folder_gets_its_table_of_histories_as_soon_as_its_disk_has_room(
+    tmp_path, monkeypatch, version, is_full
+):
+    def connect(*args, **options):
+        database = real(*args, **options)
+        database.execute("VACUUM")
+        database.execute(f"PRAGMA max_page_count = {1 if is_full else 1000}")  # at least those that it has
+        return database
+
+    real, part = sqlite3.connect, HistoryPart("run", 0, b"part")
+    monkeypatch.setattr(sqlite3, "connect", connect)
+    with open_folder(path := shutil.copytree(FIXTURES / f"seed-v{version}", tmp_path / "seed")) as folder:
+        before = folder.records, folder.entries, folder.orders
+        assert (bool(folder.records and folder.entries), folder.read_history()) == (True, [])
+        if is_full:
+            with pytest.raises(OSError, match="disk is full"):
+                folder.save_history(part, True)
+            folder._database.execute("PRAGMA max_page_count = 1000")
+        folder.save_history(part, True)
+    with open_folder(path) as folder:
+        assert (folder.records, folder.entries, folder.orders, folder.read_history()) == (*before, [part])
