@@ -75,8 +75,10 @@ def _survey(arguments: argparse.Namespace) -> Survey:
 
 
 def _load(name: str) -> Diagnosis:
+    if len(data := read_file(name, MAX_FILE + 1)) > MAX_FILE:
+        raise UsageError(f"can't read {name}: it is larger than any diagnosis")
     try:
-        return from_json(plain_text(read_file(name, MAX_FILE)).encode())
+        return from_json(plain_text(data).encode())
     except ValueError as error:
         raise UsageError(f"can't read {name}: {error}") from None
 

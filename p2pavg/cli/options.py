@@ -129,7 +129,10 @@ def file_errors(doing: str) -> Iterator[None]:
 def read_file(name: str, most: int, what: str = "") -> bytes:
     """The first `most` bytes. `what` goes before the name in a message."""
     with file_errors(f"read {f'{what} {name}'.lstrip()}"), expand(name).open("rb") as file:
-        return file.read(most)
+        data = bytearray()
+        while piece := file.read(min(most - len(data), 1 << 20)):  # one read would reserve `most`, whatever the size
+            data += piece
+        return bytes(data)
 
 
 def check_writable(name: str, *, as_draft: bool = False) -> None:

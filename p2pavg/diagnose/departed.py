@@ -26,6 +26,7 @@ from p2pavg.status.departures import MEMORY_SECONDS, SILENT_TIMEOUTS
 from p2pavg.status.messages import Card, Departure, PeerStatus
 
 MAX_DEPARTED = 512
+NEWS_SECONDS = 900.0  # a peer that was lost longer ago than this, and still doesn't answer, is no news
 
 
 class Missing(NamedTuple):

@@ -10,13 +10,14 @@ import trio
 from msgspec.structs import asdict, replace
 
 from p2pavg.diagnose.crawl import Crawl, Visit, crawl
-from p2pavg.diagnose.departed import find_missing
+from p2pavg.diagnose.departed import NEWS_SECONDS, find_missing
 from p2pavg.diagnose.findings import find_all
 from p2pavg.diagnose.links import build_links
 from p2pavg.diagnose.model import FORMAT, Diagnosis, ObservedPeer, defused
 from p2pavg.diagnose.observer import TimedAnswer, open_observer
 from p2pavg.diagnose.probes import Probes, run_probes
 from p2pavg.diagnose.runs import build_runs
+from p2pavg.errors import Reason
 from p2pavg.net.access.key import NO_KEY, Key
 from p2pavg.net.address import Address
 from p2pavg.net.host.environment import Environment
@@ -30,7 +31,6 @@ from p2pavg.version import __version__
 
 TIMEOUT = 3.0
 TIME_LIMIT = 25.0
-NEWS_SECONDS = 900.0  # a peer that was lost longer ago than this, and still doesn't answer, is no news
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,12 @@ def analyse(result: Crawl, probes: Probes | None, earlier: Diagnosis | None = No
     missed = {each for each in _missed(list(statuses.values())) if str(each) not in missing.back}
     visits = [each for peer_id, each in result.visits.items() if each.status or (each.done and peer_id in missed)]
     ids = {visit.contact.peer_id: str(visit.contact.peer_id) for visit in visits}
-    peers = sorted((defused(_describe(visit, result)) for visit in visits), key=_natural_order)
+    described = {ids[visit.contact.peer_id]: defused(_describe(visit, result)) for visit in visits}
+    for each in missing.lost:  # nobody goes on listing a peer that can't be dialled, once it is lost
+        if each.was_training and not each.failed and each.reason is not Reason.LEFT and each.seconds_ago < NEWS_SECONDS:
+            unlisted = ObservedPeer(each.peer_id, each.name, reachable=False, error="no peer knows a way to it")
+            described.setdefault(each.peer_id, unlisted)
+    peers = sorted(described.values(), key=_natural_order)
     links, networks = build_links(statuses, ids, probes or {}, {peer.peer_id: at for at, peer in enumerate(peers)})
     runs = build_runs(peers, links, statuses.values(), missing, earlier.runs if earlier else ())
     frozen = {(run.run_id, peer.peer_id) for run in runs for peer in run.peers}

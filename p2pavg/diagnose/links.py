@@ -1,4 +1,7 @@
-"""Joins the two ends' views of each link, judges its health, and tells which peers form one network."""
+"""Joins the two ends' views of each link, judges its health, and tells which peers form one network.
+
+A peer that was frozen, or a relay that was or has gone, takes its connections with it. That is no fault of the links.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,13 @@ from p2pavg.diagnose.probes import Probes
 from p2pavg.net.identity import PeerID
 from p2pavg.net.transport.channel import Route
 from p2pavg.net.wire import printable
-from p2pavg.status.messages import Neighbour, PeerStatus
+from p2pavg.status.messages import Neighbour, PeerStatus, ProcessStatus, Reset
 
 SLOW_FACTOR = 5  # against a typical link
 FAST_ENOUGH = 250e6 / 8  # bytes a second; above it a short probe measures the CPU as much as the link
 NEAR_ENOUGH = 0.3  # seconds a round trip
 FRESH = 0.5  # of `peer_timeout`: a connection that has been silent for longer proves nothing
+MENDING_SECONDS = 60.0  # after a peer is back, in which the others may still run into its absence
 _UNKNOWN = Way()
 _BY_COST = list(Route)
 
@@ -83,18 +87,36 @@ def _views(
     for peer_id, status in statuses.items():
         for each in _current_neighbours(status, statuses, ids):
             key = ids[peer_id], ids[each.contact.peer_id]
-            routes[key] = each.route
+            routes[key], other = each.route, statuses.get(each.contact.peer_id)
+            ends = [status.process, *([other.process] if other else [])]
+            resets = [it.ago for it in each.resets if not _is_explained(it, ends, statuses)]
+            is_stale = other is not None and any(_was_stalled(end, 0.0) for end in ends)
             ways[key] = Way(
                 connected=each.connected,
                 rtt=each.rtt,
                 clock_offset=round(each.clock_offset, 3) if each.connected else None,
-                resets=each.resets,
-                last_reset=each.last_reset,
-                problem=each.problem and printable(each.problem),
+                resets=len(resets),
+                last_reset=min(resets, default=None),
+                problem=printable(each.problem) if each.problem and not is_stale else None,
             )
             if each.connected and not each.problem and each.silence < FRESH * status.peer_timeout:
                 fresh.add(key)
     return ways, fresh, routes
+
+
+def _was_stalled(process: ProcessStatus, ago: float) -> bool:
+    return any(each.ago - MENDING_SECONDS <= ago <= each.ago + each.seconds for each in process.stalls)
+
+
+def was_away(process: ProcessStatus, ago: float) -> bool:
+    """Whether it hadn't started by then, or was stalled, or had only just come back."""
+    return (process.uptime or 0.0) < ago + MENDING_SECONDS or _was_stalled(process, ago)
+
+
+def _is_explained(reset: Reset, ends: Iterable[ProcessStatus], statuses: Mapping[PeerID, PeerStatus]) -> bool:
+    if reset.relay and ((relay := statuses.get(reset.relay)) is None or was_away(relay.process, reset.ago)):
+        return True
+    return any(_was_stalled(each, reset.ago) for each in ends)
 
 
 def _current_neighbours(

@@ -69,6 +69,7 @@ class Progress:
         self._open, self._last, self._dropped_epochs = _Epoch(), _Epoch(), 0
         self._conduct = Conduct(rules.cadence.fragments)
         self._report: EpochReport | None = None
+        self._undone: EpochReport | None = None  # of a state that it has given up
 
     def on_event(self, event: e.Event, before: Position, now: float) -> None:
         match event:
@@ -87,7 +88,7 @@ class Progress:
         if isinstance(order, e.Fail):
             self._intent, self._error = None, printable(str(order.error))
         elif isinstance(order, e.Adopt):
-            self._open = _Epoch()
+            self._open, self._undone = _Epoch(), self._report
         elif isinstance(order, e.Proceed):
             self._finished |= self._intent is e.Intent.FINISH
             self._intent, self._report = None, order.report
@@ -134,8 +135,8 @@ class Progress:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The means of the last epoch that this peer took part in."""
-        return dict(self._report.metrics) if self._report else {}
+        """The means of the last epoch that this peer took part in, if that led to its state."""
+        return dict(self._report.metrics) if self._report and self._report is not self._undone else {}
 
     @property
     def _epoch_seconds(self) -> float:

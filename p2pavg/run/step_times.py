@@ -64,6 +64,7 @@ class StepTimes:
     def on_steps(self, after: Place, steps: int, samples: int, seconds: float, now: float) -> None:
         if seconds >= max(PAUSE_SECONDS, PAUSE_STEPS * self.pace):
             self._pauses.append((after, seconds))
+            self._close_block(now)
         marks, mark = self._marks, _Mark(now, self._marks[-1].samples + samples)
         if len(marks) > 1 and marks[-1].time - marks[-2].time < MARK_SECONDS:
             marks.pop()
@@ -73,11 +74,13 @@ class StepTimes:
         block = self._open or _Block(now - seconds)
         self._open = _Block(block.began, block.seconds + seconds, block.steps + steps)
         if self._open.seconds >= BLOCK_SECONDS:
-            self._blocks.append(self._open)
-            self._open = None
-            self._judge_pace(now)
+            self._close_block(now)
 
-    def _judge_pace(self, now: float) -> None:
+    def _close_block(self, now: float) -> None:
+        if self._open is None:
+            return
+        self._blocks.append(self._open)
+        self._open = None
         if self.slowed is None:
             earlier = statistics.median_low(each.pace for each in self._blocks)
             if self.pace >= SLOWED * earlier:

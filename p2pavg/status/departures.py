@@ -116,12 +116,18 @@ class Departures:
             self._met.setdefault(key, trio.current_time())
         elif key in self._resets:
             broke = link.resets > self._resets.pop(key)
-            if broke or link.fault or (self._has_heartbeat(link) and link.silence > self._node.peer_timeout):
+            is_silent = self._has_heartbeat(link) and link.silence > self._node.peer_timeout
+            if (broke or link.fault or is_silent) and not self._was_visitor(link):
                 self._gone[key] = self._describe(link, link.fault or (_BROKE if broke else _SILENT))
             self._cards.pop(key, None)
             del self._met[key]
             if len(self._gone) > MAX_DEPARTURES:  # visitors must not crowd the trainers out
                 del self._gone[min(self._gone, key=lambda key: bool(self._gone[key][1].cards))]
+
+    def _was_visitor(self, link: Link) -> bool:
+        """As a command is: a client that was in no run, and has said goodbye."""
+        has_left = link.fault is not None and link.fault.reason is Reason.LEFT
+        return has_left and not (link.contact.listens or self.cards_of(link))
 
     def _has_heartbeat(self, link: Link) -> bool:
         """A trainer watches its witnesses. Any other connection may just be idle."""

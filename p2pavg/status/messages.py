@@ -275,6 +275,11 @@ class Card(Message, frozen=True):
     fault: Text = ""  # that has forced it to: an exception, or the loss of a rank
 
 
+class Reset(Message, frozen=True):
+    ago: Amount
+    relay: PeerID | None  # that carried the connection
+
+
 class Neighbour(Message, frozen=True):
     """Another peer, as this one sees it. The defaults are for one that it has no link to."""
 
@@ -286,8 +291,7 @@ class Neighbour(Message, frozen=True):
     silence: Amount = 0.0
     rtt: Amount | None = None
     clock_offset: Signed = 0.0
-    resets: Count = 0  # recent ones
-    last_reset: Amount | None = None
+    resets: Some[Reset] = ()  # recent ones
     left: bool = False  # it said goodbye
     route: Route = Route.DIRECT  # of its latest connection or lane
     cards: Annotated[tuple[Card, ...], Meta(max_length=MAX_CARDS)] = ()

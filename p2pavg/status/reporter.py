@@ -46,6 +46,7 @@ from p2pavg.status.messages import (
     ProcessStatus,
     Question,
     Refused,
+    Reset,
     Seed,
     Stalled,
     StatusAnswer,
@@ -249,9 +250,7 @@ class Reporter:
         remote = self._dial_back.is_remote(link)  # its loopback addresses mean nothing here
         addresses = tuple(each for each in link.addresses if not (remote and each.is_loopback))
         ways = contact.ways and replace(contact.ways, vias=())  # which would be most of a large status
-        resets = [
-            now - when for when, relay in link.broken_at if now - when < RESET_MEMORY and not self._has_left(relay)
-        ]
+        resets = [Reset(self._ago(when), relay.peer_id if relay else None) for when, relay in link.broken_at]
         return Neighbour(
             contact=replace(contact, addresses=addresses[:MAX_ADDRESSES] if contact.dialable else (), ways=ways),
             dialable=contact.dialable,
@@ -259,8 +258,7 @@ class Reporter:
             silence=max(link.silence, 0.0),
             rtt=link.rtt,
             clock_offset=min(max(link.clock_offset, -1e12), 1e12),
-            resets=len(resets),
-            last_reset=max(resets[-1], 0.0) if resets else None,
+            resets=tuple(each for each in resets if each.ago < RESET_MEMORY)[-MAX_LISTED:],
             problem=problem and wire.printable(problem),
             problem_age=max(age, 0.0),
             left=link.fault is not None and link.fault.reason is Reason.LEFT,
@@ -268,10 +266,13 @@ class Reporter:
             cards=self.departures.cards_of(link),
         )
 
-    def _has_left(self, relay: Contact | None) -> bool:
-        """Which explains the end of its circuits."""
-        link = self._node.links.get((relay.peer_id, relay.incarnation)) if relay else None
-        return link is not None and link.fault is not None and link.fault.reason is Reason.LEFT
+    def _ago(self, when: float) -> float:
+        """From the pulse's clock, which stood still during this peer's stalls."""
+        ago = max(self._node.pulse.now() - when, 0.0)
+        for stall in reversed(self._node.pulse.stalls):
+            if ago > trio.current_time() - stall.ended:
+                ago += stall.seconds
+        return ago
 
     def _usage(self) -> Usage:
         descriptors, memory = self._node.env.usage()

@@ -210,7 +210,7 @@ async def test_a_monitor_outlives_its_seed_and_remembers_what_a_restarted_one_ha
     for _ in range(2):
         await trio.sleep(30)
         diagnosis = await look(world, monitor)
-    assert summary(diagnosis) == [("error", "run_gone", [None, None])]
+    assert summary(diagnosis) == [("error", "run_gone", ["t0", "t1"])]
     assert diagnosis.runs[0].seconds_since_step == pytest.approx(60, abs=2)
     assert diagnosis.history[0].peers == (2, 2, 0)
 
@@ -233,6 +233,7 @@ async def test_a_peer_with_a_nan_in_every_epoch_is_named_until_it_mends(world, o
     diagnosis = await diagnose(world)
     assert summary(diagnosis) == [("error", "updates_dropped", ["t1"])]
     assert "in each of its last 3 epochs\nits update has a NaN" in text_of(diagnosis.findings[0])
+    assert [peer.weight < 1 for peer in diagnosis.runs[0].peers] == [False, True, False]
     sick.clear()
     await trio.sleep(7)
     assert summary(await diagnose(world)) == [("warning", "non_finite", ["t1"])]
@@ -266,6 +267,8 @@ async def test_a_peer_that_is_clipped_in_several_epochs_is_named_until_it_mends(
     diagnosis = await diagnose(world)
     assert summary(diagnosis) == [("warning", "updates_clipped", ["t1"])]
     assert "in 4 of the last 4 epochs: its update is" in text_of(diagnosis.findings[0])
+    assert [peer.weight < 1 for peer in diagnosis.runs[0].peers] == [False, True, False]
+    assert all(0 < abs(peer.agreement) <= 1 for peer in diagnosis.runs[0].peers)
     learners[1].opt.param_groups[0]["lr"] /= 8
     await together(learners, Learner.train, 11)
     assert summary(await diagnose(world)) == []

@@ -5,22 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from p2pavg.diagnose.findings.options import how_to_listen
-from p2pavg.diagnose.findings.swarm import Swarm
+from p2pavg.diagnose.findings.swarm import MAX_APART, Swarm
+from p2pavg.diagnose.links import was_away
 from p2pavg.diagnose.model import Finding, Kind, LinkHealth, ObservedPeer, Severity
 from p2pavg.diagnose.words import capped, count, duration, listed
-from p2pavg.errors import DialFailure
+from p2pavg.errors import DialFailure, Reason
 from p2pavg.net.transport.channel import Route
 from p2pavg.net.transport.dialler import PROVES_ABSENCE
 from p2pavg.status.messages import Seed
 
-MAX_APART = 3  # peers that don't answer and get a finding each
-
 _GONE = "Its process is gone. Read the end of its log, and `dmesg` for an out-of-memory kill."
+_BROKE = "It has crashed, or its network has failed. Read the end of its log, and `dmesg` for an out-of-memory kill."
 _SILENT = "It is stopped, swapping or cut off. Check that its host is up, and try `py-spy dump` on it."
 _ONE_RELEASE = (
     "Peers of different releases never average together. Install one release on every peer and seed, and wherever "
     "`p2pavg diagnose` runs."
 )
+_NOBODY_THERE = (DialFailure.REFUSED, DialFailure.UNREACHABLE, DialFailure.SILENT)
 _SEED_ADVICE = {
     DialFailure.REFUSED: "Start that peer again, or correct its port.",
     DialFailure.UNREACHABLE: "Check that its host is up and that a firewall lets that port through.",
@@ -103,7 +104,7 @@ def unreachable_peers(swarm: Swarm) -> Iterator[Finding]:
             message=f"{swarm.name(peer.peer_id)} doesn't answer"
             + (", and a round is waiting for it" if waiting else ""),
             evidence=tuple(_absence(swarm, peer)),
-            advice=_absence_advice(peer),
+            advice=_absence_advice(swarm, peer),
             affected=swarm.name.sorted(waiting),
         )
     if rest := [peer for peer in silent if peer not in apart]:
@@ -119,10 +120,13 @@ def unreachable_peers(swarm: Swarm) -> Iterator[Finding]:
         )
 
 
-def _absence_advice(peer: ObservedPeer) -> str:
+def _absence_advice(swarm: Swarm, peer: ObservedPeer) -> str:
     if peer.failure is DialFailure.WRONG_VERSION:
         return _ONE_RELEASE
-    return _GONE if peer.failure in PROVES_ABSENCE else _SILENT
+    if peer.failure in PROVES_ABSENCE:
+        return _GONE
+    broke = any(it.peer_id == peer.peer_id and it.reason is Reason.DISCONNECTED for it in swarm.diagnosis.departed)
+    return _BROKE if broke and peer.failure is not DialFailure.SILENT else _SILENT
 
 
 def _absence(swarm: Swarm, peer: ObservedPeer) -> Iterator[str]:
@@ -140,12 +144,19 @@ def _absence(swarm: Swarm, peer: ObservedPeer) -> Iterator[str]:
         yield f"a round of '{charge.prefix}' lost it {ago} ago: {charge.named.reason}, {charge.named.detail}"
 
 
+def _is_back(swarm: Swarm, seed: Seed) -> bool:
+    """Since that try, as far as can be told."""
+    reached = [each.peer_id for each in swarm.diagnosis.initial_peers if each.address == seed.address]
+    there = (it for it in swarm.live if it.peer_id in (seed.peer_id, *reached) or seed.address in it.addresses)
+    return seed.failure in _NOBODY_THERE and any(was_away(peer, 0.0) for peer in there)
+
+
 def dead_initial_peers(swarm: Swarm) -> Iterator[Finding]:
     given = {seed.address: seed for seed in swarm.diagnosis.initial_peers if seed.failure}
     users: dict[str, list[tuple[str, Seed]]] = {address: [] for address in given}
     for peer in swarm.live:
         for seed in peer.initial_peers:
-            if seed.failure not in (None, DialFailure.CLOSED):  # after a reset, the next dial tells
+            if seed.failure not in (None, DialFailure.CLOSED) and not _is_back(swarm, seed):  # the next dial tells
                 users.setdefault(seed.address, []).append((peer.peer_id, seed))
     for address, failures in users.items():
         seed = given.get(address) or failures[0][1]

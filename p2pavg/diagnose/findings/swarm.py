@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-from p2pavg.diagnose.model import Diagnosis, ObservedLink
+from p2pavg.diagnose.model import Diagnosis, ObservedLink, ObservedRun, RunPeer
 from p2pavg.diagnose.words import Names
-from p2pavg.status.messages import AveragerStatus, Named, StepStatus
+from p2pavg.status.messages import AveragerStatus, Named, StepStatus, TrainerStatus
 
 T = TypeVar("T")
 
+MAX_APART = 3  # peers that get a finding each, for one fault
 RECENT = 3600.0  # a step that ended longer ago is history, unless it is its averager's last
 
 Group = Mapping[str, AveragerStatus]  # one prefix in one network, by peer id
@@ -55,6 +56,13 @@ class Swarm:
     def averagers_of(self, prefix: str) -> list[AveragerStatus]:
         return [averager for each, group in self.groups if each == prefix for averager in group.values()]
 
+    def members(self, run: ObservedRun) -> list[tuple[RunPeer, TrainerStatus]]:
+        """Those of its trainers that answered."""
+        return [(peer, it) for peer in run.peers if (it := self.trainers.get((peer.peer_id, run.run_id)))]
+
+    def all_members(self) -> list[tuple[ObservedRun, RunPeer, TrainerStatus]]:
+        return [(run, *member) for run in self.diagnosis.runs for member in self.members(run)]
+
     def is_inside(self, link: ObservedLink) -> bool:
         """Whether both ends answered, from one network."""
         one, other = link.peers
@@ -71,6 +79,11 @@ class Swarm:
 def occasions(charges: list[Charge]) -> int:
     """Every member reports a round's exclusions, so they are counted by the one that saw the most."""
     return max(Counter(charge.witness for charge in charges).values(), default=0)
+
+
+def apart(found: list[T]) -> list[list[T]]:
+    """For a finding each, or for one if they are many."""
+    return [[each] for each in found] if len(found) <= MAX_APART else [found]
 
 
 def camps(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TypeVar
 
+from p2pavg.diagnose.departed import NEWS_SECONDS
 from p2pavg.diagnose.findings.options import options_of
-from p2pavg.diagnose.findings.swarm import Swarm, camps
+from p2pavg.diagnose.findings.swarm import Swarm, apart, camps
 from p2pavg.diagnose.model import (
     Condition,
     Departed,
     Finding,
     Kind,
     ObservedActivity,
-    ObservedRun,
     RunPeer,
     RunState,
     Severity,
@@ -23,11 +22,7 @@ from p2pavg.diagnose.words import capped, count, duration, listed
 from p2pavg.errors import Reason
 from p2pavg.status.messages import TrainerStatus
 
-T = TypeVar("T")
-
-MAX_APART = 3  # trainers of one run that get a finding each, for one fault
 DROPPED_EPOCHS = 2  # in a row
-NEWS_SECONDS = 900.0
 
 _HUNG = (
     "`py-spy dump` on that process shows where it is: often in a data loader, a collective or a file system. If it "
@@ -37,11 +32,6 @@ _RESTART = (
     "Read the end of the trainers' logs, and `dmesg` for an out-of-memory kill. Then start them again: they go on from "
     "a seed's snapshot, or from their checkpoints. A run that ends on purpose should call `optimizer.finish()`."
 )
-
-
-def _members(swarm: Swarm, run: ObservedRun) -> list[tuple[RunPeer, TrainerStatus]]:
-    """Those that answered."""
-    return [(peer, it) for peer in run.peers if (it := swarm.trainers.get((peer.peer_id, run.run_id)))]
 
 
 def gone_runs(swarm: Swarm) -> Iterator[Finding]:
@@ -83,7 +73,7 @@ def failed_trainers(swarm: Swarm) -> Iterator[Finding]:
     """Where the run is gone, its own finding names them, unless it has finished."""
     for run in (each for each in swarm.diagnosis.runs if each.peers or each.state is RunState.FINISHED):
         lost = [each for each in swarm.diagnosis.departed if each.run_id == run.run_id and each.failed]
-        for some in _apart([each for each in lost if each.seconds_ago < NEWS_SECONDS]):
+        for some in apart([each for each in lost if each.seconds_ago < NEWS_SECONDS]):
             names = listed([each.name for each in some])
             yield Finding(
                 kind=Kind.FAILED_TRAINER,
@@ -96,14 +86,9 @@ def failed_trainers(swarm: Swarm) -> Iterator[Finding]:
             )
 
 
-def _apart(found: list[T]) -> list[list[T]]:
-    """For a finding each, or for one if they are many."""
-    return [[each] for each in found] if len(found) <= MAX_APART else [found]
-
-
 def stalled_runs(swarm: Swarm) -> Iterator[Finding]:
     for run in (each for each in swarm.diagnosis.runs if each.peers and each.state is RunState.STALLED):
-        members = [(peer, it) for peer, it in _members(swarm, run) if peer.activity is not ObservedActivity.FINISHED]
+        members = [(peer, it) for peer, it in swarm.members(run) if peer.activity is not ObservedActivity.FINISHED]
         stopped = [(peer, trainer) for peer, trainer in members if peer.activity is ObservedActivity.STOPPED]
         waiting = [peer.peer_id for peer, _ in members if peer.activity is ObservedActivity.WAITING]
         quiet = "ever" if run.seconds_since_step is None else f"for {duration(run.seconds_since_step)}"
@@ -129,8 +114,8 @@ def stopped_trainers(swarm: Swarm) -> Iterator[Finding]:
     """A pause is named too, since a hang begins as one."""
     for run in (each for each in swarm.diagnosis.runs if each.state is not RunState.STALLED):
         for activity in (ObservedActivity.STOPPED, ObservedActivity.PAUSED):
-            found = [(peer, trainer) for peer, trainer in _members(swarm, run) if peer.activity is activity]
-            for some in filter(None, _apart(found) if activity is ObservedActivity.STOPPED else [found]):
+            found = [(peer, trainer) for peer, trainer in swarm.members(run) if peer.activity is activity]
+            for some in filter(None, apart(found) if activity is ObservedActivity.STOPPED else [found]):
                 ids, dead = tuple(peer.peer_id for peer, _ in some), any(seems_dead(it) for _, it in some)
                 severity = Severity.INFO if activity is ObservedActivity.PAUSED else Severity.WARNING
                 verb = f"{'has' if len(ids) == 1 else 'have'} {activity}"
@@ -163,36 +148,35 @@ def _absence(swarm: Swarm, peer: RunPeer, trainer: TrainerStatus) -> str:
 
 
 def dropped_updates(swarm: Swarm) -> Iterator[Finding]:
-    for run in swarm.diagnosis.runs:
-        for peer, trainer in _members(swarm, run):
-            if trainer.dropped_epochs >= DROPPED_EPOCHS:
-                yield Finding(
-                    kind=Kind.UPDATES_DROPPED,
-                    severity=Severity.ERROR,
-                    peers=(peer.peer_id,),
-                    message=f"'{run.run_id}' has dropped the updates of {swarm.name(peer.peer_id)} in each of its last "
-                    f"{count(trainer.dropped_epochs, 'epoch')}",
-                    evidence=(trainer.drop_reason,),
-                    advice="The others are unharmed, but this peer's work is wasted. Check its data, its learning "
-                    "rate, the sign of its loss and its precision, and its GPU's memory if nothing else is odd.",
-                )
-            elif trainer.clipped:
-                yield Finding(
-                    kind=Kind.UPDATES_CLIPPED,
-                    severity=Severity.WARNING,
-                    peers=(peer.peer_id,),
-                    message=f"'{run.run_id}' keeps clipping the updates of {swarm.name(peer.peer_id)}",
-                    evidence=(trainer.clipped,),
-                    advice="Check its learning rate, the sign of its loss and its data. If it is meant to differ that "
-                    "much, give every peer `DiLoCoOptimizer(max_update_ratio=None)`, which leaves the run unguarded.",
-                )
+    for run, peer, trainer in swarm.all_members():
+        if trainer.dropped_epochs >= DROPPED_EPOCHS:
+            yield Finding(
+                kind=Kind.UPDATES_DROPPED,
+                severity=Severity.ERROR,
+                peers=(peer.peer_id,),
+                message=f"'{run.run_id}' has dropped the updates of {swarm.name(peer.peer_id)} in each of its last "
+                f"{count(trainer.dropped_epochs, 'epoch')}",
+                evidence=(trainer.drop_reason,),
+                advice="The others are unharmed, but this peer's work is wasted. Check its data, its learning "
+                "rate, the sign of its loss and its precision, and its GPU's memory if nothing else is odd.",
+            )
+        elif trainer.clipped:
+            yield Finding(
+                kind=Kind.UPDATES_CLIPPED,
+                severity=Severity.WARNING,
+                peers=(peer.peer_id,),
+                message=f"'{run.run_id}' keeps clipping the updates of {swarm.name(peer.peer_id)}",
+                evidence=(trainer.clipped,),
+                advice="Check its learning rate, the sign of its loss and its data. If it is meant to differ that "
+                "much, give every peer `DiLoCoOptimizer(max_update_ratio=None)`, which leaves the run unguarded.",
+            )
 
 
 def benched(swarm: Swarm) -> Iterator[Finding]:
     """One that has stopped or paused has a finding of its own."""
     for run in swarm.diagnosis.runs:
         active = (ObservedActivity.TRAINING, ObservedActivity.WAITING)
-        if found := [(peer, it) for peer, it in _members(swarm, run) if peer.benched and peer.activity in active]:
+        if found := [(peer, it) for peer, it in swarm.members(run) if peer.benched and peer.activity in active]:
             ids = tuple(peer.peer_id for peer, _ in found)
             yield Finding(
                 kind=Kind.BENCHED,
@@ -210,8 +194,8 @@ def benched(swarm: Swarm) -> Iterator[Finding]:
 
 
 def weights(swarm: Swarm) -> Iterator[Finding]:
-    for run in swarm.diagnosis.runs:
-        for peer in (peer for peer, it in _members(swarm, run) if it.outweighs and peer.share and len(run.peers) > 1):
+    for run, peer, trainer in swarm.all_members():
+        if trainer.outweighs and peer.share and len(run.peers) > 1:
             others = [each for each in run.peers if each is not peer]
             best = max(each.share or 0.0 for each in others)
             yield Finding(
@@ -228,7 +212,7 @@ def weights(swarm: Swarm) -> Iterator[Finding]:
 
 def same_data(swarm: Swarm) -> Iterator[Finding]:
     for run in swarm.diagnosis.runs:
-        twins = [(peer.peer_id, it.twins) for peer, it in _members(swarm, run) if it.twins and not peer.benched]
+        twins = [(peer.peer_id, it.twins) for peer, it in swarm.members(run) if it.twins and not peer.benched]
         alike = camps(twins, lambda each: min(each[0], *each[1]))
         if groups := [[peer_id for peer_id, _ in camp] for camp in alike if len(camp) > 1]:
             yield Finding(
@@ -244,7 +228,7 @@ def same_data(swarm: Swarm) -> Iterator[Finding]:
 
 def separate_runs(swarm: Swarm) -> Iterator[Finding]:
     """Runs with one model, of which some have a lone trainer, as after a slip in an id."""
-    working = [run for run in swarm.diagnosis.runs if run.state is not RunState.FINISHED and _members(swarm, run)]
+    working = [run for run in swarm.diagnosis.runs if run.state is not RunState.FINISHED and swarm.members(run)]
     for alike in camps(working, lambda run: min(each.schema for each in swarm.averagers_of(run.run_id))):
         if len(alike) > 1 and (lone := [run for run in alike if len(run.peers) == 1]):
             first, others = lone[-1], [f"'{run.run_id}'" for run in alike if run is not lone[-1]]
