@@ -68,7 +68,7 @@ def load(folder: Path, token: str | None, optimizer: DiLoCoOptimizer) -> dict[st
         own.update(_read_file(folder, token))
         if not own:
             return None
-        shared = own | {"outer": packing.join(packing.split(own["outer"], is_first_rank=False))}
+        shared = own | {"outer": packing.for_later_ranks(own["outer"])}
         if own.get("cut"):
             with _reading_shards(folder):
                 form: Any = FileSystemReader(folder / SHARDS).read_metadata().state_dict_metadata[SHARDS]

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import logging
 import math
 import pickle
@@ -67,6 +68,41 @@ async def test_a_distributed_checkpoint_resumes_an_unbroken_run(world, tmp_path,
     resumed.steps = steps
     await together([unbroken, saver, resumed], lambda each: (take_steps(each, 24 - each.steps), each.opt.finish()))
     assert_identical([unbroken, saver, resumed])
+
+
+@pytest.mark.parametrize(
+    ("steps", "earlier", "options"),
+    [
+        (4, 0, {"inner_optimizer": SGD}),
+        (11, 0, STREAMING),
+        (11, 1, STREAMING),
+        (7, 0, {"outer_optimizer": torch.optim.Adafactor}),
+    ],
+)
+@simulated
+async def test_a_full_state_dict_resumes_an_unbroken_run(world, steps, earlier, options):
+    """torch flattens it, and lays it over that of an optimizer which may have taken `earlier` steps."""
+
+    def with_statistics(seed):
+        return make_model(seed).insert(1, nn.BatchNorm1d(8, device=DEVICE))
+
+    def resume():
+        given = {"model_state_dict": saved["model"], "optim_state_dict": saved["optimizer"]}
+        set_state_dict(resumed.model, resumed.opt, **given, options=StateDictOptions(full_state_dict=True))
+
+    saver, resumed = [
+        await add_learner(world, index=0, model=with_statistics(seed), named=True, run_id=f"run {seed}", **options)
+        for seed in (0, 9)
+    ]
+    await saver.do(take_steps, saver, steps)
+    await resumed.do(take_steps, resumed, earlier)
+    torch.save(await saver.do(lambda: dcp_state(saver, full_state_dict=True, cpu_offload=True)), file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    await resumed.do(resume)
+    resumed.steps = steps
+    await together([saver, resumed], lambda each: (take_steps(each, 24 - steps), each.opt.finish()))
+    assert_identical([saver, resumed])
+    assert torch.equal(*(flat(each.model.buffers()) for each in (saver, resumed)))
 
 
 @alone

@@ -366,6 +366,10 @@ def list_cases() -> dict[str, Case]:
     for way in ("async_save", "cpu_offload", "full", "full-everywhere"):
         add(f"resume-{way}", resume, way, fsdp(2), fsdp(3), STREAMING)
     add("resume-full-plain", resume, "full", fsdp(2), PLAIN, STREAMING)
+    for way in ("dcp", "full", "full-everywhere"):
+        add(f"resume-{way}-ddp", resume, way, Layout("ddp", 2), Layout("ddp", 2), STREAMING)
+        add(f"resume-{way}-ddp-fsdp2", resume, way, Layout("ddp", 2), fsdp(2), STREAMING)
+        add(f"resume-{way}-outer-adafactor", resume, way, fsdp(2), fsdp(3), replace(STREAMING, outer="adafactor"))
     add("resume-files", resume, "files", fsdp(3), fsdp(3), STREAMING)
     for name in ("outer-adam", "bf16", "adapters"):
         add(f"resume-{name}", resume, "dcp", fsdp(3), fsdp(2), replace(STREAMING, **settings[name]))
