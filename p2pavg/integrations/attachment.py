@@ -20,7 +20,6 @@ from p2pavg.integrations.terms import End, SharedRates
 from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.arguments import WAIT_SECONDS, check_run_id
-from p2pavg.optim.engine.schedule import Rates
 from p2pavg.optim.replica.torch_optimizers import parameters_of
 from p2pavg.optim.site.model import Model
 from p2pavg.optim.site.tensors import is_sharded
@@ -53,7 +52,6 @@ class CallbackBase:
     """It checks what can be told before training begins."""
 
     _attachment: Attachment
-    _rates: Rates
 
     def __init__(self, *, dht: Network, run_id: str, num_inner_steps: int, **options: Any) -> None:
         if not (dht is None or isinstance(dht, DHT) or callable(dht)):
@@ -147,15 +145,11 @@ class Attachment:
         ranks: int,
         order: Sequence[torch.Tensor] | None = None,  # of its parameters, if other peers' optimizers have another
     ) -> None:
-        group = (
-            dist.group.WORLD
-            if ranks > 1 or any(map(is_sharded, (*parameters_of(inner), *model.parameters())))
-            else None
-        )
-        options = {"batch_size": batch_size, "process_group": group, **options}
+        is_site = ranks > 1 or any(map(is_sharded, (*parameters_of(inner), *model.parameters())))
+        options = {"batch_size": batch_size, "process_group": dist.group.WORLD if is_site else None, **options}
         self._is_first_rank = options["process_group"] is None or dist.get_rank(options["process_group"]) == 0
         self._batch_size: int = options["batch_size"]
-        self._patience: float = options.get("timeout_waiting_for_peers") or WAIT_SECONDS
+        self.patience: float = options.get("timeout_waiting_for_peers") or WAIT_SECONDS
         self._entry_step = self._rollbacks = 0
         self._shared_rates: SharedRates | None = None
         self._describe: Describe | None = None
@@ -306,7 +300,7 @@ class Attachment:
 
     def take_best(self, own: best.Offer | None, load: Callable[[], object]) -> best.Outcome | None:
         """After `finish`. None if no other peer has finished with this one, and the model is then as it was."""
-        return best.agree(self.optimizer, own, load, self._patience)
+        return best.agree(self.optimizer, own, load, self.patience)
 
     def ask_for_restart(self) -> NoReturn:
         raise MatchmakingException(

@@ -21,13 +21,14 @@ import torch
 from p2pavg.averaging import DecentralizedAverager
 from p2pavg.dht import DHT
 from p2pavg.errors import P2PAvgError
+from p2pavg.integrations.terms import further_on
 from p2pavg.matchmaking.report import MatchmakingException
 from p2pavg.net.identity import PeerID
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.replica.fragments import whole
 from p2pavg.optim.site.crew import TICK_SECONDS
 from p2pavg.optim.site.shards import Fragment
-from p2pavg.optim.site.tensors import is_sharded
+from p2pavg.optim.site.tensors import as_real, is_sharded, wide
 from p2pavg.run.origin import COMPANION
 from p2pavg.runtime import wait_until_done
 
@@ -91,8 +92,7 @@ def _parts(parameters: Sequence[torch.Tensor]) -> Iterator[Fragment]:
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     """A copy. FSDP2's mixed precision keeps in fp32 what another peer has in 16 bits."""
-    dtype = torch.promote_types(tensor.dtype, torch.float32)
-    return tensor.detach().to("cpu", dtype, memory_format=torch.contiguous_format, copy=True)
+    return tensor.detach().to("cpu", wide(tensor.dtype), memory_format=torch.contiguous_format, copy=True)
 
 
 def _to_wire(tensor: torch.Tensor, *, as_bytes: bool) -> torch.Tensor:
@@ -156,12 +156,7 @@ class _Meeting:
         return Outcome(None)
 
     def _training_on(self) -> set[PeerID]:
-        stepper, others = self._stepper, self._stepper.others
-        return {
-            each.contact.peer_id
-            for each in others.peers
-            if stepper.cadence.global_step(each.lineage, others.step_of(each)) > stepper.global_step
-        }
+        return {each.contact.peer_id for each in further_on(self._stepper)}
 
     def _is_in_vain(self) -> bool:
         others = self._stepper.others
@@ -190,7 +185,7 @@ class _Meeting:
         site = self._stepper.site
         for number, pieces in enumerate(_parts(site.parameters)):
             values = [_widened(each) for each in site.gather(pieces)]
-            self._take(f"model {number}", values, winner, is_own=is_own)
+            self._take(f"model {number}", list(map(as_real, values)), winner, is_own=is_own)
             site.write(pieces, values)
         if own := site.read_extras(list(self._final_extras)):
             slots = site.model.extras

@@ -34,7 +34,6 @@ from p2pavg.integrations.lightning_timetable import Timetable
 from p2pavg.integrations.order import Order, Place
 from p2pavg.integrations.running_out import do_all_run_out
 from p2pavg.internals import lightning as internals
-from p2pavg.optim.arguments import WAIT_SECONDS
 
 __all__ = ["DiLoCoCallback"]
 
@@ -197,9 +196,8 @@ class DiLoCoCallback(CallbackBase, Callback):
             self._on_converged(trainer)
         if self._step >= self._last_step:
             self._owes_finish = attachment.finish()
-            was_rolled_back |= self._jump(
-                trainer, self._step if self._owes_finish else attachment.optimizer.global_step
-            )
+            step = self._step if self._owes_finish else attachment.optimizer.global_step
+            was_rolled_back |= self._jump(trainer, step)
         if self._step >= self._last_step:
             self._averages.skip_to_now(ends_pass=True)
             trainer.should_stop |= self._shifted  # so that it validates, as after a last pass
@@ -207,7 +205,7 @@ class DiLoCoCallback(CallbackBase, Callback):
             self._realign(trainer)
 
     def _on_running_out(self, trainer: Trainer) -> None:
-        if do_all_run_out(self._attachment.optimizer, self._options.get("timeout_waiting_for_peers") or WAIT_SECONDS):
+        if do_all_run_out(self._attachment.optimizer, self._attachment.patience):
             self._ran_out_at = self._step
         else:
             self._needs_passes = True

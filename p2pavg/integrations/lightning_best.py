@@ -44,9 +44,8 @@ def _holds(trainer: Trainer, state: Mapping[str, Any]) -> bool:
     """Every rank calls it."""
     tensors = _tensors(trainer.lightning_module).items()
     holds = all(name in state and torch.equal(state[name].cpu(), each.cpu()) for name, each in tensors)
-    return (trainer.strategy.reduce_boolean_decision if sharded.is_in_use(trainer) else trainer.strategy.broadcast)(
-        holds
-    )
+    agree = trainer.strategy.reduce_boolean_decision if sharded.is_in_use(trainer) else trainer.strategy.broadcast
+    return agree(holds)
 
 
 def _read(trainer: Trainer, path: str, final: Mapping[str, torch.Tensor]) -> _Best:

@@ -33,9 +33,8 @@ def _own_parts(module: torch.nn.Module) -> dict[str, Any]:
 
 def _moved_tensors(model: Model, names: Sequence[str]) -> dict[str, torch.Tensor]:
     found = {name: model.extras[name].get() for name in names if name in model.extras}
-    return model.plain(names) | {
-        name: local_part(it) for name, it in found.items() if it is not None and is_sharded(it)
-    }
+    shards = {name: local_part(it) for name, it in found.items() if it is not None and is_sharded(it)}
+    return model.plain(names) | shards
 
 
 def _describe(module: torch.nn.Module, model: Model, moved: Sequence[str]) -> Pretrained | None:

@@ -9,11 +9,13 @@ from __future__ import annotations
 import time
 
 from p2pavg.dht import DHT, get_dht_time
+from p2pavg.integrations.terms import further_on
 from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.engine.stepper import Stepper
 from p2pavg.run.messages import Activity
 
 POLL_SECONDS = 0.2
+_TRAINING = (Activity.TRAINING, Activity.LAUNCHED)
 
 
 def _ask(stepper: Stepper, dht: DHT, timeout: float) -> bool:
@@ -22,9 +24,8 @@ def _ask(stepper: Stepper, dht: DHT, timeout: float) -> bool:
     if stepper.others.peers:
         stepper.site.wait(dht.store(key, True, get_dht_time() + timeout, str(dht.peer_id), return_future=True))
     while time.monotonic() < give_up:
-        others = stepper.others
-        training = [each for each in others.peers if each.activity in (Activity.TRAINING, Activity.LAUNCHED)]
-        if any(stepper.cadence.global_step(each.lineage, others.step_of(each)) > step for each in training):
+        training = [each for each in stepper.others.peers if each.activity in _TRAINING]
+        if any(each.activity in _TRAINING for each in further_on(stepper)):
             return False
         found = stepper.site.wait(dht.get(key, return_future=True)) if training else None
         out = found.value if found and isinstance(found.value, dict) else {}

@@ -28,6 +28,7 @@ from p2pavg.optim import DiLoCoOptimizer
 from p2pavg.optim.engine.stepper import Stepper
 from p2pavg.optim.site.variable import Variable
 from p2pavg.run.messages import Activity
+from p2pavg.run.peers import Peer
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,12 @@ def _heard_by(stepper: Stepper) -> int:
 def _holds_from(stepper: Stepper) -> int:
     """Only the first rank knows of other peers."""
     return _heard_by(stepper) if stepper.others.peers else stepper.global_step
+
+
+def further_on(stepper: Stepper) -> list[Peer]:
+    """The peers that are at a later step than this one."""
+    others, step_at = stepper.others, stepper.cadence.global_step
+    return [each for each in others.peers if step_at(each.lineage, others.step_of(each)) > stepper.global_step]
 
 
 class End:

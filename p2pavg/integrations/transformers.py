@@ -138,6 +138,7 @@ class DiLoCoCallback(CallbackBase, TrainerCallback):
     """
 
     _trainer: Any = None  # while it trains
+    _rates: Rates
     _loss_before: torch.Tensor
     _best: Outcome | None = None  # on which the peers have agreed
 

@@ -80,9 +80,11 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         self._stepper = stepper = Stepper(site, replica, options.cadence, self.inner_optimizer, self._schedule)
         followers = [Follower(each, is_written=replica.has_copies) for each in members_of(self.inner_optimizer)]
         self._followers, self._downloaded = (followers, []) if replica.has_copies else ([], followers)
-        scheduled = [([self, *nested(self.inner_optimizer)], self._schedule.own)] * self._has_stray_scheduler()
-        scheduled += [([replica.optimizer], [])] * (replica.has_copies and site.size == 1)
-        self._outside = [OutsideSchedulers(stepper, *each) for each in scheduled]
+        self._outside: list[OutsideSchedulers] = []
+        if self._has_stray_scheduler():
+            self._outside.append(OutsideSchedulers(stepper, [self, *nested(self.inner_optimizer)], self._schedule.own))
+        if replica.has_copies and site.size == 1:
+            self._outside.append(OutsideSchedulers(stepper, [replica.optimizer], []))
         site.around_write = self._around_write
         self.state_averager, self.tracker = StateAverager(saved, self.inner_optimizer), Tracker(stepper)
         self._checkpoints = Checkpoints(saved, stepper, options.run_id, options.batch)
@@ -259,9 +261,8 @@ class SwarmOptimizer(internals.ScaledOptimizer):
             raise ValueError("pass batch_size to step(), or batch_size_per_step to the constructor")
         before = self.global_step if self._stepper.begun else None
         outdated = self._prepare() and closure is None  # the gradients are of parameters that were replaced
-        counts = (
-            internals.unscale(self, self.inner_optimizer, members_of(self.inner_optimizer), scaler) and not outdated
-        )
+        is_finite = internals.unscale(self, self.inner_optimizer, members_of(self.inner_optimizer), scaler)
+        counts = is_finite and not outdated
         if outdated and before not in (None, self.global_step):
             return None  # the end of a broken-off call has moved it on, and one more step could pass the run's last
         for schedulers in self._outside:

@@ -15,11 +15,10 @@ from p2pavg.dht.hivemind_options import check_options
 from p2pavg.optim.arguments import check_averager_opts, check_cadence, check_ratio, check_waits
 from p2pavg.optim.base import SwarmOptimizer
 from p2pavg.optim.checkpoint import packing
-from p2pavg.optim.checkpoint.hooks import group_sizes
 from p2pavg.optim.checkpoint.shards import SHARDS, make_room
 from p2pavg.optim.engine.config import RunOptions
 from p2pavg.optim.engine.schedule import SchedulerFactory
-from p2pavg.optim.replica.combined import load_standard_state_dict, standard_state_dict
+from p2pavg.optim.replica.combined import group_sizes, load_standard_state_dict, standard_state_dict
 from p2pavg.optim.replica.outer_rule import default_optimizer
 from p2pavg.optim.replica.torch_optimizers import Factory, Given, describe_optimizer, given_optimizer
 from p2pavg.optim.sharded.replica import make_replica

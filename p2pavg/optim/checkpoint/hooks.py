@@ -27,6 +27,7 @@ from p2pavg.optim.checkpoint.packing import OUTER
 from p2pavg.optim.checkpoint.shards import SHARDS, Shards, put_together
 from p2pavg.optim.engine.stepper import Resumed, Stepper
 from p2pavg.optim.replica import optimizer_state
+from p2pavg.optim.replica.combined import group_sizes
 from p2pavg.optim.replica.extras import Saved
 from p2pavg.optim.replica.optimizer_state import KEY
 from p2pavg.optim.replica.outer import OuterReplica
@@ -216,23 +217,11 @@ class Checkpoints:
         if launched is not None and loading.position.launched:
             buffers = self._replica.forms_in(loading.record.fragment)
             check_shapes("this checkpoint's fragment in flight", launched, buffers)
-        if (
-            not isinstance(extras, list | tuple)
-            or len(extras) != 2
-            or not all(
-                isinstance(part, dict) and all(isinstance(each, torch.Tensor) for each in part.values())
-                for part in extras
-            )
-        ):
+        if not (isinstance(extras, list | tuple) and len(extras) == 2 and all(map(_are_named_tensors, extras))):
             raise ValueError(f"this checkpoint's {EXTRAS!r} is damaged")
-        for name, slot in self._stepper.site.model.extras.items():
-            if (
-                slot.parameter is not None
-                and (shape := extras[0].get(name, slot.parameter).shape) != slot.parameter.shape
-            ):
-                raise ValueError(
-                    f"{name} is {list(shape)} in this checkpoint but {list(slot.parameter.shape)} in the model"
-                )
+        for name, (_, _, ours) in self._stepper.site.model.extras.items():
+            if ours is not None and (shape := extras[0].get(name, ours).shape) != ours.shape:
+                raise ValueError(f"{name} is {list(shape)} in this checkpoint but {list(ours.shape)} in the model")
         extras = [{name: each.to("cpu", copy=True).contiguous() for name, each in part.items()} for part in extras]
         return loading._replace(tensors=own, launched=launched, extras=extras)
 
@@ -293,13 +282,13 @@ class Checkpoints:
         self._stepper.after_load(position, resumed, has_shared=has_shared)
 
 
+def _are_named_tensors(part: object) -> bool:
+    return isinstance(part, dict) and all(isinstance(each, torch.Tensor) for each in part.values())
+
+
 def _check_finite(what: str, values: object) -> None:
     if not tensors.are_finite(tensors.tensors_in(values)):
         raise ValueError(
             f"this checkpoint's shared {what} a NaN or an infinity, which would spread to every peer. Resume from an "
             "earlier one, or start without one and take the state of the others"
         )
-
-
-def group_sizes(groups: Sequence[dict[str, Any]]) -> list[int]:
-    return [len(group["params"]) for group in groups]

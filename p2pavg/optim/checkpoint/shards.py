@@ -19,9 +19,8 @@ from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.sharded.replica import Loaded, Recut, ShardedReplica
 from p2pavg.optim.sharded.rows import Contents, Rows, State, kinds_in, without_values
 from p2pavg.optim.sharded.store import form
-from p2pavg.optim.site.mover import wide
 from p2pavg.optim.site.site import Site
-from p2pavg.optim.site.tensors import are_finite, is_sharded, local_part, tensors_in
+from p2pavg.optim.site.tensors import are_finite, is_sharded, local_part, tensors_in, wide
 from p2pavg.run.position import Cadence
 
 SHARDS = "p2pavg_shards"
@@ -61,6 +60,11 @@ def _check(shards: object) -> torch.Tensor:
 
 def _is_whole(shards: Any) -> bool:
     return bool(local_part(_check(shards)).shape == shards.shape)
+
+
+def _made_at(shards: Any) -> list[int]:
+    """The number of ranks, and the rank."""
+    return [shards.device_mesh.size(), *shards.device_mesh.get_coordinate()]
 
 
 def make_room(site: Site, replica: Replica, cadence: Cadence) -> dict[str, torch.Tensor]:
@@ -139,10 +143,7 @@ class Shards:
         state, rows, fault = _by_index(replica, saved), local_part(_check(shards)), None
         if _is_whole(shards) and len(rows) == replica.spread.count:
             rows = rows[(own := replica.spread.tiles_of(site.rank)).start : own.stop]
-        elif is_sharded(shards) and [(mesh := shards.device_mesh).size(), *mesh.get_coordinate()] != [
-            site.size,
-            site.rank,
-        ]:
+        elif is_sharded(shards) and _made_at(shards) != [site.size, site.rank]:
             fault = "is another rank's"
         layout = Rows(replica.forms, fragments := record.rows_fragments or 1, site.rank, site.size)
         if fault := fault or layout.find_fault(rows := rows.cpu(), state, mark, is_flying=is_flying):

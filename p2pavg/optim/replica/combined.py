@@ -15,6 +15,10 @@ from p2pavg.internals import torch as internals
 _WHOLE, _REST = "p2pavg_whole", "p2pavg_rest"
 
 
+def group_sizes(groups: Sequence[dict[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]
+
+
 def needs_closure(optimizer: Any) -> bool:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
@@ -36,6 +40,16 @@ def standard_state_dict(optimizer: Any) -> dict[str, Any]:
 def load_standard_state_dict(optimizer: Any, saved: dict[str, Any]) -> None:
     is_packed = _WHOLE in saved["param_groups"][0] and not isinstance(optimizer, Combined)  # or it is a member's
     optimizer.load_state_dict(saved["param_groups"][0][_WHOLE][0] if is_packed else saved)
+
+
+def _renumber(groups: Sequence[dict[str, Any]], state: dict[Any, Any], numbers: Iterator[int]) -> dict[int, Any]:
+    """Give the groups' parameters the next numbers. Take theirs out of `state`, and return that by those."""
+    taken: dict[int, Any] = {}
+    for group in groups:
+        renamed = {next(numbers): key for key in group["params"]}
+        taken |= {number: state.pop(key) for number, key in renamed.items() if key in state}
+        group["params"] = list(renamed)
+    return taken
 
 
 class _State(MutableMapping[Any, Any]):
@@ -107,7 +121,10 @@ class Combined(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for each in sorted(self.optimizers, key=needs_closure):
-            each.step(*[closure] * needs_closure(each))
+            if needs_closure(each):
+                each.step(closure)
+            else:
+                each.step()
         return loss
 
     def train(self) -> None:
@@ -130,31 +147,22 @@ class Combined(torch.optim.Optimizer):
         for each in self.optimizers:
             rest = dict(standard_state_dict(each))
             own, rest["state"] = [dict(group) for group in rest.pop("param_groups")], dict(rest["state"])
-            for group in own:
-                renamed = {next(numbers): key for key in group["params"]}
-                state |= {number: rest["state"].pop(key) for number, key in renamed.items() if key in rest["state"]}
-                group["params"] = list(renamed)
+            state |= _renumber(own, rest["state"], numbers)
             if rest != {"state": {}}:
                 own[0][_REST] = (rest,)
             groups += own
         return {"state": state, "param_groups": groups}
 
     def _share_out(self, saved: dict[str, Any]) -> None:
-        if [len(each["params"]) for each in saved["param_groups"]] != [
-            len(each["params"]) for each in self.param_groups
-        ]:
+        if group_sizes(saved["param_groups"]) != group_sizes(self.param_groups):
             raise ValueError(
                 "this checkpoint has other parameter groups than the optimizers, or has them in another order"
             )
         groups = (dict(group) for group in saved["param_groups"])
         for each in self.optimizers:
-            own, numbers = list(itertools.islice(groups, len(each.param_groups))), itertools.count()
+            own = list(itertools.islice(groups, len(each.param_groups)))
             (rest,) = own[0].pop(_REST, ({"state": {}},))
-            state = dict(rest["state"])
-            for group in own:
-                renamed = {next(numbers): key for key in group["params"]}
-                state |= {number: saved["state"][key] for number, key in renamed.items() if key in saved["state"]}
-                group["params"] = list(renamed)
+            state = rest["state"] | _renumber(own, dict(saved["state"]), itertools.count())
             load_standard_state_dict(each, {**rest, "state": state, "param_groups": own})
 
 

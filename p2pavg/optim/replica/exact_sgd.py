@@ -61,7 +61,8 @@ def is_sgd(optimizer: torch.optim.Optimizer) -> bool:
     return type(optimizer) is torch.optim.SGD and not any(group["differentiable"] for group in optimizer.param_groups)
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def is_native(tensor: torch.Tensor) -> bool:
+    """Whether the native pass can step it."""
     is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return is_dense and tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64)
 
@@ -85,7 +86,7 @@ def _is_plain_sgd(optimizer: torch.optim.Optimizer) -> bool:
     if any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf")):
         return False  # a GradScaler has left the unscaling to the fused kernel
     return all(
-        is_plain(parameter) and is_plain(parameter.grad) and parameter.grad.dtype == parameter.dtype
+        is_native(parameter) and is_native(parameter.grad) and parameter.grad.dtype == parameter.dtype
         for group in optimizer.param_groups
         for parameter in group["params"]
         if parameter.grad is not None

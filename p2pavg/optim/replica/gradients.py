@@ -12,7 +12,6 @@ from p2pavg.optim.replica.outer_step import DirectStep
 from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.torch_optimizers import check_steps_on_mean
 from p2pavg.optim.site import tensors
-from p2pavg.optim.site.mover import wide
 from p2pavg.optim.site.site import Site
 from p2pavg.run.messages import Update
 
@@ -32,7 +31,7 @@ class GradientReplica(Replica):
         check_steps_on_mean("optimizer", optimizer, "with use_local_updates=True")
         self.optimizer, self.shared = optimizer, parameters
         self.fragments = [whole([each.numel() for each in parameters])]
-        self._gradients = own = [torch.zeros_like(each, dtype=wide(each.dtype)) for each in parameters]
+        self._gradients = own = [torch.zeros_like(each, dtype=tensors.wide(each.dtype)) for each in parameters]
         self._is_copied = any(backend_for(each.device).copies for each in own)
         self.buffers = lay_out(self.fragments, own) if self._is_copied else [own]
         self._step = DirectStep(optimizer, parameters, self.fragments)

@@ -20,9 +20,9 @@ from p2pavg.optim.replica.replica import Replica
 from p2pavg.optim.replica.spread import Spread
 from p2pavg.optim.replica.torch_optimizers import Factory, build_optimizer, check_steps_on_mean, parameters_of, set_mode
 from p2pavg.optim.replica.update_payload import Staged
-from p2pavg.optim.site.mover import wide
 from p2pavg.optim.site.shards import Fragment
 from p2pavg.optim.site.site import Site
+from p2pavg.optim.site.tensors import wide
 from p2pavg.run.events import Mean
 from p2pavg.run.messages import Advance, Update
 from p2pavg.run.position import Cadence
@@ -63,10 +63,8 @@ class OuterReplica(Replica):
         super().__init__(site, cadence.fragments)
         self._site, self._keep, self.fragments, self._meter = site, cadence.keep, fragments, meter
         self._everything = whole([each.numel() for each in site.parameters])
-        ahead, pinned = (
-            cadence.streams and is_elementwise(self.optimizer),
-            any(each.is_cuda for each in site.parameters),
-        )
+        ahead = cadence.streams and is_elementwise(self.optimizer)
+        pinned = any(each.is_cuda for each in site.parameters)
         self._is_staged = pinned and not ahead  # new values then reach the device through `launched`, which is free
         self.launched = lay_out(fragments, self.shared, pinned=pinned)  # the model's values, as they left
         # While the trainer goes on it may save a checkpoint, which needs those values whatever the round has done.

@@ -225,7 +225,7 @@ def make_ahead_step(
     model: Sequence[torch.Tensor],
 ) -> AheadStep:
     """A model in host memory is written by the trainer's thread, which takes about as long as SGD's whole step."""
-    kind = SgdStep if exact_sgd.is_sgd(optimizer) and all(map(exact_sgd.is_plain, shared)) else SlicedStep
+    kind = SgdStep if exact_sgd.is_sgd(optimizer) and all(map(exact_sgd.is_native, shared)) else SlicedStep
     if kind is SgdStep and all(each.is_cpu for each in model):
         return SgdStep(optimizer, shared, fragments, None)
     return kind(optimizer, shared, fragments, lay_out(fragments, shared, pinned=any(each.is_cuda for each in model)))

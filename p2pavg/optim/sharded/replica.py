@@ -27,7 +27,6 @@ from p2pavg.optim.sharded.encoding import Encoding
 from p2pavg.optim.sharded.rows import Contents, Rows, State, kinds_in, without_values
 from p2pavg.optim.sharded.store import Place, Scattered, Store, form
 from p2pavg.optim.site import tensors
-from p2pavg.optim.site.mover import wide
 from p2pavg.optim.site.site import ShardedSite, Site
 from p2pavg.run.events import Mean
 from p2pavg.run.messages import Advance
@@ -328,7 +327,7 @@ class ShardedReplica(OuterReplica):
 def make_replica(site: Site, factory: Factory, cadence: Cadence) -> OuterReplica:
     """An outer optimizer that needs whole tensors, or whose hooks may, leaves all the state on the first rank."""
     if isinstance(site, ShardedSite):
-        shared = [form(each.shape, wide(each.dtype)).requires_grad_() for each in site.parameters]
+        shared = [form(each.shape, tensors.wide(each.dtype)).requires_grad_() for each in site.parameters]
         optimizer = build_outer_optimizer(factory, shared)
         if is_elementwise(optimizer) and (cadence.streams or not has_step_hooks(optimizer)):
             return ShardedReplica(site, optimizer, shared, cadence)

@@ -122,7 +122,8 @@ class Lines:
         if not _join(threads):
             for rank in self._outboxes:  # gloo closes all its connections at any timeout, which frees those threads
                 with contextlib.suppress(RuntimeError):
-                    self._gloo.recv([_empty(1)], rank, _NEVER_SENT).wait(datetime.timedelta(milliseconds=1))
+                    never = self._gloo.recv([torch.from_numpy(scratch(1))], rank, _NEVER_SENT)
+                    never.wait(datetime.timedelta(milliseconds=1))
             _join(threads)
         self._gloo = None
 
@@ -200,10 +201,6 @@ class Lines:
             if number is not None:
                 self._outboxes[rank].put(parcel)
         return asked is not None
-
-
-def _empty(size: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 def _join(threads: list[threading.Thread]) -> bool:

@@ -103,9 +103,8 @@ class Model:
         self.extras: dict[str, Slot] = {}
         # Of the plain buffers, which a forward pass may have changed by the first step.
         self.first_digests: dict[str, bytes] = {}
-        given = set(
-            map(id, parameters)
-        )  # of a model that was only found, other trainable ones are none of our business
+        # Of a model that was only found, other trainable ones are none of our business.
+        given = set(map(id, parameters))
         foreign = {id(each) for each in held if each is not None and each.requires_grad and module is None} - given
         self._add({name: slot for name, slot in self._known.items() if id(slot.parameter) not in foreign})
         self.set_training(True)

@@ -16,7 +16,7 @@ import torch
 from p2pavg.optim.site.copier import Copier, scratch
 from p2pavg.optim.site.group import Group
 from p2pavg.optim.site.shards import Fragment, Overlap, Piece, Shard, overlaps
-from p2pavg.optim.site.tensors import local_part
+from p2pavg.optim.site.tensors import local_part, wide
 
 BATCH_VALUES = 1 << 20
 CUDA_BATCH_VALUES = 1 << 22  # where a launch costs more than its bytes
@@ -41,10 +41,6 @@ class _Transfer(NamedTuple):
     run: _Run
     overlap: Overlap
     dtype: torch.dtype
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def blend(new: torch.Tensor, own: torch.Tensor, keep: float) -> torch.Tensor:

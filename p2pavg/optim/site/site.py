@@ -31,7 +31,7 @@ class Site:
         self.run, self.tick, self.wait = crew.run, crew.tick, crew.wait
         self.copier, self.is_sharded = Copier(), any(map(is_sharded, self.parameters))
         self.around_write: AroundWrite = lambda _: contextlib.nullcontext()  # for each parameter, on every rank
-        crew.offer(self.write_own_extras)
+        crew.offer(self._write, self.write_own_extras)
 
     def gather(self, pieces: Fragment) -> Iterator[torch.Tensor]:
         """The model's values of each."""
@@ -51,7 +51,7 @@ class Site:
 
     def write(self, pieces: Fragment, values: Sequence[torch.Tensor], keep: float = 0.0) -> None:
         """The model takes these values, but for the share `keep` of its own."""
-        self._write(pieces, keep, values=values)
+        self.crew.each(self._write, pieces, keep, values=values)
 
     def _write(self, pieces: Fragment, keep: float, values: Sequence[torch.Tensor] = ()) -> None:
         for number, piece in enumerate(pieces):
@@ -128,10 +128,7 @@ class GroupSite(Site):
     def __init__(self, model: Model, group: Group) -> None:
         super().__init__(model, GroupCrew(group))
         self.group, self._mover = group, Mover(group, self.copier)
-        self.crew.offer(self._write, self._find_shard, self._pull_whole)
-
-    def write(self, pieces: Fragment, values: Sequence[torch.Tensor], keep: float = 0.0) -> None:
-        self.crew.each(self._write, pieces, keep, values=values)
+        self.crew.offer(self._find_shard, self._pull_whole)
 
     def _share(self, piece: Piece, value: torch.Tensor | None) -> torch.Tensor:
         parameter = self.parameters[piece.parameter]

@@ -62,6 +62,10 @@ def contents(tensor: Any) -> Iterator[torch.Tensor]:
         yield from (entries.indices(), entries.values())
 
 
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
@@ -100,9 +104,9 @@ def digest_memory(chunks: Iterable[memoryview], prefix: bytes) -> bytes:
     return hashed.digest()[:HASH_BYTES]
 
 
-def fast_digest(tensors: Iterable[torch.Tensor]) -> bytes:
+def fast_digest(tensors: Iterable[torch.Tensor], prefix: bytes = b"") -> bytes:
     """It tells accidents apart, at the speed of memory."""
-    hashed = xxhash.xxh3_128()
+    hashed = xxhash.xxh3_128(prefix)
     for memory in _memory(tensors):
         hashed.update(memory)
     return hashed.digest()
@@ -138,10 +142,8 @@ def digest_of(tensor: torch.Tensor | None) -> bytes:
     """Of its form and of this rank's values. It is empty for None."""
     if tensor is None:
         return b""
-    hashed = xxhash.xxh3_128(f"{tensor.dtype}{list(tensor.shape)}".encode())
-    for memory in _memory([local_part(tensor) if is_sharded(tensor) else tensor]):
-        hashed.update(memory)
-    return hashed.digest()
+    form = f"{tensor.dtype}{list(tensor.shape)}".encode()
+    return fast_digest([local_part(tensor) if is_sharded(tensor) else tensor], form)
 
 
 def find_copies(among: Mapping[str, torch.Tensor | None], originals: Sequence[torch.Tensor]) -> set[str]:

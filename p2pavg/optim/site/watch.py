@@ -58,12 +58,8 @@ class Watch:
         self._model.refresh()
         due, room = set(moving), TURN_BYTES
         for name in list(self._seen):
-            if (
-                room > 0
-                and name in names
-                and name not in due
-                and (tensor := self._model.extras[name].get()) is not None
-            ):
+            has_turn = room > 0 and name in names and name not in due
+            if has_turn and (tensor := self._model.extras[name].get()) is not None:
                 due.add(name)
                 room -= tensor.numel() * tensor.itemsize
         digests = {name: self._hash(name) if name in due else self.digest(name) for name in names}

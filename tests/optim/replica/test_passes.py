@@ -17,7 +17,7 @@ from p2pavg.optim.replica.outer_rule import default_optimizer
 from p2pavg.optim.replica.outer_step import SgdStep, SlicedStep, make_ahead_step
 from p2pavg.optim.replica.spread import Spread
 from p2pavg.optim.replica.update_payload import UpdatePayload
-from p2pavg.optim.site.mover import wide
+from p2pavg.optim.site.tensors import wide
 from p2pavg.run.lineage import Lineage
 from p2pavg.run.messages import Advance
 
