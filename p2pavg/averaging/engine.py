@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 
 import trio
@@ -16,6 +15,7 @@ from p2pavg.averaging.request import Agenda, RoundRequest, Signals
 from p2pavg.averaging.rounds import Rounds, open_rounds
 from p2pavg.averaging.settings import Settings
 from p2pavg.averaging.snapshots import State, allocate, restore
+from p2pavg.averaging.step import Step
 from p2pavg.dht.kademlia import Kademlia
 from p2pavg.matchmaking.report import AllreduceException, MatchmakingException
 from p2pavg.matchmaking.schema import SchemaEntry
@@ -47,37 +47,31 @@ class Sharing:
 
 class Engine:
     def __init__(self, rounds: Rounds, tasks: trio.Nursery) -> None:
-        self.rounds = rounds
-        self._tasks = tasks
-        self._pending: set[StepControl] = set()
-        self._unstarted: deque[tuple[RoundRequest, Signals, StepControl]] = deque()
-        self._closing = False
+        self.rounds, self._tasks = rounds, tasks
+        self.is_closing = False
 
     def submit(self, request: RoundRequest, signals: Signals, control: StepControl) -> None:
-        if self._closing:
+        if self.is_closing:
             reject(control, MatchmakingException("the averager was shut down"))
-        elif sum(not each.done() for each in self._pending) >= MAX_PENDING_STEPS:
+        elif sum(not each.signals.withdrawn for each in self.rounds.steps) >= MAX_PENDING_STEPS:
             reject(control, MatchmakingException(f"{MAX_PENDING_STEPS} earlier steps are still pending"))
         else:
-            self._pending.add(control)
-            self._unstarted.append((request, signals, control))
-            self._tasks.start_soon(self._run_oldest)
+            queued = self.rounds.step(request, signals)  # here, since tasks start in any order
+            self._tasks.start_soon(self._run, queued, Agenda(request.payload), signals, control)
 
-    async def _run_oldest(self) -> None:
-        """Tasks start in any order, and steps have to keep theirs."""
-        request, signals, control = self._unstarted.popleft()
+    async def _run(
+        self, queued: AbstractAsyncContextManager[Step], agenda: Agenda, signals: Signals, control: StepControl
+    ) -> None:
         try:
-            if not self._closing:
-                async with self.rounds.step(request, signals) as step:
+            async with queued as step:
+                gathered = await step.find_group()
+                while not await step.attempt(agenda):
                     gathered = await step.find_group()
-                    while not await step.attempt(Agenda(request.payload)):
-                        gathered = await step.find_group()
-                resolve(control, gathered)
+            resolve(control, gathered)
         except AllreduceException as error:
             if not (signals.withdrawn and control.cancel()):  # a cancel that came too late for a round holds now
                 reject(control, error)
         finally:
-            self._pending.remove(control)
             reject(control, MatchmakingException("the averager was shut down"))
 
     async def download_state(self, timeout: float | None) -> State | None:
@@ -97,9 +91,6 @@ class Engine:
                 logger.warning("%s", error)
             return None
 
-    def refuse_steps(self) -> None:
-        self._closing = True
-
 
 @asynccontextmanager
 async def open_engine(
@@ -118,5 +109,5 @@ async def open_engine(
             try:
                 yield engine
             finally:  # after a failure too
-                engine.refuse_steps()
+                engine.is_closing = True
             await rounds.close()

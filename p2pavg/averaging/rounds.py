@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import trio
 
@@ -33,11 +33,16 @@ class Rounds:
         self._butterfly = butterfly
         self.history = StepHistory(settings, matchmaker, butterfly.failed_lanes, self.steps)
 
+    def step(self, request: RoundRequest, signals: Signals) -> AbstractAsyncContextManager[Step]:
+        """It is queued at once, so the caller must enter the block, which begins after any earlier request's.
+
+        That raises AllreduceException, with the tensors untouched.
+        """
+        self.steps.append(step := Step(self.settings, self.matchmaker, self._butterfly, request, signals))
+        return self._running(step)
+
     @asynccontextmanager
-    async def step(self, request: RoundRequest, signals: Signals) -> AsyncIterator[Step]:
-        """The block begins after any earlier request's. It raises AllreduceException, with the tensors untouched."""
-        step = Step(self.settings, self.matchmaker, self._butterfly, request, signals)
-        self.steps.append(step)
+    async def _running(self, step: Step) -> AsyncIterator[Step]:
         try:
             async with step.running(lambda: self.steps[0] is step):
                 yield step

@@ -280,3 +280,22 @@ async def test_shutdown_ends_a_waiting_step(world):
     await a.process.exit()
     with pytest.raises(MatchmakingException, match="shut down"):
         control.result(0)
+
+
+@simulated
+async def test_steps_keep_their_order_and_one_too_many_is_refused(world, monkeypatch):
+    monkeypatch.setattr("p2pavg.averaging.engine.MAX_PENDING_STEPS", 3)
+    (lone,) = await start_trainers(world, 1, min_group_size=1)
+    controls = []
+    for _ in range(4):
+        controls.append(lone.step(require_trigger=True))
+        await trio.sleep(0.1)
+    assert "3 earlier steps are still pending" in str(controls.pop().exception(0))
+    controls.pop().cancel()
+    controls.append(lone.step())
+    for index, control in enumerate(controls[:2]):
+        await trio.sleep(10)
+        assert [each.done() for each in controls] == [at < index for at in range(3)]
+        control.allow_allreduce()
+    await finish(controls)
+    assert [list(each.result(0)) for each in controls] == [[lone.id]] * 3
