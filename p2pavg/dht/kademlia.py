@@ -7,6 +7,7 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import TypeVar
 
 import trio
 
@@ -33,6 +34,7 @@ from p2pavg.dht.messages import (
 from p2pavg.dht.queries import LookupResult, Poll, look_up
 from p2pavg.dht.records import Held, winners
 from p2pavg.dht.routing import position
+from p2pavg.errors import ProtocolError
 from p2pavg.net.address import Address
 from p2pavg.net.host.environment import Environment
 from p2pavg.net.identity import PeerID
@@ -41,9 +43,10 @@ from p2pavg.net.node import Node, NodeConfig, open_node
 from p2pavg.net.routes.dialback import DialBack, is_loopback_only
 from p2pavg.net.routes.routes import Routes
 from p2pavg.net.tasks import call_each, open_tasks
-from p2pavg.net.wire import Contact, printable
+from p2pavg.net.wire import Contact, decode, printable
 from p2pavg.status.reporter import Reporter
 
+T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 SPARE_WIDTH = 2  # nodes asked beyond the holders, which still have a record while it is being handed over
@@ -120,6 +123,16 @@ class Kademlia:
             if record.seal and not record.seal.withdrawn and ttl > 0:
                 leases.append(Lease(peer_id, record.value, ttl, record.author.guest))
         return leases
+
+    async def fetch_as(self, key: str, kind: type[T]) -> list[tuple[Lease, T]]:
+        """Those whose payload is a message of that kind."""
+        found = []
+        for lease in await self.fetch(key):
+            try:
+                found.append((lease, decode(lease.payload, kind)))
+            except ProtocolError as error:
+                logger.debug("Skipping the lease of %s under %r: %s", lease.peer_id, key, error)
+        return found
 
     async def _publish(self, key: Key, payload: bytes | None, ttl: float) -> bool:
         # Signed before the first await, so that leases rank in the order of the calls.

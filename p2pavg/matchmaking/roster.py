@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,15 +9,13 @@ from dataclasses import dataclass
 import trio
 
 from p2pavg.dht.kademlia import Kademlia
-from p2pavg.errors import ProtocolError, Reason
+from p2pavg.errors import Reason
 from p2pavg.matchmaking.messages import MAX_MEMBERS, Member
 from p2pavg.matchmaking.peer import Peer
 from p2pavg.matchmaking.report import Exclusion, Phase, exclude
 from p2pavg.net import wire
 from p2pavg.net.link import Fault
 from p2pavg.net.tasks import Signal
-
-logger = logging.getLogger(__name__)
 
 SHUT_DOWN = Fault(Reason.LEFT, "its averager shut down")
 _UNKNOWN = Fault(Reason.UNREACHABLE, "the coordinator has not heard from it")
@@ -136,16 +133,11 @@ def _key(prefix: str) -> str:
 
 async def read_members(dht: Kademlia, prefix: str) -> list[tuple[Member, float]]:
     """Each with the seconds that its lease has left."""
-    members = []
-    for lease in await dht.fetch(_key(prefix)):
-        try:
-            member = wire.decode(lease.payload, Member)
-        except ProtocolError as error:
-            logger.debug("Skipping the roster entry of %s: %s", lease.peer_id, error)
-            continue
-        if member.contact.peer_id == lease.peer_id and lease.guest in (None, member.contact.name):
-            members.append((member, lease.ttl))
-    return members
+    return [
+        (member, lease.ttl)
+        for lease, member in await dht.fetch_as(_key(prefix), Member)
+        if member.contact.peer_id == lease.peer_id and lease.guest in (None, member.contact.name)
+    ]
 
 
 class Registration:

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 import weakref
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 
 from p2pavg.dht.kademlia import Kademlia
-from p2pavg.errors import ProtocolError
 from p2pavg.net import wire
-from p2pavg.net.identity import PeerID
 from p2pavg.net.wire import Contact, Message
 from p2pavg.run.orders import orders_of
 from p2pavg.run.record import Record, RunId, merged
-
-T = TypeVar("T")
-logger = logging.getLogger(__name__)
 
 RENEWAL_SECONDS = 3600.0
 LASTING_SECONDS = 86400.0 + RENEWAL_SECONDS  # a day beyond the last trainer
@@ -40,19 +34,9 @@ class _Listings(Message, frozen=True):
 _listed: weakref.WeakKeyDictionary[Kademlia, dict[str, Listing]] = weakref.WeakKeyDictionary()
 
 
-async def _read(dht: Kademlia, key: str, kind: type[T]) -> dict[PeerID, T]:
-    found = {}
-    for lease in await dht.fetch(key):
-        try:
-            found[lease.peer_id] = wire.decode(lease.payload, kind)
-        except ProtocolError as error:
-            logger.debug("Skipping the lease of %s under %r: %s", lease.peer_id, key, error)
-    return found
-
-
 async def read_record(dht: Kademlia, run_id: str) -> Record | None:
-    found, orders = await _read(dht, f"{_RUNS}/{run_id}", Record), orders_of(dht.node.gate, run_id)
-    return merged(orders.vet_record(each) for each in found.values() if each.run_id == run_id)
+    found, orders = await dht.fetch_as(f"{_RUNS}/{run_id}", Record), orders_of(dht.node.gate, run_id)
+    return merged(orders.vet_record(each) for _, each in found if each.run_id == run_id)
 
 
 async def write_record(dht: Kademlia, record: Record) -> bool:
@@ -60,7 +44,7 @@ async def write_record(dht: Kademlia, record: Record) -> bool:
 
 
 async def read_listings(dht: Kademlia) -> list[Listing]:
-    found = {each for listings in (await _read(dht, _RUNS, _Listings)).values() for each in listings.runs}
+    found = {each for _, listings in await dht.fetch_as(_RUNS, _Listings) for each in listings.runs}
     return sorted(found, key=lambda each: (each.run_id, each.model))
 
 
@@ -75,8 +59,8 @@ async def write_listing(dht: Kademlia, listing: Listing) -> bool:
 
 async def read_seeds(dht: Kademlia) -> list[Contact]:
     """But for this peer."""
-    found = await _read(dht, _SEEDS, Contact)
-    return [each for peer_id, each in found.items() if dht.node.peer_id != peer_id == each.peer_id][:MAX_SEEDS]
+    found = await dht.fetch_as(_SEEDS, Contact)
+    return [each for lease, each in found if dht.node.peer_id != lease.peer_id == each.peer_id][:MAX_SEEDS]
 
 
 async def announce_seed(dht: Kademlia) -> bool:
