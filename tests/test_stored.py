@@ -4,6 +4,7 @@ The fixtures of sites and of the callbacks are opened where their processes run 
 in tests/optim/site/gloo_program.py and tests/integrations/matrix.py.
 """
 
+import dataclasses
 import json
 import logging
 import pickletools
@@ -22,10 +23,20 @@ from tests.stored.outputs import OUTPUTS, run_command
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_checkpoint_goes_on_to_the_bits_that_its_release_gave(name, caplog):
     for folder, expected in fixtures(name):
+        caplog.clear()
         assert LOOPS[name].resume(folder) == expected
-    warnings = [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
-    said = [each for each in warnings if "checkpoint" in each or "scheduler" in each]
-    assert ["lr=0.7, momentum=0.9 from its checkpoint" in each for each in said] == [True] * ("default" in name)
+        warnings = [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
+        said = [each for each in warnings if "checkpoint" in each or "scheduler" in each]
+        has_old_default = "default" in name and folder.parent.name == "0.2.0"
+        assert ["lr=0.7, momentum=0.9 from its checkpoint" in each for each in said] == [True] * has_old_default
+
+
+def test_a_checkpoint_has_kept_its_config():
+    loop = LOOPS["diloco-list"]
+    other = dataclasses.replace(loop, options=loop.options | {"config": {"tokenizer": "words"}})
+    for folder, _ in fixtures("diloco-list"):
+        with pytest.raises(ValueError, match=r"tokenizer.*bytes"):
+            other.resume(folder)
 
 
 def test_a_pull_of_the_same_run_gives_the_same_file():

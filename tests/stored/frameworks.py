@@ -19,6 +19,7 @@ from tests.stored import fixtures, values_of, where
 from tests.stored.loops import STREAMING
 
 JOINED_AT, SAVED_AT, LAST_STEP = 8, 13, 24
+RANKS = 2
 OPTIONS = {"run_id": "run", "matchmaking_time": 0, **STREAMING}
 ROW = {"x": torch.tensor([1.0, -0.5, 0.25, 2.0]), "labels": torch.tensor([3.0, -1.0])}
 
@@ -75,8 +76,32 @@ class Framework:
         return seen | {"end": where(diloco.optimizer), "model": values_of(model.state_dict())}
 
 
+class Sharded(Framework):
+    """On two ranks under FSDP2."""
+
+    def store(self, folder):
+        return self._on_ranks(super().store, folder, resumes=False)
+
+    def resume(self, folder):
+        return self._on_ranks(super().resume, folder, resumes=True)
+
+    def _on_ranks(self, lead, folder, *, resumes):
+        from tests.integrations.sharded import on_ranks
+
+        def run():
+            if torch.distributed.get_rank():
+                self._run(None, lambda: None, folder, resumes=resumes)
+            else:
+                result.write_text(json.dumps(lead(folder)))
+
+        with tempfile.TemporaryDirectory() as scratch:
+            result = Path(scratch, "result.json")
+            on_ranks(RANKS, run)
+            return json.loads(result.read_text())
+
+
 class Transformers(Framework):
-    make_model, is_sharded = Net, False
+    make_model = Net
 
     def callback(self, **options):
         from p2pavg.integrations.transformers import DiLoCoCallback
@@ -104,7 +129,7 @@ class Transformers(Framework):
             learning_rate=0.05,
             warmup_steps=3,
             save_strategy="no",
-            fsdp=self.is_sharded or None,
+            fsdp=isinstance(self, Sharded) or None,
             disable_tqdm=True,
         )
         trainer = transformers.Trainer(model, arguments, train_dataset=[ROW] * 14, callbacks=[diloco, Witness])
@@ -117,30 +142,8 @@ class Transformers(Framework):
         return trainer.state.global_step
 
 
-class ShardedTransformers(Transformers):
-    """On two ranks under FSDP2."""
-
-    is_sharded = True
-
-    def store(self, folder):
-        return self._on_ranks(super().store, folder, resumes=False)
-
-    def resume(self, folder):
-        return self._on_ranks(super().resume, folder, resumes=True)
-
-    def _on_ranks(self, lead, folder, *, resumes):
-        from tests.integrations.sharded import on_ranks
-
-        def run():
-            if torch.distributed.get_rank():
-                self._run(None, lambda: None, folder, resumes=resumes)
-            else:
-                result.write_text(json.dumps(lead(folder)))
-
-        with tempfile.TemporaryDirectory() as scratch:
-            result = Path(scratch, "result.json")
-            on_ranks(2, run)
-            return json.loads(result.read_text())
+class ShardedTransformers(Sharded, Transformers):
+    pass
 
 
 class Lightning(Framework):
@@ -203,11 +206,17 @@ FRAMEWORKS = {
 }
 
 
-def main(framework, folder):
-    """tests/integrations/matrix.py calls this, in a process that has imported the framework anyway."""
-    names = [name for name in FRAMEWORKS if name.startswith(framework)]
-    for stored, expected in (each for name in names for each in fixtures(name)):
-        resumed = FRAMEWORKS[stored.name].resume(shutil.copytree(stored, Path(folder, *stored.parts[-2:])))
+def check(program, name, scratch):
+    """That it resumes each fixture of that name as its release did."""
+    for stored, expected in fixtures(name):
+        resumed = program.resume(shutil.copytree(stored, Path(scratch, *stored.parts[-2:])))
         for rounded in ("model", "rates"):
             torch.testing.assert_close(resumed.pop(rounded), expected.pop(rounded), rtol=1e-5, atol=1e-7)
-        assert resumed == expected, (resumed, expected)
+        assert resumed == expected, (stored, resumed, expected)
+
+
+def main(framework, folder):
+    """tests/integrations/matrix.py calls this, in a process that has imported the framework anyway."""
+    for name, program in FRAMEWORKS.items():
+        if name.startswith(framework):
+            check(program, name, folder)

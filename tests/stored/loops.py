@@ -6,6 +6,7 @@ not it fuses a multiplication with an addition.
 
 import contextlib
 import functools
+import itertools
 from dataclasses import dataclass, field
 
 import torch
@@ -167,6 +168,18 @@ class Loop:
         return rates
 
 
+class Sampled(Loop):
+    """With what came in 0.3.0: the ledger, and the order of the data that follows from it."""
+
+    def _go_on(self, model, optimizer):
+        indices = list(itertools.islice(p2pavg.SlotSampler(optimizer, 100), 8))
+        return {"indices": indices} | super()._go_on(model, optimizer) | {"ledger": dict(optimizer.ledger)}
+
+
+def one_for_each(parameters):
+    return [SGD([each], lr=0.25 / 2**index) for index, each in enumerate(parameters)]
+
+
 LOOPS = {
     "optimizer-gradients": Loop(p2pavg.Optimizer, OneFile(), 11),
     "optimizer-local-updates": Loop(p2pavg.Optimizer, OneFile(), 11, {"use_local_updates": True}),
@@ -174,6 +187,9 @@ LOOPS = {
     "diloco-finished": Loop(p2pavg.DiLoCoOptimizer, OneFile(), 11, STREAMING, finishes=True),
     "diloco-default": Loop(p2pavg.DiLoCoOptimizer, OneFile(), 11, STREAMING | {"outer_optimizer": None}),
     "diloco-default-dcp": Loop(p2pavg.DiLoCoOptimizer, DistributedWhole(), 10, {"outer_optimizer": None}),
+    "diloco-list": Sampled(
+        p2pavg.DiLoCoOptimizer, OneFile(), 11, {"inner_optimizer": one_for_each, "config": {"tokenizer": "bytes"}}
+    ),
     "diloco-parts": Loop(p2pavg.DiLoCoOptimizer, Parts(), 10),
     # With no inner state, the outer state is stored among the parameter groups.
     "diloco-dcp": Loop(
