@@ -9,6 +9,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import socket
 import sys
@@ -45,6 +46,12 @@ def store_and_resume(name: str, rank: int) -> None:
         (folder / RESUMED).write_text(f"{{\n{lines}\n}}\n")
 
 
+def mentions(file: Path, text: str) -> bool:
+    """A host's name has to stand alone, since a short one is in any long run of base64."""
+    pattern = re.escape(text) if text.startswith("/") else rf"\b{re.escape(text)}\b"
+    return re.search(pattern.encode(), file.read_bytes()) is not None
+
+
 def write(name: str, target: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         Path(name).mkdir()
@@ -58,7 +65,7 @@ def write(name: str, target: Path) -> None:
             sys.exit(f"{name} has failed")
         local = [scratch, sys.prefix, str(Path(p2pavg.__file__).parent), str(FIXTURES.parents[1]), socket.gethostname()]
         for file in filter(Path.is_file, Path(name).rglob("*")):
-            if found := [each for each in local if each.encode() in file.read_bytes()]:
+            if found := [each for each in local if mentions(file, each)]:
                 sys.exit(f"{file} names this machine: {found}")
         shutil.copytree(name, target)
 
