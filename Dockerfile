@@ -1,9 +1,10 @@
 # docker build --tag p2pavg-seed .
 # docker build --tag p2pavg-trainer --target trainer [--build-arg TRAINER_BASE=IMAGE] .
-# docker run --gpus all --network host --shm-size 8g --volume "$PWD:/work:ro" p2pavg-trainer python3 /work/train.py
+# docker run --gpus all --network host --shm-size 8g --env P2PAVG_INITIAL_PEERS --volume "$PWD:/work:ro" \
+#     p2pavg-trainer python3 /work/train.py
 #
 # A DataLoader's workers and NCCL pass tensors through /dev/shm, and Docker's default of 64 MB is too small for them.
-# A base is Debian or Ubuntu, with Python 3.11 to 3.14 as python3, and pip. docs/deployment.md tells how to run them.
+# A base is Debian or Ubuntu, with Python 3.11 to 3.14 as python3, and pip. docs/deployment.md tells how to run a seed.
 ARG SEED_BASE=python:3.11-slim-bookworm
 ARG TRAINER_BASE=python:3.11-slim-bookworm
 
@@ -52,7 +53,8 @@ RUN python3 -m venv --without-pip /opt/p2pavg && python3 -m pip --python /opt/p2
 FROM ${SEED_BASE} AS seed
 COPY --from=seed-build /opt/p2pavg /opt/p2pavg
 RUN useradd --uid 10001 --create-home --home-dir /data p2pavg
-ENV PATH=/opt/p2pavg/bin:$PATH
+# Its runs go to the volume also under `--user`, where it has no home folder.
+ENV PATH=/opt/p2pavg/bin:$PATH XDG_STATE_HOME=/data/.local/state
 USER 10001
 VOLUME /data
 WORKDIR /data
