@@ -15,7 +15,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -76,9 +76,10 @@ def seems_dead(trainer: TrainerStatus) -> bool:
     return (trainer.away or 0.0) >= max(DEAD_SECONDS, DEAD_MARGIN * stopped_after(trainer))
 
 
-def activity_of(averager: AveragerStatus, trainer: TrainerStatus) -> ObservedActivity:
+def _activity(averager: AveragerStatus, trainer: TrainerStatus, silent: Container[str]) -> ObservedActivity:
     if trainer.away is None:
         moving = averager.current is not None and averager.current.allreduce > 0
+        moving = moving and not any(each.peer_id in silent for each in averager.awaited)
         fresh = trainer.stepped_ago is not None and trainer.stepped_ago < QUIET_SECONDS
         return ObservedActivity.TRAINING if moving or fresh else ObservedActivity.WAITING
     if trainer.finished:
@@ -116,7 +117,7 @@ def build_runs(
         frozen = [it for it in gone if it.peer_id in silent and it.was_training and it.reason is Reason.UNRESPONSIVE]
         if own or any(each.peer_id in alive for each in frozen):
             before = [peer for run in earlier if run.run_id == run_id for peer in run.peers]
-            rows = sorted([*_rows(own, before), *map(_frozen, frozen)], key=lambda each: order[each.peer_id])
+            rows = sorted([*_rows(own, before, silent), *map(_frozen, frozen)], key=lambda each: order[each.peer_id])
             run = _live(run_id, _with_routes(rows, indirect), [each.trainer for each in own], frozen)
         else:
             run = _gone(run_id, gone, seeds)
@@ -176,11 +177,11 @@ def holds_up(trainer: TrainerStatus, usual: float, factor: float = STILL_SLOW) -
     return trainer.usual_step * trainer.awaited_steps >= max(factor * usual, usual + SLOW_SECONDS)
 
 
-def _rows(members: Sequence[_Member], earlier: Sequence[RunPeer]) -> Iterable[RunPeer]:
+def _rows(members: Sequence[_Member], earlier: Sequence[RunPeer], silent: Container[str]) -> Iterable[RunPeer]:
     usual = usual_computing(each.trainer for each in members)
     were_slow = {each.peer_id for each in earlier if each.condition is Condition.SLOW}
     for peer, averager, trainer in members:
-        activity = activity_of(averager, trainer)
+        activity = _activity(averager, trainer, silent)
         condition, seconds = Condition.of(activity), None
         if trainer.error and trainer.away is not None:
             condition, seconds = Condition.FAILED, trainer.away

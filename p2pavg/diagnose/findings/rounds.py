@@ -167,6 +167,7 @@ def dropped(swarm: Swarm) -> Iterator[Finding]:
     ]
     for peer in swarm.live:
         charges = [each for each in swarm.charges.get(peer.peer_id, []) if each.named.reason in _DROPS]
+        charges = [each for each in charges if each.prefix in peer.prefixes]
         if any(link.route is Route.RELAYED for link in swarm.links_of[peer.peer_id]):
             charges = [each for each in charges if not any(was_away(it, each.step.ended_ago) for it in relays)]
         if charges := [each for each in charges if swarm.network_of[each.witness] == swarm.network_of[peer.peer_id]]:
