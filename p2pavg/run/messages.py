@@ -108,6 +108,7 @@ class Contribution(Message, frozen=True):
     slot: Slot | None = None
     signature: Signature = Signature()  # on its peer id. A guest's replaces both names
     closing: Count = 0  # it has finished and brings only extras, for a round of so many peers
+    was_wild: bool = False  # its last finite update was
 
 
 class Advance(Message, frozen=True):

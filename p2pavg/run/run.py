@@ -123,6 +123,7 @@ class Run:
         self.memory, self._leaving = Memory(rules.run_id, self._emit), False
         # What has gone wrong, in any mode
         self._overwritten = False  # another lineage's mean has replaced this peer's update
+        self._was_wild = False  # its last finite update
         self._drift = Drift(own.peer_id, self._emit)
         self._failure: e.Fail | None = None  # for the next question
         self._disowned: str | None = None  # why the others must not hear of its lineage
@@ -452,6 +453,8 @@ class Run:
 
     def _land(self, held: e.Committed) -> e.Land:
         spoiled = self._own.peer_id in held.weighing.spoiled
+        if (is_wild := held.weighing.is_wild(self._own.peer_id)) is not None:
+            self._was_wild = is_wild
         landed = self._cadence.land(self.position, held.advance)
         return e.Land(landed.cleaned() if spoiled else landed, held.advance, spoiled)
 
@@ -514,6 +517,7 @@ class Run:
             doubtful=position.doubtful,
             setup=self._question.setup,
             closing=position.closing,
+            was_wild=self._was_wild,
         )
 
     # Catching up

@@ -147,9 +147,9 @@ class Warnings:
         if self._barren < BARREN_EPOCHS * self._fragments or not weighing.spoiled:
             return None
         return (
-            f"no peer has had a finite update for {BARREN_EPOCHS} epochs: those of "
-            f"{listed(map(weighing.label, weighing.spoiled))} have a NaN or an infinity. Check the data and the "
-            "learning rates, or resume from an earlier checkpoint"
+            f"no peer has had a sound update for {BARREN_EPOCHS} epochs: those of "
+            f"{listed(map(weighing.label, weighing.spoiled))} are wild, or have a NaN or an infinity. Check the data "
+            "and the learning rates, or resume from an earlier checkpoint"
         )
 
 

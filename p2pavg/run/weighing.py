@@ -5,7 +5,9 @@
    each of: the lower median of the others', the same for one step, and the last rounds' *usual* norms.
    Only a round's lower median raises the usual norm, so nobody raises their own limit. But any update that counts keeps
    it from falling, or a peer that has stopped learning would put its only partner out.
-3. A wild update with no other to compare it to counts, and is only reported.
+3. A wild update with no other to compare it to counts, and is only reported: a lone peer may have raised its rate.
+   Not so if its peer's last one was wild too, or a broken peer would ruin the run as soon as its partner paused. Nor
+   does any update count whose square would overflow an optimizer's state.
 4. The others weigh their samples, less what `clipping.py` cuts.
 5. The default outer optimizer's momentum in epoch e, from 1, is 0.9 (1 - 1/n) e / (e + 5). There n is how many equal
    peers the weights amount to. So it grows with the noise that averaging removes, and is 0 for a lone peer. With
@@ -38,6 +40,7 @@ from p2pavg.run.orders import proven
 
 NEARLY_ALL, MOST = 0.99, 0.8  # of a round's weight: beside one other peer, and beside more
 TOP_MOMENTUM, WARM_UP_EPOCHS, ENOUGH_STEPS = 0.9, 5, 16
+OVERFLOWING = 1e16  # a norm. Adam and Adagrad sum squares in fp32, which ends at 3e38
 _REMEDY = "so its weight is 0 and it takes the shared parameters"
 
 
@@ -128,8 +131,16 @@ class Weighing:
     def _find_fault(self, peer_id: PeerID) -> str | None:
         if (update := self.current[peer_id].update) and update.norm is None:
             return f"its update has a NaN or an infinity, {_REMEDY}"
-        if self._ratio is None or not (norm := self._norms.get(peer_id)) or len(self._ordered) < 2:
+        if (norm := self._norms.get(peer_id, 0.0)) > OVERFLOWING:
+            return f"its update has a norm of {norm:.3g}, which is as bad as an infinity, {_REMEDY}"
+        if self._ratio is None or not norm:
             return None
+        if len(self._ordered) < 2:
+            if not (self.current[peer_id].was_wild and norm > self._ratio * self.recent_norm > 0):
+                return None
+            return (
+                f"its update is wild again, with a norm of {norm:.3g} beside a usual {self.recent_norm:.3g}, {_REMEDY}"
+            )
         usual = _median_of_others(self._ordered, norm)
         usual_step = _median_of_others(self._ordered_steps, norm / self._steps(peer_id))
         if norm <= self._ratio * max(usual, usual_step * self._steps(peer_id), self.recent_norm):
@@ -228,7 +239,12 @@ class Weighing:
     def wild_but_alone(self) -> dict[PeerID, float]:
         """The norm of an update that counts only because there is no other."""
         limit = (self._ratio or 0.0) * self.recent_norm
-        return {id_: norm for id_, norm in self._norms.items() if len(self._norms) == 1 and norm > limit > 0}
+        alone = self.counted if len(self._norms) == 1 else {}
+        return {id_: self._norms[id_] for id_ in alone if self._norms[id_] > limit > 0}
+
+    def is_wild(self, peer_id: PeerID) -> bool | None:
+        """None if it has brought no finite update."""
+        return peer_id in self.spoiled if self._norms.get(peer_id) else None
 
     def label(self, peer_id: PeerID) -> str:
         return wire.label(self.contributions[peer_id].name, peer_id)

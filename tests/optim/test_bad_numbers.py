@@ -73,10 +73,34 @@ async def test_a_lone_peers_wild_update_counts_with_a_warning(world, caplog):
 
 
 @simulated
+async def test_a_peer_that_was_found_wild_does_not_ruin_the_run_once_it_is_alone(world):
+    sound, broken = learners = await start_learners(world, 2)
+    await train(learners, 1)
+    broken.step = functools.partial(step_downhill, broken)
+    broken.opt.inner_optimizer.step = lambda: broken.model[0].bias.data.add_(1e4)
+    await train(learners, 2)
+    kept = sound.parameters.clone()
+    sound.process.kill()
+    with pytest.raises(AllreduceException, match="no peer has had a sound update for 3 epochs"):
+        await broken.do(broken.train, 9)
+    assert torch.equal(broken.parameters, kept)
+
+
+@simulated
+async def test_a_lone_peers_update_does_not_overflow_the_outer_optimizer(world):
+    (loner,) = await start_learners(world, 1, outer_optimizer=torch.optim.Adam)
+    await train([loner], 1)
+    loner.opt.inner_optimizer.step = lambda: loner.model[0].bias.data.add_(1e25)
+    await train([loner], 2)
+    assert named(loner.opt.last_round) == [("t0", "non_finite")]
+    assert all(each["exp_avg_sq"].isfinite().all() for each in loner.opt.state_averager.optimizer.state.values())
+
+
+@simulated
 async def test_a_run_with_no_finite_update_raises_after_three_epochs(world):
     (loner,) = await start_learners(world, 1)
     loner.step = functools.partial(step_downhill, loner, math.nan)
-    with pytest.raises(AllreduceException, match="no peer has had a finite update for 3 epochs"):
+    with pytest.raises(AllreduceException, match="no peer has had a sound update for 3 epochs"):
         await loner.do(loner.train, 5)
     assert (loner.opt.local_epoch, bool(loner.parameters.isfinite().all())) == (3, True)
 

@@ -206,8 +206,9 @@ class Training(Faults):
         known = [each.child for each in self.ledger.advances.values()]
         if "two different runs" in message:
             return any(each.root != own.root and each.samples >= own.samples for each in known)
-        if "no peer has had a finite update" in message:  # it has diverged with nobody beside it
-            return pupil.gain < 0 and pupil.position.current.head in self.ledger.ruined
+        if "no peer has had a sound update" in message:  # it has diverged with nobody beside it
+            is_alone = self.ledger.commits[pupil][-1][1].spoiled.keys() == {pupil.id}
+            return pupil.gain < 0 and (is_alone or pupil.position.current.head in self.ledger.ruined)
         if "schema_mismatch" in message:
             misfits = [each.position.lineage for each in self._pupils if each.name.startswith("misfit")]
             return (own.samples if own else 0) <= max(each.samples if each else 0 for each in misfits)
