@@ -73,7 +73,8 @@ def analyse(result: Crawl, probes: Probes | None, earlier: Diagnosis | None = No
             described.setdefault(each.peer_id, unlisted)
     peers = sorted(described.values(), key=_natural_order)
     links, networks = build_links(statuses, ids, probes or {}, {peer.peer_id: at for at, peer in enumerate(peers)})
-    runs = build_runs(peers, links, statuses.values(), missing, earlier.runs if earlier else ())
+    owners = [it.status for it in visits if it.status and it.reply and not (it.via or it.reply.is_guests)]
+    runs = build_runs(peers, links, owners, missing, earlier.runs if earlier else ())
     frozen = {(run.run_id, peer.peer_id) for run in runs for peer in run.peers}
     diagnosis = Diagnosis(
         format=FORMAT,

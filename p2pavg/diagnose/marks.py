@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from p2pavg.diagnose.history_format import Mark, MarkKind, RunHistory
 from p2pavg.diagnose.model import Condition, ObservedRun, RunPeer
-from p2pavg.diagnose.runs import QUIET_SECONDS
 from p2pavg.diagnose.series import leading
+from p2pavg.diagnose.trainers import QUIET_SECONDS
 from p2pavg.diagnose.words import duration, figure
 
 SAME_SECONDS = 60.0

@@ -1,21 +1,15 @@
 """How each training run is doing, from what its trainers, their witnesses and its seeds say. Pure functions.
 
-1. A trainer is *quiet* once it hasn't stepped for `QUIET_SECONDS` and for several of its usual steps.
-2. A quiet one is *waiting* if its optimizer holds it. It is *paused* if it has said so, or if about as long a pause is
-   due, as for an evaluation. Otherwise it is *stopped*.
-3. A trainer is *slow* if it has slowed down, or if the others wait for its steps, which take it half as long again as
-   most of them. It then stays so until it is within a quarter.
-4. One that is silent, with no proof that it is gone, is *frozen*. It stays in its run for as long as it is news, if any
-   trainer of that run answers, is still connected to some peer, or has a port that accepts.
-5. A run is *training* only while some trainer isn't quiet, or its tensors are moving. It is *stalled* when all have
-   stopped or are gone, or when none has stepped for `WAIT_SECONDS`. Otherwise it is *waiting*, or has *finished*.
-6. A run that a seed keeps is gone if it has no trainer, whether or not any witness remembers one.
+1. A run is *training* only while some trainer is. It is *stalled* when all have stopped or are gone, or when none has
+   stepped for `WAIT_SECONDS`. Otherwise it is *waiting*, or has *finished*.
+2. It is *gone* when no trainer answers, is still connected to some peer, or has a port that accepts. Until then the
+   frozen ones stay in it.
+3. One that an owner's seed keeps is listed, whether or not any witness remembers its trainers.
 """
 
 from __future__ import annotations
 
-import statistics
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -23,7 +17,6 @@ from msgspec.structs import replace
 from p2pavg.diagnose.departed import Missing
 from p2pavg.diagnose.links import costliest
 from p2pavg.diagnose.model import (
-    Condition,
     Departed,
     LinkHealth,
     ObservedActivity,
@@ -34,24 +27,13 @@ from p2pavg.diagnose.model import (
     RunState,
     defused,
 )
-from p2pavg.errors import DialFailure, Reason
+from p2pavg.diagnose.trainers import AT_REST, DEAD_SECONDS, Member, describe_frozen, describe_members, is_frozen
+from p2pavg.errors import DialFailure
 from p2pavg.net.transport.channel import Route
 from p2pavg.status.departures import MEMORY_SECONDS
-from p2pavg.status.messages import MAX_AMOUNT, MAX_METRICS, AveragerStatus, Kept, PeerStatus, TrainerStatus
+from p2pavg.status.messages import MAX_AMOUNT, MAX_METRICS, Kept, PeerStatus, TrainerStatus
 
-QUIET_SECONDS, QUIET_STEPS = 10.0, 3
-PAUSE_MARGIN = 1.5
-DECLARED_SECONDS = 1800.0  # that a first step, or a pause that the trainer has declared, may take
 WAIT_SECONDS = 900.0  # longer than a round waits by default
-DEAD_SECONDS, DEAD_MARGIN = 300.0, 3
-SLOW, STILL_SLOW, SLOW_SECONDS = 1.5, 1.25, 1.0  # times the usual epoch's computing, and at least so much more
-_AT_REST = {ObservedActivity.STOPPED, ObservedActivity.FINISHED}
-
-
-class _Member(NamedTuple):
-    peer: ObservedPeer
-    averager: AveragerStatus
-    trainer: TrainerStatus
 
 
 class _Keeping(NamedTuple):
@@ -60,50 +42,19 @@ class _Keeping(NamedTuple):
     uptime: float  # of its seed
 
 
-def quiet_after(trainer: TrainerStatus) -> float:
-    return max(QUIET_SECONDS, QUIET_STEPS * trainer.usual_step)
-
-
-def stopped_after(trainer: TrainerStatus) -> float:
-    if trainer.error:
-        return QUIET_SECONDS
-    excused = trainer.paused or not trainer.usual_step
-    return max(quiet_after(trainer), PAUSE_MARGIN * trainer.longest_pause, DECLARED_SECONDS if excused else 0.0)
-
-
-def seems_dead(trainer: TrainerStatus) -> bool:
-    """A first evaluation looks like a hang, so an error takes much longer than a warning."""
-    return (trainer.away or 0.0) >= max(DEAD_SECONDS, DEAD_MARGIN * stopped_after(trainer))
-
-
-def _activity(averager: AveragerStatus, trainer: TrainerStatus, silent: Container[str]) -> ObservedActivity:
-    if trainer.away is None:
-        moving = averager.current is not None and averager.current.allreduce > 0
-        moving = moving and not any(each.peer_id in silent for each in averager.awaited)
-        fresh = trainer.stepped_ago is not None and trainer.stepped_ago < QUIET_SECONDS
-        return ObservedActivity.TRAINING if moving or fresh else ObservedActivity.WAITING
-    if trainer.finished:
-        return ObservedActivity.FINISHED
-    if trainer.away >= stopped_after(trainer):
-        return ObservedActivity.STOPPED
-    if trainer.stepped_ago is None:
-        return ObservedActivity.STARTING
-    return ObservedActivity.TRAINING if trainer.away < quiet_after(trainer) else ObservedActivity.PAUSED
-
-
 def build_runs(
     peers: Sequence[ObservedPeer],
     links: Sequence[ObservedLink],
-    statuses: Iterable[PeerStatus],
+    seeds: Iterable[PeerStatus],
     missing: Missing,
     earlier: Sequence[ObservedRun],
 ) -> list[ObservedRun]:
     """The largest first, and of those that are gone the latest."""
-    members: dict[str, dict[str, _Member]] = {}
+    members: dict[str, dict[str, Member]] = {}
     for peer in peers:
         for averager in peer.averagers:
             if averager.trainer:
-                members.setdefault(averager.prefix, {})[peer.peer_id] = _Member(peer, averager, averager.trainer)
+                members.setdefault(averager.prefix, {})[peer.peer_id] = Member(peer, averager, averager.trainer)
     lost: dict[str, list[Departed]] = {}
     for each in missing.lost:
         if each.run_id is not None:
@@ -111,17 +62,20 @@ def build_runs(
     silent = {peer.peer_id: peer for peer in peers if not peer.reachable}
     alive = missing.heard | {peer_id for peer_id, peer in silent.items() if peer.failure is DialFailure.SILENT}
     indirect = [link for link in links if link.route is not Route.DIRECT and link.health is not LinkHealth.IDLE]
-    keeping, order, runs = _keeping(statuses), {peer.peer_id: at for at, peer in enumerate(peers)}, []
+    keeping, order, runs = _keeping(seeds), {peer.peer_id: at for at, peer in enumerate(peers)}, []
     for run_id in sorted({*members, *lost, *keeping}):
-        own, gone, seeds = list(members.get(run_id, {}).values()), lost.get(run_id, []), keeping.get(run_id, [])
-        frozen = [it for it in gone if it.peer_id in silent and it.was_training and it.reason is Reason.UNRESPONSIVE]
+        own, gone, kept = list(members.get(run_id, {}).values()), lost.get(run_id, []), keeping.get(run_id, [])
+        frozen = [each for each in gone if is_frozen(each, silent)]
         if own or any(each.peer_id in alive for each in frozen):
             before = [peer for run in earlier if run.run_id == run_id for peer in run.peers]
-            rows = sorted([*_rows(own, before, silent), *map(_frozen, frozen)], key=lambda each: order[each.peer_id])
+            rows = sorted(
+                [*describe_members(own, before, silent), *map(describe_frozen, frozen)],
+                key=lambda each: order[each.peer_id],
+            )
             run = _live(run_id, _with_routes(rows, indirect), [each.trainer for each in own], frozen)
         else:
-            run = _gone(run_id, gone, seeds)
-        runs.append(_with_kept(run, [each.kept for each in seeds]))
+            run = _gone(run_id, gone, kept)
+        runs.append(_with_kept(run, [each.kept for each in kept]))
     return sorted(runs, key=lambda run: (-len(run.peers), 0 if run.peers else run.seconds_since_step or MAX_AMOUNT))
 
 
@@ -167,70 +121,6 @@ def _live(
     )
 
 
-def usual_computing(trainers: Iterable[TrainerStatus]) -> float:
-    """The seconds of an epoch's steps, among those that wait for each other."""
-    times = [each.usual_step * each.awaited_steps for each in trainers if not each.finished]
-    return statistics.median_low([each for each in times if each] or [0.0])
-
-
-def holds_up(trainer: TrainerStatus, usual: float, factor: float = STILL_SLOW) -> bool:
-    return trainer.usual_step * trainer.awaited_steps >= max(factor * usual, usual + SLOW_SECONDS)
-
-
-def _rows(members: Sequence[_Member], earlier: Sequence[RunPeer], silent: Container[str]) -> Iterable[RunPeer]:
-    usual = usual_computing(each.trainer for each in members)
-    were_slow = {each.peer_id for each in earlier if each.condition is Condition.SLOW}
-    for peer, averager, trainer in members:
-        activity = _activity(averager, trainer, silent)
-        condition, seconds = Condition.of(activity), None
-        if trainer.error and trainer.away is not None:
-            condition, seconds = Condition.FAILED, trainer.away
-        elif condition in (Condition.PAUSED, Condition.HUNG):
-            seconds = trainer.away
-        elif condition is Condition.TRAINING and (
-            trainer.earlier_step or holds_up(trainer, usual, STILL_SLOW if peer.peer_id in were_slow else SLOW)
-        ):
-            condition, seconds = Condition.SLOW, trainer.slowed_ago
-        yield RunPeer(
-            peer_id=peer.peer_id,
-            name=peer.name,
-            activity=activity,
-            benched=trainer.benched,
-            epoch=trainer.epoch,
-            samples_per_second=0.0 if activity in _AT_REST else trainer.samples_per_second,
-            share=0.0 if trainer.benched else trainer.share,
-            computing=trainer.computing,
-            seconds_since_step=trainer.stepped_ago,
-            route=Route.DIRECT,
-            metrics=trainer.metrics,
-            condition=condition,
-            condition_seconds=seconds,
-            step_seconds=trainer.usual_step or None,
-            agreement=trainer.agreement,
-            weight=trainer.weight,
-            samples=trainer.own_samples,
-        )
-
-
-def _frozen(lost: Departed) -> RunPeer:
-    return RunPeer(
-        peer_id=lost.peer_id,
-        name=lost.name,
-        activity=ObservedActivity.STOPPED,
-        benched=False,
-        epoch=lost.epoch or 0,
-        samples_per_second=0.0,
-        share=None,
-        computing=None,
-        seconds_since_step=lost.seconds_ago,
-        route=Route.DIRECT,
-        metrics={},
-        condition=Condition.FROZEN,
-        condition_seconds=lost.seconds_ago,
-        samples=lost.samples,
-    )
-
-
 def _with_routes(peers: Sequence[RunPeer], links: Sequence[ObservedLink]) -> list[RunPeer]:
     routes = {peer.peer_id: Route.DIRECT for peer in peers}
     for link in (link for link in links if routes.keys() >= set(link.peers)):
@@ -243,14 +133,14 @@ def _state(activities: set[ObservedActivity], quiet: float | None) -> RunState:
         return RunState.TRAINING
     if activities == {ObservedActivity.FINISHED}:
         return RunState.FINISHED
-    all_stopped = ObservedActivity.STOPPED in activities and activities <= _AT_REST
+    all_stopped = ObservedActivity.STOPPED in activities and activities <= AT_REST
     held_up = ObservedActivity.WAITING in activities and ObservedActivity.PAUSED not in activities
     return RunState.STALLED if all_stopped or (held_up and (quiet or 0) >= WAIT_SECONDS) else RunState.WAITING
 
 
 def _means(peers: Sequence[RunPeer]) -> dict[str, float | None]:
     """Weighted by share, over the peers whose work counts. One peer's NaN shows in its own row, and hides no mean."""
-    working = [peer for peer in peers if peer.activity not in _AT_REST and peer.share != 0]
+    working = [peer for peer in peers if peer.activity not in AT_REST and peer.share != 0]
     means: dict[str, float | None] = {}
     for name in sorted({name for peer in peers for name in peer.metrics})[:MAX_METRICS]:
         sources = [peer for peer in working if name in peer.metrics] or peers

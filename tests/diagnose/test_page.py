@@ -354,8 +354,8 @@ def check_a_saved_page_and_its_command(page, address, directory):
 @pytest.mark.timeout(300)
 def test_a_real_run_through_all_its_troubles(page, tmp_path, monkeypatch):
     """One story, since every swarm costs seconds. The simulator's scenarios hold the real thresholds."""
-    monkeypatch.setattr("p2pavg.diagnose.runs.QUIET_SECONDS", 1.5)
-    monkeypatch.setattr("p2pavg.diagnose.runs.PAUSE_MARGIN", 0)
+    monkeypatch.setattr("p2pavg.diagnose.trainers.QUIET_SECONDS", 1.5)
+    monkeypatch.setattr("p2pavg.diagnose.trainers.PAUSE_MARGIN", 0)
     options = ("--http", "0", "--name", "seed", "--data-dir", tmp_path / "seed")
     with daemon(*options) as (seed, address, lines), open_fleet(address, tmp_path) as fleet:
         fleet.start(*"abc")

@@ -10,7 +10,7 @@ from p2pavg.diagnose.findings.options import options_of
 from p2pavg.diagnose.findings.swarm import Charge, Group, Swarm, apart, occasions
 from p2pavg.diagnose.links import was_away
 from p2pavg.diagnose.model import Condition, Finding, Kind, ObservedActivity, Severity
-from p2pavg.diagnose.runs import holds_up, usual_computing
+from p2pavg.diagnose.trainers import holds_up, usual_computing
 from p2pavg.diagnose.words import capped, count, duration, listed, size
 from p2pavg.errors import Reason
 from p2pavg.net.transport.channel import Route

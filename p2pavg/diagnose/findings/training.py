@@ -17,7 +17,8 @@ from p2pavg.diagnose.model import (
     RunState,
     Severity,
 )
-from p2pavg.diagnose.runs import DEAD_SECONDS, last_wave, seems_dead
+from p2pavg.diagnose.runs import last_wave
+from p2pavg.diagnose.trainers import DEAD_SECONDS, seems_dead
 from p2pavg.diagnose.words import capped, count, duration, listed
 from p2pavg.errors import Reason
 from p2pavg.status.messages import TrainerStatus

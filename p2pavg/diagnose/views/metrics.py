@@ -59,7 +59,12 @@ def _runs(diagnosis: Diagnosis) -> Iterator[Metric]:
     states: Samples = {(key, state): run.state is state for key, run in runs.items() for state in RunState}
     metrics: Samples = {(key, name): _logged(it) for key, run in runs.items() for name, it in run.metrics.items()}
     yield _gauge("run_state", "1 for the state that the run is in.", ["run_id", "state"], states)
-    yield _gauge("run_peers", "Its trainers that answered.", ["run_id"], {(k,): len(r.peers) for k, r in runs.items()})
+    yield _gauge(
+        "run_peers",
+        "Its trainers, with those that are frozen.",
+        ["run_id"],
+        {(k,): len(r.peers) for k, r in runs.items()},
+    )
     yield _gauge("run_metric", "The mean of what its trainers logged last.", ["run_id", "metric"], metrics)
     for name, meaning in {
         "epoch": "The epochs that it has completed.",
@@ -76,10 +81,15 @@ def _trainers(diagnosis: Diagnosis) -> Iterator[Metric]:
     infos: Samples = {(*key, peer.activity, peer.route): 1 for key, peer in every.items()}
     metrics: Samples = {(*key, name): _logged(it) for key, peer in every.items() for name, it in peer.metrics.items()}
     yield _gauge("trainer_info", "What it does, and its costliest route.", [*labels, "activity", "route"], infos)
+    conditions: Samples = {(*key, peer.condition): 1 for key, peer in every.items()}
+    yield _gauge("trainer_condition", "1 for the condition that it is in.", [*labels, "condition"], conditions)
     yield _gauge("trainer_metric", "What it logged last.", [*labels, "metric"], metrics)
     for name, meaning in {
         "epoch": "The epochs behind its parameters.",
-        "samples_per_second": "Its speed, with its waits.",
+        "samples_per_second": "Its speed in the last 10 s, with its waits.",
+        "step_seconds": "The time that a step takes it, without its waits.",
+        "agreement": "The cosine between its updates and the others' means.",
+        "weight": "The fraction of its weight that it kept in its last epoch: under 1 if clipped, and 0 if dropped.",
         "share": "Its fraction of the last epoch's samples.",
         "computing": "The fraction of its last epoch that it computed for.",
         "seconds_since_step": "Since it stepped.",

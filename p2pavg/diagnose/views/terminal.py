@@ -78,7 +78,7 @@ def _run(run: ObservedRun, names: Names, blamed: Mapping[str, Severity]) -> Rend
         return heading
     shown = sorted(run.peers, key=lambda peer: len(run.peers) > MAX_ROWS and peer.peer_id not in blamed)[:MAX_ROWS]
     columns = sorted(run.metrics, key=lambda name: name != "loss")[:MAX_METRICS]
-    headers = ("Epoch", "Samples/s", "Share", "Computing")
+    headers = ("Epoch", "Samples/s", "Last share", "Computing")
     table = _table("Trainer", "Doing", *headers, "Route", right=headers)
     for name in columns:
         table.add_column(_short(name), justify="right", overflow="fold")
