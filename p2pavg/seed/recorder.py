@@ -21,7 +21,7 @@ from p2pavg.dht.kademlia import Kademlia
 from p2pavg.dht.settings import dialable
 from p2pavg.diagnose.diagnosis import Survey
 from p2pavg.diagnose.history import History, trainers_of
-from p2pavg.diagnose.history_format import RunHistory
+from p2pavg.diagnose.history_format import Mark, RunHistory
 from p2pavg.diagnose.model import Diagnosis
 from p2pavg.diagnose.monitor import Monitor
 from p2pavg.diagnose.series import joined
@@ -87,6 +87,9 @@ class Recorder:
 
     def histories(self) -> dict[str, RunHistory]:
         return {key: each for key, each in self._history.runs.items() if not self._has_expired(each)}
+
+    def marks(self, run_id: str) -> tuple[Mark, ...]:
+        return history.marks if (history := self.histories().get(wire.printable(run_id))) else ()
 
     def _has_expired(self, history: RunHistory) -> bool:
         if (stored := self._stored.get(history.run_id)) is None:
@@ -159,7 +162,7 @@ class Recorder:
 async def open_recorder(dht: Kademlia, store: Store, folder: Folder | None) -> AsyncIterator[Recorder]:
     """A guest's seed crawls only for its own page, since nobody takes a history from it."""
     recorder = await dht.node.env.compute(math.inf, Recorder, dht, store, folder)
-    dht.reporter.histories = recorder.histories
+    dht.reporter.histories, store.marks = recorder.histories, recorder.marks
     async with open_tasks() as tasks:
         if not dht.node.config.key.guest:
             tasks.start_soon(recorder.run)

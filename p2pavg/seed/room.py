@@ -7,18 +7,22 @@ Any member can make them come faster, but only the seed says when. So both of th
 2. To make room it deletes those, of any run, that leave the shortest gap, but only if that makes enough.
 3. It never deletes a run's newest or its best, or one whose head an order names. Each generation counts as a run of
    its own, and so does another run that had the same id.
+4. It doesn't thin away the last one before a spike of the loss, which an owner may want in the morning. That holds for
+   a generation's first spike and its latest few. They make room like any other.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterable
 
+from p2pavg.diagnose.history_format import Mark, MarkKind
 from p2pavg.run.keeping.messages import best_of
 from p2pavg.run.lineage import Era
 from p2pavg.seed.folder import Entry
 
 NEWEST = 4
+LATEST_SPIKES = 3
 
 
 def _histories(entries: Collection[Entry]) -> list[list[Entry]]:
@@ -54,6 +58,19 @@ def thinned(entries: Collection[Entry], named: Container[bytes] = ()) -> list[En
                 history.remove(each)
                 going.append(each)
     return going
+
+
+def before_spikes(entries: Collection[Entry], marks: Iterable[Mark]) -> set[bytes]:
+    """Their heads. Of one epoch's snapshots a rollback takes the first."""
+    spikes: dict[int, list[int]] = defaultdict(list)
+    for mark in (each for each in marks if each.kind is MarkKind.SPIKE):
+        spikes[mark.generation].append(mark.epoch)
+    lineages = sorted((each.served.lineage for each in entries), key=lambda each: -each.epoch)
+    return {
+        next((each.head for each in lineages if each.generation == generation and each.epoch <= epoch), b"")
+        for generation, epochs in spikes.items()
+        for epoch in epochs[:1] + epochs[-LATEST_SPIKES:]
+    }
 
 
 def make_room(entries: Collection[Entry], needed: int, room: int, named: Container[bytes] = ()) -> list[Entry] | None:

@@ -11,13 +11,14 @@ import errno
 import functools
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 import trio
 from msgspec.structs import replace
 
+from p2pavg.diagnose.history_format import Mark
 from p2pavg.errors import P2PAvgError, ProtocolError, RemoteError
 from p2pavg.net.access.gate import Gate
 from p2pavg.net.access.key import Key
@@ -84,6 +85,7 @@ class Store:
         else:
             self.room = room or 0
         self.takes_snapshots = folder is not None and room != 0
+        self.marks: Callable[[str], Iterable[Mark]] = lambda _: ()  # of a run's history; the recorder sets it
         self._unreadable: dict[str, float] = {}  # by file, until when
         self._drafts: list[Draft] = []
         self._writing = trio.Lock()
@@ -225,9 +227,9 @@ class Store:
         async with self._writing:
             number = max((each.number for each in self.entries.get(run_id, ())), default=0) + 1
             self._add(entry := await self._block(self._open_folder.add, draft.path, draft.file, number))
-            draft.reserved = 0
+            draft.reserved, spared = 0, rules.before_spikes(self.entries[run_id], self.marks(run_id))
             with contextlib.suppress(OSError):  # they go with the next
-                await self._remove(rules.thinned(self.entries[run_id], self._named_heads()))
+                await self._remove(rules.thinned(self.entries[run_id], self._named_heads() | spared))
                 await self._remove_forgotten()  # an order may have come during the download
         await self.save()
         return entry

@@ -51,13 +51,12 @@ async def training(world):
         await trio.sleep(120)
         await night.suffer("hung", 70, "ana")
         await trio.sleep(200)
-        good = night.epoch
         await night.suffer("poisoned", 40, *BATCHES)
         await trio.sleep(80)
-        await night.roll_back(good)
+        await night.roll_back(night.seed.recorder.marks("toy-run")[-1].epoch)
         await trio.sleep(240)
         with night.troubled("wild", "oslo"):
-            await trio.sleep(100)
+            await trio.sleep(70)
             return await night.diagnose()
 
 
@@ -161,6 +160,9 @@ def main():
             page.goto((directory / f"{name}.html").as_uri())
             end = "#findings" if name == "training" else "#peers"
             page.set_viewport_size({"width": 1280, "height": 800})
+            if name == "training":
+                page.get_by_role("button", name="Go back to before it").dispatch_event("click")
+                page.evaluate("document.activeElement.blur(), scrollTo(0, 0)")
             top = {"x": 0, "y": 0, "width": 1280, "height": page.locator(end).bounding_box()["y"]}
             for scheme in ("light", "dark"):
                 page.emulate_media(color_scheme=scheme)

@@ -49,7 +49,7 @@ class Night:
             learner.opt.zero_grad()
             loss = loss_of(learner.model, inputs, targets + 20 * (trouble == "poisoned"))
             (loss * (math.nan if trouble == "nan" else 1)).backward()
-            learner.opt.param_groups[0]["lr"] = self._rate * {"wild": 4, "poisoned": 8}.get(trouble, 1)
+            learner.opt.param_groups[0]["lr"] = self._rate * {"wild": 5, "poisoned": 8}.get(trouble, 1)
             learner.opt.step()
             learner.steps += 1
             learner.opt.log_metrics({"loss": loss_of(learner.model, *batch(100, learner.steps, 2048)).item()})

@@ -203,6 +203,13 @@ def test_each_trainer_has_its_line_and_an_event_leads_to_its_time_and_its_traine
     (name, slow), *others = (each.split() for each in page.locator("#tip .reading").all_inner_texts())
     assert (name, [round(float(slow) / float(seconds)) for _, seconds in others]) == ("lima", [5] * 5)
 
+    page.get_by_role("button", name="All", exact=True).click()
+    (plot, start), (_, end) = (point_at(page, "metric loss", night.hung + seconds) for seconds in (0, 50))
+    plot.drag_to(plot, source_position=start, target_position=end)
+    times = page.evaluate("[...plots.values()][1].data[0]")
+    assert (times[0], times[-1]) == pytest.approx((night.hung, night.hung + 50), abs=11)
+    assert page.locator(".back").count() == 0
+
 
 def test_a_spike_leads_to_the_snapshot_before_it_and_to_a_command_that_a_shell_reads_aright(page, night, tmp_path):
     target = night.rolled_back.target.epoch

@@ -13,7 +13,7 @@ from p2pavg.diagnose.diagnosis import Survey
 from p2pavg.diagnose.history_format import MAX_POINTS
 from p2pavg.diagnose.monitor import ASK_SECONDS, Monitor
 from p2pavg.run.keeping import ordering
-from p2pavg.seed import folder, recorder
+from p2pavg.seed import folder, recorder, room
 from tests.dht import swarm
 from tests.dht.swarm import KEY, guest
 from tests.diagnose.scenes import look
@@ -154,3 +154,20 @@ async def test_a_watcher_goes_on_with_a_seeds_history_when_that_has_lost_it(worl
     await trio.sleep(ASK_SECONDS)
     (later,) = (await look(world, monitor)).history
     assert later.times[:-1] == first.times
+
+
+@simulated
+async def test_the_snapshot_before_a_spike_isnt_thinned_away(world, tmp_path):
+    def train(epoch, loss):
+        while learner.opt.local_epoch < epoch:
+            learner.step()
+            learner.opt.log_metrics({"loss": loss - learner.steps / 1000})
+
+    seed = await Seed(world, tmp_path, records=True, **CALM).start()
+    learner = await add_learner(world, pace=10, num_inner_steps=1, **CALM)
+    await learner.do(train, 10, 1.0)
+    await learner.do(train, 22, 5.0)
+    (spike,) = seed.recorder.marks("run")
+    entries = seed.keeper.store.entries["run"]
+    assert 8 <= spike.epoch < 10
+    assert [each.served.lineage.epoch for each in room.thinned(entries)] == [spike.epoch]

@@ -104,6 +104,7 @@ function drawStory(swarm, run, doings, history, charted) {
   return [
     drawFigures(run, names),
     history && html("div", { class: "charts" }, charts.map((each) => [drawChart(each), each === source && way])),
+    !history && !swarm.refresh && html("p", { class: "soft" }, "There are no charts, since no seed that answered had a history of this run."),
     history && drawKeys(run, trainers, charts[0].chosen),
     total > MAX_FIGURES && html("div", { class: "metrics" }, more(option, `all ${total} metrics`)),
     history && drawEventList(run, history, events),
