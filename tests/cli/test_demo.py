@@ -66,7 +66,7 @@ def test_the_run_survives_a_kill_and_then_all_its_trainers_on_the_smallest_text(
         ("the run", True, "24"),
         ("one machine", True, "24"),
     ]
-    assert "Keeping runs in" not in output
+    assert not re.search("Keeping runs in|initial parameters|Traceback", output)
     assert all(name in page.read_text() for name in ["trainer-0", *SUCCESSORS])
 
 

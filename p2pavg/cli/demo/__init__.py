@@ -41,11 +41,13 @@ def run(arguments: argparse.Namespace) -> int:
     display.introduce()
     for name in ("P2PAVG_INITIAL_PEERS", "P2PAVG_SWARM_KEY", "P2PAVG_PROXY"):  # they are for the user's own swarm
         os.environ.pop(name, None)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # torch's import can turn a KeyboardInterrupt into an ImportError
+    work = _work(plan)
     for stop in STOP_SIGNALS:  # a script's background job inherits SIGINT as ignored
         signal.signal(stop, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal would leave the folder behind
         signal.signal(signal.SIGHUP, signal.default_int_handler)
-    with start_processes(_work(plan)) as processes:
+    with start_processes(work) as processes:
         standings = Standings(processes.pids)
         with display.live(standings):
             _direct(plan, processes, standings, display)

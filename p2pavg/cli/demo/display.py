@@ -11,6 +11,9 @@ from p2pavg.cli.demo.messages import Averaged, CaughtUp, Ended, Event, Logged, S
 from p2pavg.cli.demo.plan import ALONE, PEERS, Plan
 from p2pavg.cli.demo.standings import Row, Standings
 
+# Of warnings for the author of a training loop. The demo has chosen its random weights and its short rounds.
+ADVICE = ("initial parameters aren't the run's", "exchanging takes")
+
 
 class Display:
     def __init__(self, plan: Plan) -> None:
@@ -42,8 +45,8 @@ class Display:
                 )
             case CaughtUp():
                 self.say(f"{name} has downloaded round {event.round}: held-out loss {event.held_out_loss:.3f}", "cyan")
-            case Logged() if "initial parameters aren't the run's" in event.line:
-                pass  # the demo has said that they are random
+            case Logged() if any(words in event.line for words in ADVICE):
+                pass
             case Logged() if event.line != self._last_logged:  # all trainers report the loss of one
                 self._last_logged = event.line
                 self.say(f"{name}: {event.line}", "yellow")
@@ -85,4 +88,4 @@ class Display:
         )
 
     def say(self, line: str, style: str | None = None) -> None:
-        self._console.print(line, style=style, soft_wrap=True)
+        self._console.print(line, style=style, soft_wrap=not self._console.is_terminal)
