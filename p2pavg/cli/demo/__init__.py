@@ -64,11 +64,10 @@ def run(arguments: argparse.Namespace) -> int:
 def _work(plan: Plan) -> dict[str, Work]:
     """It imports torch before the processes are forked, since that takes longer than a round."""
     try:
-        import torch._dynamo  # noqa: F401 - torch's optimizers import it on first use
-
-        from p2pavg.cli.demo.trainer import train, train_alone
+        from p2pavg.cli.demo.trainer import train, train_alone, warm_up
     except ImportError as error:
         raise UsageError(f"this needs all of p2pavg, and not a seed's install: {error}") from None
+    warm_up()
     names = TRAINERS if plan.has_mishaps else FIRST
     return {SEED: run_seed, **{name: partial(train, plan, name) for name in names}, ALONE: partial(train_alone, plan)}
 

@@ -28,6 +28,11 @@ def streaming(inner_steps: int) -> dict[str, Any]:
     return {"num_fragments": fragments, "overlap_steps": overlap, "grad_compression": Blockwise4BitQuantization()}
 
 
+def warm_up() -> None:
+    """A process's first optimizer imports torch's compiler."""
+    INNER([torch.zeros(1)])
+
+
 def train(plan: Plan, name: str, seed_address: str, report: Report) -> None:
     number = TRAINERS.index(name)
     model = _make_model(0 if name in FIRST else number)  # the later ones have the run's weights only by download
