@@ -9,7 +9,7 @@ from then until all have the state and a round has had their samples, and after 
 
 Three trainers have epochs of 40 steps, and their sleeps allow 10 steps a second. At 100 Mbit/s the state has 96 MB, and
 queues hold 0.2 s. With 10 Mbit/s up it has 24 MB, and they hold 1 s. A slow newcomer has 30% of those rates. The time
-to get in varies about threefold between runs, since a donor helps only if its snapshot is the same as the first one's.
+to get in varies about threefold between runs, since a donor helps only if its snapshot is the one that most have.
 """
 
 import argparse
