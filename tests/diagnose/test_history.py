@@ -62,6 +62,23 @@ def test_one_trainers_many_troubles_leave_anothers_mark_in_place(hostile_run, mo
     ]
 
 
+@pytest.mark.parametrize(("crawls", "hangs"), [(1, []), (3, [(40, 70)])])
+def test_a_trainer_that_has_just_thawed_hasnt_hung(hostile_run, crawls, hangs):
+    seen = History()
+    conditions = [
+        Condition.TRAINING,
+        Condition.FROZEN,
+        Condition.FROZEN,
+        *[Condition.HUNG] * crawls,
+        Condition.TRAINING,
+    ]
+    for at, condition in enumerate(conditions, 1):
+        now = {"condition": condition, "condition_seconds": 10.0 * at - 15}
+        seen.add(with_trainers(hostile_run, 10.0 * at, [0], n0=now))
+    (history,) = seen.runs.values()
+    assert [(each.time, each.until) for each in history.marks] == [(15, 40), *hangs]
+
+
 def spikes(diagnosis, losses):
     """An epoch lasts two crawls."""
     seen, (run,) = History(), diagnosis.runs
