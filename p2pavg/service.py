@@ -20,13 +20,20 @@ R = TypeVar("R")
 logger = logging.getLogger(__name__)
 
 CANCEL_SECONDS = 2.0  # how long `stop` waits for the cancel that follows `stop_timeout`
+_OVERLOOKED = "_p2pavg_overlooked"
 
 
 def unwinding_error() -> Exception | None:
     """The exception that this thread is handling, or that has ended the program. Ctrl-C and `sys.exit` are none."""
     is_interactive = hasattr(sys, "ps1")  # where the last one may be long past
     error = sys.exception() or (None if is_interactive else getattr(sys, "last_value", None))
-    return error if isinstance(error, Exception) else None
+    return error if isinstance(error, Exception) and _OVERLOOKED not in vars(error) else None
+
+
+def overlook_handled_error() -> None:
+    """What begins in an `except` block, as a second try does, may end there without having failed."""
+    if error := sys.exception():
+        vars(error)[_OVERLOOKED] = True  # a reference would keep its frames, and the tensors in them
 
 
 class Service(Generic[T]):

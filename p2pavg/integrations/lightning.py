@@ -305,9 +305,9 @@ class DiLoCoCallback(CallbackBase, Callback):
         elif not is_short:
             agree_on_best(trainer, attachment, has_validated=self._validated_at == self._step and not is_early)
         self._left_at = trainer.global_step
-        attachment.close()
         if is_short:
-            attachment.ask_for_restart()
+            attachment.ask_for_restart()  # `on_exception` closes it, and the swarm learns that it has failed
+        attachment.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")

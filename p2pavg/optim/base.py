@@ -33,6 +33,7 @@ from p2pavg.optim.site.tensors import local_part
 from p2pavg.optim.tracker import Tracker
 from p2pavg.run.events import Intent
 from p2pavg.run.report import EpochReport
+from p2pavg.service import overlook_handled_error
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class SwarmOptimizer(internals.ScaledOptimizer):
         config: Mapping[str, Any] | None,
     ) -> None:
         internals.check()
+        overlook_handled_error()
         self.inner_optimizer = inner
         self.__setstate__({})  # sets up torch's hooks, without the groups of its own that `__init__` would make
         self._model = Model(model, self._in_order(parameters_of(inner)), config)

@@ -1,5 +1,6 @@
 """Refusals, interruptions and odd settings, each on a lone peer. `matrix.py` calls this."""
 
+import contextlib
 import itertools
 import logging
 import warnings
@@ -12,6 +13,7 @@ import torch
 
 import p2pavg
 from p2pavg.integrations.attachment import Attachment
+from p2pavg.optim.engine.driver import Driver
 from p2pavg.run.keeping.listing import list_runs
 from tests.integrations.trainers import BATCH, Net, digest, make_data
 
@@ -28,6 +30,14 @@ def options(run_id=None):
 def states(dht, *run_ids):
     runs = [dht._service.run(lambda it, each=each: list_runs(it, each, 5))[0] for each in run_ids]
     return [(each.state, each.epoch) for each in runs]
+
+
+@contextlib.contextmanager
+def reported(*kinds):
+    """The swarm is told of just those failures."""
+    with mock.patch.object(Driver, "on_failure", autospec=True, side_effect=Driver.on_failure) as told:
+        yield
+    assert [type(each.args[1]) for each in told.call_args_list] == list(kinds)
 
 
 def check_arguments(kind, dht):
@@ -68,7 +78,13 @@ def check_transformers(dht, folder):
     lone = make(dht=lambda: p2pavg.DHT([]))
     with pytest.raises(ValueError, match=r"would train alone.* P2PAVG_INITIAL_PEERS"):
         lone.train()
-    with pytest.raises(KeyboardInterrupt):
+    with reported(FloatingPointError):
+        try:
+            (failing := make()).compute_loss = mock.Mock(side_effect=FloatingPointError)
+            failing.train()
+        except FloatingPointError:  # which is no failure of the second try's
+            make(max_steps=1).train()
+    with reported(), pytest.raises(KeyboardInterrupt):
         make(Interrupt, run_id="resumed").train()
     for step in (5, 11):  # with a fragment in flight, and after the end
         (resumed := make(run_id="resumed")).train(str(folder / f"checkpoint-{step}"))
@@ -151,7 +167,7 @@ def check_lightning(dht, folder):
         return trainer
 
     diloco = DiLoCoCallback(dht=dht, **OPTIONS)
-    with mock.patch.object(Module, "fail_at", 2), pytest.raises(FloatingPointError):
+    with reported(FloatingPointError), mock.patch.object(Module, "fail_at", 2), pytest.raises(FloatingPointError):
         fit(Module())
     assert not diloco.optimizer.is_alive()
 

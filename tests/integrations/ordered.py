@@ -25,7 +25,7 @@ from p2pavg.run.keeping import scribe
 from p2pavg.run.keeping.inquiry import inquire
 from p2pavg.run.keeping.messages import Inquiry
 from tests.examples import frameworks_program
-from tests.integrations.corners import states
+from tests.integrations.corners import reported, states
 from tests.integrations.trainers import BATCH, Net, digest, wait_for
 from tests.seed.loopback import keeping_seed
 
@@ -363,7 +363,8 @@ def out_of_data(make, settings=()):
     """It has enough for an unbroken run, and can be read only once."""
     run = make(passes=1)
     rows = iter(run.data)
-    with pytest.raises(p2pavg.MatchmakingException, match=r"hasn't finished, and is at step 10\. Start this trainer"):
+    words = r"hasn't finished, and is at step 10\. Start this trainer"
+    with reported(p2pavg.MatchmakingException), pytest.raises(p2pavg.MatchmakingException, match=words):
         run.train({14: run.roll_back}, stream=lambda: rows, **dict(settings))
     assert run.is_listed_as("stopped")
     run.train(stream=lambda: iter(run.data), **dict(settings))

@@ -17,7 +17,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import pickle
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, TypeVar
@@ -29,6 +28,7 @@ from p2pavg.optim.site.group import Group
 from p2pavg.optim.site.lines import RankError
 from p2pavg.reminders import REMINDER_SECONDS
 from p2pavg.runtime import Future, wait_until_done
+from p2pavg.service import unwinding_error
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -395,8 +395,8 @@ class GroupCrew(Crew):
     def close(self, *, is_needed: bool) -> None:
         """One that shuts down in the middle of an exception has failed."""
         was_closed, self._closed = self._closed, True
-        error = sys.exception() or getattr(sys, "last_value", None)
-        failed = isinstance(error, Exception) and not isinstance(error, P2PAvgError)
+        error = unwinding_error()
+        failed = error is not None and not isinstance(error, P2PAvgError)
         why = f"has raised {type(error).__name__}" if failed else "has shut down"
         try:
             if self.rank and (is_needed or failed) and not (self.end or was_closed):
