@@ -81,7 +81,9 @@ def _still_connected(status: PeerStatus) -> Iterator[Departure]:
 def _merge(accounts: Sequence[Departure]) -> Iterator[Departed]:
     """A goodbye settles it. Otherwise a witness that has dialled it since knows most, and quotes the error."""
     best = max(accounts, key=lambda each: (each.reason is Reason.LEFT, "(" in each.detail, -each.ago))
-    departed = Departed(str(best.peer_id), best.name, best.reason, best.detail, min(each.ago for each in accounts))
+    alike = (each.detail for each in accounts if each.reason is best.reason)
+    detail = min(alike, key=lambda each: ("is gone" not in each, len(each)))  # a search behind NAT lists every way
+    departed = Departed(str(best.peer_id), best.name, best.reason, detail, min(each.ago for each in accounts))
     every = sorted((card for each in accounts for card in each.cards), key=_recency)
     if not every:
         yield departed

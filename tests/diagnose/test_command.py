@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tracemalloc
 import urllib.request
 
 import pytest
@@ -201,3 +202,14 @@ def test_a_port_in_use_is_reported(diagnose, monkeypatch):
         status, _, err = diagnose("--initial-peers", f"127.0.0.1:{port}", "--http", port)
     assert status == 1
     assert f"can't serve HTTP on 127.0.0.1:{port}: Address already in use" in err
+
+
+def test_a_saved_diagnosis_takes_no_more_memory_than_its_size_needs(diagnose, monkeypatch):
+    tracemalloc.start()
+    try:
+        assert diagnose("--from", SAVED, "--json")[2] == ""
+        assert tracemalloc.get_traced_memory()[1] < 100 << 20
+    finally:
+        tracemalloc.stop()
+    monkeypatch.setattr("p2pavg.cli.diagnose.MAX_FILE", 100)
+    assert "larger than any diagnosis" in diagnose("--from", SAVED)[2]

@@ -207,3 +207,13 @@ async def test_a_rollback_and_the_snapshots_that_it_leaves_behind(world, tmp_pat
     await trio.sleep(3)
     (run,), (listed,) = (await diagnose(world)).runs, await runs(owner)
     assert (run.peers, run.generation, run.epoch, run.samples) == ((), 1, listed.epoch, listed.samples)
+
+
+@simulated
+async def test_only_an_owners_seed_is_believed_about_a_run(world, tmp_path):
+    owners = await Seed(world, tmp_path / "owner", key=swarm.KEY).start()
+    guests = await Seed(world, tmp_path / "guest", name="ana", key=swarm.guest(world, "ana")).start(owners.peer)
+    keep_training([await add_learner(world, key=swarm.KEY)])
+    await until(lambda: owners.epochs() and guests.epochs(), 60)
+    (run,) = (await diagnose(world, key=swarm.KEY)).runs
+    assert {each.seed for each in run.snapshots} == {"seed"}
