@@ -61,7 +61,7 @@ async def training(world):
 
 
 async def overnight(world):
-    """Five hours of 60 s epochs. The seed is down for ten minutes, and at the end restarts after all have died."""
+    """Four hours of 60 s epochs. The seed is down for ten minutes, and at the end restarts after all have died."""
     with tempfile.TemporaryDirectory() as folder:
         night = Night(world, Path(folder), "overnight", pace=6, steps=10, rate=2e-4)
         await night.seed.start()
@@ -73,7 +73,7 @@ async def overnight(world):
         night.seed.kill()
         await trio.sleep(600)
         await night.seed.start()
-        await trio.sleep(3 * 3600)
+        await trio.sleep(8400)
         for each in night.learners.values():
             each.process.kill()
         await night.seed.restart()
@@ -83,8 +83,9 @@ async def overnight(world):
     for (kind, name), began in troubles.items():
         if not any((it.kind, it.name) == (kind, name) and -10 < it.time - began < 120 for it in history.marks):
             raise SystemExit(f"nothing says that {name} was {kind}: {history.marks}")
-    if history.peers.count(None) != 1 or history.peers[-1]:
-        raise SystemExit("the history doesn't have one gap, and end with no trainer")
+    unseen = [history.times[at] - history.times[at - 1] for at, peers in enumerate(history.peers) if peers is None]
+    if [round(each / 60) for each in unseen] != [10, 1] or history.peers[-1] != 0:  # it waits a minute for its trainers
+        raise SystemExit(f"the history has gaps of {unseen} s, and ends with {history.peers[-1]} trainers")
     return diagnosis
 
 
