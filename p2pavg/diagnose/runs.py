@@ -9,6 +9,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -139,10 +140,15 @@ def _state(activities: set[ObservedActivity], quiet: float | None) -> RunState:
 
 
 def _means(peers: Sequence[RunPeer]) -> dict[str, float | None]:
-    """Weighted by share, over the peers whose work counts. One peer's NaN shows in its own row, and hides no mean."""
+    """Weighted by share, over the peers whose work counts. One peer's NaN shows in its own row, and hides no mean.
+
+    A newcomer may not have the run's weights yet, so it counts only in a first epoch.
+    """
     working = [peer for peer in peers if peer.activity not in AT_REST and peer.share != 0]
+    working = [peer for peer in working if peer.share] or working
+    logged = Counter(name for peer in peers for name in peer.metrics)
     means: dict[str, float | None] = {}
-    for name in sorted({name for peer in peers for name in peer.metrics})[:MAX_METRICS]:
+    for name in sorted(sorted(logged, key=lambda name: (-logged[name], name))[:MAX_METRICS]):
         sources = [peer for peer in working if name in peer.metrics] or peers
         pairs = [(it.share or 1 / len(peers), value) for it in sources if (value := it.metrics.get(name)) is not None]
         total = sum(weight for weight, _ in pairs)

@@ -70,6 +70,22 @@ async def test_a_run_tells_its_epoch_speed_shares_and_metrics(world, options):
 
 
 @simulated
+async def test_a_newcomer_changes_none_of_a_runs_metrics_before_its_work_counts(world, monkeypatch):
+    """Its first loss is of untrained weights, and would pass for a spike."""
+    keep_training(await start_learners(world, 2, **CALM), lambda it: it.opt.log_metrics({"loss": 2}))
+    await trio.sleep(15)
+    late = await add_learner(world, **CALM)
+    await late.do(late.opt.log_metrics, {"loss": 11} | {f"grad{at}": 1 for at in range(31)})
+    (run,) = (await diagnose(world)).runs
+    assert [peer.metrics["loss"] for peer in run.peers] == [2, 2, 11]
+    assert run.metrics["loss"] == 2
+    monkeypatch.setattr("p2pavg.state.download._Download.run", lambda _: trio.Event().wait())
+    late.begin(late.step)
+    await trio.sleep(5)
+    assert (await diagnose(world)).runs[0].peers[2].metrics == {}  # so also where all have restarted
+
+
+@simulated
 async def test_a_trainer_that_stops_is_named_long_before_anybody_waits_for_it(world):
     learners = await start_learners(world, 3, num_inner_steps=60, timeout_waiting_for_peers=30, **CALM)
     hung = keep_training(learners)

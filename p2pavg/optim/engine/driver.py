@@ -257,9 +257,8 @@ class Driver:
         own, others = self._run.note.lineage, self.outlook.others
         passed_by = bool(own and others.ahead_of(own) and not averager.current and self._question is None)
         benched, now = passed_by or self._run.awaited is Awaited.NEVER, trio.current_time()
-        trainer = self._progress.describe(
-            self._run.position, now, self._metric_log.latest, paused=self._paused, benched=benched
-        )
+        metrics = {} if self._run.explain() else self._metric_log.latest  # not of weights that it waits to replace
+        trainer = self._progress.describe(self._run.position, now, metrics, paused=self._paused, benched=benched)
         if len(averager.roster) > status.MAX_LISTED and averager.coordinator != str(self._node.peer_id):
             averager = replace(averager, roster=(), last_members=())  # or a crawl would fetch n * n ids
             trainer = replace(trainer, ledger=())
