@@ -3,7 +3,8 @@
 1. A run gets a point from each diagnosis while it has trainers, and one more when it has lost them.
 2. Time in which nobody watched it is a gap.
 3. A trainer that doesn't answer isn't lost until it is known to have left. Nor is one that isn't seen at all, within
-   `SETTLING_SECONDS` of the first diagnosis: after a seed's restart its trainers have yet to come back to it.
+   `SETTLING_SECONDS` of the watch's start: after a seed's restart its trainers have yet to come back to it.
+4. One that a new history finds has joined, unless its process is older than the watch.
 """
 
 from __future__ import annotations
@@ -37,27 +38,25 @@ def trainers_of(history: RunHistory) -> dict[str, str]:
 class History:
     """`runs` is replaced and never changed, so any thread may read it. `parts` is what the last `add` joined on."""
 
-    def __init__(self, runs: Iterable[RunHistory] = ()) -> None:
+    def __init__(self, runs: Iterable[RunHistory] = (), began: float | None = None) -> None:
+        """By default the watch begins with the first diagnosis."""
         self.runs = {each.run_id: each for each in runs}
         self.parts: dict[str, list[RunHistory]] = {}
-        self._began: float | None = None
+        self._began = began
 
     def add(self, diagnosis: Diagnosis) -> None:
-        """Those that the first diagnosis finds haven't just joined."""
         watched, self.parts = self.parts.keys(), {}
         if not diagnosis.networks:  # nobody answered, which is no news of any run
             return
-        is_first, self._began = self._began is None, diagnosis.time if self._began is None else self._began
-        is_settling = 0 <= diagnosis.time - self._began < SETTLING_SECONDS
+        self._began = diagnosis.time if self._began is None else self._began
         live, runs = {run.run_id: run for run in diagnosis.runs if run.peers}, dict(self.runs)
         for run_id in [each for each in live if each not in runs]:
             if _make_room(runs, live):
                 runs[run_id] = empty(run_id)
         for run_id, history in runs.items():
-            for part in _parts(history, live.get(run_id), diagnosis, run_id in watched, is_settling):
-                parts = self.parts.setdefault(run_id, [])
-                parts.append(replace(part, changes=()) if is_first and not history.times else part)
-                runs[run_id] = joined(runs[run_id], parts[-1])
+            for part in _parts(history, live.get(run_id), diagnosis, run_id in watched, diagnosis.time - self._began):
+                self.parts.setdefault(run_id, []).append(part)
+                runs[run_id] = joined(runs[run_id], part)
         self.runs = runs
 
     def adopt(self, told: RunHistory) -> None:
@@ -79,9 +78,10 @@ def _make_room(runs: dict[str, RunHistory], live: dict[str, ObservedRun]) -> boo
 
 
 def _parts(
-    history: RunHistory, run: ObservedRun | None, diagnosis: Diagnosis, was_watched: bool, is_settling: bool
+    history: RunHistory, run: ObservedRun | None, diagnosis: Diagnosis, was_watched: bool, uptime: float
 ) -> Iterator[RunHistory]:
-    """A clock that is set back reorders nothing."""
+    """`uptime` is the watch's. A clock that is set back reorders nothing."""
+    is_settling = 0 <= uptime < SETTLING_SECONDS
     before, now = trainers_of(history), {peer.peer_id: peer for peer in run.peers} if run else {}
     answers = {peer.peer_id: peer.reachable for peer in diagnosis.peers}
     departed = {each.peer_id: each for each in reversed(diagnosis.departed)}
@@ -104,7 +104,8 @@ def _parts(
         yield replace(point, times=(time - TICK,), lines=unseen)
         last_seen = end
     lost = [_loss(time, *each, departed.get(each[0])) for each in missing.items() if each[0] not in doubtful]
-    came = [Change(time, peer.name, True, peer_id=peer_id) for peer_id, peer in now.items() if peer_id not in before]
+    known = before.keys() if history.times else {it.peer_id for it in diagnosis.peers if (it.uptime or 0.0) >= uptime}
+    came = [Change(time, peer.name, True, peer_id=peer_id) for peer_id, peer in now.items() if peer_id not in known]
     point = replace(
         point,
         samples_per_second=(0.0,),
@@ -122,6 +123,8 @@ def _parts(
             metrics={} if run.state is RunState.STALLED else _curves(run.metrics),
             marks=(*point.marks, *marks.of_run(history, run, time)),
         )
+    elif ended := next((each for each in diagnosis.runs if each.run_id == history.run_id), None):
+        point = replace(point, epochs=(max(ended.epoch, *point.epochs),))
     yield point
 
 
@@ -143,6 +146,6 @@ def _unseen(peer_id: str, name: str) -> Line:
 
 def _loss(time: float, peer_id: str, name: str, departed: Departed | None) -> Change:
     if departed is None:
-        return Change(time, name, False, "it no longer trains", peer_id)
+        return Change(time, name, False, "nobody saw why", peer_id)
     is_orderly = departed.reason is Reason.LEFT and not departed.failed
     return Change(time, name, False, departed.detail, peer_id, is_orderly, departed.failed)

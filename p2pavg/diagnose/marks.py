@@ -1,8 +1,8 @@
 """What a run's charts mark, so that a dip or a spike still has its reason the next morning. Pure functions.
 
-1. A trainer's trouble is marked for as long as it lasts. One that comes back within `SAME_SECONDS` is the same.
-   The first steps of a slow spell look like a hang, so its mark takes the place of that one. So does a
-   thaw, so a hang counts only from the end of a freeze.
+1. A trainer's trouble is marked for as long as it lasts. One that comes back within `SAME_SECONDS` is the same, but
+   for a standstill, whose beginning is known. The first steps of a slow spell look like a hang, so its mark takes the
+   place of that one. So does a thaw, so a hang counts only from the end of a freeze.
 2. A *spike* is a loss that is well above the last few, by their size and by their scatter, or that isn't finite. It
    names the last epoch whose weights gave a good loss, since the rise may have begun a little earlier.
 3. A rollback is marked when the trainers have taken it.
@@ -71,9 +71,10 @@ def of_trainers(
             if frozen and time - thawed < QUIET_SECONDS:
                 continue
             mark, began = latest.pop((kind, peer.peer_id), None), round(max(time - seconds, thawed), 2)
+            leeway = 1.0 if peer.condition in _AT_A_STANDSTILL else SAME_SECONDS
             if kind is MarkKind.SLOW and _was_slowness(latest.get((MarkKind.HUNG, peer.peer_id)), peer, began, time):
                 yield replace(latest.pop((MarkKind.HUNG, peer.peer_id)), kind=kind, until=None, detail=detail)
-            elif mark is None or (mark.until is not None and began - mark.until > SAME_SECONDS):
+            elif mark is None or (mark.until is not None and began - mark.until > leeway):
                 yield Mark(kind, began, None, peer.epoch, generation, detail, peer.name, peer.peer_id)
             elif (going_on := replace(mark, until=None, detail=detail)) != mark:
                 yield going_on

@@ -141,14 +141,20 @@ def _listen(address: Address) -> socket.socket:
         raise ListenError(f"can't serve HTTP on {address.host}:{address.port}: {error.strerror}") from None
 
 
+def _link(host: str, port: int) -> str:
+    """Nobody can open 0.0.0.0, so it gives way to this machine's likeliest address."""
+    if Address.of(host, port).is_wildcard:
+        host = next((ip for ip in System().local_ips() if (":" in ip) == (":" in host)), host)
+    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+
+
 @contextlib.contextmanager
 def serving(address: Address, source: Source, interval: float, key: Key) -> Iterator[str]:
     """Yields the page's URL. Its token follows from `key`, so a restart keeps it. Raises ListenError."""
     listener = _listen(address)
     host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
     token = None if Address.of(host, port).is_loopback else key.page_token if key.psk else secrets.token_hex(16)
-    url += f"?token={token}" if token else ""
+    url = _link(host, port) + (f"?token={token}" if token else "")
     stop: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     async def serve() -> None:

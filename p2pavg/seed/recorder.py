@@ -56,7 +56,7 @@ class Recorder:
     def __init__(self, dht: Kademlia, store: Store, folder: Folder | None) -> None:
         self._dht, self._node, self._store, self._folder = dht, dht.node, store, folder
         self._stored: dict[str, _Stored] = {}
-        self._history = History(self._load(folder) if folder else ())
+        self._history = History(self._load(folder) if folder else (), self._node.env.wall_time())
         self._turn = trio.Lock()
         self._going: set[str] = set()  # from the folder
         self._crawl_at = -math.inf

@@ -79,6 +79,15 @@ def test_a_trainer_that_has_just_thawed_hasnt_hung(hostile_run, crawls, hangs):
     assert [(each.time, each.until) for each in history.marks] == [(15, 40), *hangs]
 
 
+def test_two_hangs_with_steps_between_them_are_two(hostile_run):
+    seen = History()
+    for at, seconds in enumerate([None, 12, 22, None, None, 11, None], 1):
+        now = {"condition": Condition.HUNG, "condition_seconds": seconds} if seconds else {}
+        seen.add(with_trainers(hostile_run, 10.0 * at, [0], n0=now))
+    (history,) = seen.runs.values()
+    assert [(each.time, each.until) for each in history.marks] == [(8, 40), (49, 70)]
+
+
 def spikes(diagnosis, losses):
     """An epoch lasts two crawls."""
     seen, (run,) = History(), diagnosis.runs

@@ -9,6 +9,7 @@ from p2pavg.diagnose import server
 from p2pavg.diagnose.model import from_json
 from p2pavg.net.access.key import NO_KEY
 from p2pavg.net.address import Address
+from p2pavg.net.host.system import System
 from tests.cli.test_commands import SAVED
 from tests.dht.swarm import KEY, OTHER_KEY
 
@@ -64,3 +65,9 @@ def test_the_token_is_the_same_after_a_restart_unless_there_is_no_key(beyond_loo
 
     assert token(KEY) == token(KEY) != token(OTHER_KEY)
     assert token(NO_KEY) != token(NO_KEY)
+
+
+def test_the_link_of_a_page_on_all_interfaces_names_one_of_them(monkeypatch):
+    monkeypatch.setattr(System, "local_ips", lambda _: ["2001:db8::1", "192.0.2.1", "127.0.0.1"])
+    links = [server._link(host, 80) for host in ("0.0.0.0", "::", "192.0.2.9")]
+    assert links == ["http://192.0.2.1:80/", "http://[2001:db8::1]:80/", "http://192.0.2.9:80/"]

@@ -27,6 +27,7 @@ CALM = {"key": KEY, "peer_timeout": 60}
 
 async def start(world, path, run_id="run"):
     seed = await Seed(world, path, records=True, **CALM).start()
+    await trio.sleep(0.5)
     return seed, await add_trainer(world, run_id)
 
 
@@ -58,13 +59,14 @@ async def test_a_killed_seed_loses_no_point_and_draws_no_line_through_its_absenc
     assert seed.recorder.histories() == before
     await trio.sleep(45)
     (history,) = seed.recorder.histories().values()
-    assert (history.peers[:6], history.changes) == ((1, 1, 1, 1, None, 1), ())
+    assert (history.peers[:6], history.changes) == ((1, 1, 1, 1, None, 1), before["run"].changes)
 
     learner.process.kill()
     await seed.restart()
     await trio.sleep(80)
     (history,) = (await look(world, monitor_of(seed))).history
-    assert (history.peers[-1], [(each.name, each.joined) for each in history.changes]) == (0, [("t0", False)])
+    assert (history.peers[-1], [each.joined for each in history.changes]) == (0, [True, False])
+    assert history.epochs[-1] == learner.opt.local_epoch
     streams = []
     world.on_send = lambda *_: streams.append(None)
     await trio.sleep(100)

@@ -169,7 +169,8 @@ function makePlot(holder) {
     cursor: { y: false, drag: { x: true, y: false, setScale: false, dist: REACH } },
     scales: { x: { range: (_, min, max) => [Math.min(min, max - 10), max] }, y: { range: () => valueRange(holder.chart) } },
     axes: [
-      { ...axis, size: 26, space: (_, __, min, max) => (max - min < 300 ? 64 : 42), grid: { show: false }, values: (_, times, __, ___, step) => times.map((time) => timeTick(time, step)) },
+      // Ticks that are 30 s apart, or less, show their seconds.
+      { ...axis, size: 26, space: (_, __, min, max, width) => (30 * width >= 42 * (max - min) ? 64 : 42), grid: { show: false }, values: (_, times, __, ___, step) => times.map((time) => timeTick(time, step)) },
       { ...axis, size: 52, space: 28, values: (_, values) => values.map(tick), ...whole },
     ],
     series: [{}, { stroke: () => colour("ink"), width: 1.7, paths: whole ? uPlot.paths.stepped({ align: 1 }) : undefined, points: { show: false } }],

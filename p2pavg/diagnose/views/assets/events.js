@@ -17,16 +17,28 @@ const EVENTS = {
   joined: ["ok", null, "joined"],
 };
 
+// Those that came or went together, and for one reason, are one event.
+function groupsOf(changes) {
+  const groups = new Map();
+  for (const change of changes) {
+    const kind = change.joined ? "joined" : change.failed ? "failed" : change.orderly ? "left" : "lost";
+    const key = `${change.time} ${kind} ${change.detail}`;
+    const names = [...(groups.get(key)?.names ?? []), change.name];
+    groups.set(key, { ...change, kind, until: change.time, names, ...(names.length > 1 && { name: `${names.length} trainers`, peer_id: null }) });
+  }
+  return [...groups.values()].map((each) =>
+    (each.names.length > 1 ? { ...each, detail: [each.names.map((name) => clip(name, 40)).join(", "), each.detail].filter(Boolean).join(": ") } : each));
+}
+
 // The earliest first.
 function eventsOf({ marks, changes, times }) {
-  const kindOf = (change) => (change.joined ? "joined" : change.failed ? "failed" : change.orderly ? "left" : "lost");
-  return [...marks, ...changes.map((each) => ({ ...each, kind: kindOf(each), until: each.time }))]
+  return [...marks, ...groupsOf(changes)]
     .map((each) => {
       const [tone, word, sentence] = EVENTS[each.kind];
       const end = each.until ?? times.at(-1);
       const length = end > each.time ? ` for ${duration(end - each.time)}${each.until === null ? " so far" : ""}` : "";
       const label = word && `${clip(each.name, 14)} ${word}`.trim();
-      return { ...each, tone, end, label, sentence: `${clip(each.name, 40)} ${sentence}${length}`.trim() };
+      return { ...each, tone, end, label, sentence: `${clip(each.name, 40)} ${each.names?.length > 1 ? sentence.replace("was", "were") : sentence}${length}`.trim() };
     })
     .sort((a, b) => a.time - b.time);
 }

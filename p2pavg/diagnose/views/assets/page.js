@@ -63,7 +63,8 @@ function select(peer) {
 function draw() {
   const { swarm } = view;
   for (const drawView of [drawSummary, drawRuns, drawFindings, drawDeparted, drawGraph, drawMatrix, drawTimeline, drawPeers]) drawView(swarm);
-  for (const part of document.querySelectorAll(".pair, #peers")) part.hidden = !swarm.peers.length;
+  document.querySelector(".pair").hidden = swarm.peers.length < 2;
+  document.getElementById("peers").hidden = !swarm.peers.length;
   drawSelection();
 }
 
