@@ -31,6 +31,7 @@ from p2pavg.diagnose.model import (
 from p2pavg.diagnose.trainers import AT_REST, DEAD_SECONDS, Member, describe_frozen, describe_members, is_frozen
 from p2pavg.errors import DialFailure
 from p2pavg.net.transport.channel import Route
+from p2pavg.net.wire import MAX_FINITE
 from p2pavg.status.departures import MEMORY_SECONDS
 from p2pavg.status.messages import MAX_AMOUNT, MAX_METRICS, Kept, PeerStatus, TrainerStatus
 
@@ -153,7 +154,7 @@ def _means(peers: Sequence[RunPeer]) -> dict[str, float | None]:
         pairs = [(it.share or 1 / len(peers), value) for it in sources if (value := it.metrics.get(name)) is not None]
         total = sum(weight for weight, _ in pairs)
         mean = sum(weight / total * value for weight, value in pairs)
-        means[name] = min(max(mean, -1.7e308), 1.7e308) if pairs else None
+        means[name] = min(max(mean, -MAX_FINITE), MAX_FINITE) if pairs else None
     return means
 
 

@@ -27,6 +27,7 @@ from p2pavg.diagnose.history_format import (
     MarkKind,
     RunHistory,
 )
+from p2pavg.net.wire import MAX_FINITE
 from p2pavg.status.messages import MAX_MEMBERS, MAX_METRICS
 
 Event = TypeVar("Event", Mark, Change)
@@ -42,7 +43,7 @@ def leading(metrics: Iterable[str]) -> str | None:
 
 
 def rounded(value: float) -> float:
-    return min(max(float(f"{value:.{DIGITS}g}"), -1.7e308), 1.7e308)
+    return min(max(float(f"{value:.{DIGITS}g}"), -MAX_FINITE), MAX_FINITE)
 
 
 def joined(old: RunHistory, new: RunHistory) -> RunHistory:

@@ -22,13 +22,14 @@ MAX_NEARBY = 4  # addresses of a peer's own network, or of one via
 MAX_VIAS = 3
 MAX_NAME = 128
 MAX_TEXT = 2000
+MAX_FINITE = 1.7e308
 MAX_DEPTH = 1024  # msgpack's own limit on nesting
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
 Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME)]
 Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
-Finite = Annotated[float, msgspec.Meta(ge=-1.7e308, le=1.7e308)]
-NonNegative = Annotated[float, msgspec.Meta(ge=0, le=1.7e308)]
+Finite = Annotated[float, msgspec.Meta(ge=-MAX_FINITE, le=MAX_FINITE)]
+NonNegative = Annotated[float, msgspec.Meta(ge=0, le=MAX_FINITE)]
 
 
 class Message(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):

@@ -6,7 +6,6 @@ usually is. The observer judges that.
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from p2pavg.net.identity import PeerID
-from p2pavg.net.wire import printable
+from p2pavg.net.wire import MAX_FINITE, printable
 from p2pavg.run import events as e
 from p2pavg.run.keeping.messages import Served
 from p2pavg.run.ledger import OTHERS, Ledger
@@ -30,6 +29,7 @@ from p2pavg.status.messages import (
     MAX_AMOUNT,
     MAX_CREDITS,
     MAX_LISTED,
+    MAX_METRIC_NAME,
     MAX_TIME,
     Card,
     Credit,
@@ -252,7 +252,8 @@ def _credits(ledger: Ledger) -> tuple[Credit, ...]:
 
 
 def _shown(metrics: Iterable[tuple[str, float]]) -> dict[str, float | None]:
-    return {printable(name): value if math.isfinite(value) else None for name, value in metrics}
+    """A seed repeats others' here, and one that is out of bounds would void its whole status."""
+    return {printable(name)[:MAX_METRIC_NAME]: value if abs(value) <= MAX_FINITE else None for name, value in metrics}
 
 
 def _time(of_day: float) -> float:

@@ -1,6 +1,7 @@
 """How each trainer is, from crawl to crawl: slow, hung, frozen, lost and back. And what a seed knows without them."""
 
 import math
+import sys
 
 import pytest
 import trio
@@ -217,3 +218,15 @@ async def test_only_an_owners_seed_is_believed_about_a_run(world, tmp_path):
     await until(lambda: owners.epochs() and guests.epochs(), 60)
     (run,) = (await diagnose(world, key=swarm.KEY)).runs
     assert {each.seed for each in run.snapshots} == {"seed"}
+
+
+@simulated
+async def test_no_metric_silences_its_trainer_or_the_seed(world, tmp_path, monkeypatch):
+    """That name is within what a round allows, though `log_metrics` would refuse it."""
+    monkeypatch.setattr("p2pavg.run.metrics.MAX_NAME_BYTES", 256)
+    seed = await Seed(world, tmp_path).start()
+    keep_training([await add_learner(world)], lambda it: it.opt.log_metrics({"\U000e0001" * 64: sys.float_info.max}))
+    await until(seed.epochs, 60)
+    diagnosis = await diagnose(world)
+    assert [peer.reachable for peer in diagnosis.peers] == [True, True]
+    assert [len(name) for name in diagnosis.runs[0].snapshots[-1].metrics] == [256]
