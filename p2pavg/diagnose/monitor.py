@@ -53,13 +53,25 @@ class Monitor:
             await self._ask_seeds(env, sources)
         return await env.compute(math.inf, self._absorb, crawl, probes, listed - self._told.keys())
 
+    def forget(self, run_ids: set[str]) -> None:
+        self._history.drop(run_ids)
+        if last := self._last:
+            runs, lost = (it for it in last.runs if it.run_id not in run_ids), last.departed
+            self._last = replace(last, runs=tuple(runs), departed=tuple(it for it in lost if it.run_id not in run_ids))
+
     def _absorb(self, crawl: Crawl, probes: Probes | None, unlisted: set[str]) -> Diagnosis:
         """A crawl that reaches nobody may be this machine's fault, so it makes the monitor forget nobody.
 
-        A run that has no trainers, and whose history the seeds no longer list, has been forgotten.
+        A run that has no trainers, and whose history the seeds no longer list, has been forgotten. Its loss is still
+        news if they have all restarted since, for one with no folder lists nothing then.
         """
         diagnosis = analyse(crawl, probes, self._last)
-        self._history.drop(unlisted - {run.run_id for run in diagnosis.runs if run.peers})
+        self._history.drop(unlisted := unlisted - {run.run_id for run in diagnosis.runs if run.peers})
+        seeds = (it.status for it in crawl.visits.values() if it.status and it.status.histories is not None)
+        uptime = max((each.process.uptime or 0.0 for each in seeds), default=0.0)
+        if forgotten := unlisted & {run.run_id for run in diagnosis.runs if (run.seconds_since_step or 0.0) < uptime}:
+            self.forget(forgotten)
+            diagnosis = analyse(crawl, probes, self._last)
         if answerers := crawl.answerers():
             self._survey, self._last = dataclasses.replace(self._survey, known=answerers), diagnosis
         self._history.add(diagnosis)

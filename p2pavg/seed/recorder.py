@@ -2,8 +2,8 @@
 
 1. It crawls while some run has trainers, and less often in a large swarm. Its own page may ask for more crawls.
 2. What a crawl adds is on disk before the next. After `MAX_PARTS`, or a write that failed, it writes the whole again.
-3. A history goes when its run is forgotten. One of a run that never had a round, which nobody can forget, goes a day
-   after its last trainer.
+3. A history goes when its run is forgotten, and so does the news of its trainers' loss. One of a run that never had a
+   round, which nobody can forget, goes a day after its last trainer.
 """
 
 from __future__ import annotations
@@ -126,7 +126,9 @@ class Recorder:
 
     async def _remove_expired(self) -> None:
         """And those that have made way for others. What the disk refuses is tried again."""
-        self._history.drop(expired := self._stored.keys() - self.histories().keys())
+        if expired := self._stored.keys() - self.histories().keys():
+            self._monitor.forget(expired)
+            self._dht.reporter.departures.forget(expired)
         self._going |= {self._stored.pop(key).run_id for key in expired}
         for run_id in list(self._going):
             with contextlib.suppress(OSError):

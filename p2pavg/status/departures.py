@@ -76,6 +76,11 @@ class Departures:
         gone = [*self._gone.values(), *silent, *self._ended.values()][-MAX_DEPARTURES:]
         return tuple(replace(each, ago=max(now - heard, 0.0)) for heard, each in gone if now - heard < MEMORY_SECONDS)
 
+    def forget(self, run_ids: set[str]) -> None:
+        """Those that were in no other run."""
+        runs = {key: {card.run_id for card in each.cards} for key, (_, each) in self._gone.items()}
+        self._gone = {key: each for key, each in self._gone.items() if not (runs[key] and runs[key] <= run_ids)}
+
     def runs_heard(self) -> set[str]:
         """Those whose trainers have left a card here, and are still heard."""
         links, limit = self._node.links, SILENT_TIMEOUTS * self._node.peer_timeout

@@ -92,6 +92,34 @@ async def test_forgetting_a_run_takes_its_history_from_the_seed_and_from_a_watch
     assert history.times[0] > began
 
 
+@simulated
+async def test_a_run_that_has_died_is_no_error_once_it_is_forgotten(world, tmp_path):
+    seed, learner = await start(world, tmp_path)
+    monitor = monitor_of(seed)
+
+    async def gone():
+        views = [await seed.peer.process.run(seed.recorder.diagnose), await look(world, monitor)]
+        return [[each.kind for each in view.findings].count("run_gone") + len(view.runs) for view in views]
+
+    learner.process.kill()
+    await trio.sleep(200)
+    assert await gone() == [2, 2]
+    await as_owner(world, ordering.forget, "run", 5)
+    await trio.sleep(ASK_SECONDS)
+    assert await gone() == [0, 0]
+
+
+@simulated
+async def test_a_watcher_doesnt_take_the_restart_of_a_seed_with_no_folder_for_the_forgetting_of_a_dead_run(world):
+    seed, learner = await start(world, None)
+    learner.process.kill()
+    await trio.sleep(200)
+    assert (await look(world, monitor := monitor_of(seed))).history
+    await seed.restart()
+    await trio.sleep(ASK_SECONDS)
+    assert [each.kind for each in (await look(world, monitor)).findings] == ["run_gone"]
+
+
 @pytest.mark.parametrize("fault", ["no folder", "nearly full", "full"])
 @simulated
 async def test_without_a_disk_the_history_is_still_told_and_is_written_once_there_is_room(
