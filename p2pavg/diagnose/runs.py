@@ -96,9 +96,12 @@ def _keeping(statuses: Iterable[PeerStatus]) -> dict[str, list[_Keeping]]:
 
 
 def _with_kept(run: ObservedRun, kept: Sequence[Kept]) -> ObservedRun:
+    """A seed has checked the owners' orders, while a trainer may claim any generation."""
     snapshots = sorted((it for each in kept for it in each.snapshots), key=lambda each: (each.generation, each.epoch))
     rollbacks = sorted({it for each in kept for it in each.rollbacks}, key=lambda each: each.generation)
     ledger = run.ledger or next((each.ledger for each in kept if each.ledger), ())
+    proven = max([it.generation for it in kept] + [it.generation for it in rollbacks], default=run.generation)
+    run = replace(run, generation=min(run.generation, proven))
     return replace(run, ledger=ledger, snapshots=tuple(snapshots), rollbacks=tuple(rollbacks))
 
 

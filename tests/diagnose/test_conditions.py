@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from p2pavg.diagnose.model import from_json, to_json
 from p2pavg.diagnose.words import verdict
@@ -230,3 +231,14 @@ async def test_no_metric_silences_its_trainer_or_the_seed(world, tmp_path, monke
     diagnosis = await diagnose(world)
     assert [peer.reachable for peer in diagnosis.peers] == [True, True]
     assert [len(name) for name in diagnosis.runs[0].snapshots[-1].metrics] == [256]
+
+
+@simulated
+async def test_a_trainer_cant_claim_a_generation_that_no_rollback_has_begun(world, tmp_path, monkeypatch):
+    """The history would keep it for good, and lead from no later spike to a snapshot."""
+    seed = await Seed(world, tmp_path).start()
+    keep_training([learner := await add_learner(world)])
+    await until(seed.epochs, 60)
+    describe = (progress := learner.driver._progress).describe
+    monkeypatch.setattr(progress, "describe", lambda *args, **more: replace(describe(*args, **more), generation=99))
+    assert (await diagnose(world)).runs[0].generation == 0

@@ -184,6 +184,13 @@ def test_the_morning_after_it_says_what_happened_and_who_did_the_work(page, nigh
     check_every_look(page, tmp_path, "morning")
 
 
+def test_a_trainer_that_has_come_back_is_listed_beside_its_loss(page, night, tmp_path):
+    (history,) = night.morning.history
+    came = [replace(history.changes[-1], time=history.times[-1], name=name, joined=True) for name in ("ben", "eve")]
+    visit(page, replace(night.morning, history=(replace(history, changes=(*history.changes, *came)),)), tmp_path)
+    assert list(cells(page, ".events", "Why"))[:2] == ["ben came back", "ben was lost"]
+
+
 def test_each_trainer_has_its_line_and_an_event_leads_to_its_time_and_its_trainer(page, night, tmp_path):
     visit(page, night.morning, tmp_path)
     assert page.locator(".keys button").all_inner_texts() == sorted(BATCHES)

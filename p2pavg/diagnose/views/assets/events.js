@@ -15,13 +15,16 @@ const EVENTS = {
   lost: ["error", "lost", "was lost"],
   left: ["idle", null, "left"],
   joined: ["ok", null, "joined"],
+  back: ["ok", null, "came back"],
 };
 
 // Those that came or went together, and for one reason, are one event.
 function groupsOf(changes) {
-  const groups = new Map();
+  const [groups, missed] = [new Map(), new Set()];
   for (const change of changes) {
-    const kind = change.joined ? "joined" : change.failed ? "failed" : change.orderly ? "left" : "lost";
+    const who = change.name.replace(/:\d+$/, ":"); // the default name is HOSTNAME:PID
+    const kind = change.joined ? (missed.delete(who) ? "back" : "joined") : change.failed ? "failed" : change.orderly ? "left" : "lost";
+    if (kind === "failed" || kind === "lost") missed.add(who);
     const key = `${change.time} ${kind} ${change.detail}`;
     const names = [...(groups.get(key)?.names ?? []), change.name];
     groups.set(key, { ...change, kind, until: change.time, names, ...(names.length > 1 && { name: `${names.length} trainers`, peer_id: null }) });
@@ -93,7 +96,7 @@ function eventRow(run, history, event) {
 }
 
 function drawEventList(run, history, events) {
-  const [option, troubles] = [`events ${run.run_id}`, events.filter((each) => each.label)];
+  const [option, troubles] = [`events ${run.run_id}`, events.filter((each) => each.label || each.kind === "back")];
   const shown = view.open.has(option) ? events : (troubles.length ? troubles : events).slice(-MAX_EVENTS);
   return events.length > 0 && html("section", { class: "events" },
     heading("What happened", null, shown.length < events.length || view.open.has(option) ? more(option, `all ${events.length}`) : null),
