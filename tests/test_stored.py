@@ -16,7 +16,7 @@ import pytest
 from p2pavg.diagnose.model import from_json
 from tests.stored import FIXTURES, fixtures
 from tests.stored.loops import LOOPS
-from tests.stored.outputs import OUTPUTS, run_command
+from tests.stored.outputs import DIAGNOSES, OUTPUTS, run_command
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -69,8 +69,9 @@ def leaves(value, path=()):
     return {way: leaf for key, each in items for way, leaf in leaves(each, (*path, key)).items()}
 
 
-def test_a_saved_diagnosis_keeps_every_value_and_is_shown(capsys, tmp_path):
-    for folder, _ in fixtures("diagnosis"):
+@pytest.mark.parametrize("name", DIAGNOSES)
+def test_a_saved_diagnosis_keeps_every_value_and_is_shown(name, capsys, tmp_path):
+    for folder, _ in fixtures(name):
         saved = json.loads((file := folder / "diagnosis.json").read_text())
         assert all(saved[key] for key in ("runs", "departed", "history", "findings"))
         status = int(any(each["severity"] == "error" for each in saved["findings"]))
@@ -78,16 +79,17 @@ def test_a_saved_diagnosis_keeps_every_value_and_is_shown(capsys, tmp_path):
         assert leaves(saved).items() <= leaves(json.loads(capsys.readouterr().out)).items()
         assert run_command("diagnose", "--from", file, "--html", tmp_path / "page.html") == status
         for shown in capsys.readouterr().out, (tmp_path / "page.html").read_text():
-            assert all(name in shown for name in ("paris", "tokyo", "oslo", "loss"))
+            assert all(word in shown for word in ("paris", "tokyo", "oslo", "loss"))
 
 
-def test_a_saved_diagnosis_may_have_any_finding_or_reason_of_its_release():
-    for folder, expected in fixtures("diagnosis"):
+@pytest.mark.parametrize("name", DIAGNOSES)
+def test_a_saved_diagnosis_may_have_any_finding_or_reason_of_its_release(name):
+    for folder, expected in fixtures(name):
         saved, refused = json.loads((folder / "diagnosis.json").read_text()), []
         for path, words in expected["words"].items():
             for word in words:
                 try:
-                    from_json(OUTPUTS["diagnosis"].with_word(saved, path, word))
+                    from_json(DIAGNOSES[name].with_word(saved, path, word))
                 except ValueError as error:
                     refused.append(str(error))
         assert refused == []

@@ -149,4 +149,40 @@ class SavedDiagnosis:
         return json.dumps(saved).encode()
 
 
-OUTPUTS = {"pulled-model": PulledModel(), "pickled-settings": Settings(), "diagnosis": SavedDiagnosis()}
+class KeptDiagnosis(SavedDiagnosis):
+    """From `diagnose --json`, with what a seed has kept: the history and its marks, snapshots and a rollback."""
+
+    def store(self, folder):
+        command = [sys.executable, "-P", "-m", "p2pavg"]
+        with contextlib.ExitStack() as stack:
+            data = stack.enter_context(tempfile.TemporaryDirectory())
+            line = [*command, "dht", "--name=seed", "--host-maddrs=127.0.0.1:0", f"--data-dir={data}", "--http=0"]
+            process = stack.enter_context(subprocess.Popen(line, stderr=subprocess.PIPE, text=True))
+            stack.callback(process.kill)
+            seed = next(each.split()[-1] for each in process.stderr if "Running a DHT instance" in each)
+            trainers = [self._start_trainer(stack, seed, name) for name in ("paris", "tokyo", "oslo")]
+            self._train_all(trainers, [1.0, 2.0, 9.0], loss=1.0)
+            assert run_command("rollback", "--run-id=run", "--epoch=4", "--initial-peers", seed) == 0
+            with contextlib.suppress(ValueError), trainers[2].dht, trainers.pop():
+                raise ValueError
+            self._train_all(trainers, [1.0, math.nan], loss=9.0)
+            with (folder / "diagnosis.json").open("wb") as file:
+                subprocess.run([*command, "diagnose", "--json", "--initial-peers", seed], stdout=file, check=False)
+        return self.resume(folder)
+
+    def _train_all(self, trainers, gradients, loss):
+        """For several of the seed's crawls."""
+
+        def train(optimizer, gradient):
+            for _ in range(40):
+                time.sleep(0.5)
+                optimizer.param_groups[0]["params"][0].grad = torch.full((4, 3), gradient)
+                optimizer.step()
+                optimizer.log_metrics({"loss": loss})
+
+        with ThreadPoolExecutor(len(trainers)) as pool:
+            list(pool.map(train, trainers, gradients))
+
+
+DIAGNOSES = {"diagnosis": SavedDiagnosis(), "diagnosis-kept": KeptDiagnosis()}
+OUTPUTS = {"pulled-model": PulledModel(), "pickled-settings": Settings(), **DIAGNOSES}
