@@ -1,7 +1,7 @@
 """Each run over time, from the diagnoses of a process that watches. Pure.
 
 1. A run gets a point from each diagnosis while it has trainers, and one more when it has lost them.
-2. Time in which nobody watched it is a gap.
+2. Time in which nobody watched it, or it had no trainers, is a gap.
 3. A trainer that doesn't answer isn't lost until it is known to have left. Nor is one that isn't seen at all, within
    `SETTLING_SECONDS` of the watch's start: after a seed's restart its trainers have yet to come back to it.
 4. One that a new history finds has joined, unless its process is older than the watch.
@@ -14,7 +14,7 @@ from collections.abc import Container, Iterable, Iterator
 from msgspec.structs import replace
 
 from p2pavg.diagnose import marks
-from p2pavg.diagnose.history_format import MAX_RUNS, Change, Curve, Line, RunHistory
+from p2pavg.diagnose.history_format import MAX_MARKS, MAX_RUNS, Change, Curve, Line, RunHistory
 from p2pavg.diagnose.model import Departed, Diagnosis, ObservedActivity, ObservedRun, RunPeer, RunState
 from p2pavg.diagnose.series import joined, rounded
 from p2pavg.errors import Reason
@@ -111,8 +111,8 @@ def _parts(
         samples_per_second=(0.0,),
         peers=(float(len(now) + len(doubtful)),),
         lines=(*map(_line, now.values()), *(_unseen(*each) for each in missing.items() if each[0] in doubtful)),
-        changes=(*lost, *came),
-        marks=tuple(marks.of_trainers(history, run, time, last_seen, doubtful)),
+        changes=(*lost, *came)[:MAX_MARKS],
+        marks=tuple(marks.of_trainers(history, run, time, last_seen, doubtful))[:MAX_MARKS],
     )
     if run:
         point = replace(
@@ -121,7 +121,7 @@ def _parts(
             generations=(max(run.generation, *point.generations),),  # which a newcomer has yet to learn
             samples_per_second=(rounded(run.samples_per_second),),
             metrics={} if run.state is RunState.STALLED else _curves(run.metrics),
-            marks=(*point.marks, *marks.of_run(history, run, time)),
+            marks=(*point.marks, *marks.of_run(history, run, time))[-MAX_MARKS:],
         )
     elif ended := next((each for each in diagnosis.runs if each.run_id == history.run_id), None):
         point = replace(point, epochs=(max(ended.epoch, *point.epochs),))

@@ -7,9 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from p2pavg.diagnose.history import History
-from p2pavg.diagnose.history_format import MAX_MARKS, MAX_POINTS, MAX_RUNS
+from p2pavg.diagnose.history_format import MAX_MARKS, MAX_POINTS, MAX_RUNS, RunHistory
 from p2pavg.diagnose.model import Condition
 from p2pavg.diagnose.series import USUAL_LINES
+from p2pavg.net import wire
 
 
 def test_a_week_of_history_is_bounded_and_keeps_its_shape_and_its_latest_crawls(hostile_run):
@@ -47,6 +48,15 @@ def test_every_trainer_of_a_large_run_has_its_line_and_the_whole_stays_bounded(h
         assert len(history.times) * len(history.curves) <= most
     seen.add(with_trainers(hostile_run, 1e4, [0]))
     assert [line.present for line in seen.runs[history.run_id].lines] == [True] + [False] * (USUAL_LINES - 1)
+
+
+def test_what_a_crawl_adds_can_be_read_back_however_many_came_or_slowed(hostile_run):
+    seen, names = History(), range(MAX_MARKS + 2)
+    seen.add(with_trainers(hostile_run, 1.0, [0]))
+    seen.add(with_trainers(hostile_run, 11.0, names, **{f"n{each}": {"condition": Condition.SLOW} for each in names}))
+    ((part,),) = seen.parts.values()
+    assert wire.decode(wire.encode(part), RunHistory) == part
+    assert len(part.lines) == len(names)
 
 
 def test_one_trainers_many_troubles_leave_anothers_mark_in_place(hostile_run, monkeypatch):

@@ -64,7 +64,7 @@ function describePoint(plot, chart, at) {
   near.sort((a, b) => !a.label - !b.label);
   return [
     html("p", { class: "soft" }, `${moment(times[at])}, epoch ${epochs[at]}`),
-    peers[at] === null ? html("p", {}, "Nobody watched the run until then.")
+    peers[at] === null ? html("p", {}, "Nothing was recorded until then.")
       : (chart.values || !own.length) && row(chart.name, isKnown(chart.values?.[at]) ? figure(chart.values[at]) : "none"),
     own.slice(0, MAX_TOLD).map((line) => row(line.name, figure(line.values[at]), html("i", { class: line.colour }))), rest(own),
     near.slice(0, MAX_TOLD).map((each) => html("p", { class: `toned ${each.tone}` }, each.sentence)), rest(near),
