@@ -102,7 +102,10 @@ def _relayed(folder, epochs: int) -> None:
         notices = sites.logged("cross the relay")
         require(len(notices) == 3, f"not one notice for each trainer: {notices}")
         print(f"Routers with random ports: 2 trainers, then 3, agree. Each said once:\n  {notices[0]}")
-        joining = sites.logged("its download starts again")  # as it must, if c came in the middle of a round
+        # If c came in the middle of a round, its download started again, or it attended that round with no weight.
+        joining = sites.logged("its download starts again") + sites.logged(
+            "stale during matchmaking: it is at epoch 0 "
+        )
         before, deadline = {host: host.traffic() for host in relays}, time.monotonic() + HANG_SECONDS
         while not (busy := [host for host in relays if host.traffic() - before[host] > PAYLOAD / 2]):
             require(time.monotonic() < deadline, "no relay carries a round")

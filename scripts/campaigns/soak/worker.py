@@ -18,6 +18,7 @@ import torch
 import trio
 
 from p2pavg import DHT, AllreduceException, DecentralizedAverager, RoundReport
+from p2pavg.net.link import BREAKS_KEPT, Link
 from scripts.campaigns.soak.fuse import Fuse, Moment, reset_connections
 
 TOLERANCE = 1e-6
@@ -178,6 +179,8 @@ def _measure() -> Usage:
     gc.collect()
     process, kinds = psutil.Process(), map(type, gc.get_objects())
     objects = sum(kind is trio.lowlevel.Task or str(kind.__module__).startswith("p2pavg") for kind in kinds)
+    # A link's record of its breaks takes longer to fill than the other caches, so it counts only beyond its bound.
+    objects -= sum(min(len(each.broken_at), BREAKS_KEPT) for each in gc.get_objects() if type(each) is Link)
     return Usage(process.memory_info().rss, process.num_fds(), process.num_threads(), objects)
 
 
