@@ -27,6 +27,7 @@ class Case:
     peers: int = 4
     mbit: tuple[float, ...] = ()  # each peer's link
     rtt_ms: float = 0  # needs equal links
+    up_mbit: float | None = None  # where links with a round trip send less than they receive
     loss: float = 0  # the share of frames, on links with a round trip
     cubic: bool = False  # in place of the system's congestion control
     pause: float = 0  # seconds before each round, as in training. TCP then starts slowly again
@@ -48,7 +49,7 @@ class Case:
         Among equals each peer moves 2 (n - 1) / n payloads each way. One that is much slower still moves one.
         """
         payloads = 2 * (self.peers - 1) / self.peers if len(set(self.mbit)) == 1 else 1
-        return payloads * self.size * 8 / (min(self.mbit) * 1e6)
+        return payloads * self.size * 8 / ((self.up_mbit or min(self.mbit)) * 1e6)
 
 
 _OURS = ("p2pavg", "p2pavg-same-host")
@@ -86,6 +87,9 @@ CASES = {
     "home-paused": replace(_HOME, title=f"{_HOME.title}, 10 s pauses", pause=10),
     "home-cubic": replace(_HOME, title=f"{_HOME.title}, CUBIC", cubic=True),
     "home-cubic-lossy": replace(_HOME, title=f"{_HOME.title}, CUBIC, 0.1% loss", cubic=True, loss=0.001),
+    "narrow": Case(
+        "10 MB, 100 Mbit/s down and 10 up, 80 ms", flat(10**7), mbit=(100,) * 4, up_mbit=10, rtt_ms=80, **_LONG
+    ),
     "fast": _FAST,
     "fast-lossy": replace(_FAST, title=f"{_FAST.title}, 0.1% loss", loss=0.001),
     "fast-cubic": replace(_FAST, title=f"{_FAST.title}, CUBIC", cubic=True),

@@ -140,7 +140,8 @@ def run_case(case: Case, launchers: dict[str, subprocess.Popen[str]], rounds: in
         hosts = []
         if case.rtt_ms:
             [mbit] = set(case.mbit)
-            hosts = stack.enter_context(netns.long_links(case.peers, mbit=mbit, rtt_ms=case.rtt_ms, loss=case.loss))
+            links = netns.long_links(case.peers, mbit=mbit, rtt_ms=case.rtt_ms, loss=case.loss, up_mbit=case.up_mbit)
+            hosts = stack.enter_context(links)
         elif case.mbit:
             network = stack.enter_context(netns.Network())
             hosts = [network.add_host(mbit=mbit) for mbit in case.mbit]
