@@ -34,6 +34,7 @@ USUAL_SPEED = 125e6  # until one is known
 HOME_SPEED = 4e6  # the same, for the frames on a long link, where large ones would hold up the first means
 MOST_LANES, MOST_BBR_LANES = 16, 8
 LANES_A_MEMBER = 24  # lanes to different peers also fill a link together
+FIRST_LANES_A_MEMBER = 9  # before any rate is known. With 24, a first round on 10 Mbit/s takes five times as long
 
 
 def plan_round(joins: Sequence[tuple[Member, Join]]) -> Plan:
@@ -141,4 +142,5 @@ def _lanes(capacities: Sequence[Capacity], rtt: float, speed: float, share: floa
     window = YIELDING_WINDOW if yields or is_first else BBR_WINDOW
     most = MOST_LANES if yields and not is_first else MOST_BBR_LANES
     in_flight = min(2 * speed * rtt / others, share)
-    return max(min(math.ceil(in_flight / window), most, LANES_A_MEMBER // others), 1)
+    in_all = FIRST_LANES_A_MEMBER if is_first else LANES_A_MEMBER
+    return max(min(math.ceil(in_flight / window), most, in_all // others), 1)

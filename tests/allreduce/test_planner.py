@@ -121,9 +121,13 @@ def test_lanes_that_loss_holds_back_are_not_taken_for_a_slow_link():
     assert lanes == planner.LANES_A_MEMBER // 2
 
 
+def test_a_first_round_has_several_lanes_and_too_few_in_all_to_choke_a_narrow_uplink():
+    new = Capacity(rtt=0.1, size=10**7, is_new=True)
+    assert [plan([new] * members).lanes for members in (2, 3, 4, 8)] == [8, 4, 3, 1]
+
+
 def test_only_links_that_are_long_and_fast_get_several_lanes():
     assert plan(measured(300, 300, rtt=0.1, size=10**9)).lanes == 4
-    assert plan([Capacity(rtt=0.1, size=10**7, is_new=True)] * 3).lanes == planner.MOST_BBR_LANES
     assert plan(measured(10_000, 10_000, rtt=0.1, size=10**9)).lanes == planner.MOST_BBR_LANES
     assert plan(measured(1000, 1000, rtt=0.001)).lanes == 1
     assert plan(measured(10, 10, rtt=0.1)).lanes == 1
