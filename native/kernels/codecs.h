@@ -1,4 +1,4 @@
-// The wire formats, one block at a time. docs/reference/compression.md specifies them.
+// The wire formats, one block at a time. p2pavg/compression/codecs.py specifies them.
 //
 // `Real` is double for fp64 tensors and float for the others. A decoder may be given any bytes at all. It calls
 // take(i, weight * value) for each value, and returns bounds on the values.
