@@ -397,6 +397,10 @@ def test_a_real_run_through_all_its_troubles(page, tmp_path, monkeypatch):
                 re.compile(r"^c.* ago.*run, epoch \d+.*(gone|killed)")
             )
 
+            page.goto(lines[-1].split()[-1])  # the seed's own, which lists losses of one crawl as one event
+            expect(page.locator(".events")).to_contain_text("c was lost")
+            page.goto(url)
+
             fleet.kill("a", "b")
             expect(page.locator(".state")).to_have_text("gone")
             expect(finding(page, "run_gone")).to_contain_text(re.compile(r"lost its last trainer .* ago"))
