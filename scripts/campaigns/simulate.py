@@ -36,6 +36,9 @@ def attempt(run: Callable[[int], Counter[str]], seed: int) -> tuple[int, Counter
     except (Exception, CtrlC) as error:
         promise = isinstance(error, AssertionError)
         return seed, Counter(), "".join(traceback.format_exception(error, limit=0 if promise else -4)).strip()
+    finally:  # each new optimizer searches all objects that aren't frozen
+        gc.collect()
+        gc.freeze()
 
 
 def main() -> int:
@@ -76,7 +79,7 @@ def main() -> int:
             if failure:
                 failed += 1
                 print(f"seed {seed}: {failure}", flush=True)
-            if done % 500 == 0:
+            if done % 100 == 0:
                 print(f"{done} runs, {failed} failed, {time.monotonic() - started:.0f} s", flush=True)
     print(", ".join(f"{name}: {count}" for name, count in sorted(totals.items())))
     print(f"{len(seeds) - failed} passed, {failed} failed")
