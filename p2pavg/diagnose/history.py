@@ -14,9 +14,9 @@ from collections.abc import Container, Iterable, Iterator
 from msgspec.structs import replace
 
 from p2pavg.diagnose import marks
-from p2pavg.diagnose.history_format import MAX_MARKS, MAX_RUNS, Change, Curve, Line, RunHistory
+from p2pavg.diagnose.history_format import MAX_RUNS, Change, Curve, Line, RunHistory
 from p2pavg.diagnose.model import Departed, Diagnosis, ObservedActivity, ObservedRun, RunPeer, RunState
-from p2pavg.diagnose.series import joined, rounded
+from p2pavg.diagnose.series import bounded, joined, rounded
 from p2pavg.errors import Reason
 from p2pavg.status.messages import Metrics
 
@@ -54,7 +54,8 @@ class History:
             if _make_room(runs, live):
                 runs[run_id] = empty(run_id)
         for run_id, history in runs.items():
-            for part in _parts(history, live.get(run_id), diagnosis, run_id in watched, diagnosis.time - self._began):
+            parts = _parts(history, live.get(run_id), diagnosis, run_id in watched, diagnosis.time - self._began)
+            for part in map(bounded, parts):
                 self.parts.setdefault(run_id, []).append(part)
                 runs[run_id] = joined(runs[run_id], part)
         self.runs = runs
@@ -111,8 +112,8 @@ def _parts(
         samples_per_second=(0.0,),
         peers=(float(len(now) + len(doubtful)),),
         lines=(*map(_line, now.values()), *(_unseen(*each) for each in missing.items() if each[0] in doubtful)),
-        changes=(*lost, *came)[:MAX_MARKS],
-        marks=tuple(marks.of_trainers(history, run, time, last_seen, doubtful))[:MAX_MARKS],
+        changes=(*lost, *came),
+        marks=tuple(marks.of_trainers(history, run, time, last_seen, doubtful)),
     )
     if run:
         point = replace(
@@ -121,7 +122,7 @@ def _parts(
             generations=(max(run.generation, *point.generations),),  # which a newcomer has yet to learn
             samples_per_second=(rounded(run.samples_per_second),),
             metrics={} if run.state is RunState.STALLED else _curves(run.metrics),
-            marks=(*point.marks, *marks.of_run(history, run, time))[-MAX_MARKS:],
+            marks=(*point.marks, *marks.of_run(history, run, time)),
         )
     elif ended := next((each for each in diagnosis.runs if each.run_id == history.run_id), None):
         point = replace(point, epochs=(max(ended.epoch, *point.epochs),))

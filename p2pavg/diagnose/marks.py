@@ -46,7 +46,7 @@ def _troubles(peer: RunPeer, peers: Sequence[RunPeer]) -> Iterator[tuple[MarkKin
     if peer.benched:
         yield MarkKind.DROPPED, "it had missed rounds, and they no longer waited for it", 0.0
     elif peer.weight == 0:
-        yield MarkKind.DROPPED, "its update was wild or not finite, and had no weight", 0.0
+        yield MarkKind.DROPPED, "its update was wild, opposed or not finite, and had no weight", 0.0
     elif peer.weight is not None and peer.weight < 1:
         yield MarkKind.CLIPPED, f"its update was too large, and kept {peer.weight:.0%} of its weight", 0.0
 

@@ -46,6 +46,11 @@ def rounded(value: float) -> float:
     return min(max(float(f"{value:.{DIGITS}g}"), -MAX_FINITE), MAX_FINITE)
 
 
+def bounded(part: RunHistory) -> RunHistory:
+    """So that it can be read back."""
+    return replace(part, lines=part.lines[:MAX_MEMBERS], changes=_capped(part.changes), marks=_capped(part.marks))
+
+
 def joined(old: RunHistory, new: RunHistory) -> RunHistory:
     """A mark of `new` replaces the one that it carries on."""
 
@@ -64,8 +69,8 @@ def joined(old: RunHistory, new: RunHistory) -> RunHistory:
         return Line(model.peer_id, model.name, False, (), (), {})
 
     lead = leading(names := list(old.metrics | new.metrics)[:MAX_METRICS])
-    earlier, later = {each.peer_id: each for each in old.lines}, new.lines[:MAX_MEMBERS]
-    present = [line(earlier.pop(each.peer_id, blank(each)), each) for each in later]
+    earlier = {each.peer_id: each for each in old.lines}
+    present = [line(earlier.pop(each.peer_id, blank(each)), each) for each in new.lines]
     absent = sorted(earlier.values(), key=lambda each: not each.present)[: max(USUAL_LINES - len(present), 0)]
     history = RunHistory(
         run_id=old.run_id,
@@ -76,8 +81,8 @@ def joined(old: RunHistory, new: RunHistory) -> RunHistory:
         peers=old.peers + new.peers,
         metrics={name: curve(old.metrics.get(name), new.metrics.get(name)) for name in names},
         lines=(*present, *(line(each, blank(each)) for each in absent)),
-        changes=_capped([*old.changes, *new.changes]),
-        marks=_capped(list({_identity(each): each for each in old.marks + new.marks}.values())),
+        changes=_capped(old.changes + new.changes),
+        marks=_capped({_identity(each): each for each in old.marks + new.marks}.values()),
     )
     limit = min(MAX_POINTS, MAX_VALUES // len(history.curves))
     return history if len(history.times) < limit else _merged(history, _groups(history.times, 2 * limit // 3))
@@ -88,7 +93,8 @@ def _identity(mark: Mark) -> tuple[object, ...]:
     return MarkKind.SLOW if mark.kind is MarkKind.HUNG else mark.kind, mark.peer_id, mark.time
 
 
-def _capped(events: list[Event]) -> tuple[Event, ...]:
+def _capped(every: Iterable[Event]) -> tuple[Event, ...]:
+    events = list(every)
     counts = Counter(each.name for each in events)
     while len(events) > MAX_MARKS:
         counts[events.pop(max(range(len(events)), key=lambda at: counts[events[at].name])).name] -= 1

@@ -11,6 +11,7 @@ from p2pavg.diagnose.history_format import MAX_MARKS, MAX_POINTS, MAX_RUNS, RunH
 from p2pavg.diagnose.model import Condition
 from p2pavg.diagnose.series import USUAL_LINES
 from p2pavg.net import wire
+from p2pavg.status.messages import MAX_MEMBERS
 
 
 def test_a_week_of_history_is_bounded_and_keeps_its_shape_and_its_latest_crawls(hostile_run):
@@ -51,12 +52,19 @@ def test_every_trainer_of_a_large_run_has_its_line_and_the_whole_stays_bounded(h
 
 
 def test_what_a_crawl_adds_can_be_read_back_however_many_came_or_slowed(hostile_run):
-    seen, names = History(), range(MAX_MARKS + 2)
+    seen, names = History(), range(MAX_MEMBERS + 2)
     seen.add(with_trainers(hostile_run, 1.0, [0]))
     seen.add(with_trainers(hostile_run, 11.0, names, **{f"n{each}": {"condition": Condition.SLOW} for each in names}))
     ((part,),) = seen.parts.values()
     assert wire.decode(wire.encode(part), RunHistory) == part
-    assert len(part.lines) == len(names)
+    assert (len(part.lines), len(part.changes), len(part.marks)) == (MAX_MEMBERS, MAX_MARKS, MAX_MARKS)
+
+
+def test_a_trainer_without_weight_is_not_said_to_be_wild_when_it_may_be_opposed(hostile_run):
+    seen = History()
+    seen.add(with_trainers(hostile_run, 1.0, [0], n0={"weight": 0.0, "benched": False}))
+    (history,) = seen.runs.values()
+    assert [(each.kind, "opposed" in each.detail) for each in history.marks] == [("dropped", True)]
 
 
 def test_one_trainers_many_troubles_leave_anothers_mark_in_place(hostile_run, monkeypatch):
