@@ -9,6 +9,9 @@ A saturated link also delays and loses large packets, but not all, and not for g
 2. After each, which needs one round trip, it waits at least as long as the four small ones just before it took. Some
    routers let small packets skip the queue, so all the waits together are also about half of `peer_timeout` or more.
 3. Where small packets fail too, nothing is known.
+
+Such a path also costs a member its contacts and its routes. So it remembers the witnesses that it has failed with, and
+takes a check in which none answers for no news, as long as one of those is still connected.
 """
 
 from __future__ import annotations
@@ -23,6 +26,7 @@ import trio
 from p2pavg.errors import NetworkError
 from p2pavg.matchmaking import blame
 from p2pavg.net import wire
+from p2pavg.net.identity import PeerID
 from p2pavg.net.node import Node
 from p2pavg.net.tasks import Signal, open_tasks
 from p2pavg.net.transport.channel import Channel
@@ -86,6 +90,7 @@ class PathCheck:
         """`on_change` is given the reason to stand aside, or nothing once there is none."""
         self._node, self._known, self._on_change = node, known, on_change
         self._suspected = self._broken = False
+        self._witnesses: dict[PeerID, Contact] = {}  # the latest last
         self._wake = Signal()
 
     def suspect(self) -> None:
@@ -98,15 +103,21 @@ class PathCheck:
                 await self._wake.wait()
             self._suspected = False
             passed, failed = await self._try_witnesses()
-            broken = blame.stands_aside(passed, len(failed), aside=self._broken)
-            if broken != self._broken:
+            self._remember(failed)
+            is_news = passed or failed or not any(map(self._node.connected, self._witnesses))
+            if is_news and (broken := blame.stands_aside(passed, len(failed), aside=self._broken)) != self._broken:
                 self._broken = broken
                 self._announce(failed)
-            await trio.sleep(self._node.peer_timeout / (1 if broken else 2))
+            await trio.sleep(self._node.peer_timeout / (1 if self._broken else 2))
+
+    def _remember(self, failed: list[Contact]) -> None:
+        older = (each for each in self._witnesses.values() if each not in failed)
+        self._witnesses = {each.peer_id: each for each in [*older, *failed][-MOST_ASKED:]}
 
     async def _try_witnesses(self) -> tuple[int, list[Contact]]:
         node = self._node
-        known = {each.peer_id: each for each in self._known() if each.listens and each.peer_id != node.peer_id}
+        others = (each for each in self._known() if each.listens and each.peer_id != node.peer_id)
+        known = self._witnesses | {each.peer_id: each for each in others}
         unasked = iter(sorted(node.env.rng.sample(list(known.values()), len(known)), key=self._effort)[:MOST_ASKED])
         passed, failed = 0, []
 

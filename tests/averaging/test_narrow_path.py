@@ -134,3 +134,37 @@ async def test_a_narrow_path_is_found_also_while_it_is_saturated(world, way):
     world.drop_large(*[[victim.host], list(world.hosts.values())][:: -1 if way == "in" else 1], both_ways=False)
     victim.matchmaker.path.suspect()
     await until(lambda: "its path drops large packets" in victim.matchmaker.member.aside, 30)
+
+
+@simulated
+async def test_a_peer_stays_aside_while_its_witnesses_are_there_and_cannot_be_asked(world, monkeypatch):
+    victim, _ = await start_narrow(world, 0, "out")
+    victim.matchmaker.path.suspect()
+    await until(lambda: victim.matchmaker.member.aside, 2 * TIMEOUT)
+
+    async def no_answer(node, contact):
+        await trio.sleep(1)
+
+    monkeypatch.setattr("p2pavg.matchmaking.path_check.passes_large_packets", no_answer)
+    await trio.sleep(4 * TIMEOUT)
+    assert victim.matchmaker.member.aside
+
+
+@simulated
+async def test_a_peer_stays_aside_although_its_path_has_cost_it_every_contact(world):
+    victim, _ = await start_narrow(world, 0, "out")
+    victim.matchmaker.path.suspect()
+    await until(lambda: victim.matchmaker.member.aside, 2 * TIMEOUT)
+    victim.matchmaker.path._known = list
+    await trio.sleep(4 * TIMEOUT)
+    assert victim.matchmaker.member.aside
+
+
+@simulated
+async def test_a_peer_that_stood_aside_goes_on_once_its_witnesses_have_gone(world):
+    victim, others = await start_narrow(world, 0, "out")
+    victim.matchmaker.path.suspect()
+    await until(lambda: victim.matchmaker.member.aside, 2 * TIMEOUT)
+    for each in (*others, world.seed_peer):
+        each.process.kill()
+    await until(lambda: not victim.matchmaker.member.aside, 4 * TIMEOUT)
