@@ -83,7 +83,7 @@ class Bulletin:
 
     def on_presence(self, peer: Peer, presence: Presence) -> bool:
         """Return whether `advance` has to be called for it."""
-        before, peer.presence = peer.presence, presence
+        before, peer.last_presence = peer.last_presence, presence
         return self._needs_advance(before, presence)
 
     def _needs_advance(self, old: Presence | None, new: Presence) -> bool:
@@ -108,7 +108,7 @@ class Bulletin:
         `readers` get this member's board. `undecided` is whether a better coordinator may yet answer.
         """
         own, now, self._until = self._roster.own, trio.current_time(), math.inf
-        own.presence = self._own
+        own.last_presence = self._own
         is_heard = not undecided and not (followed is own and self._awaits_word())
         if readers or self._own:
             present = self._roster.peers if followed is own else [] if followed else [own]

@@ -40,7 +40,7 @@ class Peer:
         self.schema: Schema | None = None  # known once it has answered
         self.lead: Lead | None = None
         self.status: Status | None = None
-        self.presence: Presence | None = None
+        self.last_presence: Presence | None = None
         self.board = BLANK
         self.gauges: dict[bytes, Gauge] = {}
         self.listed: dict[int, int] = {}  # by mailbox, the revision of each member that its board has ever had
@@ -53,6 +53,10 @@ class Peer:
         self.told = -math.inf  # when it last heard why it waits
         self.shown: tuple[Edition, dict[bytes, Gauge]] = BLANK, {}  # the board as it has it, with its gauges
         self._posted: dict[type, tuple[Body, Body | Packed, int]] = {}
+
+    @property
+    def presence(self) -> Presence | None:
+        return self.last_presence
 
     @property
     def fault(self) -> Fault | None:
@@ -123,6 +127,11 @@ class RemotePeer(Peer):
         self._seen: dict[type[Body], int] = {}
         link.watch(self._on_link_change)
         self.post(intro)
+
+    @property
+    def presence(self) -> Presence | None:
+        """It tells only its coordinator, so what it said here is out of date while it follows another."""
+        return None if self.status and not self.status.following else self.last_presence
 
     @property
     def fault(self) -> Fault | None:

@@ -211,3 +211,22 @@ def test_rank():
     assert leading([Lineage(b"z", b"z", born=0.5, stepped=False), root]) is root
     assert leading([private, loner]) is loner
     assert leading([private, root]) is private
+
+
+@simulated
+async def test_a_new_coordinator_does_not_go_by_what_a_member_said_when_it_last_followed_it(world):
+    first, second, third = trainers = await start_learners(world, 3)
+    first.process.freeze()
+    await until(lambda: third.matchmaker.followed.member.contact.peer_id == second.id, 60)
+    await trio.sleep(1)
+    first.process.thaw()
+    await until(lambda: third.matchmaker.followed.member.contact.peer_id == first.id, 60)
+    await train(trainers, 2)
+    second.begin(second.train, 3)
+    await until(lambda: second.position.launched, 60)
+    world.delays[third.host.ip, second.host.ip] = 0.5
+    first.process.kill()
+    await trio.sleep(1)
+    await train([third], 3)
+    await until(lambda: not second.busy, 10)
+    assert second.opt.last_round.global_batch == 2 * STEPS * BATCH
