@@ -34,7 +34,7 @@ _ADVICE = "Pass it to the optimizer as scheduler=, a factory, and don't step it 
 
 def _find(optimizers: Collection[object], own: Collection[object]) -> list[Any]:
     """In an order that all peers agree on, and without a chain's members. An optimizer doesn't know its schedulers."""
-    live: list[Any] = live_instances(LRScheduler)
+    live: list[Any] = live_instances(LRScheduler, *optimizers)
     places = {id(each): number for number, each in enumerate(optimizers)}
     found = [each for each in live if id(vars(each).get("optimizer")) in places]
     lists = (value for each in (*found, *own) for value in vars(each).values() if isinstance(value, list | tuple))

@@ -17,13 +17,25 @@ T = TypeVar("T")
 AROUND = "../"
 
 
-def live_instances(base: type[T]) -> list[T]:
-    """By their types alone, since `isinstance` wakes lazy objects."""
+def live_instances(base: type[T], *older: object) -> list[T]:
+    """By their types alone, since `isinstance` wakes lazy objects.
+
+    `gc.freeze()` hides objects from the search. Those that are sought can be hidden only if one of `older` is.
+    """
     kinds, unseen = set(), [base]
     while unseen:
         if (kind := unseen.pop()) not in kinds:
             kinds.add(kind)
             unseen += kind.__subclasses__()
+    found = _search({*kinds, *map(type, older)})
+    if set(map(id, older)).difference(map(id, found)) and gc.get_freeze_count():
+        gc.unfreeze()
+        found = _search(kinds)
+        gc.freeze()
+    return [each for each in found if type(each) in kinds]
+
+
+def _search(kinds: set[type]) -> list[Any]:
     # A thread that is filling a tuple gets a SystemError if the list of all objects holds that tuple too. So that is
     # filled, searched and emptied in one call, which runs no bytecode and so lets no other thread run.
     objects: list[Any] = []
@@ -48,7 +60,7 @@ def find_modules(trainable: Sequence[torch.Tensor]) -> dict[str, nn.Module]:
     if not any(isinstance(each, nn.Parameter) for each in trainable):
         return {}
     places = {id(each): number for number, each in enumerate(trainable)}
-    holders = [(each, held) for each in live_instances(nn.Module) if (held := _held(each, places))]
+    holders = [(each, held) for each in live_instances(nn.Module, trainable[0]) if (held := _held(each, places))]
     holders.sort(key=lambda pair: (len(pair[1]), len(list(pair[0].modules()))), reverse=True)
     if whole := [module for module, held in holders if len(held) == len(places)]:
         inside = set(whole[0].modules())

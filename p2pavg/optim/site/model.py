@@ -85,7 +85,7 @@ class Model:
         if not self.trainable:
             raise ValueError("no parameter has requires_grad set, so there is nothing to train")
         if any(map(is_sharded, self.trainable)):
-            _reshard(live_instances(nn.Module) if module is None else module.modules())
+            _reshard(live_instances(nn.Module, self.trainable[0]) if module is None else module.modules())
         self._roots = find_modules(self.trainable) if module is None else {"": module}
         self._known = _slots(self._roots)
         named = {id(each.parameter): name for name, each in self._known.items() if each.parameter is not None}
