@@ -374,7 +374,7 @@ class Training(Faults):
 
         await self._await(is_settled, "after healing, they don't all train together", PACE, within=15 * TIMEOUT)
         if not together():
-            self._start_anew()
+            await self._start_anew()
             await self._come_together(rounds)
 
     def _is_lost(self, since):
@@ -389,10 +389,12 @@ class Training(Faults):
         said = [self.ledger.warnings[each.process][-2:] for each in self.healthy]
         return bool(said) and all(sum("won't start it from scratch" in text for text in last) == 2 for last in said)
 
-    def _start_anew(self):
+    async def _start_anew(self):
         self.note("LOST")
         self.struck["runs that were lost"] += 1
         self.recipe["run_id"] = "anew"
+        if self.seed.process.killed:  # they know no other peer when they start
+            await self._start_seed(self.seed.host)
         for machine in [machine for machine in self.machines if machine.up and not machine.trainer.broken]:
             self._restart(machine)
 
