@@ -29,14 +29,6 @@ def pytest_collection_finish():
     gc.set_threshold(100_000)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def frozen_afterwards():
-    """Or each new optimizer would search all that earlier files have imported or left behind."""
-    yield
-    gc.collect()
-    gc.freeze()
-
-
 @pytest.fixture
 def one_thread():
     """Beside another busy process, torch's threads spin for longer than a small model's work takes."""
