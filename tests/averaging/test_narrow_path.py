@@ -20,6 +20,13 @@ async def start_narrow(world, index, way, each=None, size=3000):
     return victim, trainers
 
 
+async def start_aside(world):
+    victim, others = await start_narrow(world, 0, "out")
+    victim.matchmaker.path.suspect()
+    await until(lambda: victim.matchmaker.member.aside, 2 * TIMEOUT)
+    return victim, others
+
+
 @pytest.mark.parametrize("way", ["in", "out", "both"])
 @pytest.mark.parametrize("index", [0, 2], ids=["the coordinator", "a member"])
 @simulated
@@ -138,9 +145,7 @@ async def test_a_narrow_path_is_found_also_while_it_is_saturated(world, way):
 
 @simulated
 async def test_a_peer_stays_aside_while_its_witnesses_are_there_and_cannot_be_asked(world, monkeypatch):
-    victim, _ = await start_narrow(world, 0, "out")
-    victim.matchmaker.path.suspect()
-    await until(lambda: victim.matchmaker.member.aside, 2 * TIMEOUT)
+    victim, _ = await start_aside(world)
 
     async def no_answer(node, contact):
         await trio.sleep(1)
@@ -152,9 +157,7 @@ async def test_a_peer_stays_aside_while_its_witnesses_are_there_and_cannot_be_as
 
 @simulated
 async def test_a_peer_stays_aside_although_its_path_has_cost_it_every_contact(world):
-    victim, _ = await start_narrow(world, 0, "out")
-    victim.matchmaker.path.suspect()
-    await until(lambda: victim.matchmaker.member.aside, 2 * TIMEOUT)
+    victim, _ = await start_aside(world)
     victim.matchmaker.path._known = list
     await trio.sleep(4 * TIMEOUT)
     assert victim.matchmaker.member.aside
@@ -162,9 +165,7 @@ async def test_a_peer_stays_aside_although_its_path_has_cost_it_every_contact(wo
 
 @simulated
 async def test_a_peer_that_stood_aside_goes_on_once_its_witnesses_have_gone(world):
-    victim, others = await start_narrow(world, 0, "out")
-    victim.matchmaker.path.suspect()
-    await until(lambda: victim.matchmaker.member.aside, 2 * TIMEOUT)
+    victim, others = await start_aside(world)
     for each in (*others, world.seed_peer):
         each.process.kill()
     await until(lambda: not victim.matchmaker.member.aside, 4 * TIMEOUT)
