@@ -287,6 +287,15 @@ class Ordered:
         rounds, times = self._epoch_rounds, self._round_times(pupil)
         return (times[-1] - times[-1 - rounds]) / rounds
 
+    async def _usual_rounds(self, pupils):
+        """A newcomer may commit the last round that this needs a moment after the others."""
+
+        def can_be_timed():
+            return all(len(self._round_times(each)) > self._epoch_rounds for each in pupils)
+
+        await self._await(can_be_timed, OUT, "they don't all commit their rounds")
+        return {each: self._usual_round(each) for each in pupils}
+
     @property
     def _epoch_rounds(self):
         return max(self._fragments, 2)
@@ -301,7 +310,7 @@ class Ordered:
         victim = rng.choice(guests + [each for each in guests if each.id == leader])
         victim = self.pupils[0] if is_first and (self._expires or self._relays) else victim
         role = "coordinator" if victim.id == leader else "member"
-        usual = {each: self._usual_round(each) for each in self.live if each is not victim}
+        usual = await self._usual_rounds([each for each in self.live if each is not victim])
         channels = [link.connection.channel for each in usual for link in each.node.links.values() if link.connection]
         role += " and relay" * any(each.relay and each.relay.name == victim.name for each in channels)
         is_expiry, moment = is_first and self._expires, rng.choice([None, "a round", *MOMENTS])
