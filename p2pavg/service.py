@@ -19,7 +19,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 logger = logging.getLogger(__name__)
 
-CANCEL_SECONDS = 2.0  # how long `stop` waits for the cancel that follows `stop_timeout`
+CANCEL_SECONDS = 2.0  # how long anyone waits for a cancelled service to close
 _OVERLOOKED = "_p2pavg_overlooked"
 
 
@@ -66,6 +66,7 @@ class Service(Generic[T]):
         self._stop = trio.Event()
         self._settled = trio.Event()  # ready, or never will be
         self._started: Future[None] = Future()  # the same, for blocking callers
+        self._closed = trio.Event()
         self._scope = trio.CancelScope()
         self._calls: dict[trio.CancelScope, None] = {}
         self._failure: BaseException | None = None
@@ -166,7 +167,10 @@ class Service(Generic[T]):
             raise ShutdownError(f"the {self._what} isn't started; pass start=True or call run_in_background()")
 
     def _ended(self) -> ShutdownError:
-        if (failure := self._failure) is None:
+        failure, parent = self._failure, self._parent
+        if failure is None and parent and parent._failure and not self._stopping:  # it is closing for that reason
+            failure = parent._ended()
+        if failure is None:
             return ShutdownError(f"the {self._what} was shut down")
         error = ShutdownError(f"the {self._what} failed: {str(failure) or repr(failure)}")
         error.__cause__ = failure
@@ -199,6 +203,9 @@ class Service(Generic[T]):
                     return await function(self._value)
                 finally:
                     del self._calls[scope]
+        if not (self._stopping or self._failure):  # a task's error comes out only once its siblings have ended
+            with trio.move_on_after(CANCEL_SECONDS):
+                await self._closed.wait()
         raise self._ended()
 
     async def _live(self) -> None:
@@ -211,6 +218,7 @@ class Service(Generic[T]):
             self.fail(error)
         finally:
             self._stop.set()
+            self._closed.set()
             self._settle()
 
     async def _hold(self) -> None:

@@ -188,3 +188,55 @@ def test_a_failure_ends_its_own_service_with_the_cause_and_no_other(make, where,
             use()
         assert caught.value.__cause__ is error
     assert caplog.messages == ["The averager failed"]
+
+
+@pytest.mark.parametrize("slow", ["DHT", "optimizer"])
+@pytest.mark.parametrize("where", ["task", "callback"])
+def test_calls_that_a_failure_interrupts_are_told_the_cause(slow, where):
+    """One of the two takes longer to close than the calls do to end."""
+
+    @asynccontextmanager
+    async def opener(name):
+        async with open_tasks() as tasks:
+            try:
+                yield tasks
+            finally:
+                with trio.CancelScope(shield=True):
+                    for _ in range(20 * (name == slow)):
+                        await trio.lowlevel.checkpoint()
+
+    parent = started(Service("DHT", functools.partial(opener, "DHT"), stop_timeout=WAIT))
+    child = started(Service("optimizer", functools.partial(opener, "optimizer"), stop_timeout=WAIT, parent=parent))
+    calls = [each.submit(never) for each in (parent, child)]
+    child.run(value)
+    parent.call_soon(*((parent.fail, OSError("no port")) if where == "callback" else (parent.wait().start_soon, fail)))
+    try:
+        assert [str(each.exception(WAIT)) for each in calls] == [
+            "the DHT failed: no port",
+            "the optimizer failed: the DHT failed: no port",
+        ]
+    finally:
+        parent.stop()
+
+
+def test_a_call_has_the_cause_also_while_its_service_is_slow_to_close(make, monkeypatch):
+    monkeypatch.setattr("p2pavg.service.CANCEL_SECONDS", 0.01)
+    may_close = trio.Event()
+
+    @asynccontextmanager
+    async def opener():
+        try:
+            yield
+        finally:
+            with trio.CancelScope(shield=True):
+                await may_close.wait()
+
+    parent = started(make("DHT"))
+    child = started(Service("optimizer", opener, stop_timeout=WAIT, parent=parent))
+    call = child.submit(never)
+    child.run(value)
+    parent.call_soon(parent.fail, OSError("revoked"))
+    try:
+        assert str(call.exception(WAIT)) == "the optimizer failed: the DHT failed: revoked"
+    finally:
+        Runtime.get().call_soon(may_close.set)
