@@ -211,7 +211,7 @@ class Ordered:
     def _cut(self, side):
         self.note(f"FAULT {[each.ip for each in side]} are cut off")
         self.world.block(side, [each for each in self.world.hosts.values() if each not in side])
-        peers = [*self.live, *(each.peer for each in self.seeds)]
+        peers = [*self.live, *self._relays, *(each.peer for each in self.seeds)]
         self._cut_off.update(str(each.id) for each in peers if len(side) > 1 or each.host in side)
 
     async def _gather(self):
